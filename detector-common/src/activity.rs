@@ -1,0 +1,14 @@
+//! What an event did, as bits. One event can be several: a write to a file on descriptor 1 is `WRITE | STDOUT`.
+
+pub const WRITE: u32 = 1 << 0;
+pub const STDOUT: u32 = 1 << 1;
+pub const STDERR: u32 = 1 << 2;
+pub const READ: u32 = 1 << 3;
+pub const META: u32 = 1 << 4;
+pub const NET_SEND: u32 = 1 << 5;
+pub const NET_RECEIVE: u32 = 1 << 6;
+pub const IPC_SEND: u32 = 1 << 7;
+pub const IPC_RECEIVE: u32 = 1 << 8;
+
+/// What shows that a job has launched.
+pub const OUTPUT: u32 = WRITE | STDOUT | STDERR;

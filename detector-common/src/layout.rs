@@ -1,0 +1,68 @@
+/// Where the running kernel keeps what the programs read. Fields are byte offsets unless they say otherwise.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Layout {
+    pub task_cgroups: u32,
+    pub task_files: u32,
+    pub task_group_leader: u32,
+    pub task_comm: u32,
+    /// The word of `task_struct` in which `compat_mask` marks a 32-bit call.
+    pub task_compat: u32,
+    pub compat_mask: u32,
+
+    pub regs_call_number: u32,
+    /// The first three arguments of a 64-bit call, then those of a 32-bit call.
+    pub regs_arguments: [[u32; 3]; 2],
+
+    pub css_set_unified: u32,
+    /// The freezer's entry in `css_set.subsys`. Zero if no v1 freezer is mounted.
+    pub css_set_freezer: u32,
+    pub css_cgroup: u32,
+    pub cgroup_level: u32,
+    pub cgroup_ancestors: u32,
+    /// Not an offset: 1 if the ancestors are pointers (Linux 6.1 on), 0 if they are IDs.
+    pub ancestors_are_pointers: u32,
+    pub cgroup_node: u32,
+    pub node_id: u32,
+
+    pub files_table: u32,
+    pub table_files: u32,
+    pub file_inode: u32,
+    pub file_mode: u32,
+    pub file_flags: u32,
+    pub socket_file: u32,
+    pub inode_mode: u32,
+    pub inode_superblock: u32,
+    pub inode_first_alias: u32,
+    pub superblock_magic: u32,
+    pub dentry_alias: u32,
+    pub dentry_parent: u32,
+    pub dentry_name: u32,
+    pub dentry_inode: u32,
+
+    pub folio_mapping: u32,
+    pub mapping_inode: u32,
+    pub mapping_areas: u32,
+    pub mapping_writable_areas: u32,
+
+    pub request_file: u32,
+    pub request_opcode: u32,
+    pub request_flags: u32,
+    pub request_result: u32,
+    pub request_descriptor: u32,
+}
+
+/// Where one hooked kernel function has its arguments. Signatures change between releases.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Arguments {
+    /// The position of the file, inode or descriptor acted on.
+    pub subject: u32,
+    /// The position of the return value, which follows the last argument.
+    pub result: u32,
+    /// 32 if the function returns an `int`, whose upper half is then undefined. Else 0.
+    pub result_shift: u32,
+}
+
+/// How many `Arguments` the object has room for. A program's place is the number that ends its name.
+pub const HOOK_PLACES: usize = 40;

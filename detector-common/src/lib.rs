@@ -1,0 +1,25 @@
+//! The types that cross between the eBPF programs and the daemon. All are `repr(C)` without padding.
+#![no_std]
+
+pub mod activity;
+mod calls;
+mod layout;
+mod names;
+mod slot;
+
+pub use calls::{CALLS_PER_ABI, Call, CallTable};
+pub use layout::{Arguments, HOOK_PLACES, Layout};
+pub use names::{Comm, FILTER_WORDS, NameFilter, NameMatch, name_class};
+pub use slot::{Failure, Health, Slot, Stamp, Verb, slot_flag};
+
+/// The deepest level, counted from the root, at which a watched cgroup is found. Its descendants may go deeper.
+pub const MAX_CGROUP_LEVEL: u32 = 16;
+
+/// How many watched cgroups one process can be in.
+pub const MAX_NESTED_JOBS: usize = 8;
+
+/// Set in the map key of a v1 freezer cgroup, because IDs repeat between hierarchies.
+pub const FREEZER_KEY_BIT: u64 = 1 << 63;
+
+/// `O_APPEND | O_NOATIME`. Neither means anything on a socket, so together they mark iostall's own connections.
+pub const OWN_SOCKET_FLAGS: u32 = 0o2000 | 0o1000000;

@@ -1,0 +1,76 @@
+use crate::Comm;
+
+/// One job's entry in the shared array. Times are `CLOCK_MONOTONIC` nanoseconds, and zero means never.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Slot {
+    /// Set by the daemon: the activity bits that count.
+    pub counts: u32,
+    /// Set by the daemon: `slot_flag` bits.
+    pub flags: u32,
+    /// Set by the daemon: the index of the job's name filter, or zero for none.
+    pub filter: u32,
+    /// Non-zero once a process that matches `target` has done I/O.
+    pub target_seen: u32,
+    /// The tick of `last`, so that all cores together store about once a tick.
+    pub tick: u64,
+    /// The first progress since the daemon cleared this field: the end of a gap.
+    pub first_ns: u64,
+    /// The first write or output.
+    pub output_ns: u64,
+    /// When the job was last thawed or continued.
+    pub resumed_ns: u64,
+    pub last: Stamp,
+    pub failure: Failure,
+    /// Fills the slot to two cache lines, so that jobs share none.
+    pub padding: [u64; 2],
+}
+
+const _: () = assert!(size_of::<Slot>() == 128);
+
+pub mod slot_flag {
+    pub const USE_DEFAULT_IGNORE: u32 = 1 << 0;
+    pub const HAS_TARGET: u32 = 1 << 1;
+    /// A `launch-timeout` is running, so a read must not hide a write in the same tick.
+    pub const AWAITS_OUTPUT: u32 = 1 << 2;
+    /// The self-test's: every event is stamped, whoever caused it.
+    pub const SELF_TEST: u32 = 1 << 3;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Stamp {
+    pub ns: u64,
+    pub pid: u32,
+    pub activity: u32,
+    pub comm: Comm,
+}
+
+/// The last I/O call that failed.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Failure {
+    pub ns: u64,
+    pub pid: u32,
+    pub errno: u16,
+    /// A `Verb`.
+    pub verb: u16,
+    pub comm: Comm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u16)]
+pub enum Verb {
+    Read,
+    Write,
+    Copy,
+    Sync,
+}
+
+/// The kernel side's report on itself.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Health {
+    /// When an event last could not be given to all of its jobs.
+    pub missed_ns: u64,
+}

@@ -1,0 +1,135 @@
+//! Is it progress? Sorts reads and writes by the kind of file and by the descriptor.
+
+use detector_common::OWN_SOCKET_FLAGS;
+use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
+
+use crate::kernel::{at, current_task, pointer, read};
+
+const FMODE_CREATED: u32 = 1 << 20;
+
+/// The activity of reading from and writing to each kind of file.
+const STORAGE: u32 = READ | WRITE;
+const SOCKET: u32 = NET_RECEIVE | NET_SEND;
+const CHANNEL: u32 = IPC_RECEIVE | IPC_SEND;
+const INWARD: u32 = READ | NET_RECEIVE | IPC_RECEIVE;
+
+/// An open file, and the descriptor through which it was used if the hook knows that.
+#[derive(Clone, Copy)]
+pub struct File {
+    address: u64,
+    descriptor: Option<u32>,
+}
+
+impl File {
+    #[inline(always)]
+    pub fn at(address: u64) -> Self {
+        Self { address, descriptor: None }
+    }
+
+    #[inline(always)]
+    pub fn numbered(descriptor: u64) -> Self {
+        let descriptor = descriptor as u32;
+        Self { address: file_of(descriptor), descriptor: Some(descriptor) }
+    }
+
+    #[inline(always)]
+    pub fn reading(self) -> u32 {
+        kind(self.address) & INWARD
+    }
+
+    #[inline(always)]
+    pub fn writing(self) -> u32 {
+        writing(self.address, self.descriptor.map_or(UNKNOWN_DESCRIPTOR, u64::from))
+    }
+
+    /// A sync moves no data to descriptor 1, so it is not `stdout`.
+    #[inline(always)]
+    pub fn syncing(self) -> u32 {
+        if kind(self.address) == STORAGE { self.writing() & !STDOUT } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn changing(self) -> u32 {
+        if kind(self.address) == STORAGE { META } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn opening(self, truncates: bool) -> u32 {
+        if truncates || read::<u32>(at!(self.address, file_mode)) & FMODE_CREATED != 0 { self.changing() } else { 0 }
+    }
+}
+
+const UNKNOWN_DESCRIPTOR: u64 = u64::MAX;
+
+#[inline(never)]
+fn writing(file: u64, mut descriptor: u64) -> u32 {
+    let outward = kind(file) & !INWARD;
+    if outward == 0 {
+        return 0;
+    }
+    if descriptor == UNKNOWN_DESCRIPTOR {
+        let [output, errors]: [u64; 2] = read(open_files() + 8);
+        if file == output {
+            descriptor = 1;
+        } else if file == errors {
+            descriptor = 2;
+        }
+    }
+    match descriptor {
+        1 => STDOUT | (outward & !IPC_SEND),
+        2 => STDERR,
+        _ => outward,
+    }
+}
+
+#[inline(always)]
+fn open_files() -> u64 {
+    let files = pointer(at!(current_task(), task_files));
+    pointer(at!(pointer(at!(files, files_table)), table_files))
+}
+
+#[inline(never)]
+fn file_of(descriptor: u32) -> u64 {
+    pointer(open_files() + u64::from(descriptor) * 8)
+}
+
+#[inline(never)]
+fn kind(file: u64) -> u32 {
+    let inode = pointer(at!(file, file_inode));
+    if is_pseudo(pointer(at!(inode, inode_superblock))) {
+        return 0;
+    }
+    match read::<u16>(at!(inode, inode_mode)) & 0o170_000 {
+        // Regular files, block devices and directories.
+        0o100_000 | 0o060_000 | 0o040_000 => STORAGE,
+        // Pipes and character devices.
+        0o010_000 | 0o020_000 => CHANNEL,
+        0o140_000 if read::<u32>(at!(file, file_flags)) & OWN_SOCKET_FLAGS != OWN_SOCKET_FLAGS => SOCKET,
+        _ => 0,
+    }
+}
+
+/// File systems that show the kernel's state and hold no data. Any other, known or not, is storage.
+#[inline(always)]
+pub fn is_pseudo(superblock: u64) -> bool {
+    matches!(
+        read::<u32>(at!(superblock, superblock_magic)),
+        0x9fa0 // proc
+            | 0x6265_6572 // sysfs
+            | 0x0027_e0eb // cgroup
+            | 0x6367_7270 // cgroup2
+            | 0x0904_1934 // anonymous inodes: eventfd, timerfd, inotify, signalfd
+            | 0x6462_6720 // debugfs
+            | 0x7472_6163 // tracefs
+            | 0x7363_6673 // securityfs
+            | 0xcafe_4a11 // bpf
+            | 0x6265_6570 // configfs
+            | 0x0765_5821 // resctrl
+            | 0x6165_676c // pstore
+            | 0xde5e_81e4 // efivarfs
+            | 0xf97c_ff8c // selinuxfs
+            | 0x4249_4e4d // binfmt_misc
+            | 0x6573_5543 // fusectl
+            | 0x1980_0202 // mqueue
+    )
+}

@@ -1,0 +1,87 @@
+//! Hooks: the raw tracepoints `io_uring_complete` and `io_uring_submit_req`. They fire in the submitting task, its
+//! SQPOLL thread or its workers, which are all in the job's cgroup.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use detector_common::Verb;
+use detector_common::activity::{META, READ, WRITE};
+
+use crate::files::File;
+use crate::kernel::{at, pointer, read};
+use crate::stamp::{Event, observe};
+
+const FIXED_FILE: u32 = 1 << 0;
+const SKIP_COMPLETION: u32 = 1 << 6;
+
+enum Operation {
+    Read,
+    Write,
+    Splice,
+    Sync,
+    ChangePath,
+    ChangeFile,
+    Open,
+    Other,
+}
+
+/// The numbers are `IORING_OP_*`, which never change.
+#[inline(always)]
+fn operation(request: u64) -> Operation {
+    match read::<u8>(at!(request, request_opcode)) {
+        1 | 4 | 10 | 22 | 27 | 49 | 58 | 60 => Operation::Read,
+        2 | 5 | 9 | 23 | 26 | 47 | 48 | 61 => Operation::Write,
+        30 | 33 => Operation::Splice,
+        3 | 8 => Operation::Sync,
+        35..=39 => Operation::ChangePath,
+        17 | 55 => Operation::ChangeFile,
+        18 | 28 => Operation::Open,
+        _ => Operation::Other,
+    }
+}
+
+#[inline(always)]
+fn describe(request: u64, file: File, result: i64) -> Event {
+    match operation(request) {
+        Operation::Read => Event::moved(result, Verb::Read, || file.reading()),
+        Operation::Write => Event::moved(result, Verb::Write, || file.writing()),
+        // The source is no longer in the request. Data put into a pipe may have come from a file.
+        Operation::Splice => Event::moved(result, Verb::Copy, || match file.writing() {
+            written if written & WRITE != 0 => written,
+            written => written | READ,
+        }),
+        Operation::Sync => Event::finished(result, Verb::Sync, || file.syncing()),
+        _ if result < 0 => Event::NOTHING,
+        Operation::ChangePath => Event::done(META),
+        Operation::ChangeFile => Event::done(file.changing()),
+        Operation::Open => Event::done(File::numbered(result as u64).opening(false)),
+        Operation::Other => Event::NOTHING,
+    }
+}
+
+#[raw_tracepoint]
+fn io_uring_complete(context: RawTracePointContext) {
+    let request: u64 = context.arg(1);
+    if request == 0 {
+        return;
+    }
+    let result = i64::from(read::<i32>(at!(request, request_result)));
+    observe(context.as_ptr(), result, || describe(request, File::at(pointer(at!(request, request_file))), result));
+}
+
+/// A request that asks for no completion when it succeeds can only be seen as it is submitted.
+#[raw_tracepoint]
+fn io_uring_submit(context: RawTracePointContext) {
+    let request: u64 = context.arg(0);
+    let flags: u32 = read(at!(request, request_flags));
+    if flags & SKIP_COMPLETION == 0 {
+        return;
+    }
+    observe(context.as_ptr(), 0, || match (operation(request), flags & FIXED_FILE != 0) {
+        (Operation::Other | Operation::Open, _) => Event::NOTHING,
+        // A registered file has not been looked up yet, so it is taken for storage.
+        (Operation::Read, true) => Event::done(READ),
+        (_, true) => Event::done(WRITE),
+        (_, false) => describe(request, File::numbered(u64::from(read::<u32>(at!(request, request_descriptor)))), 1),
+    });
+}

@@ -1,0 +1,108 @@
+//! Hooks: fexit on `vfs_write`, `vfs_read` and their siblings. The daemon's table of hooks says which kernel function
+//! each program is attached to. Where a VFS function is inlined into its system call, the call's entry is hooked.
+
+use core::ffi::c_void;
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::fexit;
+use aya_ebpf::programs::FExitContext;
+use detector_common::activity::{META, WRITE};
+use detector_common::{Arguments, Call, HOOK_PLACES, Verb};
+
+use crate::calls::{Registers, copied, describe};
+use crate::files::{File, is_pseudo};
+use crate::kernel::{at, pointer, read, supplied};
+use crate::stamp::{Event, is_error, observe};
+
+#[unsafe(no_mangle)]
+static ARGUMENTS: [Arguments; HOOK_PLACES] = [Arguments { subject: 0, result: 0, result_shift: 0 }; HOOK_PLACES];
+
+/// A kernel function that has just returned.
+struct Return {
+    context: *mut c_void,
+    arguments: &'static Arguments,
+    result: i64,
+}
+
+impl Return {
+    #[inline(always)]
+    fn new(context: *mut c_void, arguments: &'static Arguments) -> Self {
+        let mut this = Self { context, arguments, result: 0 };
+        let shift = supplied(&arguments.result_shift) & 63;
+        this.result = ((this.argument(supplied(&arguments.result)) << shift) as i64) >> shift;
+        this
+    }
+
+    /// Read through the helper, because the verifier allows direct loads only at positions fixed when compiling.
+    #[inline(always)]
+    fn argument(&self, position: u32) -> u64 {
+        read(self.context as u64 + u64::from(position) * 8)
+    }
+
+    #[inline(always)]
+    fn subject(&self) -> u64 {
+        self.argument(supplied(&self.arguments.subject))
+    }
+
+    #[inline(always)]
+    fn file(&self) -> File {
+        File::at(self.subject())
+    }
+
+    #[inline(always)]
+    fn socket(&self) -> File {
+        File::at(pointer(at!(self.subject(), socket_file)))
+    }
+
+    #[inline(always)]
+    fn if_it_worked(&self, activity: impl FnOnce() -> u32) -> Event {
+        if is_error(self.result) { Event::NOTHING } else { Event::done(activity()) }
+    }
+
+    #[inline(always)]
+    fn changed(&self, inode: u64) -> Event {
+        self.if_it_worked(|| if is_pseudo(pointer(at!(inode, inode_superblock))) { 0 } else { META })
+    }
+
+    #[inline(always)]
+    fn system_call(&self, call: Call) -> Event {
+        describe(call, Registers::at(self.subject()), self.result)
+    }
+}
+
+/// Defines programs that share one body. Each needs a name and a place of its own, to be attached on its own.
+macro_rules! programs {
+    ($($($name:ident $place:literal)+ => |$call:ident| $event:expr;)+) => {
+        $($(
+            #[fexit]
+            fn $name(context: FExitContext) -> i32 {
+                let $call = Return::new(context.as_ptr(), &ARGUMENTS[$place]);
+                observe($call.context, if is_error($call.result) { -1 } else { 0 }, || $event);
+                0
+            }
+        )+)+
+    };
+}
+
+programs! {
+    read_0 0 read_1 1 => |call| Event::moved(call.result, Verb::Read, || call.file().reading());
+    write_2 2 write_3 3 => |call| Event::moved(call.result, Verb::Write, || call.file().writing());
+    sendfile_4 4 => |call| copied(call.result, || (File::numbered(call.argument(1)), File::numbered(call.subject())));
+    copy_5 5 copy_6 6 copy_7 7 => |call| copied(call.result, || (call.file(), File::at(call.argument(2))));
+    sync_8 8 sync_9 9 => |call| Event::finished(call.result, Verb::Sync, || call.file().syncing());
+    syncfs_10 10 => |call| call.if_it_worked(|| if is_pseudo(call.subject()) { 0 } else { WRITE });
+    list_11 11 => |call| call.if_it_worked(|| call.file().reading());
+    entry_12 12 entry_13 13 entry_14 14 entry_15 15 entry_16 16 entry_17 17 => |call| call.changed(call.subject());
+    rename_18 18 => |call| call.if_it_worked(|| META);
+    attributes_19 19 => |call| call.changed(pointer(at!(call.subject(), dentry_inode)));
+    open_20 20 => |call| call.if_it_worked(|| File::at(call.result as u64).opening(false));
+    allocate_21 21 => |call| call.if_it_worked(|| call.file().changing());
+    sendto_22 22 => |call| Event::moved(call.result, Verb::Write, || File::numbered(call.subject()).writing());
+    recvfrom_23 23 => |call| Event::moved(call.result, Verb::Read, || File::numbered(call.subject()).reading());
+    sendmsg_24 24 => |call| Event::moved(call.result, Verb::Write, || call.socket().writing());
+    recvmsg_25 25 => |call| Event::moved(call.result, Verb::Read, || call.socket().reading());
+    fsync_26 26 fsync_27 27 fsync_28 28 fsync_29 29 => |call| call.system_call(Call::Sync);
+    aio_30 30 aio_31 31 => |call| call.system_call(Call::IoSubmit);
+    vmsplice_32 32 vmsplice_33 33 => |call| call.system_call(Call::Write);
+    tee_34 34 tee_35 35 => |call| call.system_call(Call::Tee);
+}

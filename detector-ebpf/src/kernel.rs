@@ -1,0 +1,91 @@
+//! Reads of kernel memory. Addresses are plain numbers, and a read that faults gives zeros.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_user};
+use detector_common::{Comm, Layout};
+
+#[unsafe(no_mangle)]
+// SAFETY: `Layout` holds only integers.
+pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+
+/// A value that the daemon sets at load. The verifier treats it as a constant, but the compiler must not.
+#[inline(always)]
+pub fn supplied<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid to read.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// The address of a member: `at!(file, file_inode)`.
+macro_rules! at {
+    ($base:expr, $field:ident) => {
+        $base.wrapping_add(u64::from($crate::kernel::supplied(&$crate::kernel::LAYOUT.$field)))
+    };
+}
+pub(crate) use at;
+
+/// Types for which any bytes are a value.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for i32 {}
+impl Plain for u64 {}
+impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+#[inline(always)]
+pub fn read<T: Plain>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper checks the address, and fills the whole destination whether or not it succeeds.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
+        value.assume_init()
+    }
+}
+
+#[inline(always)]
+pub fn read_user<T: Plain>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: as in `read`.
+    unsafe {
+        bpf_probe_read_user(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
+        value.assume_init()
+    }
+}
+
+#[inline(always)]
+pub fn pointer(address: u64) -> u64 {
+    read(address)
+}
+
+#[inline(always)]
+pub fn current_task() -> u64 {
+    // SAFETY: the helper takes no argument and cannot fail.
+    unsafe { bpf_get_current_task() }
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: as in `current_task`.
+    unsafe { aya_ebpf::helpers::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn tick() -> u64 {
+    // SAFETY: as in `current_task`.
+    unsafe { aya_ebpf::helpers::bpf_jiffies64() }
+}
+
+/// The name of the current process. Its threads often rename themselves, so theirs would not do.
+#[inline(always)]
+pub fn process_name(name: &mut Comm) {
+    let leader = pointer(at!(current_task(), task_group_leader));
+    // SAFETY: the helper checks the address and writes at most the length given.
+    unsafe {
+        aya_ebpf::helpers::generated::bpf_probe_read_kernel_str(
+            name.as_mut_ptr().cast(),
+            size_of::<Comm>() as u32,
+            at!(leader, task_comm) as _,
+        );
+    }
+}

@@ -1,0 +1,22 @@
+//! The kernel side: a hook fires (`hooks`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
+//! stamped (`stamp`). `kernel` reads kernel memory by offsets that the daemon supplies, so one object fits all kernels.
+#![no_std]
+#![no_main]
+
+mod calls;
+mod files;
+mod hooks;
+mod jobs;
+mod kernel;
+mod maps;
+mod stamp;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses this loop, so a program that could panic never loads.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

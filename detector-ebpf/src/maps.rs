@@ -1,0 +1,36 @@
+//! The maps. The daemon sizes `CGROUPS`, `SLOTS` and `FILTERS` when it loads the object.
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
+use detector_common::{Comm, Health, NameFilter, Slot};
+
+/// From a watched cgroup's ID to its slot. Not an LRU map, which would evict live jobs.
+#[map]
+pub static CGROUPS: HashMap<u64, u32> = HashMap::with_max_entries(1, 0);
+
+/// Mapped into the daemon, so that a scan makes no system call. Slot 0 is unused.
+#[map]
+pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+#[map]
+pub static FILTERS: Array<NameFilter> = Array::with_max_entries(1, 0);
+
+/// From a process name to its `name_class`.
+#[map]
+pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
+
+#[map]
+pub static HEALTH: Array<Health> = Array::with_max_entries(1, 0);
+
+#[map]
+pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 0);
+
+/// What this core need not work out again during this tick. Each is one word, so preemption cannot tear it.
+#[repr(C)]
+pub struct Shortcuts {
+    /// Stands for cgroups whose jobs are all stamped, or which have none.
+    pub settled: u64,
+    /// Stands for one kind of event from one process, which was just handled.
+    pub handled: u64,
+}
