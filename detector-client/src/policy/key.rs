@@ -1,0 +1,52 @@
+/// Declares each key once, with its name, the kind of its value and its help.
+macro_rules! keys {
+    ($($variant:ident $name:literal $value:literal $help:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Key { $($variant),+ }
+
+        impl Key {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),+ }
+            }
+
+            pub const fn value_name(self) -> &'static str {
+                match self { $(Self::$variant => $value),+ }
+            }
+
+            pub const fn help(self) -> &'static str {
+                match self { $(Self::$variant => $help),+ }
+            }
+        }
+    };
+}
+
+keys! {
+    Timeout "timeout" "DURATION" "Silence allowed, from 100ms to 365d [default: 1h]",
+    Startup "startup" "DURATION" "No stall verdict until this long after the first process appeared",
+    LaunchTimeout "launch-timeout" "DURATION" "The first write or output must come within this",
+    WarnAt "warn-at" "PERCENT" "Warn at this share of the timeout, or none [default: 80%]",
+    BlockedTimeout "blocked-timeout" "DURATION" "Silence allowed while waiting inside storage I/O [default: 4x]",
+    OnStall "on-stall" "OUTCOME" "kill, report or requeue [default: kill]",
+    OnBlocked "on-blocked" "OUTCOME" "The same for a job blocked in storage [default: report]",
+    Scope "scope" "SCOPE" "job, or lead to judge a parallel job by this node or task alone [default: job]",
+    Signal "signal" "SIGNAL" "Send this first, and SIGKILL after the grace time",
+    Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",
+    Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping (the default), net, ipc",
+    Ignore "ignore" "GLOBS" "Process names whose I/O is not progress, besides the default list",
+    DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list applies [default: yes]",
+    Target "target" "GLOBS" "The only process names whose I/O is progress",
+    Action "action" "PROGRAMS" "Programs to run at the verdict, before any signal; 'stacks' is built in",
+}
+
+impl Key {
+    pub fn named(name: &str) -> Option<Self> {
+        let name = name.trim().to_ascii_lowercase().replace('_', "-");
+        Self::ALL.iter().copied().find(|key| key.name() == name)
+    }
+
+    pub const fn is_list(self) -> bool {
+        matches!(self, Self::Count | Self::Ignore | Self::Target | Self::Action)
+    }
+}

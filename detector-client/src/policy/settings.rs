@@ -1,0 +1,221 @@
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Key, Policy, ValueError};
+use crate::text::quoted;
+
+/// The most text that one key can hold.
+const MAX_VALUE_BYTES: usize = 4096;
+
+/// The keys that someone has set, as they wrote them. Every value in here is known to be valid.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings(BTreeMap<Key, Vec<String>>);
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum SettingsError {
+    #[error("{name} is not a policy key: the keys are {}", key_names())]
+    UnknownKey { name: String },
+    #[error("{}: {cause}", key.name())]
+    Value { key: Key, cause: ValueError },
+    #[error("{}: the value is longer than {MAX_VALUE_BYTES} bytes, which is the limit", .0.name())]
+    TooLong(Key),
+    #[error("{0} needs a value, as in {0}={1}")]
+    NoValue(&'static str, &'static str),
+}
+
+fn key_names() -> String {
+    Key::ALL.iter().map(|key| key.name()).collect::<Vec<_>>().join(", ")
+}
+
+fn key_named(name: &str) -> Result<Key, SettingsError> {
+    Key::named(name).ok_or_else(|| SettingsError::UnknownKey { name: quoted(name) })
+}
+
+impl Settings {
+    /// Sets a key. A list may come in several values, each split at `,` and `:`.
+    pub fn set<S: AsRef<str>>(&mut self, key: Key, values: &[S]) -> Result<(), SettingsError> {
+        if values.iter().map(|value| value.as_ref().len() + 1).sum::<usize>() > MAX_VALUE_BYTES {
+            return Err(SettingsError::TooLong(key));
+        }
+        let mut items = Vec::new();
+        for value in values.iter().map(|value| value.as_ref().trim()) {
+            let is_command_line = key == Key::Action && value.contains(char::is_whitespace);
+            if key.is_list() && !is_command_line {
+                items.extend(value.split([',', ':']).map(str::trim).filter(|item| !item.is_empty()).map(String::from));
+            } else {
+                items.push(value.to_owned());
+            }
+        }
+        Policy::default().apply(key, &items).map_err(|cause| SettingsError::Value { key, cause })?;
+        self.0.insert(key, items);
+        Ok(())
+    }
+
+    /// Reads a scheduler option such as `timeout=10m,count=write:read`. A bare duration first is the timeout.
+    pub fn parse(text: &str) -> Result<Self, SettingsError> {
+        let mut groups: Vec<(Key, Vec<&str>)> = Vec::new();
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            match (part.split_once('='), groups.last_mut()) {
+                (Some((name, value)), _) => groups.push((key_named(name)?, vec![value])),
+                (None, Some((key, values))) if key.is_list() => values.push(part),
+                (None, None) if part.starts_with(|c: char| c.is_ascii_digit()) => groups.push((Key::Timeout, vec![part])),
+                (None, _) => {
+                    let key = key_named(part)?;
+                    return Err(SettingsError::NoValue(key.name(), key.value_name()));
+                }
+            }
+        }
+        let mut settings = Self::default();
+        for (key, values) in groups {
+            settings.set(key, &values)?;
+        }
+        Ok(settings)
+    }
+
+    /// Takes over the keys that `newer` has.
+    pub fn update(&mut self, newer: &Self) {
+        self.0.extend(newer.0.clone());
+    }
+
+    pub fn has(&self, key: Key) -> bool {
+        self.0.contains_key(&key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &[String])> {
+        self.0.iter().map(|(key, values)| (*key, values.as_slice()))
+    }
+}
+
+impl Serialize for Settings {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter().map(|(key, values)| {
+            (key.name(), if key.is_list() { serde_json::json!(values) } else { serde_json::json!(values.concat()) })
+        }))
+    }
+}
+
+// Written by hand so that an error arises while its key or value is being read, and so gets that line's number.
+impl<'de> Deserialize<'de> for Settings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(SettingsVisitor)
+    }
+}
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        key_named(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+struct SettingsVisitor;
+
+impl<'de> Visitor<'de> for SettingsVisitor {
+    type Value = Settings;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a table of policy keys")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Settings, A::Error> {
+        let mut settings = Settings::default();
+        while let Some(key) = map.next_key()? {
+            map.next_value_seed(ValueInto(&mut settings, key))?;
+        }
+        Ok(settings)
+    }
+}
+
+struct ValueInto<'a>(&'a mut Settings, Key);
+
+impl<'de> DeserializeSeed<'de> for ValueInto<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! visit_as_text {
+    ($($method:ident $kind:ty),+) => {
+        $(fn $method<E: de::Error>(self, value: $kind) -> Result<(), E> {
+            self.0.set(self.1, &[value.to_string()]).map_err(E::custom)
+        })+
+    };
+}
+
+impl<'de> Visitor<'de> for ValueInto<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} in quotes", self.1.value_name())
+    }
+
+    visit_as_text!(visit_str &str, visit_bool bool, visit_i64 i64, visit_u64 u64, visit_f64 f64);
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let mut values: Vec<String> = Vec::new();
+        while let Some(value) = items.next_element()? {
+            values.push(value);
+        }
+        self.0.set(self.1, &values).map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::policy::{Outcome, Source};
+
+    fn policy(text: &str) -> Policy {
+        Policy::default().with(&Settings::parse(text).unwrap())
+    }
+
+    #[test]
+    fn lists_take_commas_and_colons() {
+        let read = policy("01:30:00,count=write,read:net,ignore=a:b,on-stall=Report,signal=usr1");
+        assert_eq!(read.timeout, Duration::from_secs(5400));
+        assert_eq!(read.blocked_limit(), Duration::from_secs(4 * 5400));
+        assert!(read.count.contains(Source::NetReceive) && !read.count.contains(Source::Stdout));
+        assert_eq!((read.ignore, read.on_stall), (vec!["a".into(), "b".into()], Outcome::Report));
+        assert_eq!(read.signal.map(|signal| signal.as_str()), Some("SIGUSR1"));
+    }
+
+    #[test]
+    fn an_action_with_spaces_is_one_command_line() {
+        let mut settings = Settings::default();
+        settings.set(Key::Action, &["a,b", "echo c, d"]).unwrap();
+        assert_eq!(Policy::default().with(&settings).action, ["a", "b", "echo c, d"]);
+    }
+
+    #[test]
+    fn mistakes_name_the_key_and_the_cure() {
+        let mistakes = [
+            ("timout=1h", "'timout' is not a policy key: the keys are timeout, "),
+            ("timeout=50ms", "timeout: '50ms' is shorter than 100ms"),
+            ("timeout", "timeout needs a value"),
+            ("count=", "count: '' is not valid"),
+            ("warn-at=80", "warn-at: '80' is not valid: write a share"),
+            ("signal=LOUD", "signal: 'loud' is not valid"),
+            ("target=a[", "target: 'a[' has a '['"),
+        ];
+        for (text, message) in mistakes {
+            let error = Settings::parse(text).unwrap_err().to_string();
+            assert!(error.starts_with(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn settings_survive_json() {
+        let settings = Settings::parse("timeout=10 min,count=write:read,ignore=none,startup=none").unwrap();
+        assert_eq!(serde_json::from_value::<Settings>(serde_json::to_value(&settings).unwrap()).unwrap(), settings);
+    }
+}

@@ -1,0 +1,123 @@
+//! What `status`, `events` and `doctor` are told.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Pending,
+    Running,
+    Questionable,
+    Suspended,
+    Paused,
+    Blocked,
+    Stalled,
+    Killing,
+    Killed,
+    Unkillable,
+}
+
+impl State {
+    pub const ALL: [Self; 10] = [
+        Self::Pending,
+        Self::Running,
+        Self::Questionable,
+        Self::Suspended,
+        Self::Paused,
+        Self::Blocked,
+        Self::Stalled,
+        Self::Killing,
+        Self::Killed,
+        Self::Unkillable,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Questionable => "questionable",
+            Self::Suspended => "suspended",
+            Self::Paused => "paused",
+            Self::Blocked => "blocked",
+            Self::Stalled => "stalled",
+            Self::Killing => "killing",
+            Self::Killed => "killed",
+            Self::Unkillable => "unkillable",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobStatus {
+    pub job: String,
+    pub state: State,
+    pub cgroup: String,
+    pub uid: u32,
+    pub timeout_seconds: f64,
+    pub idle_seconds: f64,
+    pub longest_gap_seconds: f64,
+    pub suggested_timeout_seconds: f64,
+    pub last_io: Option<LastIo>,
+    /// Why a stall would only be reported. `None` if it would end the job.
+    pub report_only: Option<String>,
+    /// The mount that a blocked job waits on.
+    pub mount: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LastIo {
+    pub source: String,
+    pub pid: u32,
+    pub comm: String,
+    pub seconds_ago: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub call: String,
+    pub errno: i32,
+    /// Such as `ENOSPC: No space left on device`.
+    pub error: String,
+    pub pid: u32,
+    pub comm: String,
+    pub seconds_ago: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// RFC 3339, in UTC.
+    pub time: String,
+    pub job: String,
+    pub event: String,
+    /// A fixed word for programs.
+    pub reason: String,
+    /// A sentence for people.
+    pub message: String,
+    pub uid: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub longest_gap_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suggested_timeout_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub version: String,
+    pub backend: String,
+    /// Why `auto` did not take the `vfs` back end.
+    pub fallback: Option<String>,
+    pub hooks: Vec<HookStatus>,
+    /// I/O routes that this kernel has and the hooks do not see, less those that the site waived.
+    pub unseen_routes: Vec<String>,
+    pub armed: bool,
+    pub dry_run: bool,
+    pub hooks_attached: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HookStatus {
+    pub name: String,
+    pub route: String,
+    /// Why the hook is not in use.
+    pub problem: Option<String>,
+}

@@ -1,0 +1,190 @@
+//! The control socket's protocol: one JSON object on each line, in both directions.
+
+mod job;
+mod report;
+
+use std::path::PathBuf;
+
+pub use job::{Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, State};
+pub use report::{ActionResult, NodeSilence, Reason, Report, ThreadGroup};
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Settings;
+
+pub const MAX_REQUEST_BYTES: usize = 32 * 1024;
+
+/// Where `job` is optional, leaving it out means all of the caller's jobs when reading, and the job that the caller
+/// is in when changing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Request {
+    Watch {
+        job: String,
+        cgroup: PathBuf,
+        #[serde(default)]
+        wait: bool,
+        uid: Option<u32>,
+        #[serde(default)]
+        policy: Settings,
+    },
+    Unwatch {
+        job: String,
+    },
+    Arm,
+    Disarm,
+
+    Status {
+        job: Option<String>,
+    },
+    Events {
+        job: Option<String>,
+        #[serde(default)]
+        follow: bool,
+    },
+    Report {
+        job: String,
+    },
+    Metrics,
+    Node,
+
+    Ping {
+        job: Option<String>,
+    },
+    Set {
+        job: Option<String>,
+        policy: Settings,
+    },
+    Pause {
+        job: Option<String>,
+        seconds: f64,
+    },
+    Resume {
+        job: Option<String>,
+    },
+    /// The C library's call: gives the timeout, after changing it if `seconds` is there.
+    Timeout {
+        seconds: Option<f64>,
+    },
+
+    /// Makes a child of the caller's cgroup, which dies with the caller. The connection then carries the job's notices.
+    Run {
+        #[serde(default)]
+        policy: Settings,
+        /// The command, if it is not the caller's child. What outlives it is released instead of killed.
+        command_pid: Option<u32>,
+    },
+    /// Moves the caller, or its parent, into the cgroup that `Run` made.
+    Join {
+        job: String,
+        #[serde(default)]
+        parent: bool,
+    },
+    /// Takes up a run's notices again, after the daemon has restarted.
+    Attach {
+        job: String,
+    },
+    ActionsDone {
+        job: String,
+        results: Vec<ActionResult>,
+    },
+    /// Ends a run. What is left in its cgroup is killed, or moved back if `release` is set.
+    End {
+        job: String,
+        release: bool,
+    },
+
+    /// A hook has written or removed this job's file in the spool.
+    SlurmSync {
+        job: u32,
+    },
+    /// The plugin sees a step start, with the text of `--iostall` if it has one.
+    SlurmStep {
+        job: u32,
+        step: Option<u32>,
+        option: Option<String>,
+        nodes: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "kebab-case")]
+pub enum Reply {
+    /// It worked. The notes are for a person to read.
+    Done {
+        notes: Vec<String>,
+    },
+    Error(Refusal),
+    Jobs {
+        jobs: Vec<JobStatus>,
+    },
+    Events {
+        events: Vec<Event>,
+    },
+    Report {
+        report: Box<Report>,
+    },
+    Metrics {
+        text: String,
+    },
+    Node(NodeStatus),
+    Timeout {
+        seconds: f64,
+    },
+    Started {
+        job: String,
+        notes: Vec<String>,
+    },
+    Step {
+        watched: bool,
+        notes: Vec<String>,
+    },
+
+    /// To a run: something that its user should read.
+    Notice {
+        text: String,
+    },
+    /// To a run: it is to run the actions within the deadline, then send `ActionsDone`.
+    Verdict {
+        report: Box<Report>,
+        actions: Vec<String>,
+        deadline_seconds: f64,
+    },
+    /// To a run: the first signal is about to be sent.
+    Killing,
+    /// To a run: its cgroup is gone, and this many processes were still in it.
+    Ended {
+        leftovers: usize,
+    },
+
+    /// A reply from a newer daemon.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RefusalKind {
+    Invalid,
+    Denied,
+    NoJob,
+    Limit,
+    #[serde(other)]
+    Failed,
+}
+
+impl RefusalKind {
+    pub fn because(self, message: impl ToString) -> Refusal {
+        Refusal { kind: self, message: message.to_string() }
+    }
+}
+
+impl Reply {
+    pub const DONE: Self = Self::Done { notes: Vec::new() };
+}
