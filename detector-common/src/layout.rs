@@ -15,7 +15,7 @@ pub struct Layout {
     pub regs_arguments: [[u32; 3]; 2],
 
     pub css_set_unified: u32,
-    /// The freezer's entry in `css_set.subsys`. Zero if no v1 freezer is mounted.
+    /// The freezer's entry in `css_set.subsys`. `u32::MAX` if no v1 freezer is mounted.
     pub css_set_freezer: u32,
     pub css_cgroup: u32,
     pub cgroup_level: u32,

@@ -10,13 +10,10 @@ mod slot;
 pub use calls::{CALLS_PER_ABI, Call, CallTable};
 pub use layout::{Arguments, HOOK_PLACES, Layout};
 pub use names::{Comm, FILTER_WORDS, NameFilter, NameMatch, name_class};
-pub use slot::{Failure, Health, Slot, Stamp, Verb, slot_flag};
+pub use slot::{Failure, Slot, Stamp, Verb, slot_flag};
 
 /// The deepest level, counted from the root, at which a watched cgroup is found. Its descendants may go deeper.
 pub const MAX_CGROUP_LEVEL: u32 = 16;
-
-/// How many watched cgroups one process can be in.
-pub const MAX_NESTED_JOBS: usize = 8;
 
 /// Set in the map key of a v1 freezer cgroup, because IDs repeat between hierarchies.
 pub const FREEZER_KEY_BIT: u64 = 1 << 63;

@@ -13,14 +13,14 @@ pub const FILTER_WORDS: usize = 4;
 
 /// A job's `ignore` and `target` globs as a bit-parallel automaton, so that matching has no branches to verify.
 ///
-/// Each bit is a position in one glob, and no glob spans two words.
+/// Each bit is a position in one glob, and no glob spans two words. A glob's last step is the name's closing zero.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct NameFilter {
-    /// The positions that each byte may step into. None for byte 0.
+    /// The positions that each byte may step into.
     pub steps: [[u64; FILTER_WORDS]; 256],
     pub starts: [u64; FILTER_WORDS],
-    /// Positions followed by `*`, which stay reached whatever comes next.
+    /// Ends, and positions followed by `*`. They stay reached whatever comes next.
     pub stars: [u64; FILTER_WORDS],
     pub ignore_ends: [u64; FILTER_WORDS],
     pub target_ends: [u64; FILTER_WORDS],
@@ -46,9 +46,6 @@ impl NameFilter {
     pub fn matches(&self, name: &Comm) -> NameMatch {
         let mut reached = self.starts;
         for &byte in name {
-            if byte == 0 {
-                break;
-            }
             let steps = &self.steps[usize::from(byte)];
             for word in 0..FILTER_WORDS {
                 reached[word] = ((reached[word] << 1) & steps[word]) | (reached[word] & self.stars[word]);

@@ -14,6 +14,8 @@ pub struct Slot {
     pub target_seen: u32,
     /// The tick of `last`, so that all cores together store about once a tick.
     pub tick: u64,
+    /// The first of the present run of ticks that all saw progress.
+    pub burst_tick: u64,
     /// The first progress since the daemon cleared this field: the end of a gap.
     pub first_ns: u64,
     /// The first write or output.
@@ -23,7 +25,7 @@ pub struct Slot {
     pub last: Stamp,
     pub failure: Failure,
     /// Fills the slot to two cache lines, so that jobs share none.
-    pub padding: [u64; 2],
+    pub padding: u64,
 }
 
 const _: () = assert!(size_of::<Slot>() == 128);
@@ -65,12 +67,4 @@ pub enum Verb {
     Write,
     Copy,
     Sync,
-}
-
-/// The kernel side's report on itself.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Health {
-    /// When an event last could not be given to all of its jobs.
-    pub missed_ns: u64,
 }

@@ -5,7 +5,7 @@ use detector_common::{CALLS_PER_ABI, Call, CallTable, Verb};
 
 use crate::files::File;
 use crate::kernel::{LAYOUT, at, current_task, read, read_user, supplied};
-use crate::stamp::Event;
+use crate::event::Event;
 
 #[unsafe(no_mangle)]
 static CALLS: CallTable = [[Call::Other; 2]; CALLS_PER_ABI];
@@ -109,8 +109,9 @@ fn submitted(requests: u64, accepted: u64, compat: bool) -> u32 {
     activity
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn aio_request(request: u64) -> u32 {
+extern "C" fn aio_request(request: u64) -> u32 {
     // `struct iocb` is the same for every process: the opcode at 16, the descriptor at 20.
     let [opcode, descriptor]: [u32; 2] = read_user(request + 16);
     let file = File::numbered(u64::from(descriptor));

@@ -61,8 +61,9 @@ impl File {
 
 const UNKNOWN_DESCRIPTOR: u64 = u64::MAX;
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn writing(file: u64, mut descriptor: u64) -> u32 {
+extern "C" fn writing(file: u64, mut descriptor: u64) -> u32 {
     let outward = kind(file) & !INWARD;
     if outward == 0 {
         return 0;
@@ -88,13 +89,15 @@ fn open_files() -> u64 {
     pointer(at!(pointer(at!(files, files_table)), table_files))
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn file_of(descriptor: u32) -> u64 {
+extern "C" fn file_of(descriptor: u32) -> u64 {
     pointer(open_files() + u64::from(descriptor) * 8)
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn kind(file: u64) -> u32 {
+extern "C" fn kind(file: u64) -> u32 {
     let inode = pointer(at!(file, file_inode));
     if is_pseudo(pointer(at!(inode, inode_superblock))) {
         return 0;

@@ -65,6 +65,11 @@ pub fn current_task() -> u64 {
 }
 
 #[inline(always)]
+pub fn current_pid() -> u32 {
+    (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32
+}
+
+#[inline(always)]
 pub fn now_ns() -> u64 {
     // SAFETY: as in `current_task`.
     unsafe { aya_ebpf::helpers::bpf_ktime_get_ns() }

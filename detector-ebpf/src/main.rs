@@ -1,9 +1,13 @@
 //! The kernel side: a hook fires (`hooks`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
 //! stamped (`stamp`). `kernel` reads kernel memory by offsets that the daemon supplies, so one object fits all kernels.
+//!
+//! The larger functions are `no_mangle` and take only numbers. That makes them global, and the verifier checks a global
+//! function once, instead of once for every path that leads to it.
 #![no_std]
 #![no_main]
 
 mod calls;
+mod event;
 mod files;
 mod hooks;
 mod jobs;

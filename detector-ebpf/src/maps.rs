@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
-use detector_common::{Comm, Health, NameFilter, Slot};
+use detector_common::{Comm, NameFilter, Slot};
 
 /// From a watched cgroup's ID to its slot. Not an LRU map, which would evict live jobs.
 #[map]
@@ -19,9 +19,6 @@ pub static FILTERS: Array<NameFilter> = Array::with_max_entries(1, 0);
 /// From a process name to its `name_class`.
 #[map]
 pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
-
-#[map]
-pub static HEALTH: Array<Health> = Array::with_max_entries(1, 0);
 
 #[map]
 pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 0);

@@ -1,5 +1,83 @@
+//! The project's tasks. Each installs what it needs.
+
+mod checks;
+mod dist;
 mod ebpf;
 mod packages;
+mod programs;
 mod shell;
 mod toolchain;
-fn main() -> anyhow::Result<()> { ebpf::rebuild() }
+mod vm;
+
+use std::os::unix::process::CommandExt;
+
+use anyhow::Result;
+use clap::Parser;
+use shell::{Run, as_root, workspace};
+
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the daemon and start it, with sudo if needed
+    Run {
+        /// Flags for `iostall daemon`
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
+    /// Show a healthy and a hung job side by side, and the verdict
+    Demo,
+    /// Run the unit tests, and the end-to-end tests here and in guests
+    Test(checks::Options),
+    /// Run the end-to-end tests in QEMU guests
+    Vm(vm::Options),
+    /// Check the format, and run the linters on every language
+    Lint,
+    /// Rebuild the checked-in eBPF object
+    Ebpf {
+        /// Only compare it with a fresh build
+        #[arg(long)]
+        check: bool,
+    },
+    /// Measure what watching costs
+    Bench {
+        /// Count the instructions of both back ends in a guest instead
+        #[arg(long)]
+        guest: bool,
+        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers
+        parts: Vec<String>,
+    },
+    /// Run healthy and hung jobs at random under faults, and count the mistakes
+    Soak {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
+    /// Build the .deb and .rpm packages
+    Dist,
+    /// Build the SPANK plugin's packages for a Slurm release, such as 24.11
+    Spank { release: String },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Run { flags } => Err(as_root(programs::release(false)?.join("iostall")).arg("daemon").args(flags).exec().into()),
+        Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release(false)?.join("iostall")).run(),
+        Task::Test(options) => checks::test(&options),
+        Task::Vm(options) => checks::install_test_packages().and_then(|()| vm::test(&options)),
+        Task::Lint => checks::lint(),
+        Task::Ebpf { check: false } => ebpf::rebuild(),
+        Task::Ebpf { check: true } => ebpf::check(),
+        Task::Bench { guest: false, parts } => {
+            packages::install(&["bpftrace", "fio"])?;
+            as_root(programs::release(true)?.join("bench")).args(parts).run()
+        }
+        Task::Bench { guest: true, .. } => {
+            let dir = programs::release(true)?;
+            let files = ["iostall", "io-watchdog", "workload", "bench"].map(|name| dir.join(name));
+            // The guest's clock then advances one nanosecond for each instruction.
+            vm::boot(&vm::GUESTS[1], &files, "bench instructions", &["-icount", "shift=0,sleep=off"]).map(drop)
+        }
+        Task::Soak { flags } => as_root(programs::release(true)?.join("soak")).args(flags).run(),
+        Task::Dist => dist::build().map(|packages| packages.iter().for_each(|it| println!("{}", it.display()))),
+        Task::Spank { release } => dist::spank(&release).map(drop),
+    }
+}

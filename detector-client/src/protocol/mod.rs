@@ -149,8 +149,10 @@ pub enum Reply {
         actions: Vec<String>,
         deadline_seconds: f64,
     },
-    /// To a run: the first signal is about to be sent.
-    Killing,
+    /// To a run: the first signal is about to be sent, and the kill will be over within this time.
+    Killing {
+        within_seconds: f64,
+    },
     /// To a run: its cgroup is gone, and this many processes were still in it.
     Ended {
         leftovers: usize,

@@ -1,7 +1,6 @@
 //! Hooks: the raw tracepoints `io_uring_complete` and `io_uring_submit_req`. They fire in the submitting task, its
 //! SQPOLL thread or its workers, which are all in the job's cgroup.
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use detector_common::Verb;
@@ -9,7 +8,7 @@ use detector_common::activity::{META, READ, WRITE};
 
 use crate::files::File;
 use crate::kernel::{at, pointer, read};
-use crate::stamp::{Event, observe};
+use crate::event::{Event, observe};
 
 const FIXED_FILE: u32 = 1 << 0;
 const SKIP_COMPLETION: u32 = 1 << 6;
@@ -66,7 +65,7 @@ fn io_uring_complete(context: RawTracePointContext) {
         return;
     }
     let result = i64::from(read::<i32>(at!(request, request_result)));
-    observe(context.as_ptr(), result, || describe(request, File::at(pointer(at!(request, request_file))), result));
+    observe(result, || describe(request, File::at(pointer(at!(request, request_file))), result));
 }
 
 /// A request that asks for no completion when it succeeds can only be seen as it is submitted.
@@ -77,7 +76,7 @@ fn io_uring_submit(context: RawTracePointContext) {
     if flags & SKIP_COMPLETION == 0 {
         return;
     }
-    observe(context.as_ptr(), 0, || match (operation(request), flags & FIXED_FILE != 0) {
+    observe(0, || match (operation(request), flags & FIXED_FILE != 0) {
         (Operation::Other | Operation::Open, _) => Event::NOTHING,
         // A registered file has not been looked up yet, so it is taken for storage.
         (Operation::Read, true) => Event::done(READ),

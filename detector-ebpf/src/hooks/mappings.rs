@@ -2,17 +2,16 @@
 //!
 //! Both also fire inside `read` and `write`, even ones that then fail, so only files that are mapped count here.
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use detector_common::activity::{READ, WRITE};
 
 use crate::kernel::{LAYOUT, at, pointer, read, supplied};
-use crate::stamp::{Event, observe};
+use crate::event::{Event, observe};
 
 #[raw_tracepoint]
 fn page_dirtied(context: RawTracePointContext) {
-    observe(context.as_ptr(), 0, || {
+    observe(0, || {
         let mapping: u64 = context.arg(1);
         let mapped_for_writing = read::<i32>(at!(mapping, mapping_writable_areas)) > 0;
         Event::done(if mapped_for_writing && !is_jvm_counters(mapping) { WRITE } else { 0 })
@@ -21,7 +20,7 @@ fn page_dirtied(context: RawTracePointContext) {
 
 #[raw_tracepoint]
 fn page_loaded(context: RawTracePointContext) {
-    observe(context.as_ptr(), 0, || {
+    observe(0, || {
         let mapping = pointer(at!(context.arg::<u64>(0), folio_mapping));
         let mapped = pointer(at!(mapping, mapping_areas)) != 0;
         Event::done(if mapped && !is_jvm_counters(mapping) { READ } else { 0 })

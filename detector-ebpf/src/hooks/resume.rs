@@ -4,31 +4,22 @@
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::jobs::Jobs;
-use crate::kernel::{at, now_ns, pointer};
+use crate::jobs::{stamp_cgroup, stamp_task};
+use crate::kernel::{at, pointer};
+use crate::stamp::RESUMED;
 
 const SIGCONT: u32 = 18;
 
 #[raw_tracepoint]
 fn continued(context: RawTracePointContext) {
     if context.arg::<u32>(0) == SIGCONT {
-        let mut jobs = Jobs::default();
-        jobs.add_task(pointer(at!(context.arg::<u64>(2), task_cgroups)));
-        mark_resumed(&mut jobs);
+        stamp_task(pointer(at!(context.arg::<u64>(2), task_cgroups)), RESUMED, 0);
     }
 }
 
 #[raw_tracepoint]
 fn thawed(context: RawTracePointContext) {
     if context.arg::<u32>(2) == 0 {
-        let mut jobs = Jobs::default();
-        jobs.add_cgroup(context.arg(0), 0);
-        mark_resumed(&mut jobs);
+        stamp_cgroup(context.arg(0), 0, RESUMED, 0);
     }
-}
-
-#[inline(always)]
-fn mark_resumed(jobs: &mut Jobs) {
-    let now = now_ns();
-    jobs.for_each(|slot| slot.resumed_ns = now);
 }

@@ -12,7 +12,7 @@ use detector_common::{Arguments, Call, HOOK_PLACES, Verb};
 use crate::calls::{Registers, copied, describe};
 use crate::files::{File, is_pseudo};
 use crate::kernel::{at, pointer, read, supplied};
-use crate::stamp::{Event, is_error, observe};
+use crate::event::{Event, is_error, observe};
 
 #[unsafe(no_mangle)]
 static ARGUMENTS: [Arguments; HOOK_PLACES] = [Arguments { subject: 0, result: 0, result_shift: 0 }; HOOK_PLACES];
@@ -77,7 +77,7 @@ macro_rules! programs {
             #[fexit]
             fn $name(context: FExitContext) -> i32 {
                 let $call = Return::new(context.as_ptr(), &ARGUMENTS[$place]);
-                observe($call.context, if is_error($call.result) { -1 } else { 0 }, || $event);
+                observe(if is_error($call.result) { -1 } else { 0 }, || $event);
                 0
             }
         )+)+

@@ -1,0 +1,104 @@
+//! What a hook found out, and the shortcuts by which most events cost almost nothing.
+
+use aya_ebpf::helpers::bpf_get_current_comm;
+use detector_common::Verb;
+
+use crate::jobs::stamp_task;
+use crate::kernel::{at, current_pid, current_task, pointer, tick};
+use crate::maps::SHORTCUTS;
+use crate::stamp::UNSETTLED;
+
+/// Odd, with well-spread bits: a product with it differs in all of its bits when the factor changes.
+const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+const MAX_ERRNO: i64 = 4095;
+const EINTR: i64 = 4;
+const EAGAIN: i64 = 11;
+/// This and the codes above it tell the kernel to restart a call. No program sees them.
+const ERESTARTSYS: i64 = 512;
+
+/// What a hook found out about its event.
+#[derive(Clone, Copy)]
+pub struct Event {
+    pub activity: u32,
+    /// For a call that failed, `verb << 16 | errno`. Else zero.
+    failure: u32,
+}
+
+impl Event {
+    pub const NOTHING: Self = Self::done(0);
+
+    pub const fn done(activity: u32) -> Self {
+        Self { activity, failure: 0 }
+    }
+
+    /// A call that returns how much it moved. `activity` is only worked out if it matters.
+    #[inline(always)]
+    pub fn moved(result: i64, verb: Verb, activity: impl FnOnce() -> u32) -> Self {
+        if result == 0 || result == -EINTR || result == -EAGAIN || result <= -ERESTARTSYS {
+            return Self::NOTHING;
+        }
+        let failure = if result < 0 { ((verb as u32) << 16) | (-result) as u32 } else { 0 };
+        Self { activity: activity(), failure }
+    }
+
+    /// A call that returns zero when it has worked.
+    #[inline(always)]
+    pub fn finished(result: i64, verb: Verb, activity: impl FnOnce() -> u32) -> Self {
+        Self::moved(if result == 0 { 1 } else { result }, verb, activity)
+    }
+}
+
+#[inline(always)]
+pub fn is_error(result: i64) -> bool {
+    (-MAX_ERRNO..0).contains(&result)
+}
+
+/// Every hook's frame. Most events end at its one comparison, before `describe` has looked at anything.
+#[inline(always)]
+pub fn observe(result: i64, describe: impl FnOnce() -> Event) {
+    let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
+    let css_set = pointer(at!(current_task(), task_cgroups));
+    // SAFETY: the lookup succeeded.
+    if unsafe { (*shortcuts).settled } == settled_token(css_set, tick()) && result >= 0 {
+        return;
+    }
+    let event = describe();
+    if event.activity != 0 {
+        record(css_set, event.activity, event.failure);
+    }
+}
+
+#[inline(always)]
+fn settled_token(css_set: u64, tick: u64) -> u64 {
+    css_set ^ tick.wrapping_mul(MIX)
+}
+
+/// Covers everything that decides whether an event counts, so one that does not cannot stand for one that does.
+#[inline(always)]
+fn handled_token(settled: u64, pid: u32, activity: u32, failure: u32) -> u64 {
+    let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());
+    let mut token = settled;
+    for word in [u64::from(pid), (u64::from(activity) << 32) | u64::from(failure), name as u64, (name >> 64) as u64] {
+        token = (token ^ word).wrapping_mul(MIX).rotate_left(32);
+    }
+    token
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn record(css_set: u64, activity: u32, failure: u32) -> u32 {
+    let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return 0 };
+    // SAFETY: the lookup succeeded, and each field is read or written as one word.
+    let shortcuts = unsafe { &mut *shortcuts };
+    let settled = settled_token(css_set, tick());
+    let handled = handled_token(settled, current_pid(), activity, failure);
+    if shortcuts.handled == handled {
+        return 0;
+    }
+    let outcome = stamp_task(css_set, activity, failure);
+    shortcuts.handled = handled;
+    if outcome & UNSETTLED == 0 {
+        shortcuts.settled = settled;
+    }
+    outcome
+}

@@ -1,0 +1,108 @@
+//! Runs the programs that are named for a verdict, one after another, under one deadline.
+
+pub mod stacks;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use detector_client::protocol::{ActionResult, Report};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+
+use crate::os;
+
+pub const STACKS: &str = "stacks";
+
+const MAX_OUTPUT_BYTES: usize = 64 * 1024;
+
+/// The shell makes the `exec`, so a program on a dead file system holds up only the shell.
+const RUN_PATH_OR_LINE: &str = r#"case $0 in */*) [ -f "$0" ] && exec "$0";; esac; eval "$0""#;
+
+pub enum Setting {
+    /// The daemon's: a clean environment, and the output is captured.
+    Site,
+    /// The job owner's: their environment with these variables added, and their standard error.
+    User(Vec<(&'static str, String)>),
+}
+
+pub fn run(actions: &[String], report: &Report, setting: &Setting, patience: Duration) -> Vec<ActionResult> {
+    let deadline = Instant::now() + patience;
+    let run = |action: &String| {
+        let mut output = Vec::new();
+        let result = run_one(action, report, setting, deadline, &mut output);
+        let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
+        ActionResult { action: action.clone(), result, output: String::from_utf8_lossy(&output).into_owned() }
+    };
+    actions.iter().map(run).collect()
+}
+
+fn run_one(action: &str, report: &Report, setting: &Setting, deadline: Instant, output: &mut Vec<u8>) -> io::Result<String> {
+    if Instant::now() >= deadline {
+        return Ok("not started: the deadline had passed".into());
+    }
+    // In memory, so that it works on a full disk.
+    let report_file = File::from(memfd_create("report", MFdFlags::MFD_CLOEXEC)?);
+    serde_json::to_writer(io::BufWriter::new(&report_file), report)?;
+
+    let mut command = if action == STACKS { os::helper(STACKS) } else { Command::new("/bin/sh") };
+    if action != STACKS {
+        command.args(["-c", RUN_PATH_OR_LINE, action]);
+    }
+    let mut captured = None;
+    match setting {
+        Setting::Site => {
+            let (reader, writer) = io::pipe()?;
+            command.env_clear().env("PATH", os::SYSTEM_PATH).current_dir("/").stdout(writer.try_clone()?).stderr(writer);
+            captured = Some(reader);
+        }
+        Setting::User(variables) => {
+            command.envs(variables.iter().cloned()).stdout(io::stderr());
+        }
+    }
+    command
+        .env("IOSTALL_JOB", &report.job)
+        .env("IOSTALL_REASON", report.reason.name())
+        .env("IOSTALL_MESSAGE", &report.message)
+        .env("IOSTALL_UID", report.uid.to_string())
+        .env("IOSTALL_PIDS", report.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
+        .env("IOSTALL_REPORT", format!("/proc/{}/fd/{}", std::process::id(), report_file.as_raw_fd()))
+        .stdin(Stdio::null())
+        .process_group(0);
+    let mut child = os::unblock_signals(&mut command).spawn()?;
+    drop(command);
+
+    if wait_and_capture(child.id(), captured, deadline, output)? {
+        let status = child.wait()?;
+        return Ok(if status.success() { "ok".into() } else { format!("failed with {status}") });
+    }
+    killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL)?;
+    if !os::wait_until(Duration::from_millis(200), || !matches!(child.try_wait(), Ok(None))) {
+        std::thread::Builder::new().spawn(move || child.wait())?;
+    }
+    Ok("killed at the deadline".into())
+}
+
+/// Returns whether the process ended in time.
+fn wait_and_capture(pid: u32, mut pipe: Option<io::PipeReader>, deadline: Instant, output: &mut Vec<u8>) -> io::Result<bool> {
+    let process = os::open_process(pid)?;
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let ready = os::readable(&[Some(&process), pipe.as_ref().map(|it| it as &dyn AsFd)], Some(left));
+        let (ended, has_output) = (ready[0], ready[1]);
+        if let (true, Some(reader)) = (has_output, &mut pipe) {
+            let mut chunk = vec![0; MAX_OUTPUT_BYTES];
+            match reader.read(&mut chunk)? {
+                0 => pipe = None,
+                length => output.extend(&chunk[..length.min(MAX_OUTPUT_BYTES - output.len())]),
+            }
+        }
+        if ended || left.is_zero() {
+            return Ok(ended);
+        }
+    }
+}

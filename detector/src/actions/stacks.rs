@@ -1,0 +1,87 @@
+//! The built-in action: dumps user-space stacks with py-spy or gdb. A debugger runs code that its subject can choose,
+//! so it runs as that process's user and inside its cgroups.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use detector_client::text::printable;
+use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
+
+use crate::cgroup::read_mounts;
+use crate::inspect::{Credentials, credentials, process_name};
+
+/// The newest processes: those are the work, and the older ones its launchers.
+const MAX_PROCESSES: usize = 8;
+
+pub fn dump() -> Result<()> {
+    let variable = |name: &str| std::env::var(name).with_context(|| format!("{name} is not set: run this as an action"));
+    let owner: u32 = variable("IOSTALL_UID")?.parse()?;
+    let pids = variable("IOSTALL_PIDS")?;
+    let mut found_debugger = pids.is_empty();
+    for pid in pids.split(' ').filter_map(|pid| pid.parse().ok()).rev().take(MAX_PROCESSES) {
+        let (Some(name), Some(user)) = (process_name(pid), credentials(pid)) else { continue };
+        if owner != 0 && user.uid != owner {
+            continue;
+        }
+        println!("--- {} (pid {pid}, as uid {}) ---", printable(&name), user.uid);
+        for mut debugger in debuggers(pid, &name) {
+            if geteuid().is_root() {
+                become_neighbour_of(&mut debugger, pid, &user)?;
+            }
+            match debugger.status() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                status => {
+                    found_debugger = true;
+                    if status?.success() {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+    ensure!(found_debugger, "neither gdb nor py-spy is installed");
+    Ok(())
+}
+
+fn debuggers(pid: u32, name: &str) -> Vec<Command> {
+    let mut py_spy = Command::new("py-spy");
+    py_spy.args(["dump", "--pid", &pid.to_string()]);
+    let mut gdb = Command::new("gdb");
+    gdb.args(["-nx", "-batch", "-iex", "set auto-load off", "-ex", "thread apply all bt 40", "-p", &pid.to_string()]);
+    gdb.env("DEBUGINFOD_URLS", "");
+    let is_python = |text: &str| text.contains("python");
+    let runs_python = is_python(name) || fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| is_python(&it.to_string_lossy()));
+    if runs_python { vec![py_spy, gdb] } else { vec![gdb] }
+}
+
+fn become_neighbour_of(command: &mut Command, pid: u32, user: &Credentials) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let member_lists = member_lists(pid)?;
+    // SAFETY: this process has one thread, and the closure only makes system calls.
+    unsafe {
+        command.pre_exec(move || {
+            member_lists.iter().try_for_each(|mut list| list.write_all(b"0"))?;
+            Ok(setgroups(&[]).and_then(|()| setgid(gid)).and_then(|()| setuid(uid))?)
+        });
+    }
+    Ok(())
+}
+
+/// `cgroup.procs` of the process's cgroup in every hierarchy, since any of them can hold its limits.
+fn member_lists(pid: u32) -> Result<Vec<File>> {
+    let mounts = read_mounts("self")?;
+    let open = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let mount = mounts.iter().find(|mount| match mount.file_system.as_str() {
+            "cgroup2" => controllers.is_empty(),
+            "cgroup" => controllers.split(',').all(|wanted| mount.options.split(',').any(|option| option == wanted)),
+            _ => false,
+        })?;
+        let below = std::path::Path::new(path).strip_prefix(&mount.root).ok()?;
+        Some(File::options().write(true).open(mount.point.join(below).join("cgroup.procs")))
+    };
+    Ok(fs::read_to_string(format!("/proc/{pid}/cgroup"))?.lines().filter_map(open).collect::<io::Result<_>>()?)
+}

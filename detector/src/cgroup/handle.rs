@@ -1,0 +1,158 @@
+//! A cgroup is held as an open directory, so one that is recreated under its name is never mistaken for it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::dir::{Dir, Type};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::sys::stat::{Mode, fstat};
+use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, fstatfs};
+use serde::{Deserialize, Serialize};
+
+use super::{CgroupError, Version};
+
+/// A walk holds one descriptor for each level. Deeper cgroups are still attributed, and killed by `cgroup.kill`.
+const MAX_WALK_DEPTH: usize = 256;
+
+/// Names one cgroup until the node reboots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub version: Version,
+    pub id: u64,
+}
+
+#[derive(Debug)]
+pub struct Cgroup {
+    pub(super) dir: OwnedFd,
+    path: PathBuf,
+    identity: Identity,
+}
+
+const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
+
+impl Cgroup {
+    pub fn open(path: &Path) -> Result<Self, CgroupError> {
+        Self::from_opened(openat(AT_FDCWD, path, DIRECTORY, Mode::empty()), path.to_owned())
+    }
+
+    pub fn create(path: &Path) -> Result<Self, CgroupError> {
+        nix::unistd::mkdir(path, Mode::from_bits_truncate(0o755)).map_err(|e| CgroupError::io("create", path, e))?;
+        Self::open(path)
+    }
+
+    pub fn child(&self, name: impl AsRef<Path>) -> Result<Self, CgroupError> {
+        Self::from_opened(openat(&self.dir, name.as_ref(), DIRECTORY, Mode::empty()), self.path.join(name))
+    }
+
+    pub fn parent(&self) -> Result<Self, CgroupError> {
+        let path = self.path.parent().unwrap_or(&self.path).to_owned();
+        Self::from_opened(openat(&self.dir, "..", DIRECTORY, Mode::empty()), path)
+    }
+
+    fn from_opened(dir: nix::Result<OwnedFd>, path: PathBuf) -> Result<Self, CgroupError> {
+        let described = dir.and_then(|dir| Ok((fstatfs(&dir)?.filesystem_type(), fstat(&dir)?.st_ino, dir)));
+        let (version, id, dir) = match described {
+            Ok((CGROUP2_SUPER_MAGIC, id, dir)) => (Version::V2, id, dir),
+            Ok((CGROUP_SUPER_MAGIC, id, dir)) => (Version::V1Freezer, id, dir),
+            Ok(_) => return Err(CgroupError::NotACgroup { path, mounts: "/sys/fs/cgroup".into() }),
+            Err(Errno::ENOENT | Errno::ENODEV) => return Err(CgroupError::Missing(path)),
+            Err(errno) => return Err(CgroupError::io("open", &path, errno)),
+        };
+        Ok(Self { dir, path, identity: Identity { version, id } })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn name(&self) -> &str {
+        self.path.file_name().and_then(OsStr::to_str).unwrap_or_default()
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    pub fn exists(&self) -> bool {
+        !matches!(nix::sys::stat::fstatat(&self.dir, "cgroup.procs", nix::fcntl::AtFlags::empty()), Err(Errno::ENOENT))
+    }
+
+    /// The cgroups directly below. One that vanishes meanwhile is left out.
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        // A directory has two links, and one more for each subdirectory. Most cgroups have none.
+        let is_leaf = fstat(&self.dir).is_ok_and(|stat| stat.st_nlink == 2);
+        let dir = (!is_leaf).then(|| Dir::openat(&self.dir, ".", DIRECTORY, Mode::empty()).ok()).flatten();
+        let names: Vec<PathBuf> = dir
+            .into_iter()
+            .flat_map(|dir| dir.into_iter().flatten())
+            .filter(|entry| entry.file_type() == Some(Type::Directory))
+            .map(|entry| PathBuf::from(OsStr::from_bytes(entry.file_name().to_bytes())))
+            .filter(|name| name.as_os_str() != "." && name.as_os_str() != "..")
+            .collect();
+        names.into_iter().filter_map(|name| self.child(name).ok())
+    }
+
+    /// Visits every cgroup below this one, children before their parents, and then this one.
+    pub fn walk(&self, visit: &mut dyn FnMut(&Self)) {
+        self.walk_within(MAX_WALK_DEPTH, visit);
+    }
+
+    fn walk_within(&self, levels: usize, visit: &mut dyn FnMut(&Self)) {
+        if levels > 0 {
+            self.children().for_each(|child| child.walk_within(levels - 1, visit));
+        }
+        visit(self);
+    }
+
+    /// The processes in this cgroup itself. None if it is gone.
+    pub fn own_processes(&self) -> Vec<u32> {
+        // A process outside the reader's PID namespace is listed as 0, and to `kill` 0 means the caller's own group.
+        let listed = self.read("cgroup.procs").unwrap_or_default();
+        listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
+    }
+
+    pub fn processes(&self) -> Vec<u32> {
+        let mut pids = Vec::new();
+        self.walk(&mut |cgroup| pids.extend(cgroup.own_processes()));
+        pids
+    }
+
+    pub fn is_populated(&self) -> bool {
+        match self.identity.version {
+            Version::V2 => self.has_event("populated 1"),
+            Version::V1Freezer => !self.processes().is_empty(),
+        }
+    }
+
+    /// Frozen or on its way there, by its own setting or an ancestor's.
+    pub fn is_freezing(&self) -> bool {
+        match self.identity.version {
+            Version::V2 => self.has_event("frozen 1") || self.read("cgroup.freeze").is_ok_and(|it| it.trim() == "1"),
+            Version::V1Freezer => self.read("freezer.state").is_ok_and(|state| state.trim() != "THAWED"),
+        }
+    }
+
+    pub fn adopt(&self, pid: u32) -> Result<(), CgroupError> {
+        self.write("cgroup.procs", &pid.to_string()).map_err(|e| CgroupError::io("move a process into", &self.path, e))
+    }
+
+    pub(super) fn has_event(&self, line: &str) -> bool {
+        self.read("cgroup.events").is_ok_and(|events| events.lines().any(|event| event == line))
+    }
+
+    pub(super) fn read(&self, file: &str) -> io::Result<String> {
+        let mut text = String::new();
+        File::from(openat(&self.dir, file, OFlag::O_CLOEXEC, Mode::empty())?).read_to_string(&mut text)?;
+        Ok(text)
+    }
+
+    pub(super) fn write(&self, file: &str, value: &str) -> io::Result<()> {
+        let file = openat(&self.dir, file, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
+        File::from(file).write_all(value.as_bytes())
+    }
+}

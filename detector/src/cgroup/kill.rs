@@ -1,0 +1,110 @@
+//! Signals, kills and removes a cgroup with everything below it. These calls wait, so the daemon runs them aside.
+
+use std::time::{Duration, Instant};
+
+use nix::fcntl::AtFlags;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, UnlinkatFlags, unlinkat};
+
+use super::{Cgroup, CgroupError, Version};
+use crate::os::wait_until;
+
+/// A task that waits in storage never freezes, so the wait for the freezer is short.
+const FREEZE_PATIENCE: Duration = Duration::from_millis(500);
+
+impl Cgroup {
+    /// Sends SIGKILL to every process, even to ones that are being forked.
+    pub fn kill(&self) {
+        if self.identity().version == Version::V1Freezer || self.write("cgroup.kill", "1").is_err() {
+            self.signal(Signal::SIGKILL);
+        }
+    }
+
+    /// Frozen processes can neither fork nor exit, so none is missed and no PID is reused between listing and signal.
+    pub fn signal(&self, signal: Signal) {
+        self.set_frozen(true);
+        wait_until(FREEZE_PATIENCE, || self.is_frozen() || !self.exists());
+        for pid in self.processes() {
+            // It may have exited, if it could not be frozen.
+            let _ = kill(Pid::from_raw(pid as i32), signal);
+        }
+        if signal == Signal::SIGKILL {
+            // On v1 a frozen task does not die, and the job may have frozen some of its own.
+            self.walk(&mut |cgroup| cgroup.set_frozen(false));
+        } else {
+            self.set_frozen(false);
+        }
+    }
+
+    pub fn set_frozen(&self, frozen: bool) {
+        // This fails for a cgroup that is gone, or on v2 before Linux 5.2. Killing repeatedly then has to do.
+        let _ = match self.identity().version {
+            Version::V2 => self.write("cgroup.freeze", if frozen { "1" } else { "0" }),
+            Version::V1Freezer => self.write("freezer.state", if frozen { "FROZEN" } else { "THAWED" }),
+        };
+    }
+
+    fn is_frozen(&self) -> bool {
+        match self.identity().version {
+            Version::V2 => self.has_event("frozen 1"),
+            Version::V1Freezer => self.read("freezer.state").is_ok_and(|state| state.trim() == "FROZEN"),
+        }
+    }
+
+    /// Kills until the cgroups that `find` gives are empty. Returns false if processes outlive `patience`.
+    pub fn kill_all<C: AsRef<Self>>(find: impl Fn() -> Vec<C>, patience: Duration) -> bool {
+        let start = Instant::now();
+        let is_empty = || !find().iter().any(|cgroup| cgroup.as_ref().is_populated());
+        loop {
+            find().iter().for_each(|cgroup| cgroup.as_ref().kill());
+            if wait_until(Duration::from_millis(500), is_empty) {
+                return true;
+            }
+            if start.elapsed() >= patience {
+                return false;
+            }
+        }
+    }
+
+    /// Moves every process to the parent cgroup.
+    pub fn release(&self) -> Result<(), CgroupError> {
+        let parent = self.parent()?;
+        wait_until(Duration::from_secs(2), || {
+            // One that has exited meanwhile cannot be moved, and need not be.
+            self.processes().into_iter().for_each(|pid| drop(parent.adopt(pid)));
+            !self.is_populated()
+        });
+        Ok(())
+    }
+
+    /// Removes this cgroup and those below it, which must be empty. Returns whether it is gone.
+    pub fn remove(&self) -> bool {
+        self.walk(&mut |cgroup| {
+            let (Ok(parent), Some(name)) = (cgroup.parent(), cgroup.path().file_name()) else { return };
+            let named = nix::sys::stat::fstatat(&parent.dir, name, AtFlags::empty());
+            if named.is_ok_and(|stat| stat.st_ino == cgroup.identity().id) {
+                let _ = unlinkat(&parent.dir, name, UnlinkatFlags::RemoveDir);
+            }
+        });
+        !self.exists()
+    }
+
+    /// Empties and removes a cgroup that iostall made. Returns whether it is gone.
+    pub fn dispose(&self, release: bool, patience: Duration) -> bool {
+        if self.is_populated() {
+            if release {
+                let _ = self.release();
+            } else {
+                Self::kill_all(|| vec![self], patience);
+            }
+        }
+        // An exiting process leaves `cgroup.procs` a moment before it lets go of the cgroup.
+        wait_until(Duration::from_secs(1), || self.remove())
+    }
+}
+
+impl AsRef<Self> for Cgroup {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

@@ -1,0 +1,189 @@
+//! The command line of `iostall`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
+use detector_client::duration;
+use detector_client::policy::{Key, Settings};
+
+use crate::daemon::ConfigSource;
+use crate::run::keeper::Charge;
+use crate::slurm::hook::Hook;
+
+/// Ends batch jobs that have stopped doing I/O
+#[derive(Debug, Parser)]
+#[command(name = "iostall", version, max_term_width = 110)]
+pub struct Cli {
+    /// The daemon's socket [default: $IOSTALL_SOCKET, else /run/iostall/iostall.sock]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run a command, and kill it if it stops doing I/O
+    ///
+    /// The exit status is the command's own, or 124 after a stall, 125 if iostall fails, 126 if the command cannot be
+    /// run and 127 if it is not found.
+    Run {
+        /// Make C's stdout line-buffered, so that each line counts when it is printed
+        #[arg(long)]
+        line_buffered: bool,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+        #[command(flatten)]
+        policy: PolicyFlags,
+    },
+    /// Show each job's silence against its timeout
+    Status {
+        job: Option<String>,
+        #[arg(long, help = "Print a JSON array")]
+        json: bool,
+        /// Keep it up to date
+        #[arg(long)]
+        watch: bool,
+    },
+    /// List what has happened to jobs
+    Events {
+        job: Option<String>,
+        #[arg(long, help = "Print JSON Lines")]
+        json: bool,
+        /// Go on printing events as they happen
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Show the evidence of a job's last verdict
+    Report {
+        job: String,
+        #[arg(long, help = "Print JSON")]
+        json: bool,
+    },
+    /// Count as progress, for I/O that the kernel cannot see
+    Ping(Addressed),
+    /// Change a job's policy
+    Set {
+        #[command(flatten)]
+        job: Addressed,
+        #[command(flatten)]
+        policy: PolicyFlags,
+    },
+    /// Stop a job's clock for a while
+    Pause {
+        #[arg(value_parser = duration::parse)]
+        duration: Duration,
+        #[command(flatten)]
+        job: Addressed,
+    },
+    /// End a pause early
+    Resume(Addressed),
+
+    /// Run the node daemon in the foreground
+    Daemon {
+        #[command(flatten)]
+        source: ConfigSource,
+        /// Only check the configuration
+        #[arg(long)]
+        check: bool,
+    },
+    /// Watch a cgroup as a job, or change the watch on it
+    Watch {
+        job: String,
+        /// The job's cgroup, as a directory
+        #[arg(long, value_name = "PATH")]
+        cgroup: PathBuf,
+        /// The cgroup may appear later, or vanish and return
+        #[arg(long)]
+        wait: bool,
+        /// The job's owner, who may see and steer it [default: 0]
+        #[arg(long)]
+        uid: Option<u32>,
+        #[command(flatten)]
+        policy: PolicyFlags,
+    },
+    /// Stop watching a job
+    Unwatch { job: String },
+    /// Only report stalls, until armed again
+    Disarm,
+    /// Kill stalled jobs again
+    Arm,
+    /// Print the Prometheus metrics
+    Metrics,
+    /// Check this node from end to end, and say how to mend what fails
+    Doctor {
+        /// The daemon's configuration file
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// The hooks for Slurm's Prolog and Epilog
+    #[command(subcommand)]
+    Slurm(Hook),
+
+    #[command(subcommand, hide = true)]
+    Helper(Helper),
+}
+
+/// The processes that iostall starts for itself. They are not part of its interface.
+#[derive(Debug, Subcommand)]
+pub enum Helper {
+    Detector { address: PathBuf },
+    Keeper(Charge),
+    Witness { address: PathBuf, job: String },
+    SelfTest,
+    Stacks,
+    /// Writes the man pages and shell completions into a folder.
+    Manuals { folder: PathBuf },
+}
+
+#[derive(Debug, Args)]
+pub struct Addressed {
+    /// The job [default: the one that this command runs in]
+    #[arg(long)]
+    pub job: Option<String>,
+}
+
+/// One flag for each policy key.
+#[derive(Debug)]
+pub struct PolicyFlags(pub Settings);
+
+impl Args for PolicyFlags {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(Key::ALL.iter().map(|&key| {
+            Arg::new(key.name())
+                .long(key.name())
+                .short((key == Key::Timeout).then_some('t'))
+                .value_name(key.value_name())
+                .help(key.help())
+                .help_heading("Policy")
+                .allow_hyphen_values(!key.is_list())
+                .action(ArgAction::Append)
+        }))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for PolicyFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Self(Settings::default());
+        flags.update_from_arg_matches(matches).map(|()| flags)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        for &key in Key::ALL {
+            let given: Vec<&String> = matches.get_many(key.name()).into_iter().flatten().collect();
+            // A list adds up. Of anything else the last one counts.
+            let values = if key.is_list() { &given[..] } else { &given[given.len().saturating_sub(1)..] };
+            if !values.is_empty() {
+                self.0.set(key, values).map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, format!("--{cause}")))?;
+            }
+        }
+        Ok(())
+    }
+}

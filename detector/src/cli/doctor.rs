@@ -1,0 +1,133 @@
+//! `iostall doctor`: is it really working here?
+
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use detector_client::connection;
+use detector_client::policy::Settings;
+use detector_client::protocol::{NodeStatus, Reply, Request, State};
+use detector_client::text::printable;
+
+use super::output::Palette;
+use crate::cgroup::Hierarchies;
+use crate::daemon::{Config, ConfigSource};
+use crate::run::link::Link;
+use crate::{os, probe, slurm};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const TRIAL_POLICY: &str =
+    "timeout=1s,on-stall=kill,count=default,startup=none,launch-timeout=none,signal=none,target=none,warn-at=none";
+const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Findings {
+    palette: Palette,
+    failures: usize,
+}
+
+impl Findings {
+    fn print(&self, verdict: &str, subject: &str, text: &str) {
+        let verdict = self.palette.by_meaning(verdict, &format!("{verdict:4}"));
+        let _ = writeln!(std::io::stdout(), "{verdict}  {subject:14} {}", printable(text));
+    }
+
+    /// An error's text must name its cure.
+    pub fn check(&mut self, subject: &str, result: Result<String>) {
+        match result {
+            Ok(text) => self.print("ok", subject, &text),
+            Err(cause) => {
+                self.failures += 1;
+                self.print("FAIL", subject, &format!("{cause:#}"));
+            }
+        }
+    }
+
+    pub fn note(&self, subject: &str, text: &str) {
+        self.print("note", subject, text);
+    }
+}
+
+pub fn run(source: &ConfigSource) -> Result<ExitCode> {
+    let mut findings = Findings { palette: Palette::for_stdout(), failures: 0 };
+    findings.check("privilege", probe::check_privilege().map(|()| "root".into()));
+    findings.check("lockdown", probe::check_lockdown().map(|mode| mode.unwrap_or_else(|| "the kernel does not say".into())));
+    findings.check("BTF", probe::check_btf().map(|()| "present".into()));
+    findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
+
+    let loaded = source.load();
+    let config = loaded.as_ref().map_or_else(|_| Config::default(), Config::clone);
+    findings.check("configuration", loaded.map(|_| "valid".into()));
+    let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
+
+    let daemon = node_status(&socket);
+    let has_daemon = daemon.is_ok();
+    findings.check("daemon", daemon.map(|node| format!("version {} at {}", node.version, socket.display())));
+    // Without a daemon, root's trial shows whether the kernel would do.
+    if has_daemon || probe::check_privilege().is_ok() {
+        match Link::open(&socket, Settings::parse(TRIAL_POLICY)?, None, |_| {}) {
+            Ok(link) => examine(link, &mut findings)?,
+            Err(cause) => findings.check("back end", Err(cause)),
+        }
+    }
+    slurm::doctor::examine(&config, &mut findings);
+    Ok(if findings.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn node_status(socket: &Path) -> Result<NodeStatus> {
+    let Reply::Node(node) = connection::call(socket, PATIENCE, &Request::Node)? else { bail!("it is too old: restart it") };
+    Ok(node)
+}
+
+fn examine(link: Link, findings: &mut Findings) -> Result<()> {
+    let node = node_status(&link.ticket().socket)?;
+    findings.check("back end", Ok(node.backend.clone()));
+    node.fallback.iter().for_each(|why| findings.note("back end", &format!("not vfs, because {why}")));
+    for hook in &node.hooks {
+        hook.problem.iter().for_each(|problem| findings.note("hook", &format!("{} ({}): {problem}", hook.name, hook.route)));
+    }
+    let in_use = node.hooks.iter().filter(|hook| hook.problem.is_none()).count();
+    findings.check(
+        "hooks",
+        match node.unseen_routes.join(", ").as_str() {
+            "" => Ok(format!("{in_use} of {} in use", node.hooks.len())),
+            unseen => Err(anyhow!("nothing is killed, since I/O by {unseen} is not seen: try the other back end or a newer kernel, or list what no job here relies on in 'waive'")),
+        },
+    );
+    if node.dry_run || !node.armed {
+        findings.note("mode", if node.armed { "a dry run: nothing is killed" } else { "disarmed: nothing is killed until `iostall arm`" });
+    }
+    let kills = node.armed && !node.dry_run && node.unseen_routes.is_empty();
+    findings.check("trial", trial(&link, kills));
+    link.close(false);
+    Ok(())
+}
+
+/// A scratch job writes a line, and hangs.
+fn trial(link: &Link, kills: bool) -> Result<String> {
+    let ticket = link.ticket().clone();
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", "echo trial; read never"]).stdin(Stdio::piped()).stdout(Stdio::null());
+    // SAFETY: this process has one thread, so its child may allocate and use the socket before the exec.
+    let mut job = unsafe { command.pre_exec(move || ticket.join(false).map_err(std::io::Error::other)) }.spawn()?;
+
+    let ticket = link.ticket();
+    let mut status = None;
+    let wanted = if kills { State::Killed } else { State::Stalled };
+    let reached = os::wait_until(TRIAL_PATIENCE, || {
+        if let Ok(Reply::Jobs { mut jobs }) = connection::call(&ticket.socket, PATIENCE, &Request::Status { job: Some(ticket.job.clone()) }) {
+            status = jobs.pop();
+        }
+        status.as_ref().is_some_and(|status| status.state == wanted)
+    });
+    let died = kills && reached && os::wait_until(PATIENCE, || matches!(job.try_wait(), Ok(Some(_))));
+    job.kill().and_then(|()| job.wait())?;
+
+    let status = status.context("the daemon lost the scratch job: read its log")?;
+    ensure!(status.last_io.is_some(), "the scratch job's write was not seen: see that policy.ignore does not match 'sh'");
+    ensure!(reached, "the scratch job is {} and not {}: read the daemon's log", status.state.name(), wanted.name());
+    ensure!(died || !kills, "the scratch job outlived its kill: read the daemon's log");
+    Ok(format!("a scratch job was seen, stalled and was {}", if kills { "killed" } else { "reported" }))
+}

@@ -1,0 +1,40 @@
+//! The hidden `helper` commands.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::args::{Cli, Helper};
+use crate::run::link::Ticket;
+use crate::run::{keeper, witness};
+use crate::{actions, compat, daemon, os, probe};
+
+pub fn run(helper: Helper) -> Result<()> {
+    // It was started as /proc/self/exe, and would be called "exe".
+    os::set_name("iostall");
+    match helper {
+        Helper::Detector { address } => {
+            super::end_process_on_panic();
+            // The guard reads why it did not start.
+            daemon::run_embedded(address).inspect_err(|cause| println!("{cause:#}"))
+        }
+        Helper::Keeper(charge) => keeper::keep(&charge),
+        Helper::Witness { address, job } => witness::testify(&Ticket { socket: address, job }),
+        Helper::SelfTest => probe::exercise_routes(),
+        Helper::Stacks => actions::stacks::dump(),
+        Helper::Manuals { folder } => write_manuals(&folder),
+    }
+}
+
+fn write_manuals(folder: &Path) -> Result<()> {
+    for mut command in [Cli::command(), compat::command()] {
+        clap_mangen::generate_to(command.clone(), folder)?;
+        let name = command.get_name().to_owned();
+        for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+            clap_complete::generate_to(shell, &mut command, &name, folder)?;
+        }
+    }
+    Ok(())
+}

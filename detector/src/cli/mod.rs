@@ -1,0 +1,113 @@
+//! Argument parsing and printing for `iostall`.
+
+mod args;
+pub mod doctor;
+mod helpers;
+mod output;
+mod queries;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use args::{Cli, Command};
+use clap::Parser;
+use detector_client::connection::{self, SOCKET_VARIABLE};
+use detector_client::protocol::{Reply, Request};
+use detector_client::text::printable;
+pub use output::summarise_threads;
+use tracing::level_filters::LevelFilter;
+
+use crate::daemon::{self, ConfigSource};
+use crate::{os, run, slurm};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage_error(&error),
+    };
+    match execute(cli) {
+        Ok(code) => code,
+        // The reader has had enough, as `head` does.
+        Err(error) if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            os::say("iostall", &printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn usage_error(error: &clap::Error) -> ExitCode {
+    let _ = error.print();
+    let lenient = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
+    match lenient.as_ref().ok().and_then(|matches| matches.subcommand()) {
+        _ if !error.use_stderr() => ExitCode::SUCCESS,
+        Some(("run", _)) => ExitCode::from(run::OWN_FAILURE),
+        // A mistake in a hook's command line must not drain the node either.
+        Some(("slurm", hook)) if hook.subcommand().is_some() => ExitCode::SUCCESS,
+        _ => ExitCode::from(2),
+    }
+}
+
+fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
+    let named = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from));
+    let socket = named.clone().unwrap_or_else(connection::socket_from_environment);
+    match command {
+        Command::Run { policy, line_buffered, command } => return Ok(run::run(&socket, policy.0, line_buffered, &command)),
+        Command::Doctor { config } => return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() }),
+        Command::Daemon { source, check: true } => drop(source.load()?),
+        Command::Daemon { source, check: false } => {
+            start_log();
+            daemon::run(&ConfigSource { socket: named, ..source })?;
+        }
+        Command::Slurm(hook) => slurm::hook::run(hook, socket),
+        Command::Helper(helper) => helpers::run(helper)?,
+
+        Command::Status { job, json, watch } => queries::status(&socket, job, json, watch)?,
+        Command::Events { job, json, follow } => queries::events(&socket, job, json, follow)?,
+        Command::Report { job, json } => queries::report(&socket, job, json)?,
+        Command::Metrics => queries::metrics(&socket)?,
+
+        Command::Watch { job, cgroup, wait, uid, policy } => {
+            tell(&socket, &Request::Watch { job, cgroup: std::path::absolute(cgroup)?, wait, uid, policy: policy.0 })?;
+        }
+        Command::Unwatch { job } => tell(&socket, &Request::Unwatch { job })?,
+        Command::Arm => tell(&socket, &Request::Arm)?,
+        Command::Disarm => tell(&socket, &Request::Disarm)?,
+        Command::Ping(to) => tell(&socket, &Request::Ping { job: to.job })?,
+        Command::Set { job: to, policy } => {
+            ensure!(!policy.0.is_empty(), "there is nothing to set: give a policy flag, such as --timeout 2h");
+            tell(&socket, &Request::Set { job: to.job, policy: policy.0 })?;
+        }
+        Command::Pause { duration, job: to } => tell(&socket, &Request::Pause { job: to.job, seconds: duration.as_secs_f64() })?,
+        Command::Resume(to) => tell(&socket, &Request::Resume { job: to.job })?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn tell(socket: &Path, request: &Request) -> Result<()> {
+    if let Reply::Done { notes } = connection::call(socket, PATIENCE, request)? {
+        notes.iter().for_each(|note| os::say("iostall", &printable(note)));
+    }
+    Ok(())
+}
+
+fn start_log() {
+    let level = std::env::var("IOSTALL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    log.log_internal_errors(false).init();
+    end_process_on_panic();
+}
+
+/// A daemon that had lost a thread would look alive and watch nothing. A dead one is restarted.
+fn end_process_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}

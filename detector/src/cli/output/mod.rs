@@ -1,0 +1,47 @@
+//! Text for people. Whatever came from a user or a process goes through `printable`.
+
+mod report;
+mod status;
+
+use std::io::IsTerminal;
+
+use detector_client::protocol::Event;
+use detector_client::text::printable;
+pub use report::{report, summarise_threads};
+pub use status::status;
+
+#[derive(Clone, Copy)]
+pub struct Palette {
+    coloured: bool,
+}
+
+impl Palette {
+    pub fn for_stdout() -> Self {
+        let refused = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty()) || std::env::var("TERM").as_deref() == Ok("dumb");
+        Self { coloured: std::io::stdout().is_terminal() && !refused }
+    }
+
+    fn paint(self, code: u8, text: &str) -> String {
+        if self.coloured { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+    }
+
+    pub fn bold(self, text: &str) -> String {
+        self.paint(1, text)
+    }
+
+    /// Colours text by the state, event or finding that it is about.
+    pub fn by_meaning(self, word: &str, text: &str) -> String {
+        let code = match word {
+            "running" | "recovered" | "ok" => 32,
+            "questionable" | "blocked" | "node-lost" | "note" => 33,
+            "stalled" | "killing" | "killed" | "unkillable" | "FAIL" => 31,
+            _ => 36,
+        };
+        self.paint(code, text)
+    }
+}
+
+pub fn event(event: &Event, palette: Palette) -> String {
+    let kind = palette.by_meaning(&event.event, &format!("{:12}", event.event));
+    format!("{}  {}  {kind}  {}\n", event.time, printable(&event.job), printable(&event.message))
+}

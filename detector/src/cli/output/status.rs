@@ -1,0 +1,49 @@
+use detector_client::duration::format_seconds;
+use detector_client::protocol::JobStatus;
+use detector_client::text::printable;
+
+use super::Palette;
+
+const HEADINGS: [&str; 8] = ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "LAST I/O"];
+const BAR_WIDTH: usize = 10;
+
+pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
+    if jobs.is_empty() {
+        return "No jobs are being watched.\n".into();
+    }
+    let rows: Vec<[String; 8]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
+    let widths: [usize; 8] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let mut text = String::new();
+    for (index, row) in rows.iter().enumerate() {
+        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
+            let padded = if column + 1 < row.len() { format!("{cell:width$}  ") } else { format!("{cell}\n") };
+            if index > 0 && matches!(column, 1 | 2) { palette.by_meaning(&row[1], &padded) } else { padded }
+        });
+        text.extend(cells);
+    }
+    for job in jobs {
+        if let Some(mount) = &job.mount {
+            text += &printable(&format!("{}: waiting on {mount}", job.job));
+            text.push('\n');
+        }
+    }
+    let mut reasons: Vec<&str> = jobs.iter().filter_map(|job| job.report_only.as_deref()).collect();
+    reasons.sort_unstable();
+    reasons.dedup();
+    text.extend(reasons.into_iter().map(|reason| format!("* only reported, because {reason}\n")));
+    text
+}
+
+fn row(job: &JobStatus) -> [String; 8] {
+    let filled = ((job.idle_seconds / job.timeout_seconds * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
+    [
+        printable(&job.job),
+        job.state.name().into(),
+        format!("[{}{}]", "#".repeat(filled), ".".repeat(BAR_WIDTH - filled)),
+        format_seconds(job.idle_seconds),
+        format_seconds(job.timeout_seconds) + if job.report_only.is_some() { "*" } else { "" },
+        format_seconds(job.longest_gap_seconds),
+        format_seconds(job.suggested_timeout_seconds),
+        job.last_io.as_ref().map_or("none".into(), |io| printable(&format!("{} by {} ({})", io.source, io.comm, io.pid))),
+    ]
+}

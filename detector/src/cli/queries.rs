@@ -1,0 +1,65 @@
+//! The commands that ask the daemon something and print its answer.
+
+use std::io::{IsTerminal, Write, stdout};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use detector_client::connection::{self, Connection};
+use detector_client::protocol::{Reply, Request};
+use serde::Serialize;
+
+use super::PATIENCE;
+use super::output::{self, Palette};
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+const NONSENSE: &str = "the daemon's reply makes no sense: is it another version than this program?";
+
+/// serde escapes only the ASCII control characters, and a terminal obeys others too.
+fn json_line(value: &impl Serialize) -> Result<String> {
+    let escape = |c: char| if detector_client::text::is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
+    Ok(serde_json::to_string(value)?.chars().map(escape).collect::<String>() + "\n")
+}
+
+fn print(text: &str) -> Result<()> {
+    Ok(stdout().write_all(text.as_bytes())?)
+}
+
+pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Result<()> {
+    loop {
+        let Reply::Jobs { jobs } = connection::call(socket, PATIENCE, &Request::Status { job: job.clone() })? else { bail!(NONSENSE) };
+        let clear = if watch && !json && stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+        print(&(clear.to_owned() + &if json { json_line(&jobs)? } else { output::status(&jobs, Palette::for_stdout()) }))?;
+        if !watch {
+            return Ok(());
+        }
+        std::thread::sleep(WATCH_EVERY);
+    }
+}
+
+pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> Result<()> {
+    let mut connection = Connection::open(socket, PATIENCE)?;
+    let mut reply = connection.call(&Request::Events { job, follow })?;
+    connection.set_patience(Duration::ZERO)?;
+    loop {
+        let Reply::Events { events } = reply else { bail!(NONSENSE) };
+        for event in &events {
+            print(&if json { json_line(event)? } else { output::event(event, Palette::for_stdout()) })?;
+        }
+        if !follow {
+            return Ok(());
+        }
+        reply = connection.receive()?;
+    }
+}
+
+pub fn report(socket: &Path, job: String, json: bool) -> Result<()> {
+    let Reply::Report { report } = connection::call(socket, PATIENCE, &Request::Report { job })? else { bail!(NONSENSE) };
+    print(&if json { json_line(&report)? } else { output::report(&report, Palette::for_stdout()) })
+}
+
+pub fn metrics(socket: &Path) -> Result<()> {
+    let Reply::Metrics { text } = connection::call(socket, PATIENCE, &Request::Metrics)? else { bail!(NONSENSE) };
+    print(&text)
+}

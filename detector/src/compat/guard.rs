@@ -1,0 +1,116 @@
+//! The process beside an io-watchdog command. The command keeps the wrapper's PID, so this guard is not its parent.
+//! It stays in the original cgroup, passes on what the scheduler sends there, and runs the actions.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use detector_client::connection;
+use detector_client::duration::format_seconds;
+use detector_client::policy::{Policy, glob};
+use detector_client::protocol::{Reply, Report, Request};
+use detector_client::text::printable;
+use nix::sys::wait::waitpid;
+use nix::unistd::{ForkResult, dup2_stdin, dup2_stdout, fork, setsid};
+
+use super::plan::Plan;
+use super::say;
+use crate::actions::{self, Setting};
+use crate::inspect::{process_name, program};
+use crate::os;
+use crate::run::link::{Link, Ticket};
+use crate::run::signals;
+
+/// The original gives its actions all the time that they want.
+const ACTION_PATIENCE: Duration = detector_client::duration::LONGEST;
+
+/// Starts the guard as a grandchild, so that the command finds no child that it did not start.
+pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
+    let (reader, mut writer) = io::pipe()?;
+    // SAFETY: this process has one thread, so its copies can run any code.
+    let ForkResult::Parent { child } = (unsafe { fork() })? else {
+        // SAFETY: as above.
+        if setsid().is_ok() && matches!(unsafe { fork() }, Ok(ForkResult::Child)) {
+            drop(reader);
+            if let Err(cause) = guard(plan, command_pid, &mut writer) {
+                let _ = writeln!(writer, "{}", serde_json::json!({ "Err": format!("{cause:#}") })).inspect_err(|_| say(&format!("{cause:#}")));
+            }
+        }
+        std::process::exit(0);
+    };
+    drop(writer);
+    // It fails only if SIGCHLD is ignored, and then there is nothing to reap.
+    let _ = waitpid(child, None);
+    let line = BufReader::new(reader).lines().next().context("the guard process did not start")??;
+    match serde_json::from_str::<Result<_, String>>(&line)? {
+        Ok((socket, job)) => Ok(Ticket { socket, job }),
+        Err(cause) => bail!(cause),
+    }
+}
+
+fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<()> {
+    let command = os::open_process(command_pid)?;
+    // Whoever reads the command's output must see its end when the command ends.
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    dup2_stdin(&null).and(dup2_stdout(&null))?;
+    signals::Inherited::take_over()?;
+    let sent = signals::divert_all()?;
+    let speak: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
+    let mut link = Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), speak)?;
+    let Ticket { socket, job } = link.ticket().clone();
+    if plan.verbosity > 0 {
+        let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
+        say(&printable(&format!("watching process {command_pid} as job {job}, with a timeout of {timeout} and the actions {:?}", plan.actions)));
+    }
+    writeln!(starter, "{}", serde_json::json!({ "Ok": [socket, job] }))?;
+
+    loop {
+        let (verdict, [has_ended, _]) = link.wait([&command, &sent]);
+        if has_ended {
+            break;
+        }
+        while let Some(number) = signals::next_sent(&sent)? {
+            // SAFETY: the call takes no pointer. The command was alive a moment ago, so the PID is still its own.
+            unsafe { libc::kill(command_pid as i32, number) };
+        }
+        let Some(Reply::Verdict { report, .. }) = verdict else { continue };
+        if fire(plan, &report, command_pid) && !plan.persistent {
+            break;
+        }
+        link.send(&Request::Ping { job: Some(job.clone()) });
+    }
+    link.close(true);
+    Ok(())
+}
+
+/// Returns false if no process matches the target, and so there is nothing to fire for.
+fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
+    let name_of = |pid: u32| match program(pid).rsplit(|&byte| byte == b'/').next() {
+        Some(base) if !base.is_empty() => String::from_utf8_lossy(base).into_owned(),
+        _ => process_name(pid).unwrap_or_default(),
+    };
+    let is_target = |target: &str, pid: u32| {
+        let names = [program(pid), name_of(pid).into_bytes(), process_name(pid).unwrap_or_default().into_bytes()];
+        names.iter().any(|name| glob::matches(target, name))
+    };
+    let pid = match &plan.target {
+        None => Some(command_pid),
+        Some(target) => [command_pid].into_iter().chain(report.pids.iter().copied()).find(|&pid| is_target(target, pid)),
+    };
+    let Some(pid) = pid else { return false };
+
+    let name = name_of(pid);
+    say(&printable(&format!("timeout: {name} (pid {pid}) has not written for {}", format_seconds(report.timeout_seconds))));
+    let variables = vec![
+        ("IO_WATCHDOG_TIMEOUT", format!("{:.3}", report.timeout_seconds)),
+        ("IO_WATCHDOG_TARGET", name),
+        ("IO_WATCHDOG_PID", pid.to_string()),
+    ];
+    for ran in actions::run(&plan.actions, report, &Setting::User(variables), ACTION_PATIENCE) {
+        if plan.verbosity > 0 || (ran.result != "ok" && plan.verbosity == 0) {
+            say(&printable(&format!("the action {}: {}", ran.action, ran.result)));
+        }
+    }
+    true
+}

@@ -1,0 +1,79 @@
+//! `io-watchdog`: the interface of LLNL's program of that name, translated to the one policy and the one engine.
+
+mod guard;
+mod options;
+mod plan;
+mod rcfile;
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
+use detector_client::connection::SOCKET_VARIABLE;
+use detector_client::text::printable;
+use detector_client::unbuffer;
+use options::Options;
+use plan::Plan;
+
+use crate::os;
+
+const CANNOT_RUN: u8 = 127;
+
+pub fn command() -> clap::Command {
+    Options::command()
+}
+
+fn say(text: &str) {
+    os::say("io-watchdog", text);
+}
+
+pub fn main() -> ExitCode {
+    // The engine's helpers are this same file, started under the other name.
+    if std::env::args_os().next().is_some_and(|name| name == "iostall") {
+        return crate::cli::main();
+    }
+    let result = match Options::try_parse() {
+        Ok(options) => run(&options),
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+        }
+    };
+    result.unwrap_or_else(|cause| {
+        say(&printable(&format!("{cause:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(options: &Options) -> Result<ExitCode> {
+    let files = rcfile::Files::read(options.config_file().as_deref())?;
+    if options.list_actions {
+        print!("{}", files.list_actions());
+        return Ok(ExitCode::SUCCESS);
+    }
+    let program = options.command.first().context("there is no command to run: see io-watchdog --help")?;
+    let plan = Plan::new(options, &files, program)?;
+    if options.check {
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let mut variables = Vec::new();
+    if plan.watches_this_rank {
+        let command_pid = if options.for_parent { std::os::unix::process::parent_id() } else { std::process::id() };
+        let ticket = guard::start(&plan, command_pid)?;
+        ticket.join(options.for_parent)?;
+        variables.push((SOCKET_VARIABLE, ticket.socket.to_string_lossy().into_owned()));
+        match unbuffer::line_buffering(std::env::var("LD_PRELOAD").ok().as_deref()) {
+            Some(more) => variables.extend(more),
+            None => say("libstdbuf.so is missing, so output counts only when the program flushes it"),
+        }
+    }
+    if options.for_parent {
+        variables.iter().for_each(|(name, value)| println!("{name}={value}"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let cause = Command::new(program).args(&options.command[1..]).envs(variables).exec();
+    say(&printable(&format!("cannot run {}: {cause}", program.to_string_lossy())));
+    Ok(ExitCode::from(CANNOT_RUN))
+}

@@ -1,0 +1,194 @@
+//! The daemon's TOML file.
+
+use std::io::{ErrorKind, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use detector_client::policy::{Policy, Settings};
+use detector_client::text::{decode_file, printable};
+use detector_client::{connection, duration};
+use serde::{Deserialize, Deserializer};
+
+use super::limits::Limits;
+use crate::probe::{Backend, Route};
+use crate::slurm::{ClusterConfig, SlurmConfig};
+
+pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
+const MAX_FILE_BYTES: u64 = 1024 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub listen: Option<SocketAddr>,
+    pub backend: Backend,
+    pub dry_run: bool,
+    pub rest: bool,
+    pub waive: Vec<Route>,
+    pub action_timeout: Span,
+    pub kill_timeout: Span,
+    pub policy: Settings,
+    pub limits: Limits,
+    pub slurm: SlurmConfig,
+    pub cluster: Option<ClusterConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: connection::DEFAULT_SOCKET.into(),
+            state_dir: "/var/lib/iostall".into(),
+            listen: None,
+            backend: Backend::Auto,
+            dry_run: false,
+            rest: true,
+            waive: Vec::new(),
+            action_timeout: Span(Duration::from_secs(30)),
+            kill_timeout: Span(Duration::from_secs(30)),
+            policy: Settings::default(),
+            limits: Limits::default(),
+            slurm: SlurmConfig::default(),
+            cluster: None,
+        }
+    }
+}
+
+/// A duration, as text or as a number of seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span(pub Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        duration::parse(&text).map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+/// The file, and the flags that override it. A reload reads it again.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct ConfigSource {
+    /// The configuration file [default: /etc/iostall/iostall.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[arg(skip)]
+    pub socket: Option<PathBuf>,
+    /// Where registrations, events and reports are kept [default: /var/lib/iostall]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// Serve /metrics on this address, such as 127.0.0.1:9745
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<SocketAddr>,
+    #[arg(long, value_enum)]
+    pub backend: Option<Backend>,
+    /// Give verdicts, but kill nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl ConfigSource {
+    pub fn load(&self) -> Result<Config> {
+        let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
+        let mut config = match read_text_file(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.config.is_none() => Config::default(),
+            read => {
+                let name = printable(&path.to_string_lossy());
+                Config::parse(&read.with_context(|| format!("cannot read the configuration {name}"))?, &name)?
+            }
+        };
+        config.socket = self.socket.clone().unwrap_or(config.socket);
+        config.state_dir = self.state_dir.clone().unwrap_or(config.state_dir);
+        config.listen = self.listen.or(config.listen);
+        config.backend = self.backend.unwrap_or(config.backend);
+        config.dry_run |= self.dry_run;
+        Ok(config)
+    }
+}
+
+pub fn read_text_file(path: &Path) -> std::io::Result<String> {
+    let mut bytes = Vec::new();
+    if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(std::io::Error::other("it is larger than 1 MiB, which is the limit"));
+    }
+    Ok(decode_file(&bytes))
+}
+
+impl Config {
+    fn parse(text: &str, file: &str) -> Result<Self> {
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("{file}:{}: {}", before.matches('\n').count() + 1, printable(error.message().trim()))
+        })?;
+        config.check().with_context(|| file.to_owned())?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!((2..=65_535).contains(&self.limits.max_jobs), "limits.max-jobs must be from 2 to 65535");
+        let timeout = self.site_policy().timeout;
+        if let Some(Span(limit)) = self.limits.max_timeout {
+            let shown = duration::format(timeout);
+            ensure!(timeout <= limit, "the default timeout, {shown}, is over limits.max-timeout: lower policy.timeout");
+        }
+        Ok(())
+    }
+
+    pub fn site_policy(&self) -> Policy {
+        Policy::default().with(&self.policy)
+    }
+
+    /// Takes from `running` the keys that only a restart can change, and names those that differed.
+    pub fn keep_fixed_keys_of(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(name: &'static str, new: &mut T, old: &T) -> Option<&'static str> {
+            (std::mem::replace(new, old.clone()) != *old).then_some(name)
+        }
+        let differed = [
+            keep("socket", &mut self.socket, &running.socket),
+            keep("state-dir", &mut self.state_dir, &running.state_dir),
+            keep("listen", &mut self.listen, &running.listen),
+            keep("backend", &mut self.backend, &running.backend),
+            keep("limits.max-jobs", &mut self.limits.max_jobs, &running.limits.max_jobs),
+            keep("cluster", &mut self.cluster, &running.cluster),
+        ];
+        differed.into_iter().flatten().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = "# café\nrest = false\n\n[policy]\ntimeout = '10 min'\ncount = [\"write\", \"net\"]\ngrace = 5\n";
+
+    #[test]
+    fn files_read_the_same_however_they_were_saved() {
+        let clean = Config::parse(SAMPLE, "f").unwrap();
+        assert_eq!(clean.site_policy().timeout, Duration::from_secs(600));
+        let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
+        let texts = [format!("\u{feff}{SAMPLE}"), SAMPLE.replace('\n', "\r\n"), SAMPLE.replace(" = ", "\t=\t"), SAMPLE.trim_end().into()];
+        for saved in texts.map(String::into_bytes).into_iter().chain([latin1]) {
+            assert_eq!(Config::parse(&decode_file(&saved), "f").unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn a_mistake_gets_its_file_line_and_cause() {
+        let mistakes = [
+            ("\nrests = true", "f:2: unknown field `rests`"),
+            ("[policy]\ngrace = 5\ntimout = '1h'", "f:3: 'timout' is not a policy key"),
+            ("[policy]\ngrace = 5\n\ntimeout = '10:30'", "f:4: timeout: '10:30' could be"),
+            ("[limits]\nmax-pause = 'long'", "f:2: 'long' is not a duration"),
+            ("[policy]\ntimeout = 10m", "f:2: "),
+            ("[limits]\nmax-timeout = '1m'", "f: the default timeout, 1h, is over"),
+        ];
+        for (text, start) in mistakes {
+            let message = format!("{:#}", Config::parse(text, "f").unwrap_err());
+            assert!(message.starts_with(start), "{message}");
+        }
+    }
+}

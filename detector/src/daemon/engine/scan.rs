@@ -1,0 +1,169 @@
+//! Reads the stamps, steps the watchdog, and does what it says.
+
+use std::time::Duration;
+
+use detector_client::protocol::{NodeStatus, State};
+
+use super::{Context, Engine};
+use crate::daemon::explain;
+use crate::daemon::job::Job;
+use crate::daemon::metrics::{ErrorKind, Snapshot};
+use crate::os;
+use crate::watchdog::{Action, Demand, Memory, Moment, Node, Restraint};
+
+const LONGEST_SCAN_SPACING: Duration = Duration::from_secs(1);
+const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
+const IDLE_SCAN_SPACING: Duration = Duration::from_secs(60);
+const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_secs(1);
+/// With many silent jobs, the node as a whole takes about one sample in this time.
+const SAMPLE_SPACING_PER_JOB: Duration = Duration::from_millis(100);
+
+impl Engine {
+    pub(super) fn scan(&mut self) {
+        let context = &mut self.context;
+        let now = os::now();
+        let node = context.node(now);
+        let mut demand = Demand::default();
+        let mut due = None;
+        for job in self.jobs.values_mut() {
+            due = due.into_iter().chain(context.step_at(job, &node, now)).min();
+            demand.add(&job.watch, node.seeing_since);
+        }
+        let (hooks, plan_again) = context.hooks.planner.plan(demand, context.config.rest, node.seeing_since, now);
+        context.hooks.want(hooks, now);
+
+        let spacing = demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, |timeout| (timeout / 10).min(LONGEST_SCAN_SPACING));
+        (context.last_scan, context.next_scan) = (now, now + spacing);
+        due.into_iter().chain(plan_again).for_each(|at| context.scan_by(at));
+        context.counters.scans += 1;
+        context.counters.scan_time += os::now().since(now);
+        // After a long stop of this daemon, hooks have given up on it and only left their files.
+        if node.lapse > LONGEST_SCAN_SPACING {
+            self.sync_spool();
+        }
+    }
+
+    /// So that a reader sees the I/O that has just happened.
+    pub(super) fn refresh(&mut self) {
+        if os::now().since(self.context.last_scan) >= SHORTEST_SCAN_SPACING {
+            self.scan();
+        }
+    }
+
+    pub fn snapshot(&mut self, uid: u32) -> Snapshot {
+        self.refresh();
+        let (context, now) = (&self.context, os::now());
+        let mut counters = context.counters.clone();
+        counters.attached_time = context.hooks.attached_time(now);
+        counters.errors[ErrorKind::State as usize] += context.store.failures();
+        let lost: std::collections::BTreeSet<&str> = self.jobs.values().flat_map(|job| job.enquiries.lost()).collect();
+        Snapshot {
+            node: context.node_status(),
+            jobs: self.statuses(self.jobs.values().map(|job| &**job), uid),
+            counters,
+            hooks_failing: context.hooks.failing,
+            lost_nodes: lost.len(),
+        }
+    }
+}
+
+impl Context {
+    pub(super) fn node(&self, now: Moment) -> Node {
+        let restraints = [
+            (self.config.dry_run, Restraint::DryRun),
+            (self.disarmed, Restraint::Disarmed),
+            (self.unseen_routes().next().is_some(), Restraint::UnseenRoute),
+        ];
+        Node {
+            seeing_since: self.hooks.seeing_since,
+            lapse: now.since(self.next_scan),
+            restraint: restraints.into_iter().find_map(|(applies, restraint)| applies.then_some(restraint)),
+            sample_spacing: (SAMPLE_SPACING_PER_JOB * self.job_count as u32).max(SHORTEST_SAMPLE_SPACING),
+        }
+    }
+
+    fn unseen_routes(&self) -> impl Iterator<Item = &'static str> {
+        self.coverage.unseen.iter().filter(|route| !self.config.waive.contains(route)).map(|route| route.name())
+    }
+
+    pub(super) fn node_status(&self) -> NodeStatus {
+        NodeStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            backend: self.coverage.backend.to_string(),
+            fallback: self.coverage.fallback.clone(),
+            hooks: self.coverage.hooks.clone(),
+            unseen_routes: self.unseen_routes().map(String::from).collect(),
+            armed: !self.disarmed,
+            dry_run: self.config.dry_run,
+            hooks_attached: self.hooks.seeing_since.is_some(),
+        }
+    }
+
+    /// Brings the next scan forward.
+    pub(super) fn scan_by(&mut self, at: Moment) {
+        self.next_scan = self.next_scan.min(at.max(self.last_scan + SHORTEST_SCAN_SPACING).max(os::now()));
+    }
+
+    /// Steps one job between scans, after news of it.
+    pub(super) fn step(&mut self, job: &mut Job) {
+        let now = os::now();
+        if let Some(due) = self.step_at(job, &self.node(now), now) {
+            self.scan_by(due);
+        }
+    }
+
+    fn step_at(&mut self, job: &mut Job, node: &Node, now: Moment) -> Option<Moment> {
+        let mut actions = Vec::new();
+        let due = job.watch.step(&self.table.observe(job.slot), node, now, &mut actions);
+        for action in actions {
+            self.perform(job, action, now);
+        }
+        if is_worth_saving(job.watch.memory(), &job.registration.memory) {
+            self.save(job);
+        }
+        due
+    }
+
+    pub(super) fn save(&mut self, job: &mut Job) {
+        job.registration.memory = job.watch.memory().clone();
+        self.store.save_job(&job.registration);
+    }
+
+    fn perform(&mut self, job: &mut Job, action: Action, now: Moment) {
+        match action {
+            Action::Sample { evidence } => self.take_sample(job, evidence, now),
+            Action::Consult { silence } => self.consult(job, silence, now),
+            Action::Entered(state) => self.announce(job, state),
+            Action::Recovered => self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into())),
+            Action::Warn { verdict, left } => self.warn(job, &verdict, left),
+            Action::Verdict(verdict) => self.open_verdict(job, &verdict, now),
+            Action::Withdrawn(restraint) => self.withdraw(job, restraint),
+            Action::Signal(signal) => self.send_signal(job, signal),
+            Action::End(outcome) => self.kill(job, outcome),
+        }
+    }
+
+    fn announce(&mut self, job: &mut Job, state: State) {
+        let verdict_reason = job.last_reason.map_or("", |reason| reason.name());
+        let (reason, message) = match state {
+            // These come with the warning and the verdict, which say more.
+            State::Questionable | State::Stalled => return,
+            State::Pending => ("no-process", "it has no process on this node".into()),
+            State::Running => ("active", "its clock is running".into()),
+            State::Suspended => ("frozen-or-stopped", "it is frozen, stopped or held by a debugger".into()),
+            State::Paused => ("paused-by-owner", "its owner has paused the watch".into()),
+            State::Blocked => ("blocked-in-storage", format!("it is waiting inside storage I/O{}", explain::on(job.mount.as_deref()))),
+            State::Killing => (verdict_reason, self.begin_kill(job)),
+            State::Killed => (verdict_reason, "its processes are gone".into()),
+            State::Unkillable => (verdict_reason, format!("processes outlived SIGKILL{}", explain::on(job.mount.as_deref()))),
+        };
+        self.journal.record(job.event(state.name(), reason, message));
+    }
+}
+
+/// The longest gap creeps up all the time, and is only saved when it has grown by a good part.
+fn is_worth_saving(present: &Memory, saved: &Memory) -> bool {
+    present != saved
+        && (present.longest_gap > saved.longest_gap.mul_f32(1.25) + Duration::from_secs(1)
+            || *present != Memory { longest_gap: present.longest_gap, ..saved.clone() })
+}

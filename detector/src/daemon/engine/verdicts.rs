@@ -1,0 +1,264 @@
+//! From the warning to the kill: tells the owner, records the evidence, runs the actions and sends the signals.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use detector_client::duration;
+use detector_client::policy::Outcome;
+use detector_client::protocol::{ActionResult, Reason, Reply, Report, State};
+use detector_client::text::printable;
+use nix::sys::signal::Signal;
+use tracing::{error, info, warn};
+
+use super::Context;
+use crate::actions::{self, Setting};
+use crate::cgroup::{Cgroup, Version};
+use crate::daemon::explain;
+use crate::daemon::job::{Job, OpenVerdict, Origin, Registration};
+use crate::daemon::metrics::ErrorKind;
+use crate::os;
+use crate::watchdog::{Moment, Restraint, Verdict};
+
+const REPORTS_IN_MEMORY: usize = 8;
+/// Time for whoever runs actions to say that it has stopped them.
+const ACTION_MARGIN: Duration = Duration::from_secs(1);
+const MAX_USER_ACTIONS: usize = 32;
+
+/// The cgroups through which a job is killed.
+pub(super) fn victims(registration: &Registration, cgroup: &Arc<Cgroup>) -> Vec<Arc<Cgroup>> {
+    match &registration.origin {
+        Origin::Slurm(job) => job.user_cgroups(cgroup).into_iter().map(|(_, cgroup)| cgroup).collect(),
+        _ => vec![cgroup.clone()],
+    }
+}
+
+impl Context {
+    pub(super) fn warn(&mut self, job: &mut Job, verdict: &Verdict, left: Duration) {
+        let text = explain::warning(verdict, left, job.mount.as_deref());
+        if verdict.reason != Reason::BlockedInStorage {
+            self.journal.record(job.event(State::Questionable.name(), verdict.reason.name(), text.clone()));
+        } else if verdict.outcome == Outcome::Report {
+            return;
+        }
+        self.tell_owner(job, format!("warning: {text}"), verdict.outcome);
+    }
+
+    pub(super) fn withdraw(&mut self, job: &mut Job, restraint: Restraint) {
+        let text = format!("the job is not killed after all, because {}", restraint.explanation());
+        self.journal.record(job.event("withdrawn", job.last_reason.unwrap_or(Reason::NoIo).name(), text.clone()));
+        self.tell_owner(job, text, Outcome::Kill);
+        (job.verdict, job.guard.awaits_kill) = (None, None);
+    }
+
+    fn tell_owner(&mut self, job: &Job, text: String, outcome: Outcome) {
+        if let Some(slurm) = job.slurm().filter(|slurm| slurm.wants_to_hear(outcome)).cloned() {
+            let scheduler = self.scheduler(&slurm);
+            self.work.spawn(async move { scheduler.notify(&text).await });
+        } else {
+            job.tell_guard(Reply::Notice { text });
+        }
+    }
+
+    pub(super) fn open_verdict(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) {
+        let report = self.report(job, verdict, now);
+        job.last_reason = Some(verdict.reason);
+        self.counters.verdicts[verdict.reason as usize] += 1;
+        self.journal.record(job.event(State::Stalled.name(), verdict.reason.name(), report.message.clone()));
+        self.keep_report(report.clone());
+
+        let patience = self.config.action_timeout.0;
+        // Only root can give actions to a job that has no guard.
+        let own_actions = job.watch.policy().action.clone();
+        let (daemon_actions, guard_actions) = match job.is_run() {
+            true => (job.site_actions.clone(), own_actions),
+            false => ([job.site_actions.as_slice(), &own_actions].concat(), Vec::new()),
+        };
+        let has_guard_actions = !guard_actions.is_empty();
+        let told = job.tell_guard(Reply::Verdict {
+            report: Box::new(report.clone()),
+            actions: guard_actions,
+            deadline_seconds: patience.as_secs_f64(),
+        });
+        let scheduler = job.slurm().filter(|it| it.wants_to_hear(verdict.outcome)).map(|it| self.scheduler(it));
+        let awaits_daemon = !daemon_actions.is_empty() || scheduler.is_some();
+        let number = self.next_serial();
+        let open = OpenVerdict { number, report: report.clone(), awaits_daemon, awaits_guard: told && has_guard_actions };
+        job.verdict = Some(Box::new(open));
+
+        let (engine, reference, record) = (self.handle.clone(), job.reference(), job.enquiries.record.clone());
+        let awaits_guard = told && has_guard_actions;
+        self.work.spawn(async move {
+            let deadline = tokio::time::Instant::now() + patience + ACTION_MARGIN;
+            let (message, outcome) = (report.message.clone(), report.outcome);
+            let run = async {
+                if daemon_actions.is_empty() {
+                    return Vec::new();
+                }
+                let run = tokio::task::spawn_blocking(move || actions::run(&daemon_actions, &report, &Setting::Site, patience));
+                tokio::time::timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
+            };
+            let announce = async {
+                if let Some(scheduler) = scheduler {
+                    scheduler.announce_verdict(&message, outcome, record.as_ref()).await;
+                }
+            };
+            let (results, ()) = tokio::join!(run, announce);
+            engine.tell_job(&reference, move |job, context| context.daemon_actions_done(job, number, results));
+            if awaits_guard {
+                tokio::time::sleep_until(deadline).await;
+                engine.tell_job(&reference, move |job, context| {
+                    if job.verdict.as_ref().is_some_and(|open| open.number == number) {
+                        context.guard_actions_done(job, Vec::new());
+                    }
+                });
+            }
+        });
+    }
+
+    fn report(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) -> Report {
+        let evidence = job.evidence.take();
+        let truncated = evidence.as_ref().map_or(job.cgroup.is_some(), |evidence| evidence.truncated);
+        let evidence = evidence.unwrap_or_default();
+        let (last_io, last_failure) = (job.last_io(&self.table, now), self.table.recorded(job.slot).last_failure(now));
+        let mount = job.mount.clone().filter(|_| verdict.reason == Reason::BlockedInStorage);
+        let nodes = job.slurm().map(|slurm| job.enquiries.nodes(slurm, job.watch.state(), last_io.as_ref())).unwrap_or_default();
+        // A failure from before the last progress is one that the job got over.
+        let is_news = |seconds_ago: f64| last_io.as_ref().is_none_or(|io| seconds_ago <= io.seconds_ago + 1.0);
+        let failure = last_failure.as_ref().filter(|failure| is_news(failure.seconds_ago));
+        Report {
+            time: os::timestamp(),
+            job: job.name().to_owned(),
+            uid: job.registration.uid,
+            cgroup: job.cgroup_name(),
+            reason: verdict.reason,
+            outcome: verdict.outcome,
+            message: explain::verdict(verdict, mount.as_deref(), last_io.as_ref(), failure, &nodes),
+            idle_seconds: verdict.silence.as_secs_f64(),
+            timeout_seconds: verdict.limit.as_secs_f64(),
+            last_io,
+            last_failure,
+            mount,
+            pids: evidence.pids,
+            threads: evidence.threads,
+            truncated,
+            nodes,
+            actions: Vec::new(),
+        }
+    }
+
+    fn keep_report(&mut self, report: Report) {
+        self.store.save_report(&report);
+        self.reports.retain(|kept| kept.job != report.job);
+        self.reports.truncate(REPORTS_IN_MEMORY - 1);
+        self.reports.push_front(report);
+    }
+
+    fn daemon_actions_done(&mut self, job: &mut Job, number: u64, mut results: Vec<ActionResult>) {
+        let Some(open) = job.verdict.as_mut().filter(|open| open.number == number) else { return };
+        open.awaits_daemon = false;
+        for result in &mut results {
+            let line = printable(&format!("job {}: the action {}: {}", job.registration.name, result.action, result.result));
+            if result.result == "ok" {
+                info!("{line}");
+            } else {
+                warn!("{line}");
+                self.counters.error(ErrorKind::Action);
+            }
+            // The owner reads the report, and what root's programs print is not theirs to see.
+            if result.action != actions::STACKS {
+                std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
+            }
+        }
+        self.actions_done(job, results);
+    }
+
+    pub(super) fn guard_actions_done(&mut self, job: &mut Job, mut results: Vec<ActionResult>) {
+        if job.verdict.as_mut().is_some_and(|open| std::mem::take(&mut open.awaits_guard)) {
+            results.truncate(MAX_USER_ACTIONS);
+            self.actions_done(job, results);
+        }
+    }
+
+    fn actions_done(&mut self, job: &mut Job, results: Vec<ActionResult>) {
+        let Some(mut open) = job.verdict.take() else { return };
+        open.report.actions.extend(results);
+        if open.awaits_daemon || open.awaits_guard {
+            job.verdict = Some(open);
+            return;
+        }
+        let any_ran = !open.report.actions.is_empty();
+        job.watch.actions_done(any_ran, os::now());
+        if any_ran {
+            self.keep_report(open.report);
+        }
+    }
+
+    /// Returns the message for the event.
+    pub(super) fn begin_kill(&mut self, job: &mut Job) -> String {
+        let policy = job.watch.policy();
+        let grace = policy.signal.map_or(Duration::ZERO, |_| policy.grace);
+        self.counters.kills[job.last_reason.unwrap_or(Reason::NoIo) as usize] += 1;
+        job.tell_guard(Reply::Killing { within_seconds: (grace + self.config.kill_timeout.0).as_secs_f64() });
+        match policy.signal {
+            Some(signal) => format!("sending {signal}, and SIGKILL in {}", duration::format(grace)),
+            None => "ending it now".into(),
+        }
+    }
+
+    /// The cgroup to act on, unless process 1 or this daemon has come into it since it was registered.
+    fn target(&mut self, job: &mut Job) -> Result<Option<Arc<Cgroup>>, ()> {
+        if let Some(Err(cause)) = job.cgroup.as_ref().map(|cgroup| self.hierarchies.check_unprotected(cgroup.path())) {
+            error!("job {} is not killed: {cause}", printable(job.name()));
+            self.counters.error(ErrorKind::Cgroup);
+            return Err(());
+        }
+        job.registration.may_be_frozen = true;
+        self.save(job);
+        Ok(job.cgroup.clone())
+    }
+
+    pub(super) fn send_signal(&mut self, job: &mut Job, signal: Signal) {
+        let Ok(cgroup) = self.target(job) else { return };
+        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
+        let (engine, reference) = (self.handle.clone(), job.reference());
+        self.work.spawn(async move {
+            let _ = store.flush().await;
+            let victims = match scheduler {
+                Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal).await,
+                None => cgroup.into_iter().collect(),
+            };
+            let _ = tokio::task::spawn_blocking(move || victims.iter().for_each(|victim| victim.signal(signal))).await;
+            engine.tell_job(&reference, Self::thawed);
+        });
+    }
+
+    pub(super) fn kill(&mut self, job: &mut Job, outcome: Outcome) {
+        let target = self.target(job);
+        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
+        let (engine, reference, registration) = (self.handle.clone(), job.reference(), job.registration.clone());
+        let (patience, record) = (self.config.kill_timeout.0, job.enquiries.record.clone());
+        self.work.spawn(async move {
+            let mut all_dead = target.is_ok();
+            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target) {
+                all_dead = scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await;
+            }
+            if let Ok(Some(cgroup)) = target {
+                if cgroup.identity().version == Version::V1Freezer {
+                    let _ = store.flush().await;
+                }
+                let kill = move || Cgroup::kill_all(|| victims(&registration, &cgroup), patience);
+                all_dead &= tokio::task::spawn_blocking(kill).await.unwrap_or(false);
+            }
+            engine.tell_job(&reference, move |job, context| {
+                job.watch.kill_done(!all_dead, os::now());
+                Self::thawed(job, context);
+                job.guard.awaits_kill = None;
+            });
+        });
+    }
+
+    fn thawed(job: &mut Job, context: &mut Self) {
+        job.registration.may_be_frozen = false;
+        context.save(job);
+    }
+}

@@ -1,0 +1,106 @@
+//! What the daemon says to people. Names of processes, mounts and nodes in these texts are already made printable.
+
+use std::time::Duration;
+
+use detector_client::duration::{self, format, format_seconds};
+use detector_client::policy::Outcome;
+use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason};
+use detector_client::text::printable;
+
+use crate::watchdog::Verdict;
+
+/// A verdict names this many nodes. The report has them all.
+const NODES_NAMED: usize = 8;
+
+/// Three times the longest gap, rounded up to a figure that someone would type.
+pub fn suggested_timeout(longest_gap: Duration) -> Duration {
+    let wanted = longest_gap * 3;
+    let mut steps = [1, 2, 5, 10, 15, 30, 60].into_iter().map(Duration::from_mins);
+    let hours = Duration::from_hours(wanted.as_secs().div_ceil(3600));
+    steps.find(|&step| step >= wanted).unwrap_or(hours.min(duration::LONGEST))
+}
+
+pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
+    format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
+}
+
+fn finding(verdict: &Verdict, mount: Option<&str>) -> String {
+    let (silence, limit) = (format(verdict.silence), format(verdict.limit));
+    match verdict.reason {
+        Reason::NoIo => format!("no I/O for {silence} (timeout {limit})"),
+        Reason::FailedToStart => format!("failed to start: no write or output in {silence} (launch-timeout {limit})"),
+        Reason::BlockedInStorage => format!("blocked in storage{} for {silence} (blocked-timeout {limit})", on(mount)),
+    }
+}
+
+pub fn on(mount: Option<&str>) -> String {
+    mount.map_or_else(String::new, |mount| format!(" on {}", printable(mount)))
+}
+
+pub fn warning(verdict: &Verdict, left: Duration, mount: Option<&str>) -> String {
+    let fate = match verdict.outcome {
+        Outcome::Kill => "killed",
+        Outcome::Requeue => "requeued",
+        Outcome::Report => "reported as stalled",
+    };
+    format!(
+        "{}. The job will be {fate} in {}. If it is healthy: run `iostall pause DURATION` before a silent phase, \
+         unbuffer its output (PYTHONUNBUFFERED=1, GFORTRAN_UNBUFFERED_PRECONNECTED=y, stdbuf -oL), run `iostall ping` \
+         for I/O that the kernel cannot see (RDMA, GPUDirect, user-space file systems, pages already mapped), or add \
+         net to its count if it only talks to a server.",
+        finding(verdict, mount),
+        format(left)
+    )
+}
+
+pub fn verdict(
+    verdict: &Verdict,
+    mount: Option<&str>,
+    last_io: Option<&LastIo>,
+    failure: Option<&Failure>,
+    nodes: &[NodeSilence],
+) -> String {
+    let mut sentences = vec![finding(verdict, mount)];
+    sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
+    sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
+    if !nodes.is_empty() {
+        let mut named: Vec<String> = nodes.iter().take(NODES_NAMED).map(describe_node).collect();
+        named.extend((nodes.len() > NODES_NAMED).then(|| format!("and {} more", nodes.len() - NODES_NAMED)));
+        sentences.push(format!("Nodes: {}", named.join(", ")));
+    }
+    sentences.push(match (verdict.restraint, verdict.outcome) {
+        (Some(restraint), _) => format!("Only reported, because {}", restraint.explanation()),
+        (None, Outcome::Requeue) => "Requeueing it".into(),
+        (None, _) => "Killing it".into(),
+    });
+    sentences.join(". ") + "."
+}
+
+pub fn describe_io(io: &LastIo) -> String {
+    printable(&format!("{} by {} (pid {}), {} ago", io.source, io.comm, io.pid, format_seconds(io.seconds_ago)))
+}
+
+pub fn describe_failure(failure: &Failure) -> String {
+    let Failure { call, error, pid, comm, .. } = failure;
+    printable(&format!("{call} by {comm} (pid {pid}), {} ago, with {error}", format_seconds(failure.seconds_ago)))
+}
+
+pub fn describe_node(node: &NodeSilence) -> String {
+    let detail = match node.last_io_seconds_ago {
+        Some(seconds) => format!("last I/O {} ago", format_seconds(seconds)),
+        None if matches!(node.state.as_str(), "lost" | "unknown") => node.state.clone(),
+        None => "no I/O".into(),
+    };
+    printable(&format!("{} {detail}", node.node))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suggestion_is_round_and_at_least_three_gaps() {
+        let suggested = [0, 20, 21, 1200, 1201].map(|gap| suggested_timeout(Duration::from_secs(gap)).as_secs());
+        assert_eq!(suggested, [60, 60, 120, 3600, 7200]);
+    }
+}

@@ -1,0 +1,211 @@
+//! A watched job: what is stored of it, and what the daemon holds for it while it runs.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use detector_client::policy::Settings;
+use detector_client::protocol::{Event, JobStatus, LastIo, Reason, Reply, Report, State};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::explain;
+use super::front::Outbox;
+use super::tracker::DirectoryWatch;
+use crate::cgroup::{Cgroup, Identity};
+use crate::inspect::{Evidence, Trace};
+use crate::os;
+use crate::probe::{Filtering, SlotId, Table};
+use crate::slurm::{Answer, Enquiries, SlurmJob};
+use crate::watchdog::{Memory, Moment, Node, Restraint, Role, Watch};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Registration {
+    pub name: String,
+    pub uid: u32,
+    /// Cgroup IDs and monotonic times mean nothing after a reboot.
+    pub boot_id: String,
+    pub origin: Origin,
+    pub settings: Settings,
+    /// What the program asked for through the C library.
+    pub library_timeout: Option<Duration>,
+    /// The cgroup that the job was last found in.
+    pub cgroup: Option<Identity>,
+    pub memory: Memory,
+    /// The daemon may have frozen the job in order to signal it. One that finds this set thaws it.
+    pub may_be_frozen: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Origin {
+    Watch { path: PathBuf, wait: bool },
+    Run { path: PathBuf },
+    Slurm(Box<SlurmJob>),
+}
+
+/// Names one registration, and not a later one with the same name.
+#[derive(Clone, Debug)]
+pub struct JobRef {
+    pub name: String,
+    pub serial: u64,
+}
+
+pub struct Job {
+    pub serial: u64,
+    pub registration: Registration,
+    pub watch: Watch,
+    pub site_actions: Vec<String>,
+
+    pub slot: SlotId,
+    pub filtering: Filtering,
+    pub more_targets: Vec<String>,
+
+    /// Where its cgroup may be.
+    pub places: Vec<PathBuf>,
+    pub cgroup: Option<Arc<Cgroup>>,
+    pub directory_watches: Vec<Arc<DirectoryWatch>>,
+
+    /// `None` while a look at the processes is under way.
+    pub trace: Option<Trace>,
+    pub evidence: Option<Evidence>,
+    pub mount: Option<String>,
+    pub last_ping: Option<(Moment, LastIo)>,
+    pub verdict: Option<Box<OpenVerdict>>,
+    pub last_reason: Option<Reason>,
+
+    pub guard: Guard,
+    pub enquiries: Enquiries,
+    /// Other nodes' questions, which wait for the next look at the processes.
+    pub askers: Vec<oneshot::Sender<Answer>>,
+}
+
+/// A verdict whose actions are running.
+pub struct OpenVerdict {
+    pub number: u64,
+    pub report: Report,
+    pub awaits_daemon: bool,
+    pub awaits_guard: bool,
+}
+
+/// The processes that stand behind a run.
+#[derive(Default)]
+pub struct Guard {
+    pub outbox: Option<Outbox>,
+    pub keeper: Option<tokio::process::Child>,
+    /// The guard has asked to end the run while its kill is under way.
+    pub awaits_kill: Option<oneshot::Sender<()>>,
+}
+
+impl Job {
+    pub fn name(&self) -> &str {
+        &self.registration.name
+    }
+
+    pub fn reference(&self) -> JobRef {
+        JobRef { name: self.name().to_owned(), serial: self.serial }
+    }
+
+    pub fn slurm(&self) -> Option<&SlurmJob> {
+        if let Origin::Slurm(job) = &self.registration.origin { Some(job) } else { None }
+    }
+
+    pub fn is_run(&self) -> bool {
+        matches!(self.registration.origin, Origin::Run { .. })
+    }
+
+    /// For a Slurm step whose cgroup is not there: it has been, and no other node still needs to hear of its I/O.
+    pub fn is_finished_step(&self, now: Moment) -> bool {
+        if !self.slurm().is_some_and(|job| job.step.is_some()) || self.registration.cgroup.is_none() {
+            return false;
+        }
+        match self.watch.role() {
+            Role::Lead => self.enquiries.found_no_process || self.watch.state() == State::Killed,
+            Role::Follower => self.cgroup.is_none() && self.watch.idle(now) > self.watch.policy().timeout,
+            _ => true,
+        }
+    }
+
+    pub fn is_visible_to(&self, uid: u32) -> bool {
+        uid == 0 || uid == self.registration.uid
+    }
+
+    /// Returns whether a guard is there to read it.
+    pub fn tell_guard(&self, reply: Reply) -> bool {
+        self.guard.outbox.as_ref().is_some_and(|outbox| outbox.send(reply))
+    }
+
+    pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
+        self.registration.event(event, reason, message)
+    }
+
+    pub fn cgroup_name(&self) -> String {
+        let expected = self.places.first().filter(|_| self.places.len() == 1).map(PathBuf::as_path);
+        self.cgroup.as_deref().map(Cgroup::path).or(expected).map(|it| it.to_string_lossy().into_owned()).unwrap_or_default()
+    }
+
+    pub fn last_io(&self, table: &Table, now: Moment) -> Option<LastIo> {
+        let ping = self.last_ping.clone().map(|(at, ping)| LastIo { seconds_ago: now.since(at).as_secs_f64(), ..ping });
+        table.recorded(self.slot).last_io(now).into_iter().chain(ping).min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago))
+    }
+
+    pub fn status(&self, table: &Table, node: &Node, now: Moment) -> JobStatus {
+        let longest_gap = self.watch.memory().longest_gap;
+        JobStatus {
+            job: self.name().to_owned(),
+            state: self.watch.state(),
+            cgroup: self.cgroup_name(),
+            uid: self.registration.uid,
+            timeout_seconds: self.watch.policy().timeout.as_secs_f64(),
+            idle_seconds: self.watch.idle(now).as_secs_f64(),
+            longest_gap_seconds: longest_gap.as_secs_f64(),
+            suggested_timeout_seconds: explain::suggested_timeout(longest_gap).as_secs_f64(),
+            last_io: self.last_io(table, now),
+            report_only: self.watch.restraint(Reason::NoIo, node).map(Restraint::explanation).map(String::from),
+            mount: self.mount.clone().filter(|_| self.watch.is_blocked()),
+        }
+    }
+}
+
+impl Registration {
+    pub fn new(name: String, uid: u32, boot_id: &str, origin: Origin, settings: Settings) -> Self {
+        Self {
+            name,
+            uid,
+            boot_id: boot_id.to_owned(),
+            origin,
+            settings,
+            library_timeout: None,
+            cgroup: None,
+            memory: Memory::default(),
+            may_be_frozen: false,
+        }
+    }
+
+    /// Whether its cgroup may appear later, or vanish and return.
+    pub fn waits_for_cgroup(&self) -> bool {
+        matches!(self.origin, Origin::Watch { wait: true, .. } | Origin::Slurm(_))
+    }
+
+    pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
+        Event {
+            time: os::timestamp(),
+            job: self.name.clone(),
+            event: event.to_owned(),
+            reason: reason.to_owned(),
+            message,
+            uid: self.uid,
+            longest_gap_seconds: None,
+            suggested_timeout_seconds: None,
+        }
+    }
+
+    pub fn ended(&self, reason: &str, why: &str) -> Event {
+        let (gap, suggested) = (self.memory.longest_gap, explain::suggested_timeout(self.memory.longest_gap));
+        Event {
+            longest_gap_seconds: Some(gap.as_secs_f64()),
+            suggested_timeout_seconds: Some(suggested.as_secs_f64()),
+            ..self.event("ended", reason, explain::ending(why, gap, suggested))
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The newest events: logged, stored, and passed to whoever follows them.
+
+use std::collections::VecDeque;
+
+use detector_client::protocol::{Event, Reply};
+use detector_client::text::printable;
+use tracing::{debug, info, warn};
+
+use super::front::{Caller, Outbox};
+use super::store::{MAX_EVENTS, Store};
+
+pub struct Journal {
+    events: VecDeque<Event>,
+    followers: Vec<(Selection, Outbox)>,
+    store: Store,
+}
+
+struct Selection {
+    uid: u32,
+    job: Option<String>,
+}
+
+impl Selection {
+    fn takes(&self, event: &Event) -> bool {
+        (self.uid == 0 || self.uid == event.uid) && self.job.as_ref().is_none_or(|job| *job == event.job)
+    }
+}
+
+impl Journal {
+    pub fn new(saved: Vec<Event>, store: Store) -> Self {
+        Self { events: saved.into(), followers: Vec::new(), store }
+    }
+
+    pub fn record(&mut self, event: Event) {
+        let line = printable(&format!("job {} {}: {}", event.job, event.event, event.message));
+        match event.event.as_str() {
+            "pending" | "running" => debug!("{line}"),
+            "stalled" | "killing" | "killed" | "unkillable" | "node-lost" => warn!("{line}"),
+            _ => info!("{line}"),
+        }
+        self.store.append_event(&event);
+        self.followers.retain(|(selection, outbox)| {
+            !selection.takes(&event) || outbox.send(Reply::Events { events: vec![event.clone()] })
+        });
+        while self.events.len() >= MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+    }
+
+    pub fn select(&mut self, caller: &Caller, job: Option<String>, follow: bool) -> Vec<Event> {
+        let selection = Selection { uid: caller.uid, job };
+        let events = self.events.iter().filter(|event| selection.takes(event)).cloned().collect();
+        if follow {
+            self.followers.retain(|(_, outbox)| outbox.is_open() && !outbox.is_same(&caller.outbox));
+            self.followers.push((selection, caller.outbox.clone()));
+        }
+        events
+    }
+}

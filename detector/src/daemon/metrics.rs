@@ -1,0 +1,136 @@
+//! Prometheus text. It is written directly: the official client speaks only OpenMetrics, which `promtool` refuses.
+
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
+use std::time::Duration;
+
+use detector_client::protocol::{JobStatus, NodeStatus, Reason, State};
+use detector_client::text::printable;
+
+#[derive(Clone, Copy, Debug)]
+pub enum ErrorKind {
+    State,
+    Config,
+    Hooks,
+    Cgroup,
+    Action,
+    Scheduler,
+    Peer,
+    Request,
+}
+
+const ERROR_NAMES: [&str; 8] = ["state", "config", "hooks", "cgroup", "action", "scheduler", "peer", "request"];
+
+#[derive(Clone, Default)]
+pub struct Counters {
+    pub verdicts: [u64; Reason::ALL.len()],
+    pub kills: [u64; Reason::ALL.len()],
+    pub errors: [u64; ERROR_NAMES.len()],
+    pub scans: u64,
+    pub scan_time: Duration,
+    pub attached_time: Duration,
+}
+
+impl Counters {
+    pub fn error(&mut self, kind: ErrorKind) {
+        self.errors[kind as usize] += 1;
+    }
+}
+
+pub struct Snapshot {
+    pub node: NodeStatus,
+    pub jobs: Vec<JobStatus>,
+    pub counters: Counters,
+    pub hooks_failing: bool,
+    pub lost_nodes: usize,
+}
+
+struct Page {
+    text: String,
+    family: &'static str,
+}
+
+impl Page {
+    fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = write!(self.text, "# HELP iostall_{name} {help}\n# TYPE iostall_{name} {kind}\n");
+        self.family = name;
+        self
+    }
+
+    fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) {
+        let labels: Vec<String> = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        let _ = writeln!(self.text, "iostall_{}{labels} {value}", self.family);
+    }
+
+    fn by<'a, V: Display>(&mut self, label: &str, samples: impl IntoIterator<Item = (&'a str, V)>) {
+        samples.into_iter().for_each(|(name, value)| self.sample(&[(label, name)], value));
+    }
+}
+
+/// Backslashes are doubled first, so that two different names never become one series.
+fn escape(value: &str) -> String {
+    let distinct = if value.contains(detector_client::text::is_unprintable) || value.contains('\\') {
+        printable(&value.replace('\\', "\\\\"))
+    } else {
+        value.to_owned()
+    };
+    distinct.replace('\\', "\\\\").replace('"', "\\\"")
+}
+
+impl Snapshot {
+    pub fn render(&self) -> String {
+        let mut page = Page { text: String::new(), family: "" };
+        self.render_node(&mut page);
+        self.render_jobs(&mut page);
+        page.text
+    }
+
+    fn render_node(&self, page: &mut Page) {
+        let Self { node, counters, .. } = self;
+        page.family("info", "The daemon's version and back end.").sample(&[("version", &node.version), ("backend", &node.backend)], 1);
+        let flags = [
+            ("armed", "0 while the operator has disarmed the daemon.", node.armed),
+            ("dry_run", "1 if the daemon gives verdicts but kills nothing.", node.dry_run),
+            ("hooks_attached", "1 while all hooks are attached; 0 with no job and during a rest.", node.hooks_attached),
+            ("blind", "1 if an I/O route is unseen or the hooks cannot be attached.", self.hooks_failing || !node.unseen_routes.is_empty()),
+        ];
+        for (name, help, value) in flags {
+            page.family(name, help).sample(&[], u8::from(value));
+        }
+        page.family("hooks_attached_seconds_total", "Time with all hooks attached.").sample(&[], counters.attached_time.as_secs_f64());
+        page.family("hook_available", "1 if this kernel has the hook and accepts its program.");
+        for hook in &node.hooks {
+            page.sample(&[("hook", &hook.name), ("route", &hook.route)], u8::from(hook.problem.is_none()));
+        }
+        let reasons = || Reason::ALL.into_iter().map(Reason::name);
+        page.family("verdicts_total", "Verdicts, whether carried out or only reported.").by("reason", reasons().zip(counters.verdicts));
+        page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
+        page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
+        page.family("scans_total", "Scans of all jobs.").sample(&[], counters.scans);
+        page.family("scan_seconds_total", "Time spent in scans.").sample(&[], counters.scan_time.as_secs_f64());
+        page.family("lost_nodes", "Nodes that do not answer, of the jobs that this node leads.").sample(&[], self.lost_nodes);
+    }
+
+    fn render_jobs(&self, page: &mut Page) {
+        let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
+        page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
+
+        let mut blocked: BTreeMap<&str, usize> = BTreeMap::new();
+        for mount in self.jobs.iter().filter_map(|job| job.mount.as_deref()) {
+            *blocked.entry(mount).or_default() += 1;
+        }
+        page.family("blocked_jobs", "Jobs that wait on each mount.").by("mount", blocked);
+
+        // Prometheus keeps the label `job` for the scrape target.
+        let each = |value: fn(&JobStatus) -> f64| self.jobs.iter().map(move |job| (job.job.as_str(), value(job)));
+        page.family("job_idle_seconds", "The job's observed silence.").by("job_id", each(|job| job.idle_seconds));
+        page.family("job_timeout_seconds", "The silence that the job is allowed.").by("job_id", each(|job| job.timeout_seconds));
+        page.family("job_longest_gap_seconds", "The job's longest silence that ended.").by("job_id", each(|job| job.longest_gap_seconds));
+        page.family("job_state", "1 for the job's present state.");
+        for job in &self.jobs {
+            page.sample(&[("job_id", &job.job), ("state", job.state.name())], 1);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What the daemon keeps in its state directory. Every record carries its format's version.
+//!
+//! Writes are queued for a thread of their own, so a slow or full disk never delays a verdict.
+
+mod writer;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use detector_client::protocol::{Event, Report};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tracing::error;
+pub use writer::write_atomically;
+use writer::{EVENT_FILES, REPORTS, Writer};
+
+use super::job::Registration;
+
+pub use writer::MAX_EVENTS;
+
+const FORMAT: u32 = 1;
+const JOBS: &str = "jobs";
+const DISARMED: &str = "disarmed.json";
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn encode(record: impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&Versioned { format: FORMAT, record }).expect("records hold only UTF-8 text");
+    line.push(b'\n');
+    line
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    match serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)? {
+        Versioned { format: FORMAT, record } => Ok(serde_json::from_value(record)?),
+        Versioned { format, .. } => Err(anyhow!("it has format {format}, from a newer iostall")),
+    }
+}
+
+#[derive(Default)]
+pub struct Saved {
+    pub jobs: Vec<Registration>,
+    pub events: Vec<Event>,
+    pub disarmed: bool,
+    /// How many records could not be read.
+    pub damaged: u64,
+}
+
+/// An embedded detector's store keeps nothing.
+#[derive(Clone, Default)]
+pub struct Store(Option<Writer>);
+
+pub fn is_disarmed(dir: &Path) -> bool {
+    dir.join(DISARMED).exists()
+}
+
+impl Store {
+    pub fn open(dir: &Path) -> Result<(Self, Saved)> {
+        let prepare = || {
+            for part in [JOBS, REPORTS] {
+                fs::DirBuilder::new().recursive(true).mode(0o700).create(dir.join(part))?;
+            }
+            File::open(dir)
+        };
+        let shown = dir.display();
+        let lock = prepare().with_context(|| format!("cannot use the state directory {shown}: name another with --state-dir"))?;
+        lock.try_lock().map_err(|_| anyhow!("another daemon uses the state directory {shown}: name another with --state-dir"))?;
+
+        let mut saved = Saved { disarmed: is_disarmed(dir), ..Saved::default() };
+        saved.read_jobs(&dir.join(JOBS))?;
+        let lines_in_newest = EVENT_FILES.map(|name| saved.read_events(&dir.join(name)))[1];
+        Ok((Self(Some(Writer::start(dir.to_owned(), lock, lines_in_newest)?)), saved))
+    }
+
+    fn put(&self, path: PathBuf, content: Option<Vec<u8>>) {
+        if let Some(writer) = &self.0 {
+            writer.put(path, content);
+        }
+    }
+
+    pub fn save_job(&self, registration: &Registration) {
+        self.put(file_for(JOBS, &registration.name), Some(encode(registration)));
+    }
+
+    pub fn remove_job(&self, name: &str) {
+        self.put(file_for(JOBS, name), None);
+    }
+
+    pub fn save_disarmed(&self, disarmed: bool) {
+        self.put(DISARMED.into(), disarmed.then(|| encode(serde_json::json!({ "since": crate::os::timestamp() }))));
+    }
+
+    pub fn save_report(&self, report: &Report) {
+        self.put(file_for(REPORTS, &report.job), Some(encode(report)));
+    }
+
+    pub fn append_event(&self, event: &Event) {
+        if let Some(writer) = &self.0 {
+            writer.append(encode(event));
+        }
+    }
+
+    /// Reads from the disk, so it may wait.
+    pub fn read_report(&self, job: &str) -> Result<Option<Report>> {
+        let Some(writer) = &self.0 else { return Ok(None) };
+        match writer.read(&file_for(REPORTS, job)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => decode(&bytes?).map(Some),
+        }
+    }
+
+    /// Waits a short while for what is queued to be written. The error says why it is not.
+    pub async fn flush(&self) -> Result<(), String> {
+        match &self.0 {
+            Some(writer) => writer.flush().await,
+            None => Ok(()),
+        }
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.0.as_ref().map_or(0, Writer::failures)
+    }
+}
+
+/// A job's name is anyone's text, so it is never part of a path.
+fn file_for(folder: &str, job: &str) -> PathBuf {
+    format!("{folder}/{}.json", hex::encode(&Sha256::digest(job)[..16])).into()
+}
+
+impl Saved {
+    fn read_jobs(&mut self, dir: &Path) -> Result<()> {
+        for entry in fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {
+            let path = entry?.path();
+            if path.extension().is_none_or(|extension| extension != "json") {
+                continue;
+            }
+            match fs::read(&path).map_err(Into::into).and_then(|bytes| decode(&bytes)) {
+                Ok(registration) => self.jobs.push(registration),
+                Err(cause) => {
+                    let kept = path.with_extension("unreadable");
+                    error!("cannot read a registration, so its job is not watched: {cause}. It is kept as {}", kept.display());
+                    self.damaged += 1;
+                    let _ = fs::rename(&path, kept);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the number of lines.
+    fn read_events(&mut self, path: &Path) -> usize {
+        let bytes = fs::read(path).unwrap_or_default();
+        let lines: Vec<&[u8]> = bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).collect();
+        let before = self.events.len();
+        self.events.extend(lines.iter().filter_map(|line| decode(line).ok()));
+        let damaged = lines.len() - (self.events.len() - before);
+        if damaged > 0 {
+            error!("{} has {damaged} lines that cannot be read, which are skipped", path.display());
+            self.damaged += damaged as u64;
+        }
+        lines.len()
+    }
+}

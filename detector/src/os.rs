@@ -1,0 +1,103 @@
+//! Small pieces of the operating system that several modules use.
+
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::SigSet;
+use nix::time::{ClockId, clock_gettime};
+
+use crate::watchdog::Moment;
+
+/// The search path for what the daemon starts, whose environment is otherwise empty.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn now() -> Moment {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux always has the monotonic clock");
+    Moment(Duration::from(time).as_nanos() as u64)
+}
+
+/// The wall-clock time, for people to read. No decision depends on it.
+pub fn timestamp() -> String {
+    format!("{:.3}", jiff::Timestamp::now())
+}
+
+/// Polls, quickly at first. Returns whether `done` came true in time.
+pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= patience {
+            return false;
+        }
+        std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(50)));
+    }
+    true
+}
+
+/// A descriptor that becomes readable when the process has exited, and never stands for a later one with its PID.
+pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer, and on success returns a new descriptor that nothing else owns.
+    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0))? as i32)) }
+}
+
+/// Waits until one of the descriptors can be read, and says which can.
+pub fn readable(descriptors: &[Option<&dyn AsFd>], patience: Option<Duration>) -> Vec<bool> {
+    let timeout = patience.map_or(PollTimeout::NONE, |time| time.try_into().unwrap_or(PollTimeout::MAX));
+    let mut polled: Vec<_> = descriptors.iter().flatten().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
+    while poll(&mut polled, timeout) == Err(Errno::EINTR) {}
+    let mut ready = polled.iter().map(|descriptor| descriptor.any().unwrap_or(true));
+    descriptors.iter().map(|descriptor| descriptor.is_some() && ready.next() == Some(true)).collect()
+}
+
+/// This program again, as one of its helpers. It works even after an upgrade has replaced the file.
+pub fn helper(name: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("iostall").args(["helper", name]);
+    command
+}
+
+/// Makes a child start with no signal blocked, whatever its parent blocks.
+pub fn unblock_signals(command: &mut Command) -> &mut Command {
+    // SAFETY: setting the signal mask is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) }
+}
+
+/// Gives freed memory back to the kernel. Loading the programs briefly needs far more than running does.
+pub fn trim_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call only rearranges the allocator's free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+pub fn random_hex<const BYTES: usize>() -> String {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).expect("Linux always has random numbers");
+    hex::encode(bytes)
+}
+
+/// glibc would give each of the daemon's short-lived threads a heap of its own, and never return them.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call only sets a limit in the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
+/// Writes a line to standard error in one piece. A closed or full one is no reason to stop.
+pub fn say(program: &str, text: &str) {
+    let _ = io::Write::write_all(&mut io::stderr(), format!("{program}: {text}\n").as_bytes());
+}
+
+/// Sets the name that `ps` shows and that the ignore lists go by.
+pub fn set_name(name: &str) {
+    if let Ok(name) = std::ffi::CString::new(name) {
+        let _ = nix::sys::prctl::set_name(&name);
+    }
+}

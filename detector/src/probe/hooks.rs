@@ -1,0 +1,181 @@
+//! The table of hooks: which program goes where in the kernel, and which I/O route depends on it.
+
+use detector_common::Arguments;
+use serde::Deserialize;
+
+use super::Backend;
+use super::btf::Btf;
+use super::layout::IO_URING_MEMBERS;
+
+/// A way for a job to do I/O. While one is unseen the daemon only reports, unless the site waives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Route {
+    ReadWrite,
+    Copy,
+    Sync,
+    Listing,
+    Meta,
+    Net,
+    Aio,
+    IoUring,
+    Mmap,
+}
+
+impl Route {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::ReadWrite => "read-write",
+            Self::Copy => "copy",
+            Self::Sync => "sync",
+            Self::Listing => "listing",
+            Self::Meta => "meta",
+            Self::Net => "net",
+            Self::Aio => "aio",
+            Self::IoUring => "io-uring",
+            Self::Mmap => "mmap",
+        }
+    }
+
+    pub fn list(routes: &[Self]) -> String {
+        routes.iter().map(|route| route.name()).collect::<Vec<_>>().join(", ")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    Tracepoint,
+    Function(Arguments),
+    /// The kernel has the route, but nothing to hook it with.
+    Missing(&'static str),
+}
+
+#[derive(Clone, Debug)]
+pub struct Hook {
+    pub program: &'static str,
+    /// The tracepoint or function.
+    pub name: String,
+    /// `None` for a hook that sees no I/O.
+    pub route: Option<Route>,
+    pub target: Target,
+}
+
+/// The program, the function under each name that it has had, and the structure that its subject points to. With no
+/// structure the subject is the first argument.
+const FUNCTIONS: [(&str, &[&str], Option<&str>, Route); 26] = [
+    ("read_0", &["vfs_read"], None, Route::ReadWrite),
+    ("read_1", &["vfs_readv"], None, Route::ReadWrite),
+    ("write_2", &["vfs_write"], None, Route::ReadWrite),
+    ("write_3", &["vfs_writev"], None, Route::ReadWrite),
+    ("sendfile_4", &["do_sendfile"], None, Route::Copy),
+    ("copy_5", &["do_splice"], None, Route::Copy),
+    ("copy_6", &["vfs_copy_file_range"], None, Route::Copy),
+    ("copy_7", &["vfs_clone_file_range"], None, Route::Copy),
+    ("sync_8", &["vfs_fsync_range"], None, Route::Sync),
+    ("sync_9", &["sync_file_range"], None, Route::Sync),
+    ("syncfs_10", &["sync_filesystem"], None, Route::Sync),
+    ("list_11", &["iterate_dir"], None, Route::Listing),
+    ("entry_12", &["vfs_mkdir"], Some("inode"), Route::Meta),
+    ("entry_13", &["vfs_rmdir"], Some("inode"), Route::Meta),
+    ("entry_14", &["vfs_unlink"], Some("inode"), Route::Meta),
+    ("entry_15", &["vfs_symlink"], Some("inode"), Route::Meta),
+    ("entry_16", &["vfs_link"], Some("inode"), Route::Meta),
+    ("entry_17", &["vfs_mknod"], Some("inode"), Route::Meta),
+    ("rename_18", &["vfs_rename"], None, Route::Meta),
+    ("attributes_19", &["notify_change"], Some("dentry"), Route::Meta),
+    ("open_20", &["do_filp_open", "do_file_open"], None, Route::Meta),
+    ("allocate_21", &["vfs_fallocate"], None, Route::Meta),
+    ("sendto_22", &["__sys_sendto"], None, Route::Net),
+    ("recvfrom_23", &["__sys_recvfrom"], None, Route::Net),
+    ("sendmsg_24", &["____sys_sendmsg"], Some("socket"), Route::Net),
+    ("recvmsg_25", &["____sys_recvmsg"], Some("socket"), Route::Net),
+];
+
+/// Calls whose VFS function is inlined: the programs for the 64-bit and the 32-bit entry, and the call.
+const ENTRIES: [([&str; 2], &str, Route); 5] = [
+    (["fsync_26", "fsync_27"], "fsync", Route::Sync),
+    (["fsync_28", "fsync_29"], "fdatasync", Route::Sync),
+    (["aio_30", "aio_31"], "io_submit", Route::Aio),
+    (["vmsplice_32", "vmsplice_33"], "vmsplice", Route::Copy),
+    (["tee_34", "tee_35"], "tee", Route::Copy),
+];
+
+#[cfg(target_arch = "x86_64")]
+const ENTRY_PREFIXES: [&[&str]; 2] = [&["__x64_sys_"], &["__ia32_compat_sys_", "__ia32_sys_"]];
+#[cfg(target_arch = "aarch64")]
+const ENTRY_PREFIXES: [&[&str]; 2] = [&["__arm64_sys_"], &["__arm64_compat_sys_"]];
+
+/// The only hook that costs every system call something, and so the only one that rests.
+pub const SYS_EXIT: &str = "sys_exit";
+
+/// The hooks of a back end. The first is the one that it cannot do without.
+pub fn of(backend: Backend, btf: &Btf) -> Vec<Hook> {
+    let mut hooks = Vec::new();
+    if backend == Backend::Vfs {
+        hooks.extend(FUNCTIONS.map(|(program, names, subject, route)| function(btf, program, names, subject, route)));
+        for (programs, call, route) in ENTRIES {
+            for (program, prefixes) in programs.into_iter().zip(ENTRY_PREFIXES) {
+                let names: Vec<String> = prefixes.iter().map(|prefix| format!("{prefix}{call}")).collect();
+                // A kernel without the entry has no such call, or serves both kinds of process through one.
+                let hook = function(btf, program, &names, None, route);
+                hooks.extend(matches!(hook.target, Target::Function(_)).then_some(hook));
+            }
+        }
+    } else {
+        hooks.push(tracepoint(btf, SYS_EXIT, &[SYS_EXIT], Some(Route::ReadWrite)));
+    }
+    if btf.offset("io_ring_ctx").is_some() {
+        hooks.extend(io_uring(btf));
+    }
+    hooks.extend([
+        tracepoint(btf, "page_dirtied", &["writeback_dirty_folio", "writeback_dirty_page"], Some(Route::Mmap)),
+        tracepoint(btf, "page_loaded", &["mm_filemap_add_to_page_cache"], Some(Route::Mmap)),
+        tracepoint(btf, "continued", &["signal_generate"], None),
+        tracepoint(btf, "thawed", &["cgroup_notify_frozen"], None),
+    ]);
+    hooks
+}
+
+fn io_uring(btf: &Btf) -> [Hook; 2] {
+    let mut hooks = [
+        tracepoint(btf, "io_uring_complete", &["io_uring_complete"], Some(Route::IoUring)),
+        tracepoint(btf, "io_uring_submit", &["io_uring_submit_req", "io_uring_submit_sqe"], Some(Route::IoUring)),
+    ];
+    let passes_request = btf.tracepoint(&hooks[1].name).is_some_and(|signature| {
+        signature.parameters.first().is_some_and(|first| first.as_deref() == Some("io_kiocb"))
+    });
+    if !passes_request || IO_URING_MEMBERS.iter().any(|path| btf.offset(path).is_none()) {
+        for hook in &mut hooks {
+            hook.target = Target::Missing("this kernel's io_uring tracepoints do not pass the request");
+        }
+    }
+    hooks
+}
+
+fn tracepoint(btf: &Btf, program: &'static str, names: &[&str], route: Option<Route>) -> Hook {
+    let found = names.iter().find(|name| btf.tracepoint(name).is_some());
+    let target = if found.is_some() { Target::Tracepoint } else { Target::Missing("this kernel has no such tracepoint") };
+    Hook { program, name: (*found.unwrap_or(&names[0])).to_owned(), route, target }
+}
+
+fn function(btf: &Btf, program: &'static str, names: &[impl AsRef<str>], subject: Option<&str>, route: Route) -> Hook {
+    let found = names.iter().find_map(|name| {
+        let signature = btf.function(name.as_ref())?;
+        let position = signature.parameters.iter().position(|it| subject.is_none() || it.as_deref() == subject)?;
+        let arguments = Arguments {
+            subject: position as u32,
+            result: signature.parameters.len() as u32,
+            result_shift: if signature.returns_int { 32 } else { 0 },
+        };
+        Some((name, Target::Function(arguments)))
+    });
+    let (name, target) = found.unwrap_or((&names[0], Target::Missing("this kernel has no such function")));
+    Hook { program, name: name.as_ref().to_owned(), route: Some(route), target }
+}
+
+impl Hook {
+    /// An fexit program's place among the `Arguments` is the number that ends its name.
+    pub fn place(&self) -> Option<usize> {
+        self.program.rsplit('_').next()?.parse().ok()
+    }
+}

@@ -1,0 +1,97 @@
+//! Works out, from BTF, where this kernel keeps what the programs read.
+
+use anyhow::{Context, Result};
+use detector_common::Layout;
+
+use super::btf::Btf;
+
+/// What the architecture decides: where a call's number and arguments are, and what marks a 32-bit call.
+struct Abi {
+    compat_word: &'static str,
+    compat_mask: u32,
+    call_number: &'static str,
+    /// Each argument is a member of `pt_regs`, and bytes to add to it.
+    arguments: [[(&'static str, u32); 3]; 2],
+}
+
+#[cfg(target_arch = "x86_64")]
+const ABI: Abi = Abi {
+    compat_word: "task_struct.thread_info.status",
+    compat_mask: 0x2, // TS_COMPAT
+    call_number: "pt_regs.orig_ax",
+    arguments: [[("di", 0), ("si", 0), ("dx", 0)], [("bx", 0), ("cx", 0), ("dx", 0)]],
+};
+
+/// The result has overwritten `regs[0]` by the time a call returns.
+#[cfg(target_arch = "aarch64")]
+const ABI: Abi = Abi {
+    compat_word: "task_struct.thread_info.flags",
+    compat_mask: 1 << 22, // TIF_32BIT
+    call_number: "pt_regs.syscallno",
+    arguments: [[("orig_x0", 0), ("regs", 8), ("regs", 16)]; 2],
+};
+
+/// The members of `io_kiocb` that the io_uring hooks need.
+pub const IO_URING_MEMBERS: [&str; 5] =
+    ["io_kiocb.file", "io_kiocb.opcode", "io_kiocb.flags", "io_kiocb.cqe.res", "io_kiocb.cqe.fd"];
+
+pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
+    let any = |paths: &[&str]| {
+        paths.iter().find_map(|path| btf.offset(path)).with_context(|| format!("this kernel's BTF has no {}", paths[0]))
+    };
+    let at = |path: &str| any(&[path]);
+
+    let mut regs_arguments = [[0; 3]; 2];
+    for (offset, (member, extra)) in regs_arguments.as_flattened_mut().iter_mut().zip(ABI.arguments.as_flattened()) {
+        *offset = at(&format!("pt_regs.{member}"))? + extra;
+    }
+    let css_set_freezer = match btf.enum_value("cgroup_subsys_id", "freezer_cgrp_id").filter(|_| has_freezer) {
+        Some(index) => at("css_set.subsys")? + 8 * index,
+        None => u32::MAX,
+    };
+    // Without them the io_uring hooks are not loaded.
+    let [request_file, request_opcode, request_flags, request_result, request_descriptor] =
+        IO_URING_MEMBERS.map(|path| btf.offset(path).unwrap_or_default());
+
+    Ok(Layout {
+        task_cgroups: at("task_struct.cgroups")?,
+        task_files: at("task_struct.files")?,
+        task_group_leader: at("task_struct.group_leader")?,
+        task_comm: at("task_struct.comm")?,
+        task_compat: at(ABI.compat_word)?,
+        compat_mask: ABI.compat_mask,
+        regs_call_number: at(ABI.call_number)?,
+        regs_arguments,
+        css_set_unified: at("css_set.dfl_cgrp")?,
+        css_set_freezer,
+        css_cgroup: at("cgroup_subsys_state.cgroup")?,
+        cgroup_level: at("cgroup.level")?,
+        cgroup_ancestors: any(&["cgroup.ancestors", "cgroup.ancestor_ids"])?,
+        ancestors_are_pointers: btf.offset("cgroup.ancestors").is_some().into(),
+        cgroup_node: at("cgroup.kn")?,
+        node_id: at("kernfs_node.id")?,
+        files_table: at("files_struct.fdt")?,
+        table_files: at("fdtable.fd")?,
+        file_inode: at("file.f_inode")?,
+        file_mode: at("file.f_mode")?,
+        file_flags: at("file.f_flags")?,
+        socket_file: at("socket.file")?,
+        inode_mode: at("inode.i_mode")?,
+        inode_superblock: at("inode.i_sb")?,
+        inode_first_alias: at("inode.i_dentry")?,
+        superblock_magic: at("super_block.s_magic")?,
+        dentry_alias: any(&["dentry.d_alias", "dentry.d_u.d_alias"])?,
+        dentry_parent: at("dentry.d_parent")?,
+        dentry_name: at("dentry.d_name.name")?,
+        dentry_inode: at("dentry.d_inode")?,
+        folio_mapping: any(&["folio.mapping", "page.mapping"])?,
+        mapping_inode: at("address_space.host")?,
+        mapping_areas: at("address_space.i_mmap")?,
+        mapping_writable_areas: at("address_space.i_mmap_writable")?,
+        request_file,
+        request_opcode,
+        request_flags,
+        request_result,
+        request_descriptor,
+    })
+}

@@ -1,0 +1,134 @@
+//! Loads and attaches the eBPF programs, and reads what they record. This is the only user of aya.
+
+mod btf;
+mod calls;
+mod hooks;
+mod layout;
+mod names;
+mod programs;
+mod self_test;
+mod table;
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail};
+pub use calls::call_name;
+use detector_client::protocol::HookStatus;
+pub use hooks::Route;
+pub use programs::{KernelLog, Programs};
+pub use self_test::exercise_routes;
+use serde::Deserialize;
+pub use table::{Filtering, MAX_FILTERS, SlotId, Table, TableError};
+use tracing::{info, warn};
+
+use crate::cgroup::{Hierarchies, Version};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    /// vfs if it works here, else syscall
+    #[default]
+    Auto,
+    /// fexit on the VFS functions
+    Vfs,
+    /// The sys_exit tracepoint
+    Syscall,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Auto => "auto",
+            Self::Vfs => "vfs",
+            Self::Syscall => "syscall",
+        })
+    }
+}
+
+/// A back end that has loaded and passed its self-test. Its hooks are detached.
+pub struct Probe {
+    pub programs: Programs,
+    pub table: Table,
+    pub log: KernelLog,
+    pub coverage: Coverage,
+}
+
+/// What a back end can see on this kernel.
+#[derive(Clone, Debug)]
+pub struct Coverage {
+    pub backend: Backend,
+    pub fallback: Option<String>,
+    pub hooks: Vec<HookStatus>,
+    pub unseen: Vec<Route>,
+}
+
+impl Probe {
+    pub fn load(backend: Backend, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
+        check_privilege()?;
+        check_lockdown()?;
+        let types = btf::Btf::of_running_kernel()?;
+        let start = |backend| Self::start(backend, &types, hierarchies, max_jobs);
+        let probe = match backend {
+            Backend::Auto => match start(Backend::Vfs) {
+                Ok(vfs) if vfs.coverage.unseen.is_empty() => vfs,
+                Ok(vfs) => match start(Backend::Syscall) {
+                    Ok(syscall) if syscall.coverage.unseen.len() < vfs.coverage.unseen.len() => {
+                        syscall.because(format!("it does not see {}", Route::list(&vfs.coverage.unseen)))
+                    }
+                    _ => vfs,
+                },
+                Err(error) => start(Backend::Syscall)?.because(format!("{error:#}")),
+            },
+            chosen => start(chosen)?,
+        };
+        for hook in &probe.coverage.hooks {
+            if let Some(problem) = &hook.problem {
+                warn!("the hook {} is not in use: {problem}", hook.name);
+            }
+        }
+        Ok(probe)
+    }
+
+    fn start(backend: Backend, types: &btf::Btf, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
+        let (mut programs, mut table, mut log) =
+            Programs::load(backend, types, hierarchies.has(Version::V1Freezer), max_jobs)
+                .with_context(|| format!("the {backend} back end does not load"))?;
+        let failed = self_test::run(&mut programs, &mut table, hierarchies)
+            .with_context(|| format!("the {backend} back end fails its self-test"))?;
+        log.flush();
+        let mut unseen = programs.unhooked_routes();
+        unseen.extend(failed);
+        unseen.sort();
+        unseen.dedup();
+        let coverage = Coverage { backend, fallback: None, hooks: programs.statuses(), unseen };
+        Ok(Self { programs, table, log, coverage })
+    }
+
+    fn because(mut self, reason: String) -> Self {
+        info!("using the syscall back end instead of vfs: {reason}");
+        self.coverage.fallback = Some(reason);
+        self
+    }
+}
+
+/// Returns the kernel's lockdown mode, if it says.
+pub fn check_lockdown() -> Result<Option<String>> {
+    let modes = std::fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    match modes.split(['[', ']']).nth(1) {
+        Some("confidentiality") => {
+            bail!("lockdown=confidentiality forbids eBPF to read kernel memory: boot with lockdown=integrity")
+        }
+        mode => Ok(mode.map(String::from)),
+    }
+}
+
+pub fn check_privilege() -> Result<()> {
+    if !nix::unistd::geteuid().is_root() {
+        bail!("loading eBPF programs and killing cgroups needs root: run this with sudo");
+    }
+    Ok(())
+}
+
+pub fn check_btf() -> Result<()> {
+    btf::Btf::of_running_kernel().map(drop)
+}

@@ -1,0 +1,254 @@
+//! The daemon's side of the maps: gives each job a slot, ties cgroups to slots, and reads the stamps.
+
+use std::collections::{HashMap, VecDeque};
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{Array, IterableMap, MapData, MapError};
+use detector_client::policy::{Policy, Source};
+use detector_client::protocol::{Failure, LastIo};
+use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, name_class, slot_flag};
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::names::{self, DEFAULT_IGNORE, NEVER_PROGRESS};
+use super::programs::Plain;
+use crate::cgroup::{Identity, Version};
+use crate::watchdog::{Moment, Observation};
+
+/// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
+pub const MAX_FILTERS: u32 = 256;
+
+const SOURCES: [(Source, u32, &str); 9] = [
+    (Source::Write, activity::WRITE, "write"),
+    (Source::Stdout, activity::STDOUT, "stdout"),
+    (Source::Stderr, activity::STDERR, "stderr"),
+    (Source::Read, activity::READ, "read"),
+    (Source::Meta, activity::META, "meta"),
+    (Source::NetSend, activity::NET_SEND, "net"),
+    (Source::NetReceive, activity::NET_RECEIVE, "net"),
+    (Source::IpcSend, activity::IPC_SEND, "ipc"),
+    (Source::IpcReceive, activity::IPC_RECEIVE, "ipc"),
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum TableError {
+    #[error("this node already watches {0} jobs, which is its limit: unwatch some, or raise limits.max-jobs")]
+    Full(u32),
+    #[error("the jobs on this node have too many different ignore and target lists: use one that another job has")]
+    NoFilterLeft,
+    #[error("the ignore and target globs are too long together: keep them under about 180 characters")]
+    GlobsTooLong,
+    #[error("cannot update the eBPF map: {0}")]
+    Map(#[from] MapError),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotId(u32);
+
+type Globs = (Vec<String>, Vec<String>);
+
+/// Which processes count for a job, by the same test that the kernel side makes.
+#[derive(Clone, Default)]
+pub struct Filtering {
+    filter: Option<Arc<NameFilter>>,
+    default_ignore: bool,
+    has_target: bool,
+}
+
+impl Filtering {
+    pub fn is_ignored(&self, name: &str) -> bool {
+        NEVER_PROGRESS.contains(&name)
+            || (self.default_ignore && DEFAULT_IGNORE.contains(&name))
+            || self.filter.as_ref().is_some_and(|filter| filter.matches(&names::comm(name)).ignore != 0)
+    }
+
+    pub fn counts(&self, name: &str) -> bool {
+        let is_target = || self.filter.as_ref().is_some_and(|filter| filter.matches(&names::comm(name)).target != 0);
+        !self.is_ignored(name) && (!self.has_target || is_target())
+    }
+}
+
+/// A copy of a slot.
+pub struct Recorded(Slot);
+
+pub struct Table {
+    cgroups: aya::maps::HashMap<MapData, u64, u32>,
+    filters: Array<MapData, Plain<NameFilter>>,
+    slots: NonNull<Slot>,
+    capacity: u32,
+    /// Oldest first, so that a late stamp for a job that has gone does not land on a new one.
+    free: VecDeque<u32>,
+    /// A filter is in use while a job holds its `Filtering`.
+    compiled: HashMap<Globs, (u32, Arc<NameFilter>)>,
+    /// The programs name these maps by descriptor when they are loaded.
+    _kept_open: (aya::maps::HashMap<MapData, Comm, u32>, Array<MapData, Plain<Slot>>),
+}
+
+// SAFETY: `slots` points into a mapping that this table owns, and is not tied to a thread.
+unsafe impl Send for Table {}
+
+impl Table {
+    pub(super) fn take_from(ebpf: &mut Ebpf, capacity: u32) -> Result<Self> {
+        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
+        let mut classes: aya::maps::HashMap<_, Comm, u32> = take("NAMES")?.try_into()?;
+        let lists = [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&NEVER_PROGRESS, name_class::NEVER_PROGRESS)];
+        for (list, class) in lists {
+            list.iter().try_for_each(|name| classes.insert(names::comm(name), class, 0))?;
+        }
+        let slots: Array<_, Plain<Slot>> = take("SLOTS")?.try_into()?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new shared mapping at an address that the kernel chooses overlaps nothing.
+        let mapped = unsafe { mmap(None, mapped_bytes(capacity), access, MapFlags::MAP_SHARED, slots.map().fd().as_fd(), 0) };
+        Ok(Self {
+            cgroups: take("CGROUPS")?.try_into()?,
+            filters: take("FILTERS")?.try_into()?,
+            slots: mapped.context("cannot map the stamps")?.cast(),
+            capacity,
+            free: (1..=capacity).collect(),
+            compiled: HashMap::new(),
+            _kept_open: (classes, slots),
+        })
+    }
+
+    fn slot(&self, id: SlotId) -> *mut Slot {
+        // SAFETY: IDs come from `allocate`, which gives none above `capacity`, and that many slots are mapped.
+        unsafe { self.slots.as_ptr().add(id.0 as usize) }
+    }
+
+    pub fn allocate(&mut self) -> Result<SlotId, TableError> {
+        let id = SlotId(self.free.pop_front().ok_or(TableError::Full(self.capacity))?);
+        // SAFETY: the slot is mapped, and no cgroup leads to it.
+        unsafe { self.slot(id).write_volatile(Slot::default()) };
+        Ok(id)
+    }
+
+    pub fn release(&mut self, id: SlotId) {
+        self.free.push_back(id.0);
+    }
+
+    pub fn bind(&mut self, cgroup: Identity, id: SlotId) -> Result<(), TableError> {
+        Ok(self.cgroups.insert(key(cgroup), id.0, 0)?)
+    }
+
+    pub fn unbind(&mut self, cgroup: Identity) -> Result<(), TableError> {
+        Ok(self.cgroups.remove(&key(cgroup))?)
+    }
+
+    /// Tells the kernel side what counts for a job. `reserve` filters are kept back for other jobs.
+    pub fn configure(&mut self, id: SlotId, policy: &Policy, more_targets: &[String], reserve: u32) -> Result<Filtering, TableError> {
+        let has_target = !policy.target.is_empty();
+        let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
+        let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, reserve)).transpose()?;
+        let counts = SOURCES.iter().filter(|(source, ..)| policy.count.contains(*source)).map(|(_, bit, _)| bit).sum();
+        let flag = |set: bool, flag: u32| if set { flag } else { 0 };
+        let flags = flag(policy.default_ignore, slot_flag::USE_DEFAULT_IGNORE)
+            | flag(has_target, slot_flag::HAS_TARGET)
+            | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT);
+        self.set(id, counts, flags, filter.as_ref().map_or(0, |(index, _)| *index));
+        Ok(Filtering { filter: filter.map(|(_, filter)| filter), default_ignore: policy.default_ignore, has_target })
+    }
+
+    pub(super) fn set(&mut self, id: SlotId, counts: u32, flags: u32, filter: u32) {
+        let slot = self.slot(id);
+        // SAFETY: the slot is mapped, and the kernel side only reads these fields, or sets `target_seen` again.
+        unsafe {
+            (&raw mut (*slot).counts).write_volatile(counts);
+            (&raw mut (*slot).filter).write_volatile(filter);
+            (&raw mut (*slot).flags).write_volatile(flags);
+            (&raw mut (*slot).target_seen).write_volatile(0);
+        }
+    }
+
+    fn filter(&mut self, globs: Globs, reserve: u32) -> Result<(u32, Arc<NameFilter>), TableError> {
+        if let Some(found) = self.compiled.get(&globs) {
+            return Ok(found.clone());
+        }
+        let filter: Arc<NameFilter> = names::compile(&globs.0, &globs.1).ok_or(TableError::GlobsTooLong)?.into();
+        self.compiled.retain(|_, (_, filter)| Arc::strong_count(filter) > 1);
+        let is_free = |index: &u32| self.compiled.values().all(|(used, _)| used != index);
+        let index = (1..=MAX_FILTERS - reserve).find(is_free).ok_or(TableError::NoFilterLeft)?;
+        self.filters.set(index, Plain(*filter), 0)?;
+        self.compiled.insert(globs, (index, filter.clone()));
+        Ok((index, filter))
+    }
+
+    /// What has happened since the last call.
+    pub fn observe(&mut self, id: SlotId) -> Observation {
+        let slot = self.slot(id);
+        // SAFETY: the slot is mapped, and the kernel side writes each of these aligned words whole.
+        unsafe {
+            let first = AtomicU64::from_ptr(&raw mut (*slot).first_ns);
+            // Only a change takes the cache line from the job's cores.
+            let first = if first.load(Ordering::Relaxed) == 0 { 0 } else { first.swap(0, Ordering::Relaxed) };
+            Observation {
+                first_progress: moment(first),
+                last_progress: moment((&raw const (*slot).last.ns).read_volatile()),
+                resumed: moment((&raw const (*slot).resumed_ns).read_volatile()),
+                has_output: (&raw const (*slot).output_ns).read_volatile() != 0,
+                target_seen: (&raw const (*slot).target_seen).read_volatile() != 0,
+            }
+        }
+    }
+
+    pub fn recorded(&self, id: SlotId) -> Recorded {
+        // SAFETY: the slot is mapped and holds only integers. A copy torn by a new stamp may mix two names, no more.
+        Recorded(unsafe { self.slot(id).read_volatile() })
+    }
+
+    /// The self-test's slot gathers activity bits. Returns them and starts again.
+    pub(super) fn take_activity(&mut self, id: SlotId) -> u32 {
+        // SAFETY: the slot is mapped, and the self-test's process is waiting.
+        unsafe { (&raw mut (*self.slot(id)).last.activity).replace(0) }
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `take_from`, and no pointer into it outlives the table.
+        let _ = unsafe { munmap(self.slots.cast(), mapped_bytes(self.capacity).get()) };
+    }
+}
+
+impl Recorded {
+    pub fn last_io(&self, now: Moment) -> Option<LastIo> {
+        let stamp = self.0.last;
+        let (.., source) = SOURCES.iter().find(|(_, bit, _)| stamp.activity & bit != 0)?;
+        let seconds_ago = now.since(moment(stamp.ns)?).as_secs_f64();
+        Some(LastIo { source: (*source).to_owned(), pid: stamp.pid, comm: name(&stamp.comm), seconds_ago })
+    }
+
+    pub fn last_failure(&self, now: Moment) -> Option<Failure> {
+        let failure = self.0.failure;
+        let calls = [(Verb::Read, "read"), (Verb::Write, "write"), (Verb::Copy, "copy"), (Verb::Sync, "sync")];
+        Some(Failure {
+            seconds_ago: now.since(moment(failure.ns)?).as_secs_f64(),
+            call: calls.iter().find(|(verb, _)| *verb as u16 == failure.verb)?.1.to_owned(),
+            errno: failure.errno.into(),
+            error: Errno::from_raw(failure.errno.into()).to_string(),
+            pid: failure.pid,
+            comm: name(&failure.comm),
+        })
+    }
+}
+
+fn mapped_bytes(capacity: u32) -> NonZeroUsize {
+    NonZeroUsize::MIN.saturating_add(size_of::<Slot>() * (capacity as usize + 1) - 1)
+}
+
+fn key(cgroup: Identity) -> u64 {
+    if cgroup.version == Version::V1Freezer { cgroup.id | FREEZER_KEY_BIT } else { cgroup.id }
+}
+
+fn moment(ns: u64) -> Option<Moment> {
+    (ns != 0).then_some(Moment(ns))
+}
+
+fn name(comm: &Comm) -> String {
+    String::from_utf8_lossy(comm.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}

@@ -1,0 +1,176 @@
+//! A guard's connection to its detector: the daemon, which may come and go, or else one of its own.
+
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use detector_client::connection::{self, ClientError, Connection};
+use detector_client::policy::{Outcome, Settings};
+use detector_client::protocol::{Reply, Request};
+use detector_client::text::printable;
+
+use crate::os;
+
+const START_PATIENCE: Duration = Duration::from_secs(30);
+/// The keeper cleans up if the daemon does not answer, so there is no need to wait long.
+const PATIENCE: Duration = Duration::from_secs(3);
+const RECONNECT_EVERY: Duration = Duration::from_millis(250);
+
+/// What a process needs to join a run.
+#[derive(Clone)]
+pub struct Ticket {
+    pub socket: PathBuf,
+    pub job: String,
+}
+
+impl Ticket {
+    pub fn join(&self, parent: bool) -> Result<()> {
+        let joined = connection::call(&self.socket, START_PATIENCE, &Request::Join { job: self.job.clone(), parent });
+        joined.map(drop).context("cannot enter the job's cgroup")
+    }
+}
+
+#[derive(Default)]
+pub struct Closed {
+    pub was_killed: bool,
+    pub leftovers: usize,
+}
+
+pub struct Link {
+    ticket: Ticket,
+    connection: Option<Connection>,
+    /// The daemon has come back and does not know the job.
+    forgotten: bool,
+    /// How long the kill that has begun may take.
+    killing: Option<Duration>,
+    speak: fn(&str),
+    embedded: Option<Child>,
+}
+
+impl Link {
+    pub fn open(socket: &Path, policy: Settings, command_pid: Option<u32>, speak: fn(&str)) -> Result<Self> {
+        let mut socket = socket.to_owned();
+        let mut embedded = None;
+        let mut connection = match Connection::open(&socket, START_PATIENCE) {
+            Err(ClientError::NoDaemon { .. }) if nix::unistd::geteuid().is_root() => {
+                socket = format!("@iostall-{}", os::random_hex::<8>()).into();
+                embedded = Some(start_embedded(&socket)?);
+                Connection::open(&socket, START_PATIENCE)?
+            }
+            Err(ClientError::NoDaemon { socket }) => {
+                bail!("no daemon is listening at {socket}, and only root can do without one: ask your administrator to start it")
+            }
+            opened => opened?,
+        };
+        let Reply::Started { job, notes } = connection.call(&Request::Run { policy, command_pid })? else {
+            bail!("the daemon's reply makes no sense: is it older than this program?");
+        };
+        notes.iter().for_each(|note| speak(note));
+        connection.set_patience(PATIENCE)?;
+        Ok(Self { ticket: Ticket { socket, job }, connection: Some(connection), forgotten: false, killing: None, speak, embedded })
+    }
+
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    /// A failure shows when the next reply is read.
+    pub fn send(&mut self, request: &Request) {
+        if let Some(connection) = &mut self.connection {
+            let _ = connection.send(request);
+        }
+    }
+
+    /// Waits for the detector, or for one of `others` to be readable. Returns a verdict if one came, and which are.
+    pub fn wait<const N: usize>(&mut self, others: [&dyn AsFd; N]) -> (Option<Reply>, [bool; N]) {
+        let has_unread = self.connection.as_ref().is_some_and(Connection::has_unread);
+        let patience = match &self.connection {
+            _ if has_unread => Some(Duration::ZERO),
+            None if !self.forgotten => Some(RECONNECT_EVERY),
+            _ => None,
+        };
+        let own = self.connection.as_ref().map(|it| it as &dyn AsFd);
+        let ready = os::readable(&others.map(Some).into_iter().chain([own]).collect::<Vec<_>>(), patience);
+        let reply = match &mut self.connection {
+            Some(connection) if has_unread || ready[N] => connection.receive().ok().or_else(|| self.lose()),
+            Some(_) => None,
+            None => self.reconnect(),
+        };
+        (reply.and_then(|reply| self.take_note(reply)), std::array::from_fn(|index| ready[index]))
+    }
+
+    fn take_note(&mut self, reply: Reply) -> Option<Reply> {
+        match reply {
+            Reply::Notice { text } => (self.speak)(&printable(&text)),
+            Reply::Killing { within_seconds } => self.killing = Duration::try_from_secs_f64(within_seconds).ok(),
+            Reply::Verdict { .. } => return Some(reply),
+            _ => {}
+        }
+        None
+    }
+
+    fn lose(&mut self) -> Option<Reply> {
+        self.connection = None;
+        (self.speak)("the daemon has gone, and the job is not watched until it returns");
+        None
+    }
+
+    fn reconnect(&mut self) -> Option<Reply> {
+        if self.forgotten {
+            return None;
+        }
+        let mut connection = Connection::open(&self.ticket.socket, PATIENCE).ok()?;
+        match connection.call(&Request::Attach { job: self.ticket.job.clone() }) {
+            Ok(_) => {
+                (self.speak)("the daemon is back, and the job is watched again");
+                (self.connection, self.killing) = (Some(connection), None);
+            }
+            Err(ClientError::Refused(refusal)) if refusal.kind == detector_client::protocol::RefusalKind::NoJob => {
+                (self.speak)("the daemon is back but has lost this job, which is not watched any more");
+                self.forgotten = true;
+            }
+            Err(_) => {}
+        }
+        None
+    }
+
+    /// Ends the run, and waits until its cgroup is gone.
+    pub fn close(mut self, release: bool) -> Closed {
+        self.send(&Request::End { job: self.ticket.job.clone(), release });
+        let mut leftovers = 0;
+        while let Some(connection) = &mut self.connection {
+            let _ = connection.set_patience(PATIENCE + self.killing.unwrap_or_default());
+            match connection.receive() {
+                Ok(Reply::Ended { leftovers: count }) => (leftovers, self.connection) = (count, None),
+                Ok(Reply::Error(_)) | Err(_) => break,
+                Ok(Reply::Verdict { report, .. }) if report.outcome != Outcome::Report => {
+                    (self.speak)(&format!("job {} stalled: {}", report.job, report.message));
+                }
+                Ok(other) => drop(self.take_note(other)),
+            }
+        }
+        Closed { was_killed: self.killing.is_some(), leftovers }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // Waiting closes its input, which ends it.
+        let _ = self.embedded.as_mut().map(Child::wait);
+    }
+}
+
+fn start_embedded(socket: &Path) -> Result<Child> {
+    let mut command = os::helper("detector");
+    // In a group of its own, so that the terminal's signals pass it by.
+    command.arg(socket).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+    let mut detector = os::unblock_signals(&mut command).spawn().context("cannot start the embedded detector")?;
+    let mut answer = String::new();
+    BufReader::new(detector.stdout.take().context("no pipe from the detector")?).read_line(&mut answer)?;
+    ensure!(answer == "ready\n", "there is no daemon, and the embedded detector does not start: {}", answer.trim());
+    Ok(detector)
+}

@@ -1,0 +1,81 @@
+//! A signal for the whole process group or cgroup reaches the command by itself, and passing it on would deliver it
+//! twice. The guard cannot tell such a signal from one for it alone, but a process beside the command can.
+
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::SigSet;
+
+use super::link::Ticket;
+use crate::inspect::WITNESS_NAME;
+use crate::os;
+
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A scheduler signals a cgroup's processes one after another, so the witness's turn may be yet to come.
+const STRAGGLE: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+pub struct Witness {
+    process: Child,
+    channel: UnixStream,
+    questions: u8,
+}
+
+impl Witness {
+    pub fn start(ticket: &Ticket) -> Result<Self> {
+        let (mut channel, theirs) = UnixStream::pair()?;
+        let mut command = os::helper("witness");
+        command.arg(&ticket.socket).arg(&ticket.job).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        // SAFETY: setting the signal mask is safe between fork and exec.
+        let process = unsafe { command.pre_exec(|| Ok(SigSet::all().thread_set_mask()?)) }.spawn()?;
+        drop(command);
+        channel.read_exact(&mut [0]).context("the run's witness did not start")?;
+        channel.set_read_timeout(Some(PATIENCE))?;
+        Ok(Self { process, channel, questions: 0 })
+    }
+
+    /// Whether the witness has had this signal too. Asking uses that up.
+    pub fn also_got(&mut self, signal: i32) -> bool {
+        // Numbered, so that a late answer to an earlier question is not taken for this one's.
+        self.questions = self.questions.wrapping_add(1);
+        let mut answer = [0; 2];
+        let _ = self.channel.write_all(&[self.questions, signal as u8]);
+        while self.channel.read_exact(&mut answer).is_ok() {
+            if answer[0] == self.questions {
+                return answer[1] == 1;
+            }
+        }
+        false
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        // A frozen one cannot die yet, and goes with the cgroup.
+        os::wait_until(PATIENCE, || !matches!(self.process.try_wait(), Ok(None)));
+    }
+}
+
+/// The helper's side. All of its signals are blocked, so they wait to be asked about.
+pub fn testify(ticket: &Ticket) -> Result<()> {
+    os::set_name(WITNESS_NAME);
+    let mut channel = UnixStream::from(std::os::fd::AsFd::as_fd(&std::io::stdin()).try_clone_to_owned()?);
+    ticket.join(false)?;
+    channel.write_all(&[0])?;
+    let mut question = [0; 2];
+    while channel.read_exact(&mut question).is_ok() {
+        // SAFETY: the set is initialised before use, and a null pointer for the signal's details is allowed.
+        let taken = unsafe {
+            let mut set = *SigSet::empty().as_ref();
+            libc::sigaddset(&raw mut set, question[1].into());
+            libc::sigtimedwait(&raw const set, std::ptr::null_mut(), &STRAGGLE)
+        };
+        channel.write_all(&[question[0], (taken > 0).into()])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! The `[slurm]` and `[cluster]` tables: which jobs a site watches, and how its nodes reach each other.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use detector_client::policy::{Outcome, Policy, Settings, glob};
+use serde::Deserialize;
+
+use super::{Asked, SlurmJob};
+use crate::daemon::limits::Limits;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct SlurmConfig {
+    pub watch: Which,
+    pub max_requeues: u32,
+    /// Where `scontrol`, `squeue` and `scancel` are, if not in the usual places.
+    pub bin_dir: Option<PathBuf>,
+    pub policy: Settings,
+    pub rule: Vec<Rule>,
+}
+
+impl Default for SlurmConfig {
+    fn default() -> Self {
+        Self { watch: Which::Asked, max_requeues: 3, bin_dir: None, policy: Settings::default(), rule: Vec::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Which {
+    Asked,
+    All,
+}
+
+/// Applies to a job that matches every list that is given. The first such rule wins.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rule {
+    partition: Vec<String>,
+    account: Vec<String>,
+    user: Vec<String>,
+    exempt: bool,
+    policy: Settings,
+}
+
+impl SlurmConfig {
+    fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
+        let fits = |globs: &[String], value: &str| globs.is_empty() || globs.iter().any(|it| glob::matches(it, value.as_bytes()));
+        self.rule.iter().find(|it| fits(&it.partition, &job.partition) && fits(&it.account, &job.account) && fits(&it.user, &job.user))
+    }
+
+    pub fn watches(&self, job: &SlurmJob, limits: &Limits) -> bool {
+        let opted_out = limits.allow_opt_out && job.request() == Asked::Off;
+        job.asked || (!opted_out && self.rule_for(job).map_or(self.watch == Which::All, |rule| !rule.exempt))
+    }
+
+    /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
+    pub fn policy_for(&self, job: &SlurmJob, mut site: Policy) -> Policy {
+        if !job.asked {
+            (site.on_stall, site.on_blocked) = (Outcome::Report, Outcome::Report);
+        }
+        self.rule_for(job).map(|rule| &rule.policy).into_iter().fold(site.with(&self.policy), Policy::with)
+    }
+
+    pub fn search_path(&self) -> String {
+        let own = self.bin_dir.as_ref().map(|dir| format!("{}:", dir.display()));
+        own.unwrap_or_default() + crate::os::SYSTEM_PATH
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct ClusterConfig {
+    pub key_file: PathBuf,
+    pub listen: SocketAddr,
+    /// This node's name in Slurm, if it is not the short host name.
+    pub node: Option<String>,
+    /// Another node's host name, with `{node}` for its name in Slurm.
+    pub host: Option<String>,
+    /// `HOST:PORT` for the nodes that `host` and the port of `listen` do not fit.
+    #[serde(default)]
+    pub addresses: BTreeMap<String, String>,
+}
+
+impl ClusterConfig {
+    pub fn address_of(&self, node: &str) -> String {
+        self.addresses.get(node).cloned().unwrap_or_else(|| {
+            format!("{}:{}", self.host.as_deref().unwrap_or("{node}").replace("{node}", node), self.listen.port())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rules_choose_who_is_watched_and_who_is_killed() {
+        let text = "watch = 'all'\n[[rule]]\nuser = ['ann']\nexempt = true\n\
+                    [[rule]]\npartition = ['gpu*']\naccount = ['ml']\npolicy = { on-stall = 'kill' }";
+        let config: SlurmConfig = toml::from_str(text).unwrap();
+        let fate = |user: &str, partition: &str, comment: &str, asked: bool, allow_opt_out: bool| {
+            let (user, partition, comment) = (user.into(), partition.into(), Some(comment.into()));
+            let job = SlurmJob { user, partition, account: "ml".into(), comment, asked, ..SlurmJob::default() };
+            let limits = Limits { allow_opt_out, ..Limits::default() };
+            config.watches(&job, &limits).then(|| config.policy_for(&job, Policy::default()).on_stall)
+        };
+        assert_eq!(fate("bo", "cpu", "", false, true), Some(Outcome::Report));
+        assert_eq!(fate("bo", "gpu2", "", false, true), Some(Outcome::Kill));
+        assert_eq!(fate("ann", "gpu2", "", false, true), None);
+        assert_eq!(fate("ann", "cpu", "iostall", true, true), Some(Outcome::Kill));
+        assert_eq!(fate("bo", "gpu2", "iostall:off", false, true), None);
+        assert_eq!(fate("bo", "gpu2", "iostall:off", false, false), Some(Outcome::Kill));
+    }
+}

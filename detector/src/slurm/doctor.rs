@@ -1,0 +1,137 @@
+//! The Slurm side of `iostall doctor`.
+
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use detector_client::policy::glob;
+
+use super::{Cluster, ClusterConfig, SlurmJob};
+use crate::cli::doctor::Findings;
+use crate::daemon::Config;
+
+/// Enough to show that nodes reach each other, without a storm when every node is checked at once.
+const PEERS_TRIED: usize = 16;
+
+pub fn examine(config: &Config, findings: &mut Findings) {
+    let path = format!("{}:{}", config.slurm.search_path(), std::env::var("PATH").unwrap_or_default());
+    let slurm = |words: &[&str]| {
+        let output = Command::new("timeout").arg("20").args(words).env("PATH", &path).output()?;
+        ensure!(output.status.success(), "`{}` fails: see that the controller is up, and set slurm.bin-dir if need be", words.join(" "));
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    };
+    let is_set_up = std::env::var_os("SLURM_CONF").is_some()
+        || config.slurm.bin_dir.is_some()
+        || ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"].iter().any(|path| Path::new(path).exists());
+    if !is_set_up {
+        return findings.note("Slurm", "not configured on this node");
+    }
+    let settings = match slurm(&["scontrol", "show", "config"]) {
+        Ok(text) => Settings(text),
+        Err(cause) => return findings.check("Slurm", Err(cause)),
+    };
+
+    for hook in ["Prolog", "Epilog"] {
+        findings.check(&format!("Slurm {hook}"), check_hook(&settings, hook));
+    }
+    findings.check("Slurm tracking", match settings.value("ProctrackType") {
+        "proctrack/cgroup" => Ok("proctrack/cgroup".into()),
+        other => Err(anyhow!("jobs get no cgroup with {other}: set ProctrackType=proctrack/cgroup in slurm.conf")),
+    });
+    if !settings.value("PrologFlags").contains("Alloc") {
+        findings.note("Slurm Prolog", "without PrologFlags=Alloc, a job is not judged until a step has reached its first node");
+    }
+    match find_plugin(&settings) {
+        Some(plugin) => findings.check("Slurm plugin", check_plugin(&plugin, settings.value("SLURM_VERSION"))),
+        None => findings.note("Slurm plugin", "not in plugstack.conf, so users ask with --comment only"),
+    }
+    match &config.cluster {
+        Some(cluster) => check_cluster(cluster, slurm(&["sinfo", "--noheader", "--responding", "--Node", "--format=%N"]), findings),
+        None => findings.note("cluster key", "there is no [cluster] table, so jobs on several nodes are only reported"),
+    }
+}
+
+/// The output of `scontrol show config`.
+struct Settings(String);
+
+impl Settings {
+    /// Newer releases number their hooks, as in `Prolog[0]`.
+    fn values(&self, key: &str) -> impl Iterator<Item = &str> {
+        let pairs = self.0.lines().filter_map(|line| line.split_once('='));
+        pairs.filter(move |(name, _)| name.trim().split('[').next() == Some(key)).map(|(_, value)| value.trim())
+    }
+
+    fn value(&self, key: &str) -> &str {
+        self.values(key).next().filter(|value| *value != "(null)").unwrap_or_default()
+    }
+}
+
+/// The files that a path names, which may end in a glob.
+fn expand(pattern: &Path) -> Vec<PathBuf> {
+    let name = pattern.file_name().unwrap_or_default().to_string_lossy();
+    let entries = pattern.parent().and_then(|dir| dir.read_dir().ok()).into_iter().flatten().flatten();
+    entries.filter(|entry| glob::matches(&name, entry.file_name().as_encoded_bytes())).map(|entry| entry.path()).collect()
+}
+
+fn check_hook(settings: &Settings, hook: &str) -> Result<String> {
+    let word = hook.to_lowercase();
+    let calls_us = |script: &PathBuf| std::fs::read_to_string(script).is_ok_and(|text| text.contains("iostall") && text.contains(&word));
+    let script = settings.values(hook).flat_map(|pattern| expand(Path::new(pattern))).find(calls_us);
+    let script = script.with_context(|| format!("it does not call iostall: set {hook}=/usr/libexec/iostall/{word} in slurm.conf, or call that from yours"))?;
+    nix::unistd::access(&script, nix::unistd::AccessFlags::X_OK).with_context(|| format!("run chmod +x on {}", script.display()))?;
+    Ok(script.display().to_string())
+}
+
+fn find_plugin(settings: &Settings) -> Option<PathBuf> {
+    let conf = Path::new(settings.value("SLURM_CONF"));
+    let stack = Some(settings.value("PlugStackConfig")).filter(|it| !it.is_empty()).unwrap_or("plugstack.conf");
+    let named = plugin_in(&conf.with_file_name("").join(stack), 4)?;
+    let in_plugin_dir = settings.value("PluginDir").split(':').map(|dir| Path::new(dir).join(&named)).find(|it| it.exists());
+    Some(in_plugin_dir.unwrap_or(named))
+}
+
+fn plugin_in(stack: &Path, includes_left: u32) -> Option<PathBuf> {
+    std::fs::read_to_string(stack).ok()?.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["include", pattern] if includes_left > 0 => {
+            expand(&stack.with_file_name("").join(pattern)).iter().find_map(|file| plugin_in(file, includes_left - 1))
+        }
+        ["required" | "optional", plugin, ..] if plugin.contains("iostall") || plugin.contains("io-watchdog") => Some(plugin.into()),
+        _ => None,
+    })
+}
+
+fn check_plugin(plugin: &Path, slurm_version: &str) -> Result<String> {
+    let name = CString::new(plugin.as_os_str().as_encoded_bytes())?;
+    // SAFETY: slurmd loads this same file as root. `plugin_version` is an integer in every SPANK plugin.
+    let version = unsafe {
+        let library = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY);
+        let symbol = if library.is_null() { library } else { libc::dlsym(library, c"plugin_version".as_ptr()) };
+        if symbol.is_null() {
+            let why = libc::dlerror().as_ref().map(|text| std::ffi::CStr::from_ptr(text).to_string_lossy());
+            bail!("it does not load: {}. Install the iostall-spank package", why.unwrap_or_default());
+        }
+        *symbol.cast::<u32>()
+    };
+    let release = format!("{}.{:02}", version >> 16, (version >> 8) & 0xff);
+    ensure!(slurm_version.starts_with(&release), "it is built for Slurm {release}, not {slurm_version}: rebuild it with `cargo xtask spank`");
+    Ok(format!("{}, for Slurm {release}", plugin.display()))
+}
+
+fn check_cluster(config: &ClusterConfig, listed: Result<String>, findings: &mut Findings) {
+    let cluster = match Cluster::load(config.clone()) {
+        Ok(cluster) => cluster,
+        Err(cause) => return findings.check("cluster key", Err(cause)),
+    };
+    findings.check("cluster key", Ok(config.key_file.display().to_string()));
+    let ask = || {
+        let names: std::collections::BTreeSet<String> = listed?.lines().map(String::from).collect();
+        let tried: Vec<String> = names.iter().step_by(names.len().div_ceil(PEERS_TRIED).max(1)).cloned().collect();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let answers = runtime.block_on(cluster.ask(&SlurmJob::default(), tried));
+        let silent: Vec<String> = answers.iter().filter_map(|(node, it)| Some(format!("{node}: {}", it.as_ref().err()?))).collect();
+        ensure!(silent.is_empty(), "{}. Start iostall there with the same key, and open port {}", silent.join("; "), config.listen.port());
+        Ok(format!("{} of the {} nodes were tried, and answer", answers.len(), names.len()))
+    };
+    findings.check("peers", ask());
+}

@@ -1,0 +1,130 @@
+//! One round of asking a job's other nodes and the controller, and what the answers add up to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use detector_client::protocol::{LastIo, NodeSilence, State};
+
+use super::scheduler::Record;
+use super::{Answer, Cluster, Scheduler, SlurmJob};
+use crate::watchdog::{Finding, Others, Restraint};
+
+const MISSES_FOR_LOST: u32 = 2;
+
+#[derive(Default)]
+pub struct Round {
+    answers: Vec<(String, Result<Answer, String>)>,
+    /// What the controller says, if it was asked and answered.
+    pub record: Option<Record>,
+    /// The controller was asked, and did not say that the job is running.
+    controller_excuses: bool,
+}
+
+impl Round {
+    /// The controller is spared the question unless the nodes have all been silent for `silence`.
+    pub async fn ask(scheduler: &Scheduler, cluster: Option<&Cluster>, silence: Duration) -> Self {
+        let mut round = Self::default();
+        if let Some(cluster) = cluster {
+            round.answers = cluster.ask(&scheduler.job, scheduler.job.other_nodes()).await;
+        }
+        let is_silent = |answer: &Answer| !answer.holds_off && Duration::from_millis(answer.silence_ms) >= silence;
+        if silence != Duration::MAX && round.answers.iter().flat_map(|(_, answer)| answer).all(is_silent) {
+            round.record = scheduler.record().await;
+            round.controller_excuses = !round.record.as_ref().is_some_and(|record| record.is_running);
+        }
+        round
+    }
+}
+
+/// What a job's first node remembers between rounds.
+#[derive(Default)]
+pub struct Enquiries {
+    misses: BTreeMap<String, u32>,
+    silences: Vec<NodeSilence>,
+    pub record: Option<Record>,
+    pub found_no_process: bool,
+}
+
+impl Enquiries {
+    /// Also returns the nodes that have just been lost, and why.
+    pub fn conclude(&mut self, round: Round, lead_only: bool) -> (Finding, Vec<(String, String)>) {
+        let mut others = Others::NONE;
+        let (mut excused, mut newly_lost) = (round.controller_excuses, Vec::new());
+        let missed_before = std::mem::take(&mut self.misses);
+        self.silences.clear();
+        for (node, answer) in round.answers {
+            let (state, last_io_ms_ago) = match answer {
+                Ok(answer) => {
+                    excused |= answer.holds_off;
+                    add(&mut others, &answer);
+                    (answer.state, answer.last_io_ms_ago)
+                }
+                Err(why) => {
+                    let misses = missed_before.get(&node).map_or(1, |misses| misses.saturating_add(1));
+                    self.misses.insert(node.clone(), misses);
+                    newly_lost.extend((misses == MISSES_FOR_LOST).then(|| (node.clone(), why)));
+                    (if misses < MISSES_FOR_LOST { State::Questionable.name() } else { "lost" }.to_owned(), None)
+                }
+            };
+            self.silences.push(NodeSilence { node, state, last_io_seconds_ago: last_io_ms_ago.map(|ms| ms as f64 / 1000.0) });
+        }
+        if !self.misses.is_empty() {
+            (others.restraint, others.have_processes) = (Some(Restraint::NodeLost), true);
+        } else if !lead_only && round.record.as_ref().is_some_and(|record| record.is_heterogeneous) {
+            others.restraint = Some(Restraint::PartOfJob);
+        }
+        self.found_no_process = !others.have_processes;
+        self.record = round.record.or(self.record.take());
+        let finding = match self.misses.values().any(|&misses| misses < MISSES_FOR_LOST) {
+            _ if excused => Finding::Excused,
+            true => Finding::Unanswered,
+            false => Finding::Heard(others),
+        };
+        (finding, newly_lost)
+    }
+
+    pub fn lost(&self) -> impl Iterator<Item = &str> {
+        self.misses.iter().filter(|(_, misses)| **misses >= MISSES_FOR_LOST).map(|(node, _)| node.as_str())
+    }
+
+    /// When each node last did I/O, this one first. Nothing for a job on one node.
+    pub fn nodes(&self, job: &SlurmJob, state: State, last_io: Option<&LastIo>) -> Vec<NodeSilence> {
+        let own = NodeSilence { node: job.node.clone(), state: state.name().into(), last_io_seconds_ago: last_io.map(|io| io.seconds_ago) };
+        (!self.silences.is_empty()).then_some(own).into_iter().chain(self.silences.iter().cloned()).collect()
+    }
+}
+
+fn add(others: &mut Others, answer: &Answer) {
+    others.silence = others.silence.min(Duration::from_millis(answer.silence_ms));
+    others.timeout = others.timeout.max(Duration::from_millis(answer.timeout_ms));
+    others.have_processes |= answer.has_processes;
+    others.launched |= answer.launched;
+    others.target_seen |= answer.target_seen;
+    others.restraint = others.restraint.or(answer.only_reports.then_some(Restraint::NodeRestrained));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn round(answer: Result<Answer, String>) -> Round {
+        Round { answers: vec![("n2".into(), answer)], ..Round::default() }
+    }
+
+    #[test]
+    fn a_node_is_lost_after_two_misses_in_a_row() {
+        let mut enquiries = Enquiries::default();
+        let mut conclude = |answer| enquiries.conclude(round(answer), false);
+        assert!(matches!(conclude(Err("down".into())), (Finding::Unanswered, lost) if lost.is_empty()));
+        assert!(matches!(conclude(Ok(Answer::unknown("n2".into(), false))).0, Finding::Heard(Others { restraint: None, .. })));
+        assert!(matches!(conclude(Err("down".into())).0, Finding::Unanswered));
+        let (finding, lost) = conclude(Err("down".into()));
+        assert!(matches!(finding, Finding::Heard(Others { restraint: Some(Restraint::NodeLost), .. })) && lost.len() == 1);
+    }
+
+    #[test]
+    fn processes_that_nobody_watches_hold_the_kill_off() {
+        let (finding, _) = Enquiries::default().conclude(round(Ok(Answer::unknown("n2".into(), true))), false);
+        assert!(matches!(finding, Finding::Heard(Others { restraint: Some(Restraint::NodeRestrained), .. })));
+    }
+}

@@ -1,0 +1,180 @@
+//! A Slurm job or step as one node knows it, and where Slurm keeps its cgroups.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use detector_client::policy::{Outcome, Scope};
+use serde::{Deserialize, Serialize};
+
+use super::comment::{self, Asked};
+use crate::cgroup::{Cgroup, Hierarchies, Version};
+use crate::watchdog::Role;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlurmJob {
+    pub id: u32,
+    /// Set if only this step is watched.
+    pub step: Option<u32>,
+    /// Tells the runs of a requeued job apart.
+    pub run: String,
+    /// From 26.05, the name of the job's cgroup.
+    pub sluid: Option<String>,
+    pub uid: u32,
+    pub user: String,
+    pub partition: String,
+    pub account: String,
+    pub restarts: u32,
+    pub heterogeneous: bool,
+    /// This node, and the host list of the job or step.
+    pub node: String,
+    pub nodes: String,
+    pub comment: Option<String>,
+    /// The text of `--iostall`.
+    pub option: Option<String>,
+    /// Whether it is watched at its owner's request.
+    pub asked: bool,
+    pub conf: Option<String>,
+    pub slice: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StepKind {
+    /// First, so that the script is dead before it can go on to its next step.
+    Batch,
+    Other,
+}
+
+pub fn name(id: u32, step: Option<u32>) -> String {
+    step.map_or_else(|| id.to_string(), |step| format!("{id}.{step}"))
+}
+
+pub fn short_host_name() -> String {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+}
+
+/// slurmstepd, and the `sleep` with which it holds the extern step open before 24.11.
+pub fn is_own_process(cgroup: &Cgroup, name: &str) -> bool {
+    name == "slurmstepd" || (name == "sleep" && cgroup.path().iter().any(|part| part == "step_extern"))
+}
+
+impl SlurmJob {
+    pub fn name(&self) -> String {
+        name(self.id, self.step)
+    }
+
+    pub fn request(&self) -> Asked {
+        match (&self.option, &self.comment) {
+            (Some(option), _) => Asked::from_text(option),
+            (None, Some(comment)) => comment::request_in(comment),
+            (None, None) => Asked::Nothing,
+        }
+    }
+
+    /// `None` if the host list cannot be read.
+    pub fn node_names(&self) -> Option<Vec<String>> {
+        if self.nodes == self.node {
+            return Some(vec![self.node.clone()]);
+        }
+        hostlist_parser::parse(&self.nodes).ok().filter(|names| names.contains(&self.node))
+    }
+
+    pub fn other_nodes(&self) -> Vec<String> {
+        self.node_names().unwrap_or_default().into_iter().filter(|name| *name != self.node).collect()
+    }
+
+    pub fn is_first_node(&self) -> bool {
+        self.node_names().is_none_or(|names| names[0] == self.node)
+    }
+
+    pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
+        match self.node_names().as_deref() {
+            None => Role::Isolated,
+            Some([first, ..]) if *first != self.node => Role::Follower,
+            _ if scope == Scope::Lead => Role::Scheduled,
+            _ if self.heterogeneous => Role::Isolated,
+            Some([_]) => Role::Scheduled,
+            _ if can_ask_peers => Role::Lead,
+            _ => Role::Isolated,
+        }
+    }
+
+    /// A job that did not ask, and is not at risk, is not written to.
+    pub fn wants_to_hear(&self, outcome: Outcome) -> bool {
+        self.asked || outcome != Outcome::Report
+    }
+
+    /// Every place where some release or build of Slurm would put the cgroup.
+    pub fn places(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
+        let by_id = format!("job_{}", self.id);
+        let mut places = Vec::new();
+        for (version, mount) in hierarchies.mount_points() {
+            if version == Version::V1Freezer {
+                let roots = ["slurm".to_owned(), format!("slurm_{}", self.node)];
+                places.extend(roots.map(|root| mount.join(root).join(format!("uid_{}", self.uid)).join(&by_id)));
+                continue;
+            }
+            for scope in ["slurmstepd.scope".to_owned(), format!("{}_slurmstepd.scope", self.node)] {
+                let scope = mount.join(self.slice.as_deref().unwrap_or("system.slice")).join(scope);
+                places.extend(self.sluid.iter().chain([&by_id]).map(|job| scope.join(job)));
+            }
+        }
+        if let Some(step) = self.step {
+            places.iter_mut().for_each(|place| place.push(format!("step_{step}")));
+        }
+        places
+    }
+
+    /// The cgroups that hold only the user's processes. Killing the job's own would kill slurmstepd and leave the
+    /// job running for ever, and the extern step is Slurm's to end.
+    pub fn user_cgroups(&self, watched: &Arc<Cgroup>) -> Vec<(StepKind, Arc<Cgroup>)> {
+        let steps = if self.step.is_some() { vec![watched.clone()] } else { watched.children().map(Arc::new).collect() };
+        let user_part = |step: Arc<Cgroup>| {
+            let kind = match step.name().strip_prefix("step_")?.split('+').next()? {
+                "extern" => return None,
+                "batch" => StepKind::Batch,
+                _ => StepKind::Other,
+            };
+            Some((kind, if step.identity().version == Version::V2 { Arc::new(step.child("user").ok()?) } else { step }))
+        };
+        let mut found: Vec<_> = steps.into_iter().filter_map(user_part).collect();
+        found.sort_by_key(|(kind, _)| *kind);
+        found
+    }
+
+    /// Whether the user has a process on this node.
+    pub fn has_processes(&self, hierarchies: &Hierarchies) -> bool {
+        let mut found = false;
+        for cgroup in self.places(hierarchies).iter().filter_map(|place| Cgroup::open(place).ok()) {
+            cgroup.walk(&mut |cgroup| {
+                let is_users = |pid| crate::inspect::process_name(pid).is_some_and(|name| !is_own_process(cgroup, &name));
+                found = found || cgroup.own_processes().into_iter().any(is_users);
+            });
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_first_node_that_can_see_the_whole_job_decides() {
+        let cases = [
+            ("n1", "n1", false, Scope::Job, false, Role::Scheduled),
+            ("n09", "n[09-11],gpu1", false, Scope::Job, true, Role::Lead),
+            ("n10", "n[09-11]", false, Scope::Lead, true, Role::Follower),
+            ("n1", "n[1-2]", false, Scope::Job, false, Role::Isolated),
+            ("n1", "n[1-2]", false, Scope::Lead, false, Role::Scheduled),
+            ("n1", "n1", true, Scope::Job, true, Role::Isolated),
+            ("n1", "n[1-", false, Scope::Job, true, Role::Isolated),
+            ("n1", "", false, Scope::Job, true, Role::Isolated),
+        ];
+        for (node, nodes, heterogeneous, scope, has_key, role) in cases {
+            let job = SlurmJob { node: node.into(), nodes: nodes.into(), heterogeneous, ..SlurmJob::default() };
+            assert_eq!(job.role(scope, has_key), role, "{node} of {nodes}");
+        }
+    }
+}

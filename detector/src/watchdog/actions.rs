@@ -1,0 +1,65 @@
+use std::time::Duration;
+
+use detector_client::policy::Outcome;
+use detector_client::protocol::{Reason, State};
+use nix::sys::signal::Signal;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    /// Look at the job's processes and call `Watch::sampled`. With `evidence`, keep what was seen for a report.
+    Sample { evidence: bool },
+    /// Ask the other nodes and the scheduler, and call `Watch::consulted`.
+    /// The scheduler need only be asked if the nodes have all been silent for `silence`.
+    Consult { silence: Duration },
+    Entered(State),
+    /// Progress has ended a warning or a reported stall.
+    Recovered,
+    Warn { verdict: Verdict, left: Duration },
+    /// Record the evidence, run the actions and call `Watch::actions_done`.
+    Verdict(Verdict),
+    /// A verdict that was to end the job will not do so after all.
+    Withdrawn(Restraint),
+    Signal(Signal),
+    /// Kill or requeue the job, and call `Watch::kill_done`.
+    End(Outcome),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Verdict {
+    pub reason: Reason,
+    pub outcome: Outcome,
+    /// Why the outcome is only a report.
+    pub restraint: Option<Restraint>,
+    pub silence: Duration,
+    pub limit: Duration,
+}
+
+/// A reason to report a job instead of ending it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restraint {
+    Policy,
+    DryRun,
+    Disarmed,
+    UnseenRoute,
+    TargetUnmatched,
+    PartOfJob,
+    NodeLost,
+    NodeRestrained,
+    DaemonLapsed,
+}
+
+impl Restraint {
+    pub const fn explanation(self) -> &'static str {
+        match self {
+            Self::Policy => "its policy says to report",
+            Self::DryRun => "the daemon is in a dry run",
+            Self::Disarmed => "the daemon is disarmed",
+            Self::UnseenRoute => "this node cannot see every kind of I/O (see iostall doctor)",
+            Self::TargetUnmatched => "no process has matched its target",
+            Self::PartOfJob => "only part of the job can be seen from here (scope=lead judges it by that part)",
+            Self::NodeLost => "one of its nodes does not answer",
+            Self::NodeRestrained => "another of its nodes does not watch it, or would only report it",
+            Self::DaemonLapsed => "the daemon was held up before it could act",
+        }
+    }
+}

@@ -1,0 +1,103 @@
+use std::time::Duration;
+
+use super::{Moment, Restraint};
+
+/// What holds for every job in one scan.
+#[derive(Clone, Copy, Debug)]
+pub struct Node {
+    /// Since when the hooks have missed nothing. `None` while they are detached.
+    pub seeing_since: Option<Moment>,
+    /// How much later than planned this scan is: the daemon, or the whole machine, stood still.
+    pub lapse: Duration,
+    pub restraint: Option<Restraint>,
+    /// The time between samples of a silent job, unless its timeout needs them sooner.
+    pub sample_spacing: Duration,
+}
+
+/// What the kernel side has recorded for one job.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Observation {
+    pub last_progress: Option<Moment>,
+    /// The first progress since the previous observation.
+    pub first_progress: Option<Moment>,
+    pub resumed: Option<Moment>,
+    pub has_output: bool,
+    pub target_seen: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Empty,
+    Active,
+    Suspended,
+}
+
+/// One look at a job's processes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub started: Moment,
+    pub cost: Duration,
+    pub presence: Presence,
+    pub in_storage: bool,
+    /// A process has mapped in more pages of files since the sample before.
+    pub mapped_more: bool,
+    /// A process has written something, at any time in its life.
+    pub has_written: bool,
+    pub target_seen: bool,
+    /// The job hands work to processes that are outside its cgroup.
+    pub delegates: bool,
+}
+
+/// This node's part in a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It decides by itself.
+    Alone,
+    /// It is the job's only node, and asks the scheduler before it decides.
+    Scheduled,
+    /// It is the first of several nodes, and asks the others too.
+    Lead,
+    /// Another node decides, and asks this one.
+    Follower,
+    /// It is the first of several nodes, but has no means to ask them.
+    Isolated,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Consultation {
+    pub asked: Moment,
+    pub finding: Finding,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Finding {
+    /// Something excuses the silence: a pause elsewhere, or a controller that the job may be waiting for.
+    Excused,
+    /// A node did not answer, and is worth asking again.
+    Unanswered,
+    Heard(Others),
+}
+
+/// The rest of the job, as its other nodes and the scheduler see it.
+#[derive(Clone, Copy, Debug)]
+pub struct Others {
+    /// The shortest silence among them.
+    pub silence: Duration,
+    /// The longest timeout among them.
+    pub timeout: Duration,
+    pub have_processes: bool,
+    pub launched: bool,
+    pub target_seen: bool,
+    pub restraint: Option<Restraint>,
+}
+
+impl Others {
+    pub const NONE: Self = Self {
+        silence: Duration::MAX,
+        timeout: Duration::ZERO,
+        have_processes: false,
+        launched: false,
+        target_seen: false,
+        restraint: None,
+    };
+}

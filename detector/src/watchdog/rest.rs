@@ -1,0 +1,79 @@
+//! When the hooks may detach. Time without them counts as progress, so a rest can only delay a verdict.
+
+use std::time::Duration;
+
+use super::watch::Phase;
+use super::{Moment, Watch};
+
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(10);
+/// A rest is 2% of the shortest timeout.
+const TIMEOUTS_PER_REST: u32 = 50;
+const SOONEST_LOOK: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hooks {
+    Off,
+    /// Only the hooks that cost system calls nothing are attached.
+    Resting,
+    On,
+}
+
+/// What all the jobs together need of the hooks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub shortest_timeout: Option<Duration>,
+    someone_is_unproven: bool,
+}
+
+impl Demand {
+    pub fn add(&mut self, watch: &Watch, seeing_since: Option<Moment>) {
+        let timeout = watch.policy.timeout.min(watch.policy.blocked_limit());
+        self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
+        let has_shown_progress = seeing_since.is_some_and(|since| watch.last_progress >= since);
+        let is_over = matches!(watch.phase, Phase::Killed { .. } | Phase::Unkillable);
+        self.someone_is_unproven |= watch.awaits_output() || !(has_shown_progress || watch.is_excused() || is_over);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RestPlanner {
+    resting_until: Option<Moment>,
+    /// When something last happened that every job has to show progress after.
+    woken: Moment,
+}
+
+impl RestPlanner {
+    /// Ends a rest, because a job is new or has changed.
+    pub fn wake(&mut self, now: Moment) {
+        self.resting_until = None;
+        self.woken = now;
+    }
+
+    /// Returns the hooks that are needed now, and when to ask again.
+    pub fn plan(
+        &mut self,
+        demand: Demand,
+        may_rest: bool,
+        seeing_since: Option<Moment>,
+        now: Moment,
+    ) -> (Hooks, Option<Moment>) {
+        let Some(shortest_timeout) = demand.shortest_timeout else {
+            self.resting_until = None;
+            return (Hooks::Off, None);
+        };
+        self.resting_until = self.resting_until.filter(|&until| may_rest && now < until);
+        if self.resting_until.is_some() {
+            return (Hooks::Resting, self.resting_until);
+        }
+        let rest = (shortest_timeout / TIMEOUTS_PER_REST).min(LONGEST_REST);
+        let Some(since) = seeing_since.filter(|_| may_rest && rest >= SHORTEST_REST) else { return (Hooks::On, None) };
+        // A job that was just registered is about to get its processes: let them be seen to start.
+        if demand.someone_is_unproven || now < self.woken + SHORTEST_REST {
+            // Look again soon at first, and less often the longer a job stays silent.
+            return (Hooks::On, Some(now + (now.since(since) / 2).max(SOONEST_LOOK)));
+        }
+        self.resting_until = Some(now + rest);
+        (Hooks::Resting, self.resting_until)
+    }
+}

@@ -1,0 +1,70 @@
+//! `--iostall[=POLICY]`. A job's option goes to the prolog, and a step's straight to the node's daemon.
+
+use std::time::Duration;
+
+use detector_client::connection::{self, SOCKET_VARIABLE};
+use detector_client::policy::{Key, Settings};
+use detector_client::protocol::{Reply, Request};
+use detector_client::unbuffer;
+
+use crate::State;
+use crate::spank::{Context, Spank};
+
+/// An empty policy that is not an empty string, which Slurm would drop on the way.
+pub const SITE_DEFAULTS: &str = ",";
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub fn help() -> String {
+    let keys = Key::ALL.iter().filter(|&&key| key != Key::Action);
+    let lines: String = keys.map(|key| format!("  {:26}{}\n", format!("{}={}", key.name(), key.value_name()), key.help())).collect();
+    format!(
+        "--iostall[=KEY=VALUE,...] ends the job if it stops doing I/O. Given to one srun inside an allocation, it watches\n\
+         only that step. --iostall=off opts out, where the site allows that. Separate the items of a list with ':'.\n\n{lines}"
+    )
+}
+
+pub fn check(text: &str) -> Result<(), String> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(());
+    }
+    if Settings::parse(text).map_err(|cause| cause.to_string())?.has(Key::Action) {
+        return Err("action needs a process of yours to run in: start the program with `iostall run --action ...`".into());
+    }
+    Ok(())
+}
+
+pub fn pass_to_prolog(state: &State, spank: Spank, context: Context) -> Result<(), String> {
+    // An srun inside an allocation can be the first to reach a node, and so run its prolog.
+    let makes_job = context == Context::Allocator || (context == Context::Local && std::env::var_os("SLURM_JOB_ID").is_none());
+    match state.iostall.as_ref().filter(|_| makes_job) {
+        Some(text) if !spank.set_prolog_variable("IOSTALL", text) => Err("cannot pass the option on to the job".into()),
+        _ => Ok(()),
+    }
+}
+
+/// The daemon is asked even without the option, which `--export=NONE` loses and a comment does not need.
+pub fn announce_step(state: &mut State, spank: Spank) {
+    let Some(job) = spank.job() else { return };
+    let (socket, step) = (state.socket(spank), spank.step());
+    let option = state.iostall.clone().filter(|text| !text.eq_ignore_ascii_case("off"));
+    let asked = option.is_some();
+    let nodes = spank.variable("SLURM_STEP_NODELIST").unwrap_or_default();
+    if state.argument("socket").is_some() {
+        spank.set_variable(SOCKET_VARIABLE, &socket.to_string_lossy(), true);
+    }
+    let unbuffers = match connection::call(&socket, PATIENCE, &Request::SlurmStep { job, step, option, nodes }) {
+        Ok(Reply::Step { watched, notes }) => {
+            state.notes = notes;
+            watched
+        }
+        Ok(_) => asked,
+        Err(cause) => {
+            state.notes.extend(asked.then(|| format!("this job is not being watched: {cause}")));
+            asked
+        }
+    };
+    if unbuffers {
+        unbuffer::VARIABLES.into_iter().for_each(|(name, value)| spank.set_variable(name, value, false));
+    }
+}

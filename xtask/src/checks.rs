@@ -1,0 +1,77 @@
+//! `cargo xtask test` and `cargo xtask lint`.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::programs::Built;
+use crate::shell::{Run, as_root, cargo, workspace};
+use crate::vm::{self, Processor};
+use crate::{ebpf, packages};
+
+/// The real programs that the tests run. Guests use this machine's copies.
+const TEST_PACKAGES: [&str; 19] = [
+    "default-jdk-headless",
+    "fio",
+    "gcc",
+    "gdb",
+    "git",
+    "iproute2",
+    "libc6-dev",
+    "libopenmpi-dev",
+    "libslurm-dev",
+    "munge",
+    "openmpi-bin",
+    "procps",
+    "prometheus",
+    "python3",
+    "slurm-client",
+    "slurmctld",
+    "slurmd",
+    "systemd",
+    "xfsprogs",
+];
+
+/// The tests mostly wait, so they need not be held to the number of cores.
+const TEST_THREADS: &str = "--test-threads=8";
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Run every test that applies in each guest, instead of its share
+    #[arg(long)]
+    full: bool,
+    /// Test only on this machine's kernel
+    #[arg(long, conflicts_with = "full")]
+    no_guests: bool,
+    /// Run only the end-to-end tests whose names hold one of these, and only on this machine
+    filters: Vec<String>,
+}
+
+pub fn install_test_packages() -> Result<()> {
+    packages::install(&TEST_PACKAGES)
+}
+
+pub fn test(options: &Options) -> Result<()> {
+    install_test_packages()?;
+    let built = Built::for_tests(Processor::X86)?;
+    if options.filters.is_empty() {
+        cargo().args(["test", "--workspace", "--locked", "--lib"]).run()?;
+    }
+    let mut on_this_machine = as_root("env");
+    on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display())).arg(&built.tests);
+    on_this_machine.arg(TEST_THREADS).args(&options.filters).run()?;
+    if options.no_guests || !options.filters.is_empty() {
+        return Ok(());
+    }
+    vm::test(&vm::Options { full: options.full, ..vm::Options::default() })
+}
+
+pub fn lint() -> Result<()> {
+    packages::install(&["shellcheck", "libslurm-dev", "libopenmpi-dev", "default-jdk-headless"])?;
+    for manifest in ["Cargo.toml", "detector-ebpf/Cargo.toml"] {
+        cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
+    }
+    cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).run()?;
+    ebpf::clippy()?;
+    Command::new(workspace().join("xtask/lint-other-languages")).current_dir(workspace()).run()
+}

@@ -1,0 +1,64 @@
+//! Builds the programs that the tests and the benchmark run.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::packages;
+use crate::shell::{Run, cargo, target_dir, workspace};
+use crate::toolchain::Toolchain;
+use crate::vm::Processor;
+
+const ARM64: &str = "aarch64-unknown-linux-gnu";
+
+const PROGRAMS: [&str; 3] = ["iostall", "io-watchdog", "workload"];
+const LIBRARIES: [&str; 2] = ["libiostall_spank.so", "libio_watchdog.so"];
+
+pub struct Built {
+    pub dir: PathBuf,
+    /// The end-to-end tests' executable.
+    pub tests: PathBuf,
+    processor: Processor,
+}
+
+impl Built {
+    pub fn for_tests(processor: Processor) -> Result<Self> {
+        let (mut command, dir) = match processor {
+            Processor::X86 => {
+                packages::install(&["libslurm-dev"])?;
+                let mut command = cargo();
+                command.args(["build", "--workspace", "--bins", "--lib"]);
+                (command, target_dir().join("debug"))
+            }
+            Processor::Arm64 => {
+                packages::install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
+                let toolchain = Toolchain::pinned()?;
+                toolchain.add_target(ARM64)?;
+                let mut command = toolchain.cargo(&[])?;
+                command
+                    .current_dir(workspace())
+                    .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+                    .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+                    .args(["build", "--target", ARM64, "--package", "iostall", "--package", "iostall-tests"])
+                    .args(PROGRAMS.into_iter().flat_map(|program| ["--bin", program]));
+                (command, target_dir().join(ARM64).join("debug"))
+            }
+        };
+        let messages = command.args(["--locked", "--test", "e2e", "--message-format=json-render-diagnostics"]).read()?;
+        let mut executables = messages.lines().filter_map(|line| line.split_once("\"executable\":\"")?.1.split('"').next());
+        let tests = executables.find(|path| path.contains("/deps/e2e-")).context("cargo built no end-to-end tests")?;
+        Ok(Self { dir, tests: tests.into(), processor })
+    }
+
+    pub fn files(&self) -> Vec<PathBuf> {
+        let libraries = LIBRARIES.into_iter().filter(|_| self.processor == Processor::X86);
+        PROGRAMS.into_iter().chain(libraries).map(|name| self.dir.join(name)).chain([self.tests.clone()]).collect()
+    }
+}
+
+/// Builds the product, and with `tools` the benchmark and the soak too. Returns their folder.
+pub fn release(tools: bool) -> Result<PathBuf> {
+    let more: &[&str] = if tools { &["--package", "iostall-tests"] } else { &[] };
+    cargo().args(["build", "--release", "--locked", "--package", "iostall"]).args(more).run()?;
+    Ok(target_dir().join("release"))
+}

@@ -1,0 +1,81 @@
+//! The guests, and each one's share of the tests. Emulation is slow, so no guest runs everything by default.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Processor {
+    X86,
+    Arm64,
+}
+
+impl Processor {
+    pub fn debian_name(self) -> &'static str {
+        if self == Self::X86 { "amd64" } else { "arm64" }
+    }
+
+    pub fn qemu_package(self) -> &'static str {
+        if self == Self::X86 { "qemu-system-x86" } else { "qemu-system-arm" }
+    }
+
+    /// The program, its flags for the machine, and the console.
+    pub fn qemu(self) -> (&'static str, &'static [&'static str], &'static str) {
+        match self {
+            Self::X86 => ("qemu-system-x86_64", &["-cpu", "qemu64"], "ttyS0"),
+            Self::Arm64 => ("qemu-system-aarch64", &["-machine", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Guest {
+    pub name: &'static str,
+    pub processor: Processor,
+    /// Debian's meta-package.
+    pub kernel: &'static str,
+    /// `v2`, `v1`, or `systemd` to boot that.
+    pub cgroups: &'static str,
+    pub backend: &'static str,
+    /// The tests' times are multiplied by this.
+    pub slowdown: u32,
+    pub threads: u32,
+    pub tests: &'static [&'static str],
+    /// Added by `--full`.
+    pub more_tests: &'static [&'static str],
+    pub skips: &'static [&'static str],
+}
+
+const LINUX_6_1: Guest = Guest {
+    name: "6.1",
+    processor: Processor::X86,
+    kernel: "linux-image-amd64",
+    cgroups: "v2",
+    backend: "vfs",
+    slowdown: 3,
+    threads: 12,
+    tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::"],
+    more_tests: &["programs::", "run::"],
+    skips: &[],
+};
+
+const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
+
+/// Its root has only busybox, so it runs the tests that need no other program.
+const ARM64: Guest = Guest {
+    name: "arm64",
+    processor: Processor::Arm64,
+    kernel: "linux-image-6.12-arm64",
+    tests: &["routes::"],
+    more_tests: &[],
+    skips: &["with_tools"],
+    ..LINUX_6_1
+};
+
+pub const GUESTS: [Guest; 9] = [
+    LINUX_6_1,
+    LINUX_6_12,
+    Guest { name: "v1", cgroups: "v1", backend: "syscall", more_tests: &["run::"], ..LINUX_6_1 },
+    Guest { name: "slurm", threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 },
+    Guest { name: "slurm-v1", cgroups: "v1", threads: 6, tests: &["guest::slurm::one_node::"], more_tests: &[], ..LINUX_6_1 },
+    Guest { name: "systemd", cgroups: "systemd", threads: 1, tests: &["guest::package::"], more_tests: &[], ..LINUX_6_12 },
+    Guest { name: "alone", threads: 1, tests: &["guest::alone::"], more_tests: &[], ..LINUX_6_12 },
+    ARM64,
+    Guest { name: "arm64-syscall", backend: "syscall", ..ARM64 },
+];
