@@ -140,7 +140,8 @@ pub fn call(path: &Path, patience: Duration, request: &Request) -> Result<Reply,
 }
 
 const OVERFLOW_UID: u32 = 65534;
-const OWN_SOCKET_FLAGS: nix::fcntl::OFlag = nix::fcntl::OFlag::from_bits_retain(detector_common::OWN_SOCKET_FLAGS as i32);
+const OWN_SOCKET_FLAGS: nix::fcntl::OFlag =
+    nix::fcntl::OFlag::from_bits_retain(detector_common::OWN_SOCKET_FLAGS as i32);
 
 fn retry<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
     loop {

@@ -39,7 +39,9 @@ pub fn decode_file(bytes: &[u8]) -> String {
         [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, body @ ..] | body => body
             .split_inclusive(|&byte| byte == b'\n')
-            .map(|line| str::from_utf8(line).map_or_else(|_| line.iter().copied().map(char::from).collect(), String::from))
+            .map(|line| {
+                str::from_utf8(line).map_or_else(|_| line.iter().copied().map(char::from).collect(), String::from)
+            })
             .collect(),
     };
     text.replace("\r\n", "\n").replace('\r', "\n")

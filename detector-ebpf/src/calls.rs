@@ -3,9 +3,9 @@
 use detector_common::activity::{META, NET_RECEIVE, NET_SEND, READ, WRITE};
 use detector_common::{CALLS_PER_ABI, Call, CallTable, Verb};
 
+use crate::event::Event;
 use crate::files::File;
 use crate::kernel::{LAYOUT, at, current_task, read, read_user, supplied};
-use crate::event::Event;
 
 #[unsafe(no_mangle)]
 static CALLS: CallTable = [[Call::Other; 2]; CALLS_PER_ABI];

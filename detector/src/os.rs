@@ -47,7 +47,8 @@ pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
 /// Waits until one of the descriptors can be read, and says which can.
 pub fn readable(descriptors: &[Option<&dyn AsFd>], patience: Option<Duration>) -> Vec<bool> {
     let timeout = patience.map_or(PollTimeout::NONE, |time| time.try_into().unwrap_or(PollTimeout::MAX));
-    let mut polled: Vec<_> = descriptors.iter().flatten().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
+    let mut polled: Vec<_> =
+        descriptors.iter().flatten().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
     while poll(&mut polled, timeout) == Err(Errno::EINTR) {}
     let mut ready = polled.iter().map(|descriptor| descriptor.any().unwrap_or(true));
     descriptors.iter().map(|descriptor| descriptor.is_some() && ready.next() == Some(true)).collect()

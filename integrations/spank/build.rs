@@ -18,7 +18,8 @@ fn from_header() -> Option<u32> {
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-env-changed=SLURM_RELEASE");
     println!("cargo::rerun-if-changed={HEADER}");
-    let Some(version) = env::var("SLURM_RELEASE").map_or_else(|_| from_header(), |release| from_release(&release)) else {
+    let Some(version) = env::var("SLURM_RELEASE").map_or_else(|_| from_header(), |release| from_release(&release))
+    else {
         println!("cargo::error=which Slurm is the plugin for? Install {HEADER}, or set SLURM_RELEASE, as in 24.11");
         return Ok(());
     };

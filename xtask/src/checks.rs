@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::programs::Built;
-use crate::shell::{Run, as_root, cargo, workspace};
+use crate::shell::{Run, as_root, cargo, target_dir, workspace};
 use crate::vm::{self, Processor};
 use crate::{ebpf, packages};
 
@@ -67,11 +67,36 @@ pub fn test(options: &Options) -> Result<()> {
 }
 
 pub fn lint() -> Result<()> {
-    packages::install(&["shellcheck", "libslurm-dev", "libopenmpi-dev", "default-jdk-headless"])?;
+    packages::install(&[
+        "shellcheck",
+        "libslurm-dev",
+        "libopenmpi-dev",
+        "default-jdk-headless",
+        "python3-flake8",
+        "python3-mypy",
+    ])?;
     for manifest in ["Cargo.toml", "detector-ebpf/Cargo.toml"] {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
     cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).run()?;
     ebpf::clippy()?;
     Command::new(workspace().join("xtask/lint-other-languages")).current_dir(workspace()).run()
+}
+
+/// Installs the committed tree as a user would, outside the checkout, and sees it kill a hung command.
+pub fn install_check() -> Result<()> {
+    let root = target_dir().join("install-check");
+    let url = format!("file://{}", workspace().display());
+    let mut install = Command::new("cargo");
+    // Without optimisation, since this checks the installation and not the compiler.
+    install
+        .current_dir("/")
+        .args(["install", "--locked", "--force", "--debug", "--git", &url, "iostall", "--root"])
+        .arg(&root);
+    install.arg("--target-dir").arg(target_dir()).run()?;
+    let mut run = as_root(root.join("bin/iostall"));
+    let status =
+        run.current_dir("/").args(["--socket", "/nonexistent", "run", "-t", "1s", "--", "sleep", "60"]).status()?;
+    ensure!(status.code() == Some(124), "the installed iostall ended a hung command with {status}, not 124");
+    Ok(())
 }

@@ -54,7 +54,8 @@ fn cargo(subcommand: &str) -> Result<Command> {
     let cargo_home = std::env::var_os("CARGO_HOME").map_or(home()?.join(".cargo"), PathBuf::from);
 
     // The programs take registers from supplied offsets, so the architecture named here changes nothing.
-    let mut flags = ["--cfg=bpf_target_arch=\"x86_64\"", "-Cdebuginfo=2", "-Clink-arg=--btf"].map(String::from).to_vec();
+    let mut flags =
+        ["--cfg=bpf_target_arch=\"x86_64\"", "-Cdebuginfo=2", "-Clink-arg=--btf"].map(String::from).to_vec();
     let mut remap = |from: &Path, to: &str| flags.push(format!("--remap-path-prefix={}={to}", from.display()));
     remap(workspace(), "iostall");
     remap(&target_dir(), "target");

@@ -32,6 +32,8 @@ enum Task {
     Vm(vm::Options),
     /// Check the format, and run the linters on every language
     Lint,
+    /// See that `cargo install --git` of the last commit gives a working program
+    InstallCheck,
     /// Rebuild the checked-in eBPF object
     Ebpf {
         /// Only compare it with a fresh build
@@ -59,11 +61,14 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Run { flags } => Err(as_root(programs::release(false)?.join("iostall")).arg("daemon").args(flags).exec().into()),
+        Task::Run { flags } => {
+            Err(as_root(programs::release(false)?.join("iostall")).arg("daemon").args(flags).exec().into())
+        }
         Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release(false)?.join("iostall")).run(),
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => checks::install_test_packages().and_then(|()| vm::test(&options)),
         Task::Lint => checks::lint(),
+        Task::InstallCheck => checks::install_check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Bench { guest: false, parts } => {
@@ -74,7 +79,9 @@ fn main() -> Result<()> {
             let dir = programs::release(true)?;
             let files = ["iostall", "io-watchdog", "workload", "bench"].map(|name| dir.join(name));
             // The guest's clock then advances one nanosecond for each instruction.
-            vm::boot(&vm::GUESTS[1], &files, "bench instructions", &["-icount", "shift=0,sleep=off"]).map(drop)
+            let guest = &vm::GUESTS[1];
+            vm::boot(guest, &vm::prepare(guest, &files)?, "bench instructions", &["-icount", "shift=0,sleep=off"])
+                .map(drop)
         }
         Task::Soak { flags } => as_root(programs::release(true)?.join("soak")).args(flags).run(),
         Task::Dist => dist::build().map(|packages| packages.iter().for_each(|it| println!("{}", it.display()))),

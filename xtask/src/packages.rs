@@ -83,7 +83,10 @@ impl Archive {
     pub fn dependency(&self, package: &str, prefix: &str) -> Result<String> {
         let listed = self.apt("apt-cache").args(["depends", package]).read()?;
         let mut names = listed.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
-        names.find(|name| name.starts_with(prefix)).map(String::from).with_context(|| format!("Debian has no {package}"))
+        names
+            .find(|name| name.starts_with(prefix))
+            .map(String::from)
+            .with_context(|| format!("Debian has no {package}"))
     }
 
     pub fn unpack(&self, package: &str, into: &Path) -> Result<()> {

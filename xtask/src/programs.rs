@@ -44,8 +44,10 @@ impl Built {
                 (command, target_dir().join(ARM64).join("debug"))
             }
         };
-        let messages = command.args(["--locked", "--test", "e2e", "--message-format=json-render-diagnostics"]).read()?;
-        let mut executables = messages.lines().filter_map(|line| line.split_once("\"executable\":\"")?.1.split('"').next());
+        let messages =
+            command.args(["--locked", "--test", "e2e", "--message-format=json-render-diagnostics"]).read()?;
+        let mut executables =
+            messages.lines().filter_map(|line| line.split_once("\"executable\":\"")?.1.split('"').next());
         let tests = executables.find(|path| path.contains("/deps/e2e-")).context("cargo built no end-to-end tests")?;
         Ok(Self { dir, tests: tests.into(), processor })
     }

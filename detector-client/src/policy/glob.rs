@@ -8,7 +8,10 @@ pub const MAX_GLOB_BYTES: usize = 255;
 pub enum Token {
     Star,
     /// One byte that is in these inclusive ranges or, if negated, in none of them.
-    Byte { ranges: Vec<(u8, u8)>, negated: bool },
+    Byte {
+        ranges: Vec<(u8, u8)>,
+        negated: bool,
+    },
 }
 
 impl Token {
@@ -19,7 +22,9 @@ impl Token {
     pub fn accepts(&self, byte: u8) -> bool {
         match self {
             Self::Star => true,
-            Self::Byte { ranges, negated } => ranges.iter().any(|&(low, high)| (low..=high).contains(&byte)) != *negated,
+            Self::Byte { ranges, negated } => {
+                ranges.iter().any(|&(low, high)| (low..=high).contains(&byte)) != *negated
+            }
         }
     }
 }

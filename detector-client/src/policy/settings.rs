@@ -61,7 +61,9 @@ impl Settings {
             match (part.split_once('='), groups.last_mut()) {
                 (Some((name, value)), _) => groups.push((key_named(name)?, vec![value])),
                 (None, Some((key, values))) if key.is_list() => values.push(part),
-                (None, None) if part.starts_with(|c: char| c.is_ascii_digit()) => groups.push((Key::Timeout, vec![part])),
+                (None, None) if part.starts_with(|c: char| c.is_ascii_digit()) => {
+                    groups.push((Key::Timeout, vec![part]))
+                }
                 (None, _) => {
                     let key = key_named(part)?;
                     return Err(SettingsError::NoValue(key.name(), key.value_name()));

@@ -6,9 +6,9 @@ use aya_ebpf::programs::RawTracePointContext;
 use detector_common::Verb;
 use detector_common::activity::{META, READ, WRITE};
 
+use crate::event::{Event, observe};
 use crate::files::File;
 use crate::kernel::{at, pointer, read};
-use crate::event::{Event, observe};
 
 const FIXED_FILE: u32 = 1 << 0;
 const SKIP_COMPLETION: u32 = 1 << 6;

@@ -6,8 +6,8 @@ use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use detector_common::activity::{READ, WRITE};
 
-use crate::kernel::{LAYOUT, at, pointer, read, supplied};
 use crate::event::{Event, observe};
+use crate::kernel::{LAYOUT, at, pointer, read, supplied};
 
 #[raw_tracepoint]
 fn page_dirtied(context: RawTracePointContext) {

@@ -10,9 +10,9 @@ use detector_common::activity::{META, WRITE};
 use detector_common::{Arguments, Call, HOOK_PLACES, Verb};
 
 use crate::calls::{Registers, copied, describe};
+use crate::event::{Event, is_error, observe};
 use crate::files::{File, is_pseudo};
 use crate::kernel::{at, pointer, read, supplied};
-use crate::event::{Event, is_error, observe};
 
 #[unsafe(no_mangle)]
 static ARGUMENTS: [Arguments; HOOK_PLACES] = [Arguments { subject: 0, result: 0, result_shift: 0 }; HOOK_PLACES];

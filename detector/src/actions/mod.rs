@@ -41,7 +41,13 @@ pub fn run(actions: &[String], report: &Report, setting: &Setting, patience: Dur
     actions.iter().map(run).collect()
 }
 
-fn run_one(action: &str, report: &Report, setting: &Setting, deadline: Instant, output: &mut Vec<u8>) -> io::Result<String> {
+fn run_one(
+    action: &str,
+    report: &Report,
+    setting: &Setting,
+    deadline: Instant,
+    output: &mut Vec<u8>,
+) -> io::Result<String> {
     if Instant::now() >= deadline {
         return Ok("not started: the deadline had passed".into());
     }
@@ -57,7 +63,12 @@ fn run_one(action: &str, report: &Report, setting: &Setting, deadline: Instant, 
     match setting {
         Setting::Site => {
             let (reader, writer) = io::pipe()?;
-            command.env_clear().env("PATH", os::SYSTEM_PATH).current_dir("/").stdout(writer.try_clone()?).stderr(writer);
+            command
+                .env_clear()
+                .env("PATH", os::SYSTEM_PATH)
+                .current_dir("/")
+                .stdout(writer.try_clone()?)
+                .stderr(writer);
             captured = Some(reader);
         }
         Setting::User(variables) => {
@@ -88,7 +99,12 @@ fn run_one(action: &str, report: &Report, setting: &Setting, deadline: Instant, 
 }
 
 /// Returns whether the process ended in time.
-fn wait_and_capture(pid: u32, mut pipe: Option<io::PipeReader>, deadline: Instant, output: &mut Vec<u8>) -> io::Result<bool> {
+fn wait_and_capture(
+    pid: u32,
+    mut pipe: Option<io::PipeReader>,
+    deadline: Instant,
+    output: &mut Vec<u8>,
+) -> io::Result<bool> {
     let process = os::open_process(pid)?;
     loop {
         let left = deadline.saturating_duration_since(Instant::now());

@@ -17,7 +17,8 @@ use crate::inspect::{Credentials, credentials, process_name};
 const MAX_PROCESSES: usize = 8;
 
 pub fn dump() -> Result<()> {
-    let variable = |name: &str| std::env::var(name).with_context(|| format!("{name} is not set: run this as an action"));
+    let variable =
+        |name: &str| std::env::var(name).with_context(|| format!("{name} is not set: run this as an action"));
     let owner: u32 = variable("IOSTALL_UID")?.parse()?;
     let pids = variable("IOSTALL_PIDS")?;
     let mut found_debugger = pids.is_empty();
@@ -53,7 +54,8 @@ fn debuggers(pid: u32, name: &str) -> Vec<Command> {
     gdb.args(["-nx", "-batch", "-iex", "set auto-load off", "-ex", "thread apply all bt 40", "-p", &pid.to_string()]);
     gdb.env("DEBUGINFOD_URLS", "");
     let is_python = |text: &str| text.contains("python");
-    let runs_python = is_python(name) || fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| is_python(&it.to_string_lossy()));
+    let runs_python =
+        is_python(name) || fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| is_python(&it.to_string_lossy()));
     if runs_python { vec![py_spy, gdb] } else { vec![gdb] }
 }
 

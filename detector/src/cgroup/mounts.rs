@@ -125,8 +125,11 @@ impl Hierarchies {
             .filter(|path| path.components().all(|part| part != Component::ParentDir))
             .ok_or_else(not_a_cgroup)?;
         let resolved: PathBuf = resolved.components().collect();
-        let (mount, below) =
-            self.0.iter().find_map(|(_, it)| Some((it, resolved.strip_prefix(&it.point).ok()?))).ok_or_else(not_a_cgroup)?;
+        let (mount, below) = self
+            .0
+            .iter()
+            .find_map(|(_, it)| Some((it, resolved.strip_prefix(&it.point).ok()?)))
+            .ok_or_else(not_a_cgroup)?;
         if resolved.is_file() {
             return Err(not_a_cgroup());
         }

@@ -130,13 +130,20 @@ pub enum Command {
 /// The processes that iostall starts for itself. They are not part of its interface.
 #[derive(Debug, Subcommand)]
 pub enum Helper {
-    Detector { address: PathBuf },
+    Detector {
+        address: PathBuf,
+    },
     Keeper(Charge),
-    Witness { address: PathBuf, job: String },
+    Witness {
+        address: PathBuf,
+        job: String,
+    },
     SelfTest,
     Stacks,
     /// Writes the man pages and shell completions into a folder.
-    Manuals { folder: PathBuf },
+    Manuals {
+        folder: PathBuf,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -181,7 +188,9 @@ impl FromArgMatches for PolicyFlags {
             // A list adds up. Of anything else the last one counts.
             let values = if key.is_list() { &given[..] } else { &given[given.len().saturating_sub(1)..] };
             if !values.is_empty() {
-                self.0.set(key, values).map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, format!("--{cause}")))?;
+                self.0
+                    .set(key, values)
+                    .map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, format!("--{cause}")))?;
             }
         }
         Ok(())

@@ -53,7 +53,10 @@ impl Findings {
 pub fn run(source: &ConfigSource) -> Result<ExitCode> {
     let mut findings = Findings { palette: Palette::for_stdout(), failures: 0 };
     findings.check("privilege", probe::check_privilege().map(|()| "root".into()));
-    findings.check("lockdown", probe::check_lockdown().map(|mode| mode.unwrap_or_else(|| "the kernel does not say".into())));
+    findings.check(
+        "lockdown",
+        probe::check_lockdown().map(|mode| mode.unwrap_or_else(|| "the kernel does not say".into())),
+    );
     findings.check("BTF", probe::check_btf().map(|()| "present".into()));
     findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
 
@@ -77,7 +80,9 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
 }
 
 fn node_status(socket: &Path) -> Result<NodeStatus> {
-    let Reply::Node(node) = connection::call(socket, PATIENCE, &Request::Node)? else { bail!("it is too old: restart it") };
+    let Reply::Node(node) = connection::call(socket, PATIENCE, &Request::Node)? else {
+        bail!("it is too old: restart it")
+    };
     Ok(node)
 }
 
@@ -86,7 +91,9 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
     findings.check("back end", Ok(node.backend.clone()));
     node.fallback.iter().for_each(|why| findings.note("back end", &format!("not vfs, because {why}")));
     for hook in &node.hooks {
-        hook.problem.iter().for_each(|problem| findings.note("hook", &format!("{} ({}): {problem}", hook.name, hook.route)));
+        hook.problem
+            .iter()
+            .for_each(|problem| findings.note("hook", &format!("{} ({}): {problem}", hook.name, hook.route)));
     }
     let in_use = node.hooks.iter().filter(|hook| hook.problem.is_none()).count();
     findings.check(
@@ -97,7 +104,10 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
         },
     );
     if node.dry_run || !node.armed {
-        findings.note("mode", if node.armed { "a dry run: nothing is killed" } else { "disarmed: nothing is killed until `iostall arm`" });
+        findings.note(
+            "mode",
+            if node.armed { "a dry run: nothing is killed" } else { "disarmed: nothing is killed until `iostall arm`" },
+        );
     }
     let kills = node.armed && !node.dry_run && node.unseen_routes.is_empty();
     findings.check("trial", trial(&link, kills));
@@ -117,7 +127,9 @@ fn trial(link: &Link, kills: bool) -> Result<String> {
     let mut status = None;
     let wanted = if kills { State::Killed } else { State::Stalled };
     let reached = os::wait_until(TRIAL_PATIENCE, || {
-        if let Ok(Reply::Jobs { mut jobs }) = connection::call(&ticket.socket, PATIENCE, &Request::Status { job: Some(ticket.job.clone()) }) {
+        if let Ok(Reply::Jobs { mut jobs }) =
+            connection::call(&ticket.socket, PATIENCE, &Request::Status { job: Some(ticket.job.clone()) })
+        {
             status = jobs.pop();
         }
         status.as_ref().is_some_and(|status| status.state == wanted)
@@ -126,7 +138,10 @@ fn trial(link: &Link, kills: bool) -> Result<String> {
     job.kill().and_then(|()| job.wait())?;
 
     let status = status.context("the daemon lost the scratch job: read its log")?;
-    ensure!(status.last_io.is_some(), "the scratch job's write was not seen: see that policy.ignore does not match 'sh'");
+    ensure!(
+        status.last_io.is_some(),
+        "the scratch job's write was not seen: see that policy.ignore does not match 'sh'"
+    );
     ensure!(reached, "the scratch job is {} and not {}: read the daemon's log", status.state.name(), wanted.name());
     ensure!(died || !kills, "the scratch job outlived its kill: read the daemon's log");
     Ok(format!("a scratch job was seen, stalled and was {}", if kills { "killed" } else { "reported" }))

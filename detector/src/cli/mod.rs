@@ -33,7 +33,9 @@ pub fn main() -> ExitCode {
     match execute(cli) {
         Ok(code) => code,
         // The reader has had enough, as `head` does.
-        Err(error) if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             os::say("iostall", &printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -57,8 +59,12 @@ fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
     let named = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from));
     let socket = named.clone().unwrap_or_else(connection::socket_from_environment);
     match command {
-        Command::Run { policy, line_buffered, command } => return Ok(run::run(&socket, policy.0, line_buffered, &command)),
-        Command::Doctor { config } => return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() }),
+        Command::Run { policy, line_buffered, command } => {
+            return Ok(run::run(&socket, policy.0, line_buffered, &command));
+        }
+        Command::Doctor { config } => {
+            return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() });
+        }
         Command::Daemon { source, check: true } => drop(source.load()?),
         Command::Daemon { source, check: false } => {
             start_log();
@@ -83,7 +89,9 @@ fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
             ensure!(!policy.0.is_empty(), "there is nothing to set: give a policy flag, such as --timeout 2h");
             tell(&socket, &Request::Set { job: to.job, policy: policy.0 })?;
         }
-        Command::Pause { duration, job: to } => tell(&socket, &Request::Pause { job: to.job, seconds: duration.as_secs_f64() })?,
+        Command::Pause { duration, job: to } => {
+            tell(&socket, &Request::Pause { job: to.job, seconds: duration.as_secs_f64() })?
+        }
         Command::Resume(to) => tell(&socket, &Request::Resume { job: to.job })?,
     }
     Ok(ExitCode::SUCCESS)

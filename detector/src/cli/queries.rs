@@ -18,7 +18,8 @@ const NONSENSE: &str = "the daemon's reply makes no sense: is it another version
 
 /// serde escapes only the ASCII control characters, and a terminal obeys others too.
 fn json_line(value: &impl Serialize) -> Result<String> {
-    let escape = |c: char| if detector_client::text::is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
+    let escape =
+        |c: char| if detector_client::text::is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
     Ok(serde_json::to_string(value)?.chars().map(escape).collect::<String>() + "\n")
 }
 
@@ -28,9 +29,13 @@ fn print(text: &str) -> Result<()> {
 
 pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Result<()> {
     loop {
-        let Reply::Jobs { jobs } = connection::call(socket, PATIENCE, &Request::Status { job: job.clone() })? else { bail!(NONSENSE) };
+        let Reply::Jobs { jobs } = connection::call(socket, PATIENCE, &Request::Status { job: job.clone() })? else {
+            bail!(NONSENSE)
+        };
         let clear = if watch && !json && stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-        print(&(clear.to_owned() + &if json { json_line(&jobs)? } else { output::status(&jobs, Palette::for_stdout()) }))?;
+        print(
+            &(clear.to_owned() + &if json { json_line(&jobs)? } else { output::status(&jobs, Palette::for_stdout()) }),
+        )?;
         if !watch {
             return Ok(());
         }
@@ -55,7 +60,9 @@ pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> R
 }
 
 pub fn report(socket: &Path, job: String, json: bool) -> Result<()> {
-    let Reply::Report { report } = connection::call(socket, PATIENCE, &Request::Report { job })? else { bail!(NONSENSE) };
+    let Reply::Report { report } = connection::call(socket, PATIENCE, &Request::Report { job })? else {
+        bail!(NONSENSE)
+    };
     print(&if json { json_line(&report)? } else { output::report(&report, Palette::for_stdout()) })
 }
 

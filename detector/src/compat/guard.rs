@@ -34,7 +34,8 @@ pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
         if setsid().is_ok() && matches!(unsafe { fork() }, Ok(ForkResult::Child)) {
             drop(reader);
             if let Err(cause) = guard(plan, command_pid, &mut writer) {
-                let _ = writeln!(writer, "{}", serde_json::json!({ "Err": format!("{cause:#}") })).inspect_err(|_| say(&format!("{cause:#}")));
+                let _ = writeln!(writer, "{}", serde_json::json!({ "Err": format!("{cause:#}") }))
+                    .inspect_err(|_| say(&format!("{cause:#}")));
             }
         }
         std::process::exit(0);
@@ -61,7 +62,10 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     let Ticket { socket, job } = link.ticket().clone();
     if plan.verbosity > 0 {
         let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
-        say(&printable(&format!("watching process {command_pid} as job {job}, with a timeout of {timeout} and the actions {:?}", plan.actions)));
+        say(&printable(&format!(
+            "watching process {command_pid} as job {job}, with a timeout of {timeout} and the actions {:?}",
+            plan.actions
+        )));
     }
     writeln!(starter, "{}", serde_json::json!({ "Ok": [socket, job] }))?;
 
@@ -96,12 +100,17 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
     };
     let pid = match &plan.target {
         None => Some(command_pid),
-        Some(target) => [command_pid].into_iter().chain(report.pids.iter().copied()).find(|&pid| is_target(target, pid)),
+        Some(target) => {
+            [command_pid].into_iter().chain(report.pids.iter().copied()).find(|&pid| is_target(target, pid))
+        }
     };
     let Some(pid) = pid else { return false };
 
     let name = name_of(pid);
-    say(&printable(&format!("timeout: {name} (pid {pid}) has not written for {}", format_seconds(report.timeout_seconds))));
+    say(&printable(&format!(
+        "timeout: {name} (pid {pid}) has not written for {}",
+        format_seconds(report.timeout_seconds)
+    )));
     let variables = vec![
         ("IO_WATCHDOG_TIMEOUT", format!("{:.3}", report.timeout_seconds)),
         ("IO_WATCHDOG_TARGET", name),

@@ -25,7 +25,9 @@ pub struct Plan {
 }
 
 fn number(name: &str) -> Result<Option<u32>> {
-    variable(name).map(|text| text.trim().parse().with_context(|| format!("{name} is {}, not a number", quoted(&text)))).transpose()
+    variable(name)
+        .map(|text| text.trim().parse().with_context(|| format!("{name} is {}, not a number", quoted(&text))))
+        .transpose()
 }
 
 impl Plan {
@@ -41,8 +43,17 @@ impl Plan {
         settings.set(Key::Timeout, &[timeout.max(SHORTEST_TIMEOUT).as_secs_f64().to_string()])?;
         settings.set(Key::Target, &[target.as_deref().unwrap_or("none")])?;
 
-        let given = if options.action.is_empty() { variable("IO_WATCHDOG_ACTION").into_iter().collect() } else { options.action.clone() };
-        let split: Vec<String> = given.iter().flat_map(|list| list.split([',', ':'])).filter(|it| !it.is_empty()).map(String::from).collect();
+        let given = if options.action.is_empty() {
+            variable("IO_WATCHDOG_ACTION").into_iter().collect()
+        } else {
+            options.action.clone()
+        };
+        let split: Vec<String> = given
+            .iter()
+            .flat_map(|list| list.split([',', ':']))
+            .filter(|it| !it.is_empty())
+            .map(String::from)
+            .collect();
         let names = if split.is_empty() { from_files.actions } else { split };
         let actions = names.iter().map(|name| files.resolve_action(name)).collect::<Result<_>>()?;
 

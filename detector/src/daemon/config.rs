@@ -163,14 +163,20 @@ impl Config {
 mod tests {
     use super::*;
 
-    const SAMPLE: &str = "# café\nrest = false\n\n[policy]\ntimeout = '10 min'\ncount = [\"write\", \"net\"]\ngrace = 5\n";
+    const SAMPLE: &str =
+        "# café\nrest = false\n\n[policy]\ntimeout = '10 min'\ncount = [\"write\", \"net\"]\ngrace = 5\n";
 
     #[test]
     fn files_read_the_same_however_they_were_saved() {
         let clean = Config::parse(SAMPLE, "f").unwrap();
         assert_eq!(clean.site_policy().timeout, Duration::from_secs(600));
         let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
-        let texts = [format!("\u{feff}{SAMPLE}"), SAMPLE.replace('\n', "\r\n"), SAMPLE.replace(" = ", "\t=\t"), SAMPLE.trim_end().into()];
+        let texts = [
+            format!("\u{feff}{SAMPLE}"),
+            SAMPLE.replace('\n', "\r\n"),
+            SAMPLE.replace(" = ", "\t=\t"),
+            SAMPLE.trim_end().into(),
+        ];
         for saved in texts.map(String::into_bytes).into_iter().chain([latin1]) {
             assert_eq!(Config::parse(&decode_file(&saved), "f").unwrap(), clean);
         }

@@ -141,12 +141,22 @@ impl Job {
 
     pub fn cgroup_name(&self) -> String {
         let expected = self.places.first().filter(|_| self.places.len() == 1).map(PathBuf::as_path);
-        self.cgroup.as_deref().map(Cgroup::path).or(expected).map(|it| it.to_string_lossy().into_owned()).unwrap_or_default()
+        self.cgroup
+            .as_deref()
+            .map(Cgroup::path)
+            .or(expected)
+            .map(|it| it.to_string_lossy().into_owned())
+            .unwrap_or_default()
     }
 
     pub fn last_io(&self, table: &Table, now: Moment) -> Option<LastIo> {
         let ping = self.last_ping.clone().map(|(at, ping)| LastIo { seconds_ago: now.since(at).as_secs_f64(), ..ping });
-        table.recorded(self.slot).last_io(now).into_iter().chain(ping).min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago))
+        table
+            .recorded(self.slot)
+            .last_io(now)
+            .into_iter()
+            .chain(ping)
+            .min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago))
     }
 
     pub fn status(&self, table: &Table, node: &Node, now: Moment) -> JobStatus {

@@ -29,7 +29,8 @@ impl Limits {
     /// Checks the change from `granted` to `wanted`. `imposed`: the job is watched whether its owner likes it or not.
     pub fn check_policy(&self, granted: &Policy, wanted: &Policy, imposed: bool) -> Result<(), Refusal> {
         let times = |policy: &Policy| {
-            let blocked = if policy.on_blocked == Outcome::Report { Duration::ZERO } else { policy.blocked_limit() / 4 };
+            let blocked =
+                if policy.on_blocked == Outcome::Report { Duration::ZERO } else { policy.blocked_limit() / 4 };
             [
                 ("timeout", policy.timeout),
                 ("startup", policy.startup.unwrap_or_default()),

@@ -89,28 +89,36 @@ impl Snapshot {
 
     fn render_node(&self, page: &mut Page) {
         let Self { node, counters, .. } = self;
-        page.family("info", "The daemon's version and back end.").sample(&[("version", &node.version), ("backend", &node.backend)], 1);
+        page.family("info", "The daemon's version and back end.")
+            .sample(&[("version", &node.version), ("backend", &node.backend)], 1);
         let flags = [
             ("armed", "0 while the operator has disarmed the daemon.", node.armed),
             ("dry_run", "1 if the daemon gives verdicts but kills nothing.", node.dry_run),
             ("hooks_attached", "1 while all hooks are attached; 0 with no job and during a rest.", node.hooks_attached),
-            ("blind", "1 if an I/O route is unseen or the hooks cannot be attached.", self.hooks_failing || !node.unseen_routes.is_empty()),
+            (
+                "blind",
+                "1 if an I/O route is unseen or the hooks cannot be attached.",
+                self.hooks_failing || !node.unseen_routes.is_empty(),
+            ),
         ];
         for (name, help, value) in flags {
             page.family(name, help).sample(&[], u8::from(value));
         }
-        page.family("hooks_attached_seconds_total", "Time with all hooks attached.").sample(&[], counters.attached_time.as_secs_f64());
+        page.family("hooks_attached_seconds_total", "Time with all hooks attached.")
+            .sample(&[], counters.attached_time.as_secs_f64());
         page.family("hook_available", "1 if this kernel has the hook and accepts its program.");
         for hook in &node.hooks {
             page.sample(&[("hook", &hook.name), ("route", &hook.route)], u8::from(hook.problem.is_none()));
         }
         let reasons = || Reason::ALL.into_iter().map(Reason::name);
-        page.family("verdicts_total", "Verdicts, whether carried out or only reported.").by("reason", reasons().zip(counters.verdicts));
+        page.family("verdicts_total", "Verdicts, whether carried out or only reported.")
+            .by("reason", reasons().zip(counters.verdicts));
         page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
         page.family("scans_total", "Scans of all jobs.").sample(&[], counters.scans);
         page.family("scan_seconds_total", "Time spent in scans.").sample(&[], counters.scan_time.as_secs_f64());
-        page.family("lost_nodes", "Nodes that do not answer, of the jobs that this node leads.").sample(&[], self.lost_nodes);
+        page.family("lost_nodes", "Nodes that do not answer, of the jobs that this node leads.")
+            .sample(&[], self.lost_nodes);
     }
 
     fn render_jobs(&self, page: &mut Page) {
@@ -126,8 +134,10 @@ impl Snapshot {
         // Prometheus keeps the label `job` for the scrape target.
         let each = |value: fn(&JobStatus) -> f64| self.jobs.iter().map(move |job| (job.job.as_str(), value(job)));
         page.family("job_idle_seconds", "The job's observed silence.").by("job_id", each(|job| job.idle_seconds));
-        page.family("job_timeout_seconds", "The silence that the job is allowed.").by("job_id", each(|job| job.timeout_seconds));
-        page.family("job_longest_gap_seconds", "The job's longest silence that ended.").by("job_id", each(|job| job.longest_gap_seconds));
+        page.family("job_timeout_seconds", "The silence that the job is allowed.")
+            .by("job_id", each(|job| job.timeout_seconds));
+        page.family("job_longest_gap_seconds", "The job's longest silence that ended.")
+            .by("job_id", each(|job| job.longest_gap_seconds));
         page.family("job_state", "1 for the job's present state.");
         for job in &self.jobs {
             page.sample(&[("job_id", &job.job), ("state", job.state.name())], 1);

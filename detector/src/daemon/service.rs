@@ -84,11 +84,15 @@ impl Service {
         allow_many_files(u64::from(config.limits.max_jobs));
         let cluster = config.cluster.clone().map(Cluster::load).transpose()?;
         let hierarchies = Hierarchies::find()?;
-        let Probe { programs, table, log, coverage } = Probe::load(config.backend, &hierarchies, config.limits.max_jobs)?;
+        let Probe { programs, table, log, coverage } =
+            Probe::load(config.backend, &hierarchies, config.limits.max_jobs)?;
         os::trim_memory();
         info!("the {} back end passed its self-test, on cgroup {}", coverage.backend, hierarchies.mode());
         if !coverage.unseen.is_empty() {
-            warn!("I/O routes that cannot be seen: {}. Nothing is killed unless they are in 'waive'", Route::list(&coverage.unseen));
+            warn!(
+                "I/O routes that cannot be seen: {}. Nothing is killed unless they are in 'waive'",
+                Route::list(&coverage.unseen)
+            );
         }
         let work = start_work_thread(config.limits.max_jobs as usize + SPARE_THREADS)?;
         let parts = Parts { config, hierarchies, programs, table, coverage, store, work, cluster: cluster.clone() };
@@ -106,7 +110,9 @@ impl Service {
             tokio::spawn(front::serve_peers(listener, engine.clone(), cluster.key));
         }
         // SAFETY: the log owns its descriptor, and keeps the same one for as long as it lives.
-        tokio::spawn(pass_on(unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.map_err(std::io::Error::from)?));
+        tokio::spawn(pass_on(
+            unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.map_err(std::io::Error::from)?,
+        ));
         let listener = UnixListener::from_std(front::bind_socket(&config.socket)?)?;
         // A hook that ran while the daemon started found no socket, and only left its file.
         engine.tell(Engine::sync_spool);
@@ -116,7 +122,8 @@ impl Service {
 }
 
 fn start_work_thread(max_threads: usize) -> Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(max_threads).thread_name("aside").build()?;
+    let runtime =
+        Builder::new_current_thread().enable_all().max_blocking_threads(max_threads).thread_name("aside").build()?;
     let handle = runtime.handle().clone();
     let thread = std::thread::Builder::new().name("work".into());
     thread.spawn(move || runtime.block_on(std::future::pending::<()>())).context("cannot start a thread")?;

@@ -32,7 +32,8 @@ pub struct Tracker {
 impl Tracker {
     pub fn start(engine: EngineHandle) -> std::io::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC).map(Arc::new);
-        let inotify = inotify.inspect_err(|cause| warn!("without inotify ({cause}), cgroups are found more slowly")).ok();
+        let inotify =
+            inotify.inspect_err(|cause| warn!("without inotify ({cause}), cgroups are found more slowly")).ok();
         if let Some(inotify) = inotify.clone() {
             std::thread::Builder::new().name("tracker".into()).spawn(move || {
                 // Waiting for each batch to be handled keeps a storm of changes in the kernel's bounded queue.
@@ -48,7 +49,8 @@ impl Tracker {
     pub fn watch_above(&mut self, place: &Path) -> Option<Arc<DirectoryWatch>> {
         let inotify = self.inotify.as_ref()?;
         let flags = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE;
-        let (descriptor, path) = place.ancestors().skip(1).find_map(|dir| Some((inotify.add_watch(dir, flags).ok()?, dir)))?;
+        let (descriptor, path) =
+            place.ancestors().skip(1).find_map(|dir| Some((inotify.add_watch(dir, flags).ok()?, dir)))?;
         if let Some(known) = self.watches.get(&descriptor).and_then(Weak::upgrade) {
             return Some(known);
         }

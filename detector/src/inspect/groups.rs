@@ -29,7 +29,8 @@ pub fn group(threads: Vec<(Thread, Option<f64>)>) -> (Vec<ThreadGroup>, bool) {
                 state,
                 syscall: call.map(String::from),
                 stack,
-                cpu_percent: (!measured.is_empty()).then(|| (measured.iter().sum::<f64>() / measured.len() as f64).round()),
+                cpu_percent: (!measured.is_empty())
+                    .then(|| (measured.iter().sum::<f64>() / measured.len() as f64).round()),
                 tids: members.iter().map(|(tid, ..)| *tid).take(MAX_TIDS).collect(),
             }
         })

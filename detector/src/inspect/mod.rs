@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use detector_client::policy::glob;
 use detector_client::protocol::ThreadGroup;
-pub use task::{Credentials, credentials, process_name, program};
 use task::{Counters, Thread};
+pub use task::{Credentials, credentials, process_name, program};
 
 use crate::cgroup::Cgroup;
 use crate::os;
@@ -86,7 +86,15 @@ pub fn is_bystander(cgroup: &Cgroup, name: &str) -> bool {
 }
 
 pub fn inspect(subject: &Subject, before: &Trace) -> Inspection {
-    let mut look = Look { subject, before, found: Inspection::of_nothing(os::now()), threads: Vec::new(), pids: Vec::new(), seen: 0, stopped: 0 };
+    let mut look = Look {
+        subject,
+        before,
+        found: Inspection::of_nothing(os::now()),
+        threads: Vec::new(),
+        pids: Vec::new(),
+        seen: 0,
+        stopped: 0,
+    };
     let mut frozen = false;
     subject.cgroup.walk(&mut |cgroup| {
         frozen = frozen || (cgroup.is_freezing() && cgroup.is_populated());
@@ -172,7 +180,8 @@ impl Look<'_> {
         if self.subject.wants_evidence {
             let elapsed = self.found.trace.taken.since(self.before.taken).as_secs_f64();
             // `/proc` counts in hundredths of a second, so ticks per second are a percentage.
-            let cpu = before.map(|before| (thread.cpu_ticks.saturating_sub(before.cpu_ticks) as f64 / elapsed).min(100.0));
+            let cpu =
+                before.map(|before| (thread.cpu_ticks.saturating_sub(before.cpu_ticks) as f64 / elapsed).min(100.0));
             self.threads.push((thread, cpu));
         }
     }

@@ -67,13 +67,15 @@ pub struct Wait {
 fn object_of(call: &SystemCall) -> Object {
     let [first, second, _] = call.arguments;
     match call.name {
-        "read" | "readv" | "pread64" | "preadv" | "preadv2" | "write" | "writev" | "pwrite64" | "pwritev" | "pwritev2"
-        | "fsync" | "fdatasync" | "syncfs" | "sync_file_range" | "getdents" | "getdents64" | "fstat" | "fstatfs"
-        | "ftruncate" | "fallocate" | "copy_file_range" => Object::Descriptor(first),
-        "open" | "creat" | "stat" | "lstat" | "statfs" | "access" | "mkdir" | "rmdir" | "unlink" | "rename" | "truncate"
-        | "readlink" | "chdir" | "execve" | "getxattr" | "lgetxattr" => Object::Path { directory: None, address: first },
-        "openat" | "openat2" | "newfstatat" | "fstatat" | "statx" | "faccessat" | "faccessat2" | "mkdirat" | "unlinkat"
-        | "renameat" | "renameat2" | "readlinkat" | "utimensat" => {
+        "read" | "readv" | "pread64" | "preadv" | "preadv2" | "write" | "writev" | "pwrite64" | "pwritev"
+        | "pwritev2" | "fsync" | "fdatasync" | "syncfs" | "sync_file_range" | "getdents" | "getdents64" | "fstat"
+        | "fstatfs" | "ftruncate" | "fallocate" | "copy_file_range" => Object::Descriptor(first),
+        "open" | "creat" | "stat" | "lstat" | "statfs" | "access" | "mkdir" | "rmdir" | "unlink" | "rename"
+        | "truncate" | "readlink" | "chdir" | "execve" | "getxattr" | "lgetxattr" => {
+            Object::Path { directory: None, address: first }
+        }
+        "openat" | "openat2" | "newfstatat" | "fstatat" | "statx" | "faccessat" | "faccessat2" | "mkdirat"
+        | "unlinkat" | "renameat" | "renameat2" | "readlinkat" | "utimensat" => {
             Object::Path { directory: Some(first).filter(|&it| it as i32 != libc::AT_FDCWD), address: second }
         }
         _ => Object::Unknown,
@@ -97,8 +99,11 @@ pub fn wait_of(thread: &Thread) -> Option<Wait> {
 }
 
 fn is_storage(thread: &Thread, descriptor: u64) -> bool {
-    matches!(cached_file_type(&thread.path(&format!("fd/{descriptor}"))), Some(libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK))
-        && mount_of_descriptor(thread, descriptor).is_some_and(|it| !PSEUDO_FILE_SYSTEMS.contains(&it.file_system.as_str()))
+    matches!(
+        cached_file_type(&thread.path(&format!("fd/{descriptor}"))),
+        Some(libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK)
+    ) && mount_of_descriptor(thread, descriptor)
+        .is_some_and(|it| !PSEUDO_FILE_SYSTEMS.contains(&it.file_system.as_str()))
 }
 
 /// Asks the kernel's cache, and never the file system's server.
@@ -108,7 +113,10 @@ fn cached_file_type(path: &str) -> Option<u32> {
     let (result, status) = unsafe {
         let mut status: libc::statx = std::mem::zeroed();
         let flags = libc::AT_STATX_DONT_SYNC;
-        (libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, libc::STATX_TYPE, &raw mut status), status)
+        (
+            libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, libc::STATX_TYPE, &raw mut status),
+            status,
+        )
     };
     (result == 0).then_some(u32::from(status.stx_mode) & libc::S_IFMT)
 }

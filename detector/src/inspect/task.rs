@@ -93,7 +93,8 @@ impl Thread {
         let mut thread = Self::from_stat(pid, tid, &read_text(format!("/proc/{pid}/task/{tid}/stat"))?)?;
         if thread.state != 'R' {
             thread.call = thread.file("syscall").and_then(|line| SystemCall::parse(&line));
-            thread.stack = thread.file("stack").unwrap_or_default().lines().filter_map(frame).take(MAX_FRAMES).collect();
+            thread.stack =
+                thread.file("stack").unwrap_or_default().lines().filter_map(frame).take(MAX_FRAMES).collect();
             if thread.stack.is_empty() {
                 thread.stack.extend(thread.file("wchan").filter(|channel| channel != "0"));
             }
@@ -150,7 +151,8 @@ impl SystemCall {
     fn parse(line: &str) -> Option<Self> {
         let mut words = line.split_whitespace();
         let number = words.next()?.parse().ok()?;
-        let values: Vec<u64> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        let values: Vec<u64> =
+            words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
         let is_32_bit = *values.get(6)? <= u64::from(u32::MAX);
         Some(Self { name: call_name(number, is_32_bit)?, arguments: *values.first_chunk()? })
     }

@@ -119,7 +119,11 @@ impl Btf {
     /// The type behind typedefs and qualifiers.
     fn bare(&self, id: u32) -> Option<Type> {
         let found = self.get(id)?;
-        if matches!(found.kind, TYPEDEF | VOLATILE | CONST | RESTRICT | TYPE_TAG) { self.bare(found.detail) } else { Some(found) }
+        if matches!(found.kind, TYPEDEF | VOLATILE | CONST | RESTRICT | TYPE_TAG) {
+            self.bare(found.detail)
+        } else {
+            Some(found)
+        }
     }
 
     /// The byte offset of a path such as `dentry.d_name.name`. Members of anonymous unions are found too.
@@ -192,7 +196,10 @@ mod tests {
         assert_eq!(btf.offset("qstr.len"), Some(4), "a member of an anonymous union");
         assert_eq!(btf.offset("list_head.nothing"), None);
         let write = btf.function("vfs_write").unwrap();
-        assert_eq!((write.parameters.len(), write.parameters[0].as_deref(), write.returns_int), (4, Some("file"), false));
+        assert_eq!(
+            (write.parameters.len(), write.parameters[0].as_deref(), write.returns_int),
+            (4, Some("file"), false)
+        );
         assert_eq!(btf.tracepoint("sys_exit").unwrap().parameters, [Some("pt_regs".into()), None]);
     }
 

@@ -154,7 +154,8 @@ fn io_uring(btf: &Btf) -> [Hook; 2] {
 
 fn tracepoint(btf: &Btf, program: &'static str, names: &[&str], route: Option<Route>) -> Hook {
     let found = names.iter().find(|name| btf.tracepoint(name).is_some());
-    let target = if found.is_some() { Target::Tracepoint } else { Target::Missing("this kernel has no such tracepoint") };
+    let target =
+        if found.is_some() { Target::Tracepoint } else { Target::Missing("this kernel has no such tracepoint") };
     Hook { program, name: (*found.unwrap_or(&names[0])).to_owned(), route, target }
 }
 

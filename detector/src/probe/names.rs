@@ -6,9 +6,33 @@ use detector_common::{Comm, FILTER_WORDS, NameFilter};
 /// What wait loops and monitors run. Every exec reads libc, so each of them would look like progress.
 /// `date` and `touch` are left out, because people use them as heartbeats.
 pub const DEFAULT_IGNORE: [&str; 27] = [
-    "sleep", "usleep", "ps", "top", "htop", "pgrep", "pidof", "pstree", "free", "uptime", "watch", "vmstat", "mpstat",
-    "iostat", "pidstat", "squeue", "sacct", "sstat", "sinfo", "scontrol", "qstat", "bjobs", "nvidia-smi", "rocm-smi",
-    "amd-smi", "xpu-smi", "dcgmi",
+    "sleep",
+    "usleep",
+    "ps",
+    "top",
+    "htop",
+    "pgrep",
+    "pidof",
+    "pstree",
+    "free",
+    "uptime",
+    "watch",
+    "vmstat",
+    "mpstat",
+    "iostat",
+    "pidstat",
+    "squeue",
+    "sacct",
+    "sstat",
+    "sinfo",
+    "scontrol",
+    "qstat",
+    "bjobs",
+    "nvidia-smi",
+    "rocm-smi",
+    "amd-smi",
+    "xpu-smi",
+    "dcgmi",
 ];
 
 pub const NEVER_PROGRESS: [&str; 5] = ["iostall", crate::inspect::WITNESS_NAME, "io-watchdog", "slurmstepd", "slurmd"];
@@ -78,7 +102,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn the_automaton_agrees_with_plain_matching(

@@ -17,7 +17,8 @@ use super::table::{self, Table};
 use super::{Backend, calls, layout};
 use crate::watchdog::Hooks;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));
+static OBJECT: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));
 
 /// Lets aya copy one of the shared types to and from the kernel.
 #[derive(Clone, Copy)]
@@ -58,7 +59,12 @@ impl AsRawFd for KernelLog {
 }
 
 impl Programs {
-    pub(super) fn load(backend: Backend, btf: &Btf, has_freezer: bool, max_jobs: u32) -> Result<(Self, Table, KernelLog)> {
+    pub(super) fn load(
+        backend: Backend,
+        btf: &Btf,
+        has_freezer: bool,
+        max_jobs: u32,
+    ) -> Result<(Self, Table, KernelLog)> {
         let hooks = hooks::of(backend, btf);
         let mut arguments = [Arguments::default(); HOOK_PLACES];
         for hook in &hooks {
@@ -156,7 +162,10 @@ fn load_program(ebpf: &mut Ebpf, hook: &Hook, kernel_types: Option<&aya::Btf>) -
             let log = verifier_log.to_string();
             debug!("the verifier says of {}: {log}", hook.program);
             let last_words = log.lines().rev().find(|line| !line.is_empty() && !line.starts_with("processed "));
-            anyhow!("the kernel refuses the program: {io_error}{}", last_words.map_or(String::new(), |it| format!(": {it}")))
+            anyhow!(
+                "the kernel refuses the program: {io_error}{}",
+                last_words.map_or(String::new(), |it| format!(": {it}"))
+            )
         }
         other => other.into(),
     })

@@ -46,7 +46,9 @@ const EXERCISES: &[Exercise] = &[
     ("read", Route::ReadWrite, READ, |kit, _| kit.file.read_exact_at(&mut [0], 0)),
     ("writev", Route::ReadWrite, WRITE, |kit, _| done(uio::pwritev(&kit.file, &[IoSlice::new(b"i")], 0))),
     ("readv", Route::ReadWrite, READ, |kit, _| done(uio::preadv(&kit.file, &mut [IoSliceMut::new(&mut [0])], 0))),
-    ("sendfile", Route::Copy, WRITE, |kit, _| done(nix::sys::sendfile::sendfile(&kit.other, &kit.file, Some(&mut 0), 1))),
+    ("sendfile", Route::Copy, WRITE, |kit, _| {
+        done(nix::sys::sendfile::sendfile(&kit.other, &kit.file, Some(&mut 0), 1))
+    }),
     ("splice", Route::Copy, READ, |kit, _| {
         done(fcntl::splice(&kit.file, Some(&mut 0), &kit.pipe.1, None, 1, SpliceFFlags::empty()))
     }),
@@ -103,7 +105,8 @@ fn write_by_io_uring(file: &File) -> io::Result<()> {
 pub fn exercise_routes() -> Result<()> {
     let memory_file = || memfd_create("iostall-self-test", MFdFlags::empty()).map(File::from);
     let kit = Kit { file: memory_file()?, other: memory_file()?, pipe: io::pipe()?, sockets: UnixStream::pair()? };
-    let writable = ["/dev/shm", "/run", "/tmp"].into_iter().find(|dir| unistd::access(*dir, unistd::AccessFlags::W_OK).is_ok());
+    let writable =
+        ["/dev/shm", "/run", "/tmp"].into_iter().find(|dir| unistd::access(*dir, unistd::AccessFlags::W_OK).is_ok());
     let dir = Path::new(writable.unwrap_or("/tmp")).join(format!("iostall-self-test-{}", os::random_hex::<8>()));
     println!("ready");
     for (.., exercise) in EXERCISES {

@@ -97,14 +97,16 @@ impl Table {
     pub(super) fn take_from(ebpf: &mut Ebpf, capacity: u32) -> Result<Self> {
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let mut classes: aya::maps::HashMap<_, Comm, u32> = take("NAMES")?.try_into()?;
-        let lists = [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&NEVER_PROGRESS, name_class::NEVER_PROGRESS)];
+        let lists =
+            [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&NEVER_PROGRESS, name_class::NEVER_PROGRESS)];
         for (list, class) in lists {
             list.iter().try_for_each(|name| classes.insert(names::comm(name), class, 0))?;
         }
         let slots: Array<_, Plain<Slot>> = take("SLOTS")?.try_into()?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new shared mapping at an address that the kernel chooses overlaps nothing.
-        let mapped = unsafe { mmap(None, mapped_bytes(capacity), access, MapFlags::MAP_SHARED, slots.map().fd().as_fd(), 0) };
+        let mapped =
+            unsafe { mmap(None, mapped_bytes(capacity), access, MapFlags::MAP_SHARED, slots.map().fd().as_fd(), 0) };
         Ok(Self {
             cgroups: take("CGROUPS")?.try_into()?,
             filters: take("FILTERS")?.try_into()?,
@@ -141,7 +143,13 @@ impl Table {
     }
 
     /// Tells the kernel side what counts for a job. `reserve` filters are kept back for other jobs.
-    pub fn configure(&mut self, id: SlotId, policy: &Policy, more_targets: &[String], reserve: u32) -> Result<Filtering, TableError> {
+    pub fn configure(
+        &mut self,
+        id: SlotId,
+        policy: &Policy,
+        more_targets: &[String],
+        reserve: u32,
+    ) -> Result<Filtering, TableError> {
         let has_target = !policy.target.is_empty();
         let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
         let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, reserve)).transpose()?;

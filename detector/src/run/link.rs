@@ -62,7 +62,9 @@ impl Link {
                 Connection::open(&socket, START_PATIENCE)?
             }
             Err(ClientError::NoDaemon { socket }) => {
-                bail!("no daemon is listening at {socket}, and only root can do without one: ask your administrator to start it")
+                bail!(
+                    "no daemon is listening at {socket}, and only root can do without one: ask your administrator to start it"
+                )
             }
             opened => opened?,
         };
@@ -71,7 +73,14 @@ impl Link {
         };
         notes.iter().for_each(|note| speak(note));
         connection.set_patience(PATIENCE)?;
-        Ok(Self { ticket: Ticket { socket, job }, connection: Some(connection), forgotten: false, killing: None, speak, embedded })
+        Ok(Self {
+            ticket: Ticket { socket, job },
+            connection: Some(connection),
+            forgotten: false,
+            killing: None,
+            speak,
+            embedded,
+        })
     }
 
     pub fn ticket(&self) -> &Ticket {

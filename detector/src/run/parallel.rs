@@ -55,7 +55,9 @@ impl Part {
         }
         settings.set(Key::OnStall, &["report"])?;
         settings.set(Key::OnBlocked, &["report"])?;
-        Ok(Some("this is one part of a parallel job, so a stall will only be reported: --scope lead judges the job by its first task"))
+        Ok(Some(
+            "this is one part of a parallel job, so a stall will only be reported: --scope lead judges the job by its first task",
+        ))
     }
 }
 
@@ -73,7 +75,9 @@ mod tests {
             ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3", Part::Other),
         ];
         for (environment, part) in cases {
-            let variable = |name: &str| environment.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned()));
+            let variable = |name: &str| {
+                environment.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+            };
             assert_eq!(Part::of(variable), part, "{environment}");
         }
     }

@@ -125,7 +125,9 @@ impl Relay {
         loop {
             let mut status = 0;
             // SAFETY: the pointer is to a live integer. nix's own call fails for a death by a real-time signal.
-            let changed = unsafe { libc::waitpid(child.as_raw(), &raw mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED) };
+            let changed = unsafe {
+                libc::waitpid(child.as_raw(), &raw mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED)
+            };
             match Errno::result(changed)? {
                 0 => return Ok(None),
                 _ if libc::WIFEXITED(status) => return Ok(Some(Ending::Exited(libc::WEXITSTATUS(status) as u8))),

@@ -61,7 +61,10 @@ mod tests {
             ("iostall", policy("")),
             ("iostall:timeout=10m", policy("timeout=10m")),
             ("project x iostall:timeout=10m for Ann", policy("timeout=10m")),
-            ("a=b;IOSTALL: timeout=10 min, count=net on-stall=report;c", policy("timeout=10 min,count=net,on-stall=report")),
+            (
+                "a=b;IOSTALL: timeout=10 min, count=net on-stall=report;c",
+                policy("timeout=10 min,count=net,on-stall=report"),
+            ),
             ("iostall:timeout = 1h 30m $(reboot)", policy("timeout=1h 30m")),
             ("iostall:off", Asked::Off),
             ("testing iostall today", Asked::Nothing),

@@ -47,8 +47,12 @@ pub struct Rule {
 
 impl SlurmConfig {
     fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
-        let fits = |globs: &[String], value: &str| globs.is_empty() || globs.iter().any(|it| glob::matches(it, value.as_bytes()));
-        self.rule.iter().find(|it| fits(&it.partition, &job.partition) && fits(&it.account, &job.account) && fits(&it.user, &job.user))
+        let fits = |globs: &[String], value: &str| {
+            globs.is_empty() || globs.iter().any(|it| glob::matches(it, value.as_bytes()))
+        };
+        self.rule.iter().find(|it| {
+            fits(&it.partition, &job.partition) && fits(&it.account, &job.account) && fits(&it.user, &job.user)
+        })
     }
 
     pub fn watches(&self, job: &SlurmJob, limits: &Limits) -> bool {

@@ -18,7 +18,11 @@ pub fn examine(config: &Config, findings: &mut Findings) {
     let path = format!("{}:{}", config.slurm.search_path(), std::env::var("PATH").unwrap_or_default());
     let slurm = |words: &[&str]| {
         let output = Command::new("timeout").arg("20").args(words).env("PATH", &path).output()?;
-        ensure!(output.status.success(), "`{}` fails: see that the controller is up, and set slurm.bin-dir if need be", words.join(" "));
+        ensure!(
+            output.status.success(),
+            "`{}` fails: see that the controller is up, and set slurm.bin-dir if need be",
+            words.join(" ")
+        );
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     };
     let is_set_up = std::env::var_os("SLURM_CONF").is_some()
@@ -35,19 +39,27 @@ pub fn examine(config: &Config, findings: &mut Findings) {
     for hook in ["Prolog", "Epilog"] {
         findings.check(&format!("Slurm {hook}"), check_hook(&settings, hook));
     }
-    findings.check("Slurm tracking", match settings.value("ProctrackType") {
-        "proctrack/cgroup" => Ok("proctrack/cgroup".into()),
-        other => Err(anyhow!("jobs get no cgroup with {other}: set ProctrackType=proctrack/cgroup in slurm.conf")),
-    });
+    findings.check(
+        "Slurm tracking",
+        match settings.value("ProctrackType") {
+            "proctrack/cgroup" => Ok("proctrack/cgroup".into()),
+            other => Err(anyhow!("jobs get no cgroup with {other}: set ProctrackType=proctrack/cgroup in slurm.conf")),
+        },
+    );
     if !settings.value("PrologFlags").contains("Alloc") {
-        findings.note("Slurm Prolog", "without PrologFlags=Alloc, a job is not judged until a step has reached its first node");
+        findings.note(
+            "Slurm Prolog",
+            "without PrologFlags=Alloc, a job is not judged until a step has reached its first node",
+        );
     }
     match find_plugin(&settings) {
         Some(plugin) => findings.check("Slurm plugin", check_plugin(&plugin, settings.value("SLURM_VERSION"))),
         None => findings.note("Slurm plugin", "not in plugstack.conf, so users ask with --comment only"),
     }
     match &config.cluster {
-        Some(cluster) => check_cluster(cluster, slurm(&["sinfo", "--noheader", "--responding", "--Node", "--format=%N"]), findings),
+        Some(cluster) => {
+            check_cluster(cluster, slurm(&["sinfo", "--noheader", "--responding", "--Node", "--format=%N"]), findings)
+        }
         None => findings.note("cluster key", "there is no [cluster] table, so jobs on several nodes are only reported"),
     }
 }
@@ -71,15 +83,25 @@ impl Settings {
 fn expand(pattern: &Path) -> Vec<PathBuf> {
     let name = pattern.file_name().unwrap_or_default().to_string_lossy();
     let entries = pattern.parent().and_then(|dir| dir.read_dir().ok()).into_iter().flatten().flatten();
-    entries.filter(|entry| glob::matches(&name, entry.file_name().as_encoded_bytes())).map(|entry| entry.path()).collect()
+    entries
+        .filter(|entry| glob::matches(&name, entry.file_name().as_encoded_bytes()))
+        .map(|entry| entry.path())
+        .collect()
 }
 
 fn check_hook(settings: &Settings, hook: &str) -> Result<String> {
     let word = hook.to_lowercase();
-    let calls_us = |script: &PathBuf| std::fs::read_to_string(script).is_ok_and(|text| text.contains("iostall") && text.contains(&word));
+    let calls_us = |script: &PathBuf| {
+        std::fs::read_to_string(script).is_ok_and(|text| text.contains("iostall") && text.contains(&word))
+    };
     let script = settings.values(hook).flat_map(|pattern| expand(Path::new(pattern))).find(calls_us);
-    let script = script.with_context(|| format!("it does not call iostall: set {hook}=/usr/libexec/iostall/{word} in slurm.conf, or call that from yours"))?;
-    nix::unistd::access(&script, nix::unistd::AccessFlags::X_OK).with_context(|| format!("run chmod +x on {}", script.display()))?;
+    let script = script.with_context(|| {
+        format!(
+            "it does not call iostall: set {hook}=/usr/libexec/iostall/{word} in slurm.conf, or call that from yours"
+        )
+    })?;
+    nix::unistd::access(&script, nix::unistd::AccessFlags::X_OK)
+        .with_context(|| format!("run chmod +x on {}", script.display()))?;
     Ok(script.display().to_string())
 }
 
@@ -87,18 +109,23 @@ fn find_plugin(settings: &Settings) -> Option<PathBuf> {
     let conf = Path::new(settings.value("SLURM_CONF"));
     let stack = Some(settings.value("PlugStackConfig")).filter(|it| !it.is_empty()).unwrap_or("plugstack.conf");
     let named = plugin_in(&conf.with_file_name("").join(stack), 4)?;
-    let in_plugin_dir = settings.value("PluginDir").split(':').map(|dir| Path::new(dir).join(&named)).find(|it| it.exists());
+    let in_plugin_dir =
+        settings.value("PluginDir").split(':').map(|dir| Path::new(dir).join(&named)).find(|it| it.exists());
     Some(in_plugin_dir.unwrap_or(named))
 }
 
 fn plugin_in(stack: &Path, includes_left: u32) -> Option<PathBuf> {
-    std::fs::read_to_string(stack).ok()?.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        ["include", pattern] if includes_left > 0 => {
-            expand(&stack.with_file_name("").join(pattern)).iter().find_map(|file| plugin_in(file, includes_left - 1))
-        }
-        ["required" | "optional", plugin, ..] if plugin.contains("iostall") || plugin.contains("io-watchdog") => Some(plugin.into()),
-        _ => None,
-    })
+    std::fs::read_to_string(stack).ok()?.lines().find_map(
+        |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["include", pattern] if includes_left > 0 => expand(&stack.with_file_name("").join(pattern))
+                .iter()
+                .find_map(|file| plugin_in(file, includes_left - 1)),
+            ["required" | "optional", plugin, ..] if plugin.contains("iostall") || plugin.contains("io-watchdog") => {
+                Some(plugin.into())
+            }
+            _ => None,
+        },
+    )
 }
 
 fn check_plugin(plugin: &Path, slurm_version: &str) -> Result<String> {
@@ -114,7 +141,10 @@ fn check_plugin(plugin: &Path, slurm_version: &str) -> Result<String> {
         *symbol.cast::<u32>()
     };
     let release = format!("{}.{:02}", version >> 16, (version >> 8) & 0xff);
-    ensure!(slurm_version.starts_with(&release), "it is built for Slurm {release}, not {slurm_version}: rebuild it with `cargo xtask spank`");
+    ensure!(
+        slurm_version.starts_with(&release),
+        "it is built for Slurm {release}, not {slurm_version}: rebuild it with `cargo xtask spank`"
+    );
     Ok(format!("{}, for Slurm {release}", plugin.display()))
 }
 
@@ -129,8 +159,14 @@ fn check_cluster(config: &ClusterConfig, listed: Result<String>, findings: &mut 
         let tried: Vec<String> = names.iter().step_by(names.len().div_ceil(PEERS_TRIED).max(1)).cloned().collect();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let answers = runtime.block_on(cluster.ask(&SlurmJob::default(), tried));
-        let silent: Vec<String> = answers.iter().filter_map(|(node, it)| Some(format!("{node}: {}", it.as_ref().err()?))).collect();
-        ensure!(silent.is_empty(), "{}. Start iostall there with the same key, and open port {}", silent.join("; "), config.listen.port());
+        let silent: Vec<String> =
+            answers.iter().filter_map(|(node, it)| Some(format!("{node}: {}", it.as_ref().err()?))).collect();
+        ensure!(
+            silent.is_empty(),
+            "{}. Start iostall there with the same key, and open port {}",
+            silent.join("; "),
+            config.listen.port()
+        );
         Ok(format!("{} of the {} nodes were tried, and answer", answers.len(), names.len()))
     };
     findings.check("peers", ask());

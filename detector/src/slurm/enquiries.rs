@@ -66,7 +66,11 @@ impl Enquiries {
                     (if misses < MISSES_FOR_LOST { State::Questionable.name() } else { "lost" }.to_owned(), None)
                 }
             };
-            self.silences.push(NodeSilence { node, state, last_io_seconds_ago: last_io_ms_ago.map(|ms| ms as f64 / 1000.0) });
+            self.silences.push(NodeSilence {
+                node,
+                state,
+                last_io_seconds_ago: last_io_ms_ago.map(|ms| ms as f64 / 1000.0),
+            });
         }
         if !self.misses.is_empty() {
             (others.restraint, others.have_processes) = (Some(Restraint::NodeLost), true);
@@ -89,7 +93,11 @@ impl Enquiries {
 
     /// When each node last did I/O, this one first. Nothing for a job on one node.
     pub fn nodes(&self, job: &SlurmJob, state: State, last_io: Option<&LastIo>) -> Vec<NodeSilence> {
-        let own = NodeSilence { node: job.node.clone(), state: state.name().into(), last_io_seconds_ago: last_io.map(|io| io.seconds_ago) };
+        let own = NodeSilence {
+            node: job.node.clone(),
+            state: state.name().into(),
+            last_io_seconds_ago: last_io.map(|io| io.seconds_ago),
+        };
         (!self.silences.is_empty()).then_some(own).into_iter().chain(self.silences.iter().cloned()).collect()
     }
 }
@@ -116,10 +124,15 @@ mod tests {
         let mut enquiries = Enquiries::default();
         let mut conclude = |answer| enquiries.conclude(round(answer), false);
         assert!(matches!(conclude(Err("down".into())), (Finding::Unanswered, lost) if lost.is_empty()));
-        assert!(matches!(conclude(Ok(Answer::unknown("n2".into(), false))).0, Finding::Heard(Others { restraint: None, .. })));
+        assert!(matches!(
+            conclude(Ok(Answer::unknown("n2".into(), false))).0,
+            Finding::Heard(Others { restraint: None, .. })
+        ));
         assert!(matches!(conclude(Err("down".into())).0, Finding::Unanswered));
         let (finding, lost) = conclude(Err("down".into()));
-        assert!(matches!(finding, Finding::Heard(Others { restraint: Some(Restraint::NodeLost), .. })) && lost.len() == 1);
+        assert!(
+            matches!(finding, Finding::Heard(Others { restraint: Some(Restraint::NodeLost), .. })) && lost.len() == 1
+        );
     }
 
     #[test]

@@ -26,7 +26,9 @@ pub enum Hook {
 pub fn run(hook: Hook, socket: PathBuf) {
     let (sender, done) = mpsc::channel();
     let started = std::thread::Builder::new().spawn(move || sender.send(work(hook, &socket)));
-    let result = started.map_err(Into::into).and_then(|_| done.recv_timeout(HOOK_PATIENCE).map_err(|_| anyhow!("it took too long")));
+    let result = started
+        .map_err(Into::into)
+        .and_then(|_| done.recv_timeout(HOOK_PATIENCE).map_err(|_| anyhow!("it took too long")));
     if let Err(cause) = result.flatten() {
         complain(&format!("{hook:?} of Slurm job {}: {cause:#}", variable("SLURM_JOB_ID").unwrap_or_default()));
     }
@@ -38,7 +40,8 @@ pub fn complain(text: &str) {
     os::say("iostall", &text);
     if let Ok(log) = std::os::unix::net::UnixDatagram::unbound() {
         // Facility daemon, level warning.
-        let _ = log.set_nonblocking(true).and_then(|()| log.send_to(format!("<28>iostall: {text}").as_bytes(), "/dev/log"));
+        let _ =
+            log.set_nonblocking(true).and_then(|()| log.send_to(format!("<28>iostall: {text}").as_bytes(), "/dev/log"));
     }
 }
 
@@ -76,8 +79,13 @@ fn job_from_environment(id: u32) -> Result<SlurmJob> {
         partition: variable("SLURM_JOB_PARTITION").unwrap_or_default(),
         account: variable("SLURM_JOB_ACCOUNT").unwrap_or_default(),
         restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
-        heterogeneous: ["SLURM_HET_JOB_ID", "SLURM_PACK_JOB_ID"].into_iter().any(|name| number(name).is_some_and(|it| it != 0)),
-        nodes: alone.or_else(|| variable("SLURM_JOB_NODELIST")).or_else(|| variable("SLURM_NODELIST")).unwrap_or_default(),
+        heterogeneous: ["SLURM_HET_JOB_ID", "SLURM_PACK_JOB_ID"]
+            .into_iter()
+            .any(|name| number(name).is_some_and(|it| it != 0)),
+        nodes: alone
+            .or_else(|| variable("SLURM_JOB_NODELIST"))
+            .or_else(|| variable("SLURM_NODELIST"))
+            .unwrap_or_default(),
         node,
         comment: users_text("SLURM_JOB_COMMENT"),
         option: users_text("SPANK_IOSTALL"),

@@ -129,7 +129,8 @@ impl SlurmJob {
     /// The cgroups that hold only the user's processes. Killing the job's own would kill slurmstepd and leave the
     /// job running for ever, and the extern step is Slurm's to end.
     pub fn user_cgroups(&self, watched: &Arc<Cgroup>) -> Vec<(StepKind, Arc<Cgroup>)> {
-        let steps = if self.step.is_some() { vec![watched.clone()] } else { watched.children().map(Arc::new).collect() };
+        let steps =
+            if self.step.is_some() { vec![watched.clone()] } else { watched.children().map(Arc::new).collect() };
         let user_part = |step: Arc<Cgroup>| {
             let kind = match step.name().strip_prefix("step_")?.split('+').next()? {
                 "extern" => return None,
@@ -148,7 +149,8 @@ impl SlurmJob {
         let mut found = false;
         for cgroup in self.places(hierarchies).iter().filter_map(|place| Cgroup::open(place).ok()) {
             cgroup.walk(&mut |cgroup| {
-                let is_users = |pid| crate::inspect::process_name(pid).is_some_and(|name| !is_own_process(cgroup, &name));
+                let is_users =
+                    |pid| crate::inspect::process_name(pid).is_some_and(|name| !is_own_process(cgroup, &name));
                 found = found || cgroup.own_processes().into_iter().any(is_users);
             });
         }

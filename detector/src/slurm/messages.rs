@@ -55,7 +55,15 @@ pub struct Answer {
 impl Question {
     pub fn new(job: &SlurmJob, node: &str) -> Self {
         let (sluid, slice) = (job.sluid.clone(), job.slice.clone());
-        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), job: job.id, step: job.step, uid: job.uid, sluid, slice }
+        Self {
+            nonce: os::random_hex::<16>(),
+            node: node.to_owned(),
+            job: job.id,
+            step: job.step,
+            uid: job.uid,
+            sluid,
+            slice,
+        }
     }
 
     pub fn name(&self) -> String {
@@ -64,7 +72,15 @@ impl Question {
 
     pub fn answer_for_unknown_job(&self, node: String, hierarchies: &Hierarchies) -> Answer {
         let (sluid, slice) = (self.sluid.clone(), self.slice.clone());
-        let job = SlurmJob { id: self.job, step: self.step, uid: self.uid, sluid, slice, node: node.clone(), ..SlurmJob::default() };
+        let job = SlurmJob {
+            id: self.job,
+            step: self.step,
+            uid: self.uid,
+            sluid,
+            slice,
+            node: node.clone(),
+            ..SlurmJob::default()
+        };
         Answer::unknown(node, job.has_processes(hierarchies))
     }
 }
@@ -94,7 +110,10 @@ impl ClusterKey {
         let read = || {
             let file = File::open(path)?;
             let status = file.metadata()?;
-            ensure!(status.uid() == 0 && status.mode() & 0o077 == 0, "others can read it: run chown root and chmod 600 on it");
+            ensure!(
+                status.uid() == 0 && status.mode() & 0o077 == 0,
+                "others can read it: run chown root and chmod 600 on it"
+            );
             let mut bytes = Vec::new();
             file.take(*KEY_BYTES.end() as u64 + 1).read_to_end(&mut bytes)?;
             Self::new(&bytes)
@@ -103,7 +122,10 @@ impl ClusterKey {
     }
 
     pub fn new(bytes: &[u8]) -> Result<Self> {
-        ensure!(KEY_BYTES.contains(&bytes.len()), "it must hold 32 to 4096 bytes: make one with `head -c 32 /dev/urandom`");
+        ensure!(
+            KEY_BYTES.contains(&bytes.len()),
+            "it must hold 32 to 4096 bytes: make one with `head -c 32 /dev/urandom`"
+        );
         Ok(Self(Hmac::new_from_slice(bytes)?))
     }
 
@@ -123,7 +145,9 @@ impl ClusterKey {
     }
 
     fn vouches_for(&self, parts: &[&[u8]], signature: Option<&HeaderValue>) -> bool {
-        signature.and_then(|it| hex::decode(it.as_bytes()).ok()).is_some_and(|it| self.mac(parts).verify_slice(&it).is_ok())
+        signature
+            .and_then(|it| hex::decode(it.as_bytes()).ok())
+            .is_some_and(|it| self.mac(parts).verify_slice(&it).is_ok())
     }
 
     pub fn seal_question(&self, question: &Question) -> (Vec<u8>, HeaderValue) {
@@ -138,8 +162,17 @@ impl ClusterKey {
         self.seal(&[b"answer", question], answer)
     }
 
-    pub fn open_answer(&self, question: &[u8], node: &str, body: &[u8], signature: Option<&HeaderValue>) -> Result<Answer> {
-        ensure!(self.vouches_for(&[b"answer", question, body], signature), "its answer is not signed for this question");
+    pub fn open_answer(
+        &self,
+        question: &[u8],
+        node: &str,
+        body: &[u8],
+        signature: Option<&HeaderValue>,
+    ) -> Result<Answer> {
+        ensure!(
+            self.vouches_for(&[b"answer", question, body], signature),
+            "its answer is not signed for this question"
+        );
         let answer: Answer = serde_json::from_slice(body).context("its answer is malformed")?;
         // Otherwise a silent node could be made to answer for a busy one.
         ensure!(answer.node == node, "{} answered in its place: set cluster.node or cluster.addresses", answer.node);
@@ -157,7 +190,8 @@ mod tests {
         let ask = || key.seal_question(&Question::new(&SlurmJob::default(), "n2"));
         let ((question, question_signature), (earlier_question, _)) = (ask(), ask());
         let answer = Answer::unknown("n2".into(), false);
-        let open = |(body, signature): (Vec<u8>, HeaderValue)| key.open_answer(&question, "n2", &body, Some(&signature));
+        let open =
+            |(body, signature): (Vec<u8>, HeaderValue)| key.open_answer(&question, "n2", &body, Some(&signature));
 
         assert_eq!(open(key.seal_answer(&question, &answer)).unwrap(), answer);
         let (mut altered, signature) = key.seal_answer(&question, &answer);

@@ -12,7 +12,9 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use super::{Answer, ClusterConfig, ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER, SlurmJob};
+use super::{
+    Answer, ClusterConfig, ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER, SlurmJob,
+};
 
 /// For all of this node's jobs together.
 const MAX_CONNECTIONS: usize = 256;

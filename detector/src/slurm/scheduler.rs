@@ -109,7 +109,8 @@ impl Scheduler {
         }
         let annotate = async {
             let Some(record) = record else { return };
-            let kept = if record.admin_comment.is_empty() { String::new() } else { format!("{}; ", record.admin_comment) };
+            let kept =
+                if record.admin_comment.is_empty() { String::new() } else { format!("{}; ", record.admin_comment) };
             let comment = format!("AdminComment={kept}{} {message}", self.label());
             self.run("scontrol", &["update", &format!("JobId={}", record.handle), &comment]).await;
         };
@@ -163,7 +164,9 @@ impl Scheduler {
     async fn requeue(&self, record: Option<&Record>) -> bool {
         let obstacle = match record {
             _ if self.job.step.is_some() => "a step cannot be requeued".to_owned(),
-            _ if self.job.restarts >= self.max_requeues => format!("it has reached the limit of {} requeues", self.max_requeues),
+            _ if self.job.restarts >= self.max_requeues => {
+                format!("it has reached the limit of {} requeues", self.max_requeues)
+            }
             Some(record) if record.is_batch => match self.try_run("scontrol", &["requeue", &record.handle]).await {
                 Ok(_) => return true,
                 Err(cause) => printable(&format!("Slurm does not requeue it: {cause:#}")),

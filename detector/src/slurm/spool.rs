@@ -34,7 +34,9 @@ impl Spool {
 
     pub fn remove(&self, id: u32) -> Result<()> {
         match fs::remove_file(self.file(id)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(format!("cannot change {}", self.0.display())),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).context(format!("cannot change {}", self.0.display()))
+            }
             _ => Ok(()),
         }
     }
@@ -42,7 +44,10 @@ impl Spool {
     pub fn read(&self, id: u32) -> Result<Option<SlurmJob>> {
         match fs::read(self.file(id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => bytes.map_err(Into::into).and_then(|it| decode(&it)).context(format!("cannot read {}", self.file(id).display())),
+            bytes => bytes
+                .map_err(Into::into)
+                .and_then(|it| decode(&it))
+                .context(format!("cannot read {}", self.file(id).display())),
         }
     }
 

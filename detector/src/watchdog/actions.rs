@@ -7,14 +7,21 @@ use nix::sys::signal::Signal;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     /// Look at the job's processes and call `Watch::sampled`. With `evidence`, keep what was seen for a report.
-    Sample { evidence: bool },
+    Sample {
+        evidence: bool,
+    },
     /// Ask the other nodes and the scheduler, and call `Watch::consulted`.
     /// The scheduler need only be asked if the nodes have all been silent for `silence`.
-    Consult { silence: Duration },
+    Consult {
+        silence: Duration,
+    },
     Entered(State),
     /// Progress has ended a warning or a reported stall.
     Recovered,
-    Warn { verdict: Verdict, left: Duration },
+    Warn {
+        verdict: Verdict,
+        left: Duration,
+    },
     /// Record the evidence, run the actions and call `Watch::actions_done`.
     Verdict(Verdict),
     /// A verdict that was to end the job will not do so after all.

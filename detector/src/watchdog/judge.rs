@@ -6,7 +6,7 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
 use super::watch::{Phase, SIGHTINGS_FOR_BLOCKED};
-use super::{Action, Moment, Node, Observation, Restraint, Role, Verdict, Watch};
+use super::{Action, Moment, Node, Observation, Presence, Restraint, Role, Verdict, Watch};
 
 /// The kernel side stamps once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms,
 /// and a virtual machine can deliver one late.
@@ -163,7 +163,7 @@ impl Watch {
             }
             fresh_after = self.consultation.answered;
         }
-        let doubts_launch = deadline.reason == Reason::FailedToStart && self.launch_in_doubt;
+        let doubts_launch = deadline.reason == Reason::FailedToStart && self.launch_in_doubt.is_some();
         if self.sample.asked < fresh_after || doubts_launch {
             self.take_sample(due == deadline.at, actions);
             return false;
@@ -214,7 +214,8 @@ impl Watch {
                 (Outcome::Report, _) => self.phase = Phase::Reported(verdict),
                 (outcome, signal) => {
                     self.announced = State::Killing;
-                    actions.extend([Action::Entered(State::Killing), signal.map_or(Action::End(outcome), Action::Signal)]);
+                    actions
+                        .extend([Action::Entered(State::Killing), signal.map_or(Action::End(outcome), Action::Signal)]);
                     self.phase = match signal {
                         Some(_) => Phase::Grace { verdict, until: now + self.policy.grace },
                         None => Phase::Killing,
@@ -222,7 +223,9 @@ impl Watch {
                 }
             },
             // The lead cannot tell from here whether the other nodes have finished their checkpoint.
-            (Phase::Grace { verdict, until }, _) if now >= until || (!self.has_processes() && self.role != Role::Lead) => {
+            (Phase::Grace { verdict, until }, _)
+                if now >= until || (!self.has_processes() && self.role != Role::Lead) =>
+            {
                 self.phase = Phase::Killing;
                 actions.push(Action::End(verdict.outcome));
             }
@@ -249,7 +252,8 @@ impl Watch {
             if close { CLOSE_SAMPLE_SPACING } else { node.sample_spacing.max(self.sample_cost * SAMPLE_COST_FACTOR) };
         let spacing = spacing.min(self.policy.timeout / 10).max(SHORTEST_SAMPLE_SPACING);
         let quiet_since = match node.seeing_since {
-            _ if in_grace => Moment::default(),
+            // A job with an excuse lets the hooks rest, so the end of its excuse must be looked for during rests.
+            _ if in_grace || self.presence != Presence::Active => Moment::default(),
             Some(since) => since.max(self.last_progress),
             None => now,
         };

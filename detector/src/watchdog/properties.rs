@@ -165,7 +165,7 @@ fn played() -> impl Strategy<Value = (&'static str, Role, bool, Vec<Happening>)>
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     /// The model asserts, at each verdict, that a whole timeout of observed silence went before it.
     #[test]

@@ -83,7 +83,9 @@ impl World {
         for &action in &actions {
             match action {
                 Action::Sample { .. } => self.watch.sampled(&self.sample(), now),
-                Action::Consult { .. } => self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now),
+                Action::Consult { .. } => {
+                    self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now)
+                }
                 Action::Verdict(_) => self.watch.actions_done(false, now),
                 Action::End(_) => {
                     self.presence = Presence::Empty;
@@ -110,7 +112,10 @@ impl World {
     }
 
     pub fn verdicts(&self) -> Vec<Verdict> {
-        self.log.iter().filter_map(|(_, action)| if let Action::Verdict(it) = action { Some(*it) } else { None }).collect()
+        self.log
+            .iter()
+            .filter_map(|(_, action)| if let Action::Verdict(it) = action { Some(*it) } else { None })
+            .collect()
     }
 
     pub fn count(&self, wanted: impl Fn(&Action) -> bool) -> usize {

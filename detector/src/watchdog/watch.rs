@@ -54,8 +54,8 @@ pub struct Watch {
     pub(super) clock: Moment,
     /// When the observed wait for the first output began.
     pub(super) launch_clock: Moment,
-    /// The first output may have come while nobody was looking.
-    pub(super) launch_in_doubt: bool,
+    /// The first output may have come unseen before this time.
+    pub(super) launch_in_doubt: Option<Moment>,
     pub(super) last_progress: Moment,
     pub(super) last_stamp: Moment,
     pub(super) progressed: bool,
@@ -88,7 +88,7 @@ impl Watch {
             announced: State::Pending,
             clock: now,
             launch_clock: now,
-            launch_in_doubt: true,
+            launch_in_doubt: Some(now),
             last_progress: Moment::default(),
             last_stamp: Moment::default(),
             progressed: false,
@@ -235,7 +235,7 @@ impl Watch {
     /// Progress may have gone unseen until now: the cgroup was not tracked, say.
     pub fn missed_something(&mut self, now: Moment) {
         self.restart(now);
-        self.launch_in_doubt = true;
+        self.launch_in_doubt = Some(now);
         self.wants_sample = true;
     }
 
@@ -250,8 +250,7 @@ impl Watch {
         self.sample_cost = sample.cost;
         self.memory.target_seen |= sample.target_seen;
         self.memory.delegates |= sample.delegates;
-        if self.launch_in_doubt && !self.blind && sample.started >= self.launch_clock {
-            self.launch_in_doubt = false;
+        if self.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
             self.memory.launched |= sample.has_written;
         }
         // A debugger that an action attached is no suspension.

@@ -21,7 +21,8 @@ fn ask(request: &Request) -> Result<Reply, c_int> {
     // SAFETY: libc's own lookup takes no lock that a fork could leave held. As for any C library, the host must not
     // change its environment in another thread meanwhile.
     let named = unsafe { libc::getenv(c"IOSTALL_SOCKET".as_ptr()).as_ref().map(|text| CStr::from_ptr(text)) };
-    let socket = named.filter(|it| !it.is_empty()).map_or(OsStr::new(DEFAULT_SOCKET), |it| OsStr::from_bytes(it.to_bytes()));
+    let socket =
+        named.filter(|it| !it.is_empty()).map_or(OsStr::new(DEFAULT_SOCKET), |it| OsStr::from_bytes(it.to_bytes()));
     // SAFETY: the location is this thread's own, and valid for as long as it runs.
     let errno = unsafe { *libc::__errno_location() };
     let reply = std::panic::catch_unwind(|| connection::call(Path::new(socket), PATIENCE, request));

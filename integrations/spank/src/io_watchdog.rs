@@ -24,9 +24,12 @@ pub const HELP: &str = "\
 
 fn flags(text: &str) -> Result<Vec<String>, String> {
     let flag = |argument: &str| {
-        let number = |value: &str| value.parse::<u32>().map_err(|_| format!("{} needs a whole number", quoted(argument)));
+        let number =
+            |value: &str| value.parse::<u32>().map_err(|_| format!("{} needs a whole number", quoted(argument)));
         Ok(match argument.split_once('=').unwrap_or((argument, "")) {
-            ("timeout", value) => duration::parse(value).map(|_| format!("--timeout={value}")).map_err(|it| it.to_string())?,
+            ("timeout", value) => {
+                duration::parse(value).map(|_| format!("--timeout={value}")).map_err(|it| it.to_string())?
+            }
             ("rank", value) => format!("--rank={}", number(value)?),
             ("debug", value) => match if value.is_empty() { 1 } else { number(value)?.min(9) } {
                 0 => "--method=exact".into(),
@@ -37,7 +40,9 @@ fn flags(text: &str) -> Result<Vec<String>, String> {
             ("conf", value) if !value.is_empty() => format!("--config={value}"),
             ("exact" | "exact-timeout", "") => "--method=exact".into(),
             ("persist" | "persistent", "") => "--persistent".into(),
-            _ => return Err(format!("{} is not an argument of --io-watchdog: see --io-watchdog=help", quoted(argument))),
+            _ => {
+                return Err(format!("{} is not an argument of --io-watchdog: see --io-watchdog=help", quoted(argument)));
+            }
         })
     };
     text.split(',').filter(|argument| !argument.is_empty()).map(flag).collect()
@@ -60,9 +65,13 @@ pub fn check(state: &State, text: &str) -> Result<(), String> {
 pub fn watch_task(state: &State, spank: Spank, text: &str) -> Result<(), String> {
     let environment = spank.environment();
     let mut command = program(state);
-    command.env_clear().envs(environment.iter().filter_map(|pair| pair.split_once('='))).env(SOCKET_VARIABLE, state.socket(spank));
+    command
+        .env_clear()
+        .envs(environment.iter().filter_map(|pair| pair.split_once('=')))
+        .env(SOCKET_VARIABLE, state.socket(spank));
     command.args(flags(text)?).args(["--x-for-parent", "--"]).arg(spank.program().unwrap_or_default());
-    let output = command.output().map_err(|cause| format!("this task is not watched: cannot start io-watchdog: {cause}"))?;
+    let output =
+        command.output().map_err(|cause| format!("this task is not watched: cannot start io-watchdog: {cause}"))?;
     if !output.status.success() {
         return Err("this task is not watched".into());
     }

@@ -17,7 +17,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn help() -> String {
     let keys = Key::ALL.iter().filter(|&&key| key != Key::Action);
-    let lines: String = keys.map(|key| format!("  {:26}{}\n", format!("{}={}", key.name(), key.value_name()), key.help())).collect();
+    let lines: String =
+        keys.map(|key| format!("  {:26}{}\n", format!("{}={}", key.name(), key.value_name()), key.help())).collect();
     format!(
         "--iostall[=KEY=VALUE,...] ends the job if it stops doing I/O. Given to one srun inside an allocation, it watches\n\
          only that step. --iostall=off opts out, where the site allows that. Separate the items of a list with ':'.\n\n{lines}"
@@ -29,14 +30,17 @@ pub fn check(text: &str) -> Result<(), String> {
         return Ok(());
     }
     if Settings::parse(text).map_err(|cause| cause.to_string())?.has(Key::Action) {
-        return Err("action needs a process of yours to run in: start the program with `iostall run --action ...`".into());
+        return Err(
+            "action needs a process of yours to run in: start the program with `iostall run --action ...`".into()
+        );
     }
     Ok(())
 }
 
 pub fn pass_to_prolog(state: &State, spank: Spank, context: Context) -> Result<(), String> {
     // An srun inside an allocation can be the first to reach a node, and so run its prolog.
-    let makes_job = context == Context::Allocator || (context == Context::Local && std::env::var_os("SLURM_JOB_ID").is_none());
+    let makes_job =
+        context == Context::Allocator || (context == Context::Local && std::env::var_os("SLURM_JOB_ID").is_none());
     match state.iostall.as_ref().filter(|_| makes_job) {
         Some(text) if !spank.set_prolog_variable("IOSTALL", text) => Err("cannot pass the option on to the job".into()),
         _ => Ok(()),

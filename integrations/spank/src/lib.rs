@@ -35,7 +35,8 @@ struct State {
     notes: Vec<String>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { arguments: Vec::new(), iostall: None, io_watchdog: None, notes: Vec::new() });
+static STATE: Mutex<State> =
+    Mutex::new(State { arguments: Vec::new(), iostall: None, io_watchdog: None, notes: Vec::new() });
 
 impl State {
     fn argument(&self, name: &str) -> Option<&str> {
@@ -94,9 +95,21 @@ pub unsafe extern "C" fn slurm_spank_init(spank: Spank, count: c_int, arguments:
         state.arguments = unsafe { spank::strings(count, arguments) };
         Ok(())
     });
-    spank.register(c"iostall", c"[policy]", c"End the job if it stops doing I/O (see --iostall=help)", IOSTALL, option_given);
+    spank.register(
+        c"iostall",
+        c"[policy]",
+        c"End the job if it stops doing I/O (see --iostall=help)",
+        IOSTALL,
+        option_given,
+    );
     if spank::context() != Context::Allocator {
-        spank.register(c"io-watchdog", c"[args]", c"Run actions if a task stops writing (see --io-watchdog=help)", IO_WATCHDOG, option_given);
+        spank.register(
+            c"io-watchdog",
+            c"[args]",
+            c"Run actions if a task stops writing (see --io-watchdog=help)",
+            IO_WATCHDOG,
+            option_given,
+        );
     }
     result
 }
@@ -117,6 +130,10 @@ pub extern "C" fn slurm_spank_init_post_opt(spank: Spank, _count: c_int, _argume
 pub extern "C" fn slurm_spank_task_init(spank: Spank, _count: c_int, _arguments: *const *const c_char) -> c_int {
     callback(|state| {
         state.notes.iter().filter(|_| spank.is_first_task()).for_each(|note| say(note));
-        state.io_watchdog.as_ref().filter(|_| spank.step().is_some()).map_or(Ok(()), |text| io_watchdog::watch_task(state, spank, text))
+        state
+            .io_watchdog
+            .as_ref()
+            .filter(|_| spank.step().is_some())
+            .map_or(Ok(()), |text| io_watchdog::watch_task(state, spank, text))
     })
 }

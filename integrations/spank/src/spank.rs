@@ -65,12 +65,21 @@ fn c_string(text: &str) -> CString {
 /// `items` points to `count` valid strings.
 pub unsafe fn strings(count: c_int, items: *const *const c_char) -> Vec<String> {
     // SAFETY: the caller's promise.
-    (0..count.max(0) as usize).map(|index| unsafe { CStr::from_ptr(*items.add(index)) }.to_string_lossy().into_owned()).collect()
+    (0..count.max(0) as usize)
+        .map(|index| unsafe { CStr::from_ptr(*items.add(index)) }.to_string_lossy().into_owned())
+        .collect()
 }
 
 impl Spank {
     /// Adds an option whose argument may be left out.
-    pub fn register(self, name: &'static CStr, argument: &'static CStr, usage: &'static CStr, value: c_int, callback: OptionCallback) {
+    pub fn register(
+        self,
+        name: &'static CStr,
+        argument: &'static CStr,
+        usage: &'static CStr,
+        value: c_int,
+        callback: OptionCallback,
+    ) {
         let (name, argument_name, usage) = (name.as_ptr(), argument.as_ptr(), usage.as_ptr());
         let mut option = SpankOption { name, argument_name, usage, has_argument: 2, value, callback };
         // SAFETY: Slurm copies the option, whose strings are static.
@@ -99,7 +108,10 @@ impl Spank {
     pub fn program(self) -> Option<String> {
         let (mut count, mut items): (c_int, *const *const c_char) = (0, std::ptr::null());
         // SAFETY: this item stores a count and an array of that many strings.
-        unsafe { (spank_get_item(self, ITEM_JOB_ARGV, &raw mut count, &raw mut items) == 0).then(|| strings(count.min(1), items).pop())? }
+        unsafe {
+            (spank_get_item(self, ITEM_JOB_ARGV, &raw mut count, &raw mut items) == 0)
+                .then(|| strings(count.min(1), items).pop())?
+        }
     }
 
     /// The job's whole environment, as `NAME=VALUE`.
@@ -117,7 +129,8 @@ impl Spank {
     pub fn variable(self, name: &str) -> Option<String> {
         let mut buffer = vec![0u8; MAX_VARIABLE_BYTES];
         // SAFETY: the name is a valid string, and the buffer is as long as is said.
-        let result = unsafe { spank_getenv(self, c_string(name).as_ptr(), buffer.as_mut_ptr().cast(), buffer.len() as c_int) };
+        let result =
+            unsafe { spank_getenv(self, c_string(name).as_ptr(), buffer.as_mut_ptr().cast(), buffer.len() as c_int) };
         Some(CStr::from_bytes_until_nul(&buffer).ok().filter(|_| result == 0)?.to_string_lossy().into_owned())
     }
 

@@ -49,7 +49,7 @@ const LINUX_6_1: Guest = Guest {
     cgroups: "v2",
     backend: "vfs",
     slowdown: 3,
-    threads: 12,
+    threads: 24,
     tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::"],
     more_tests: &["programs::", "run::"],
     skips: &[],
@@ -73,8 +73,22 @@ pub const GUESTS: [Guest; 9] = [
     LINUX_6_12,
     Guest { name: "v1", cgroups: "v1", backend: "syscall", more_tests: &["run::"], ..LINUX_6_1 },
     Guest { name: "slurm", threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 },
-    Guest { name: "slurm-v1", cgroups: "v1", threads: 6, tests: &["guest::slurm::one_node::"], more_tests: &[], ..LINUX_6_1 },
-    Guest { name: "systemd", cgroups: "systemd", threads: 1, tests: &["guest::package::"], more_tests: &[], ..LINUX_6_12 },
+    Guest {
+        name: "slurm-v1",
+        cgroups: "v1",
+        threads: 6,
+        tests: &["guest::slurm::one_node::"],
+        more_tests: &[],
+        ..LINUX_6_1
+    },
+    Guest {
+        name: "systemd",
+        cgroups: "systemd",
+        threads: 1,
+        tests: &["guest::package::"],
+        more_tests: &[],
+        ..LINUX_6_12
+    },
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], more_tests: &[], ..LINUX_6_12 },
     ARM64,
     Guest { name: "arm64-syscall", backend: "syscall", ..ARM64 },

@@ -9,8 +9,19 @@ use anyhow::{Context, Result};
 use crate::packages::Archive;
 use crate::shell::{Run, cache_dir, fresh_dir};
 
-const MODULES: [&str; 11] =
-    ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_blk", "crc32c_generic", "ext4", "xfs", "fuse", "loop", "autofs4"];
+const MODULES: [&str; 11] = [
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "virtio_blk",
+    "crc32c_generic",
+    "ext4",
+    "xfs",
+    "fuse",
+    "loop",
+    "autofs4",
+];
 
 pub struct Kernel {
     pub image: PathBuf,
@@ -35,7 +46,10 @@ pub fn prepare(meta_package: &str, architecture: &'static str) -> Result<Kernel>
     }
     fs::copy(Path::new(env!("CARGO_MANIFEST_DIR")).join("guest/init"), root.join("init"))?;
     let initramfs = dir.join("initramfs.cpio");
-    Command::new("sh").args(["-ec", "find . | cpio --quiet -o -H newc > ../initramfs.cpio"]).current_dir(&root).run()?;
+    Command::new("sh")
+        .args(["-ec", "find . | cpio --quiet -o -H newc > ../new.cpio; mv ../new.cpio ../initramfs.cpio"])
+        .current_dir(&root)
+        .run()?;
     Ok(Kernel { image, initramfs })
 }
 
@@ -44,10 +58,16 @@ fn copy_modules(unpacked: &Path, to: &Path) -> Result<String> {
     if !unpacked.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", unpacked.join("lib"))?;
     }
-    let release = fs::read_dir(unpacked.join("lib/modules"))?.next().context("the package has no modules")??.file_name();
+    let release =
+        fs::read_dir(unpacked.join("lib/modules"))?.next().context("the package has no modules")??.file_name();
     Command::new("/sbin/depmod").arg("--basedir").arg(unpacked).arg(&release).run()?;
     let mut modprobe = Command::new("/sbin/modprobe");
-    modprobe.args(["--all", "--show-depends", "--dirname"]).arg(unpacked).arg("--set-version").arg(&release).args(MODULES);
+    modprobe
+        .args(["--all", "--show-depends", "--dirname"])
+        .arg(unpacked)
+        .arg("--set-version")
+        .arg(&release)
+        .args(MODULES);
     let listed = modprobe.read()?;
     let mut copied = Vec::new();
     for path in listed.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {

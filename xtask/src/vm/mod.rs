@@ -4,18 +4,22 @@ mod guests;
 mod kernel;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use guests::{GUESTS, Guest, Processor};
+use kernel::Kernel;
 
 use crate::programs::Built;
 use crate::shell::{Run, fresh_dir, target_dir};
 use crate::{dist, packages};
 
-const PATIENCE: &str = "30m";
+const PATIENCE: &str = "20m";
+/// The tests mostly wait, so two guests fit on two cores.
+const GUESTS_AT_ONCE: usize = 2;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
@@ -31,48 +35,74 @@ pub struct Options {
 }
 
 pub fn test(options: &Options) -> Result<()> {
-    let chosen = GUESTS.iter().filter(|guest| options.guests.is_empty() || options.guests.iter().any(|it| it == guest.name));
-    let mut failed = Vec::new();
-    for guest in chosen {
-        if let Err(cause) = test_in(guest, options) {
-            eprintln!("guest {}: {cause:#}", guest.name);
-            failed.push(guest.name);
-        }
-    }
+    let is_chosen = |guest: &&Guest| options.guests.is_empty() || options.guests.iter().any(|name| name == guest.name);
+    // Everything is built first, so that no compiler starves a guest.
+    let prepared = GUESTS.iter().filter(is_chosen).map(|guest| Ok((guest, prepare(guest, &files_for(guest)?)?)));
+    let waiting = Mutex::new(prepared.collect::<Result<Vec<_>>>()?.into_iter());
+    let next = || waiting.lock().ok()?.next();
+    let work = || -> Vec<&str> {
+        let results = std::iter::from_fn(next).map(|(guest, kernel)| (guest.name, test_in(guest, &kernel, options)));
+        results
+            .filter_map(|(name, result)| {
+                result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
+            })
+            .collect()
+    };
+    let failed = std::thread::scope(|scope| {
+        [(); GUESTS_AT_ONCE]
+            .map(|()| scope.spawn(work))
+            .map(|worker| worker.join().expect("a worker only waits"))
+            .concat()
+    });
     ensure!(failed.is_empty(), "guests that failed: {}", failed.join(", "));
     Ok(())
 }
 
-fn test_in(guest: &Guest, options: &Options) -> Result<()> {
-    let mut files = Built::for_tests(guest.processor)?.files();
-    if guest.cgroups == "systemd" {
-        files.extend(dist::build()?);
-    }
+fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
+    let packages = if guest.cgroups == "systemd" { dist::build()? } else { Vec::new() };
+    Ok([Built::for_tests(guest.processor)?.files(), packages].concat())
+}
+
+fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
     let own = if options.full { [guest.tests, guest.more_tests].concat() } else { guest.tests.to_vec() };
     let filters = if options.filters.is_empty() { own.join(" ") } else { options.filters.join(" ") };
     let skips: String = guest.skips.iter().map(|name| format!(" --skip {name}")).collect();
     let script = format!("/opt/bin/e2e --include-ignored --test-threads={} {filters}{skips}", guest.threads);
-    let output = boot(guest, &files, &script, &[])?;
+    let output = boot(guest, kernel, &script, &[])?;
     ensure!(!output.contains("test result: ok. 0 passed"), "no test ran");
     Ok(())
 }
 
-/// Runs a script in a guest, with `files` in `/opt/bin`. Prints what it printed, and returns that if it succeeded.
-pub fn boot(guest: &Guest, files: &[PathBuf], script: &str, qemu_flags: &[&str]) -> Result<String> {
-    packages::install(&["cpio", "kmod", "xz-utils", "e2fsprogs", guest.processor.qemu_package()])?;
-    let kernel = kernel::prepare(guest.kernel, guest.processor.debian_name())?;
-    let dir = target_dir().join("guests").join(guest.name);
-    prepare_share(guest, &dir, files, script)?;
+/// Runs a script in a prepared guest. Prints what it printed, and returns that if it succeeded.
+pub fn boot(guest: &Guest, kernel: &Kernel, script: &str, qemu_flags: &[&str]) -> Result<String> {
+    let dir = share_of(guest);
+    fs::write(dir.join("run"), run_script(guest, script))?;
     let disk = dir.with_extension("disk");
     fs::File::create(&disk)?.set_len(4 << 30)?;
-    Command::new("/sbin/mkfs.ext4").args(["-q", "-E", "lazy_itable_init=0,assume_storage_prezeroed=1"]).arg(&disk).run()?;
+    Command::new("/sbin/mkfs.ext4")
+        .args(["-q", "-E", "lazy_itable_init=0,assume_storage_prezeroed=1"])
+        .arg(&disk)
+        .run()?;
 
     eprintln!("guest {}: booting {} on cgroup {}", guest.name, guest.kernel, guest.cgroups);
     let start = Instant::now();
     let (qemu, machine, console) = guest.processor.qemu();
     let mut command = Command::new("timeout");
     command.args(["--foreground", PATIENCE, qemu]).args(machine).args(qemu_flags);
-    command.args(["-accel", "tcg", "-smp", "2", "-m", "4096", "-nodefaults", "-display", "none", "-no-reboot", "-nic", "none"]);
+    command.args([
+        "-accel",
+        "tcg",
+        "-smp",
+        "2",
+        "-m",
+        "4096",
+        "-nodefaults",
+        "-display",
+        "none",
+        "-no-reboot",
+        "-nic",
+        "none",
+    ]);
     command.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(&kernel.initramfs);
     command.args(["-append", &format!("console={console} panic=-1 mitigations=off quiet init_on_alloc=0")]);
     command.args(["-serial", &format!("file:{}/console", dir.display())]);
@@ -88,13 +118,23 @@ pub fn boot(guest: &Guest, files: &[PathBuf], script: &str, qemu_flags: &[&str])
     eprintln!("guest {}: took {} s", guest.name, start.elapsed().as_secs());
     match read("verdict").trim() {
         "0" => Ok(output),
-        "" => ran.and_then(|()| bail!("it stopped")).with_context(|| format!("no verdict. Its console:\n{}", read("console"))),
+        "" => ran
+            .and_then(|()| bail!("it stopped"))
+            .with_context(|| format!("no verdict. Its console:\n{}", read("console"))),
         status => bail!("its run exited with {status}"),
     }
 }
 
-fn prepare_share(guest: &Guest, dir: &Path, files: &[PathBuf], script: &str) -> Result<()> {
-    fresh_dir(dir)?;
+/// The folder that the guest can write to. Its console, output and Slurm's logs stay there.
+fn share_of(guest: &Guest) -> PathBuf {
+    target_dir().join("guests").join(guest.name)
+}
+
+/// Gets the kernel, and lays out `files` to appear in the guest's `/opt/bin`.
+pub fn prepare(guest: &Guest, files: &[PathBuf]) -> Result<Kernel> {
+    packages::install(&["cpio", "kmod", "xz-utils", "e2fsprogs", guest.processor.qemu_package()])?;
+    let dir = share_of(guest);
+    fresh_dir(&dir)?;
     fs::create_dir(dir.join("bin"))?;
     for file in files {
         let name = file.file_name().context("a file has a name")?.to_string_lossy();
@@ -102,13 +142,16 @@ fn prepare_share(guest: &Guest, dir: &Path, files: &[PathBuf], script: &str) -> 
     }
     let root = if guest.processor == Processor::X86 { "host" } else { "busybox" };
     fs::write(dir.join("settings"), format!("ROOT={root}\nCGROUPS={}\n", guest.cgroups))?;
-    let run = format!(
+    kernel::prepare(guest.kernel, guest.processor.debian_name())
+}
+
+fn run_script(guest: &Guest, script: &str) -> String {
+    format!(
         "export PATH=/opt/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root TMPDIR=/scratch\n\
          export IOSTALL_TEST_GUEST={} IOSTALL_TEST_BIN=/opt/bin IOSTALL_TEST_BACKEND={} IOSTALL_TEST_SLOWDOWN={}\n\
          mkdir -p /opt/bin && cp /share/bin/* /opt/bin\n\
          ({script}) < /dev/null > /share/output 2>&1\n\
          echo $? > /share/verdict\n",
         guest.name, guest.backend, guest.slowdown
-    );
-    Ok(fs::write(dir.join("run"), run)?)
+    )
 }

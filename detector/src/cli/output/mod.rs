@@ -17,7 +17,8 @@ pub struct Palette {
 
 impl Palette {
     pub fn for_stdout() -> Self {
-        let refused = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty()) || std::env::var("TERM").as_deref() == Ok("dumb");
+        let refused = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
+            || std::env::var("TERM").as_deref() == Ok("dumb");
         Self { coloured: std::io::stdout().is_terminal() && !refused }
     }
 

@@ -52,7 +52,8 @@ pub fn report(report: &Report, palette: Palette) -> String {
         text += "  (not every thread is shown)\n";
     }
     for action in &report.actions {
-        let _ = writeln!(text, "\n{}", palette.bold(&printable(&format!("action {}: {}", action.action, action.result))));
+        let _ =
+            writeln!(text, "\n{}", palette.bold(&printable(&format!("action {}: {}", action.action, action.result))));
         text.extend(action.output.lines().map(|line| format!("  {}\n", printable(&line.replace('\t', "  ")))));
     }
     text

@@ -12,7 +12,8 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
         return "No jobs are being watched.\n".into();
     }
     let rows: Vec<[String; 8]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
-    let widths: [usize; 8] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let widths: [usize; 8] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let mut text = String::new();
     for (index, row) in rows.iter().enumerate() {
         let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
@@ -44,6 +45,8 @@ fn row(job: &JobStatus) -> [String; 8] {
         format_seconds(job.timeout_seconds) + if job.report_only.is_some() { "*" } else { "" },
         format_seconds(job.longest_gap_seconds),
         format_seconds(job.suggested_timeout_seconds),
-        job.last_io.as_ref().map_or("none".into(), |io| printable(&format!("{} by {} ({})", io.source, io.comm, io.pid))),
+        job.last_io
+            .as_ref()
+            .map_or("none".into(), |io| printable(&format!("{} by {} ({})", io.source, io.comm, io.pid))),
     ]
 }

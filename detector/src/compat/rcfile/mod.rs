@@ -70,7 +70,11 @@ impl File {
             "timeout" => section.timeout = Some(parse_timeout(&statement.value()?)?),
             "timeout-method" => {
                 let method = statement.value()?;
-                ensure!(["sloppy", "exact", "default"].contains(&method.as_str()), "{} is not sloppy, exact or default", quoted(&method));
+                ensure!(
+                    ["sloppy", "exact", "default"].contains(&method.as_str()),
+                    "{} is not sloppy, exact or default",
+                    quoted(&method)
+                );
             }
             "rank" => section.rank = Some(statement.value()?.parse().ok().context("the rank must be a whole number")?),
             "target" => section.target = Some(checked_glob(statement.value()?)?),
@@ -116,7 +120,9 @@ impl Files {
         let (system, user) = (&self.system.general, &self.user.general);
         let timeout = user.timeout.or(system.timeout);
         match self.user.program(program).or_else(|| self.system.program(program)).cloned() {
-            Some((pattern, own)) => Section { timeout: own.timeout.or(timeout), target: own.target.clone().or(Some(pattern)), ..own },
+            Some((pattern, own)) => {
+                Section { timeout: own.timeout.or(timeout), target: own.target.clone().or(Some(pattern)), ..own }
+            }
             None => Section {
                 timeout,
                 rank: user.rank.or(system.rank),
@@ -127,7 +133,8 @@ impl Files {
     }
 
     fn search_path(&self) -> impl Iterator<Item = &Path> {
-        let (user, system) = (self.user.search.iter().map(PathBuf::as_path), self.system.search.iter().map(PathBuf::as_path));
+        let (user, system) =
+            (self.user.search.iter().map(PathBuf::as_path), self.system.search.iter().map(PathBuf::as_path));
         user.chain(DEFAULT_SEARCH.map(Path::new)).chain(system)
     }
 
@@ -136,9 +143,12 @@ impl Files {
         if let Some(command) = self.user.defined.get(name).or_else(|| self.system.defined.get(name)) {
             return Ok(command.clone());
         }
-        let mut candidates = self.search_path().map(|dir| dir.join(name)).chain(name.contains('/').then(|| expand_home(name)));
+        let mut candidates =
+            self.search_path().map(|dir| dir.join(name)).chain(name.contains('/').then(|| expand_home(name)));
         let found = candidates.find(|path| is_executable(path));
-        let found = found.with_context(|| format!("{} is not a known action or an executable file: see io-watchdog --list-actions", quoted(name)))?;
+        let found = found.with_context(|| {
+            format!("{} is not a known action or an executable file: see io-watchdog --list-actions", quoted(name))
+        })?;
         Ok(std::path::absolute(found)?.to_string_lossy().into_owned())
     }
 
@@ -147,7 +157,9 @@ impl Files {
         known.extend(self.user.defined.clone());
         for script in self.search_path().flat_map(|dir| dir.read_dir().into_iter().flatten().flatten()) {
             if is_executable(&script.path()) {
-                known.entry(script.file_name().to_string_lossy().into_owned()).or_insert(script.path().to_string_lossy().into_owned());
+                known
+                    .entry(script.file_name().to_string_lossy().into_owned())
+                    .or_insert(script.path().to_string_lossy().into_owned());
             }
         }
         known.iter().map(|(name, command)| printable(&format!("{name:20} {command}")) + "\n").collect()

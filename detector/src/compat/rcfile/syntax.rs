@@ -45,7 +45,8 @@ pub fn statements(text: &str) -> Result<Vec<Statement>, (usize, anyhow::Error)> 
             return Err((line, anyhow!("a {open} is not closed on its line")));
         }
         found.extend(parts.iter().map(|part| part.trim()).filter(|part| !part.is_empty()).map(|part| {
-            let (keyword, rest) = part.split_at(part.find(|c: char| c.is_whitespace() || c == '=').unwrap_or(part.len()));
+            let (keyword, rest) =
+                part.split_at(part.find(|c: char| c.is_whitespace() || c == '=').unwrap_or(part.len()));
             Statement { line, keyword: keyword.to_owned(), rest: rest.trim().to_owned() }
         }));
     }
@@ -88,7 +89,9 @@ impl Statement {
         let ([name], command) = (&words(name, char::is_whitespace)[..], command.trim()) else {
             bail!("write `action NAME = COMMAND` to define an action, or `actions = LIST` to choose some");
         };
-        let inner = ['"', '\''].into_iter().find_map(|quote| command.strip_prefix(quote)?.strip_suffix(quote).filter(|it| !it.contains(quote)));
+        let inner = ['"', '\'']
+            .into_iter()
+            .find_map(|quote| command.strip_prefix(quote)?.strip_suffix(quote).filter(|it| !it.contains(quote)));
         let command = inner.unwrap_or(command);
         ensure!(!command.trim().is_empty(), "the action has no command");
         Ok((name.clone(), command.to_owned()))

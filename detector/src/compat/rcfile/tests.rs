@@ -10,16 +10,32 @@ fn files(system: &str, user: &str) -> Files {
 
 #[test]
 fn the_users_file_overrides_the_systems_and_actions_add_up() {
-    let files = files("timeout = 1h; rank = 2; actions = a\naction x = 'one'", "timeout=1.5m # less\nactions b, c d\naction x = two 'a; b'");
-    let expected = Section { timeout: Some(Duration::from_secs(90)), rank: Some(2), target: None, actions: ["a", "b", "c", "d"].map(String::from).into() };
+    let files = files(
+        "timeout = 1h; rank = 2; actions = a\naction x = 'one'",
+        "timeout=1.5m # less\nactions b, c d\naction x = two 'a; b'",
+    );
+    let expected = Section {
+        timeout: Some(Duration::from_secs(90)),
+        rank: Some(2),
+        target: None,
+        actions: ["a", "b", "c", "d"].map(String::from).into(),
+    };
     assert_eq!(files.section_for(b"app"), expected);
     assert_eq!(files.resolve_action("x").unwrap(), "two 'a; b'");
 }
 
 #[test]
 fn a_program_section_inherits_only_the_timeout() {
-    let files = files("timeout = 5m", "rank = 1; actions = a\nprogram sim*\nactions = b\nprogram other\ntimeout = 1; target = t");
-    let expected = Section { timeout: Some(Duration::from_secs(300)), rank: None, target: Some("sim*".into()), actions: vec!["b".into()] };
+    let files = files(
+        "timeout = 5m",
+        "rank = 1; actions = a\nprogram sim*\nactions = b\nprogram other\ntimeout = 1; target = t",
+    );
+    let expected = Section {
+        timeout: Some(Duration::from_secs(300)),
+        rank: None,
+        target: Some("sim*".into()),
+        actions: vec!["b".into()],
+    };
     assert_eq!(files.section_for(b"/opt/simulate"), expected);
     assert_eq!(files.section_for(b"other").target.as_deref(), Some("t"));
     assert_eq!(files.section_for(b"unrelated").actions, ["a"]);
@@ -60,7 +76,7 @@ const STATEMENTS: [(&str, &str); 7] = [
 ];
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_file_reads_the_same_however_it_is_typed_and_saved(

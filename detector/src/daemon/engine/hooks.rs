@@ -78,7 +78,9 @@ impl HookControl {
 
 fn obey(mut programs: Programs, orders: &mpsc::Receiver<(u64, Hooks)>, engine: &EngineHandle) {
     let mut unfinished = None;
-    while let Some(first) = if unfinished.is_some() { orders.recv_timeout(RETRY_AFTER).ok().or(unfinished) } else { orders.recv().ok() } {
+    while let Some(first) =
+        if unfinished.is_some() { orders.recv_timeout(RETRY_AFTER).ok().or(unfinished) } else { orders.recv().ok() }
+    {
         let (order, hooks) = orders.try_iter().last().unwrap_or(first);
         let result = programs.set(hooks);
         unfinished = result.is_err().then_some((order, hooks));

@@ -43,7 +43,8 @@ impl Engine {
 
         let (context, now) = (&mut self.context, os::now());
         let (policy, _) = context.policy_of(&registration);
-        let presence = if found.as_ref().is_some_and(Cgroup::is_populated) { Presence::Active } else { Presence::Empty };
+        let presence =
+            if found.as_ref().is_some_and(Cgroup::is_populated) { Presence::Active } else { Presence::Empty };
         let mut job = Box::new(Job {
             serial: context.next_serial(),
             watch: Watch::new(policy, Role::Alone, registration.memory.clone(), presence, now),
@@ -83,7 +84,8 @@ impl Engine {
         for place in places {
             if let Some(other) = self.places.get(place).filter(|other| *other != name) {
                 let (place, other) = (printable(&place.to_string_lossy()), quoted(other));
-                return Err(RefusalKind::Invalid.because(format!("{place} is already watched as job {other}: unwatch that first")));
+                return Err(RefusalKind::Invalid
+                    .because(format!("{place} is already watched as job {other}: unwatch that first")));
             }
         }
         Ok(())

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use detector_client::duration;
 use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings};
 use detector_client::protocol::{JobStatus, LastIo, Refusal, RefusalKind, Reply, Request};
 use detector_client::text::quoted;
-use detector_client::duration;
 use tracing::warn;
 
 use super::{Context, Engine};
@@ -21,17 +21,24 @@ const DONE: Answer = Ok(Response::Now(Reply::DONE));
 
 /// The same for a job that is another user's, whose existence is not theirs to learn.
 pub(super) fn no_such_job(name: &str) -> Refusal {
-    RefusalKind::NoJob.because(format!("you have no job {} on this node: `iostall status` lists your jobs", quoted(name)))
+    RefusalKind::NoJob
+        .because(format!("you have no job {} on this node: `iostall status` lists your jobs", quoted(name)))
 }
 
 impl Engine {
     pub(in crate::daemon) fn handle(&mut self, caller: &Caller, request: Request) -> Answer {
         let is_roots = matches!(
             request,
-            Request::Watch { .. } | Request::Unwatch { .. } | Request::Arm | Request::Disarm | Request::SlurmSync { .. } | Request::SlurmStep { .. }
+            Request::Watch { .. }
+                | Request::Unwatch { .. }
+                | Request::Arm
+                | Request::Disarm
+                | Request::SlurmSync { .. }
+                | Request::SlurmStep { .. }
         );
         if is_roots && caller.uid != 0 {
-            return Err(RefusalKind::Denied.because("only root may do this: use sudo, or `iostall run` for a command of your own"));
+            return Err(RefusalKind::Denied
+                .because("only root may do this: use sudo, or `iostall run` for a command of your own"));
         }
         match request {
             Request::Watch { job, cgroup, wait, uid, policy } => self.watch(job, &cgroup, wait, uid, &policy),
@@ -82,13 +89,17 @@ impl Engine {
                 self.sync_slurm_job(job);
                 DONE
             }
-            Request::SlurmStep { job, step, option, nodes } => Ok(Response::Now(self.slurm_step(job, step, option, nodes))),
+            Request::SlurmStep { job, step, option, nodes } => {
+                Ok(Response::Now(self.slurm_step(job, step, option, nodes)))
+            }
         }
     }
 
     fn watch(&mut self, name: String, cgroup: &Path, wait: bool, uid: Option<u32>, settings: &Settings) -> Answer {
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
-            return Err(RefusalKind::Invalid.because(format!("a job's name must be 1 to {MAX_NAME_BYTES} bytes, with no NUL")));
+            return Err(
+                RefusalKind::Invalid.because(format!("a job's name must be 1 to {MAX_NAME_BYTES} bytes, with no NUL"))
+            );
         }
         let path = self.context.hierarchies.resolve(cgroup)?;
         if path.to_str().is_none() {
@@ -100,14 +111,17 @@ impl Engine {
         }
         let job = match self.jobs.get_mut(&name) {
             None => {
-                let registration = Registration::new(name, uid.unwrap_or(0), &self.context.boot_id, origin, settings.clone());
+                let registration =
+                    Registration::new(name, uid.unwrap_or(0), &self.context.boot_id, origin, settings.clone());
                 self.register(registration, "watch")?
             }
             Some(job) => {
                 let Origin::Watch { path: old_path, .. } = &job.registration.origin else {
-                    return Err(RefusalKind::Invalid.because(format!("the name {} is a run's or Slurm's: choose another", quoted(&name))));
+                    return Err(RefusalKind::Invalid
+                        .because(format!("the name {} is a run's or Slurm's: choose another", quoted(&name))));
                 };
-                let mut updated = Registration { origin, uid: uid.unwrap_or(job.registration.uid), ..job.registration.clone() };
+                let mut updated =
+                    Registration { origin, uid: uid.unwrap_or(job.registration.uid), ..job.registration.clone() };
                 updated.settings.update(settings);
                 if *old_path == path && (wait || job.cgroup.is_some()) {
                     self.context.amend(job, updated)?;
@@ -139,7 +153,9 @@ impl Engine {
         self.context.store.save_disarmed(disarmed);
         self.scan();
         let in_dry_run = !disarmed && self.context.config.dry_run;
-        Ok(self.context.once_stored(in_dry_run.then(|| "the daemon is still in a dry run".into()).into_iter().collect()))
+        Ok(self
+            .context
+            .once_stored(in_dry_run.then(|| "the daemon is still in a dry run".into()).into_iter().collect()))
     }
 
     fn status(&mut self, caller: &Caller, name: Option<String>) -> Answer {
@@ -158,7 +174,11 @@ impl Engine {
     }
 
     pub(super) fn visible(&self, caller: &Caller, name: &str) -> Result<&Job, Refusal> {
-        self.jobs.get(name).map(|job| &**job).filter(|job| job.is_visible_to(caller.uid)).ok_or_else(|| no_such_job(name))
+        self.jobs
+            .get(name)
+            .map(|job| &**job)
+            .filter(|job| job.is_visible_to(caller.uid))
+            .ok_or_else(|| no_such_job(name))
     }
 
     /// The named job, or else all that the caller is in, innermost first.
@@ -170,7 +190,8 @@ impl Engine {
         let names = cgroups.iter().flat_map(|cgroup| self.jobs_around(cgroup)).map(Job::name);
         let jobs: Vec<&Job> = names.filter_map(|name| self.jobs.get(name)).map(|job| &**job).collect();
         if jobs.is_empty() {
-            return Err(RefusalKind::NoJob.because("this process is not in a watched job: run this inside one, or name one with --job"));
+            return Err(RefusalKind::NoJob
+                .because("this process is not in a watched job: run this inside one, or name one with --job"));
         }
         Ok(jobs)
     }
@@ -179,10 +200,13 @@ impl Engine {
         let mut jobs = self.addressed(caller, name)?;
         jobs.retain(|job| job.is_visible_to(caller.uid));
         if jobs.is_empty() {
-            return Err(RefusalKind::Denied.because("this job belongs to another user: root names the owner with `watch --uid`"));
+            return Err(RefusalKind::Denied
+                .because("this job belongs to another user: root names the owner with `watch --uid`"));
         }
         if jobs.iter().any(|job| job.watch.is_condemned()) {
-            return Err(RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why"));
+            return Err(
+                RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why")
+            );
         }
         Ok(jobs.into_iter().map(Job::reference).collect())
     }
@@ -197,7 +221,10 @@ impl Engine {
                 context.step(job);
                 let now = os::now();
                 if job.watch.ping(now) {
-                    job.last_ping = Some((now, LastIo { source: "ping".into(), pid: caller.pid, comm: comm.clone(), seconds_ago: 0.0 }));
+                    job.last_ping = Some((
+                        now,
+                        LastIo { source: "ping".into(), pid: caller.pid, comm: comm.clone(), seconds_ago: 0.0 },
+                    ));
                 } else {
                     notes.push("this job's count leaves out ping, so it had no effect".into());
                 }
@@ -224,7 +251,8 @@ impl Engine {
     }
 
     fn pause(&mut self, caller: &Caller, name: Option<String>, seconds: f64) -> Answer {
-        let length = duration::from_seconds(seconds).ok_or_else(|| RefusalKind::Invalid.because("a pause lasts from 0 to 365 days"))?;
+        let length = duration::from_seconds(seconds)
+            .ok_or_else(|| RefusalKind::Invalid.because("a pause lasts from 0 to 365 days"))?;
         if caller.uid != 0 {
             self.context.config.limits.check_pause(length)?;
         }
@@ -239,9 +267,11 @@ impl Engine {
             None => self.addressed(caller, None)?[0].watch.policy().timeout,
             Some(seconds) => {
                 let asked = duration::from_seconds(seconds).filter(|asked| !asked.is_zero());
-                let asked = asked.ok_or_else(|| RefusalKind::Invalid.because("a timeout lasts from 100ms to 365 days"))?;
+                let asked =
+                    asked.ok_or_else(|| RefusalKind::Invalid.because("a timeout lasts from 100ms to 365 days"))?;
                 let (job, context) = self.innermost(caller, None)?;
-                let updated = Registration { library_timeout: Some(asked.max(SHORTEST_TIMEOUT)), ..job.registration.clone() };
+                let updated =
+                    Registration { library_timeout: Some(asked.max(SHORTEST_TIMEOUT)), ..job.registration.clone() };
                 context.amend_for(caller, job, updated)?;
                 job.watch.policy().timeout
             }
@@ -291,16 +321,24 @@ impl Context {
 
     fn find_report(&self, uid: u32, job: String) -> Response {
         let (in_memory, store) = (self.reports.iter().find(|report| report.job == job).cloned(), self.store.clone());
-        let missing = format!("you have no report for job {}: one is made at a verdict, and `iostall events` lists those", quoted(&job));
+        let missing = format!(
+            "you have no report for job {}: one is made at a verdict, and `iostall events` lists those",
+            quoted(&job)
+        );
         Response::later(async move {
             let found = match in_memory {
                 Some(report) => Some(report),
                 None => {
-                    let read = tokio::task::spawn_blocking(move || store.read_report(&job)).await.map_err(Into::into).flatten();
+                    let read = tokio::task::spawn_blocking(move || store.read_report(&job))
+                        .await
+                        .map_err(Into::into)
+                        .flatten();
                     read.map_err(|cause| RefusalKind::Failed.because(format!("cannot read the report: {cause}")))?
                 }
             };
-            let report = found.filter(|report| uid == 0 || uid == report.uid).ok_or_else(|| RefusalKind::NoJob.because(missing))?;
+            let report = found
+                .filter(|report| uid == 0 || uid == report.uid)
+                .ok_or_else(|| RefusalKind::NoJob.because(missing))?;
             Ok(Reply::Report { report: Box::new(report) })
         })
     }

@@ -44,7 +44,8 @@ impl Engine {
         let (job, context) = self.job_mut(&reference).ok_or_else(|| no_such_job(&reference.name))?;
         (job.guard.outbox, job.guard.keeper) = (Some(caller.outbox.clone()), Some(keeper));
 
-        let (mut notes, attached, store) = (context.notes_on(job), context.hooks.until_attached(), context.store.clone());
+        let (mut notes, attached, store) =
+            (context.notes_on(job), context.hooks.until_attached(), context.store.clone());
         Ok(Response::later(async move {
             notes.extend(attached.await);
             notes.extend(store.flush().await.err().map(not_stored));
@@ -57,7 +58,9 @@ impl Engine {
         let cgroups = self.context.hierarchies.of_process(pid)?;
         let is_theirs = uid == 0 || credentials(pid).is_some_and(|owner| owner.uid == uid);
         let cgroup = cgroups.into_iter().next().filter(|_| is_theirs);
-        cgroup.ok_or_else(|| RefusalKind::Denied.because("the calling process is not yours, or its cgroup is not mounted here"))
+        cgroup.ok_or_else(|| {
+            RefusalKind::Denied.because("the calling process is not yours, or its cgroup is not mounted here")
+        })
     }
 
     fn check_room_for(&self, uid: u32) -> Result<(), Refusal> {
@@ -65,10 +68,13 @@ impl Engine {
         let owners = || self.jobs.values().filter(|job| job.is_run()).map(|job| job.registration.uid);
         if owners().filter(|&owner| owner == uid).count() >= limits.max_user_jobs as usize {
             let limit = limits.max_user_jobs;
-            return Err(RefusalKind::Limit.because(format!("you have {limit} runs on this node, which is the limit: wait for one to end")));
+            return Err(RefusalKind::Limit
+                .because(format!("you have {limit} runs on this node, which is the limit: wait for one to end")));
         }
         if owners().filter(|&owner| owner != 0).count() >= limits.max_jobs as usize / 2 {
-            return Err(RefusalKind::Limit.because("users' runs have taken their half of this node's limit on jobs: try later"));
+            return Err(
+                RefusalKind::Limit.because("users' runs have taken their half of this node's limit on jobs: try later")
+            );
         }
         Ok(())
     }
@@ -88,7 +94,9 @@ impl Engine {
         }
         let engine = self.context.handle.clone();
         Ok(Response::later(async move {
-            tokio::task::spawn_blocking(move || cgroup.adopt(pid)).await.map_err(|cause| RefusalKind::Failed.because(cause))??;
+            tokio::task::spawn_blocking(move || cgroup.adopt(pid))
+                .await
+                .map_err(|cause| RefusalKind::Failed.because(cause))??;
             engine.tell_job(&reference, |job, _| job.watch.request_sample());
             Ok(Reply::DONE)
         }))

@@ -86,7 +86,10 @@ impl Context {
         }
         job.more_targets.push(first);
         if let Err(refusal) = self.apply_policy(job) {
-            warn!("job {} is not judged while a process of its target is not covered: {refusal}", printable(job.name()));
+            warn!(
+                "job {} is not judged while a process of its target is not covered: {refusal}",
+                printable(job.name())
+            );
             job.more_targets.pop();
         }
         job.watch.missed_something(os::now());

@@ -32,7 +32,8 @@ impl Engine {
         let (hooks, plan_again) = context.hooks.planner.plan(demand, context.config.rest, node.seeing_since, now);
         context.hooks.want(hooks, now);
 
-        let spacing = demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, |timeout| (timeout / 10).min(LONGEST_SCAN_SPACING));
+        let spacing =
+            demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, |timeout| (timeout / 10).min(LONGEST_SCAN_SPACING));
         (context.last_scan, context.next_scan) = (now, now + spacing);
         due.into_iter().chain(plan_again).for_each(|at| context.scan_by(at));
         context.counters.scans += 1;
@@ -134,7 +135,9 @@ impl Context {
             Action::Sample { evidence } => self.take_sample(job, evidence, now),
             Action::Consult { silence } => self.consult(job, silence, now),
             Action::Entered(state) => self.announce(job, state),
-            Action::Recovered => self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into())),
+            Action::Recovered => {
+                self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into()))
+            }
             Action::Warn { verdict, left } => self.warn(job, &verdict, left),
             Action::Verdict(verdict) => self.open_verdict(job, &verdict, now),
             Action::Withdrawn(restraint) => self.withdraw(job, restraint),
@@ -152,10 +155,14 @@ impl Context {
             State::Running => ("active", "its clock is running".into()),
             State::Suspended => ("frozen-or-stopped", "it is frozen, stopped or held by a debugger".into()),
             State::Paused => ("paused-by-owner", "its owner has paused the watch".into()),
-            State::Blocked => ("blocked-in-storage", format!("it is waiting inside storage I/O{}", explain::on(job.mount.as_deref()))),
+            State::Blocked => {
+                ("blocked-in-storage", format!("it is waiting inside storage I/O{}", explain::on(job.mount.as_deref())))
+            }
             State::Killing => (verdict_reason, self.begin_kill(job)),
             State::Killed => (verdict_reason, "its processes are gone".into()),
-            State::Unkillable => (verdict_reason, format!("processes outlived SIGKILL{}", explain::on(job.mount.as_deref()))),
+            State::Unkillable => {
+                (verdict_reason, format!("processes outlived SIGKILL{}", explain::on(job.mount.as_deref())))
+            }
         };
         self.journal.record(job.event(state.name(), reason, message));
     }

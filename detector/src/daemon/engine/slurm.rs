@@ -46,14 +46,17 @@ impl Engine {
     pub(super) fn sync_slurm_job(&mut self, id: u32) {
         let spooled = self.spooled(id);
         let run = spooled.as_ref().map(|job| job.run.as_str());
-        let is_wanted = |job: &SlurmJob| job.step.is_some() || self.context.config.slurm.watches(job, &self.context.config.limits);
-        let named = self.jobs.range(id.to_string()..format!("{id}/")).filter_map(|(name, job)| Some((name, job.slurm()?)));
+        let is_wanted =
+            |job: &SlurmJob| job.step.is_some() || self.context.config.slurm.watches(job, &self.context.config.limits);
+        let named =
+            self.jobs.range(id.to_string()..format!("{id}/")).filter_map(|(name, job)| Some((name, job.slurm()?)));
         let over: Vec<(String, bool)> = named
             .filter(|(_, job)| job.id == id && (Some(job.run.as_str()) != run || !is_wanted(job)))
             .map(|(name, job)| (name.clone(), Some(job.run.as_str()) == run))
             .collect();
         for (name, is_running) in over {
-            let (reason, why) = if is_running { ("exempt", "the site no longer watches it") } else { ("epilog", "Slurm has ended it") };
+            let (reason, why) =
+                if is_running { ("exempt", "the site no longer watches it") } else { ("epilog", "Slurm has ended it") };
             self.remove(&name, reason, why);
         }
         match spooled {
@@ -85,7 +88,8 @@ impl Engine {
             job.asked = false;
             if self.context.config.slurm.watches(&job, &self.context.config.limits) {
                 let result = self.watch_slurm(&job, "");
-                watched = result.inspect_err(|refusal| error!("Slurm job {} is not watched: {refusal}", job.id)).is_ok();
+                watched =
+                    result.inspect_err(|refusal| error!("Slurm job {} is not watched: {refusal}", job.id)).is_ok();
                 notes.extend((watched && !notes.is_empty()).then(|| "the site's policy applies instead".to_owned()));
             }
         }
@@ -131,7 +135,8 @@ impl Engine {
         let Some((step, text)) = step.zip(option).filter(|(_, text)| Some(text) != job.option.as_ref()) else {
             let node = self.context.node(os::now());
             let is_at_stake = |known: &Job| known.watch.restraint(Reason::NoIo, &node) != Some(Restraint::Policy);
-            let watched = self.jobs.get(&job.name()).is_some_and(|it| it.slurm().is_some_and(|it| it.asked) || is_at_stake(it));
+            let watched =
+                self.jobs.get(&job.name()).is_some_and(|it| it.slurm().is_some_and(|it| it.asked) || is_at_stake(it));
             return Reply::Step { watched, notes: Vec::new() };
         };
         let step = SlurmJob { step: Some(step), nodes, asked: true, ..job };

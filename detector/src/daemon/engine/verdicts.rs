@@ -82,7 +82,8 @@ impl Context {
         let scheduler = job.slurm().filter(|it| it.wants_to_hear(verdict.outcome)).map(|it| self.scheduler(it));
         let awaits_daemon = !daemon_actions.is_empty() || scheduler.is_some();
         let number = self.next_serial();
-        let open = OpenVerdict { number, report: report.clone(), awaits_daemon, awaits_guard: told && has_guard_actions };
+        let open =
+            OpenVerdict { number, report: report.clone(), awaits_daemon, awaits_guard: told && has_guard_actions };
         job.verdict = Some(Box::new(open));
 
         let (engine, reference, record) = (self.handle.clone(), job.reference(), job.enquiries.record.clone());
@@ -94,7 +95,9 @@ impl Context {
                 if daemon_actions.is_empty() {
                     return Vec::new();
                 }
-                let run = tokio::task::spawn_blocking(move || actions::run(&daemon_actions, &report, &Setting::Site, patience));
+                let run = tokio::task::spawn_blocking(move || {
+                    actions::run(&daemon_actions, &report, &Setting::Site, patience)
+                });
                 tokio::time::timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
             };
             let announce = async {
@@ -121,7 +124,10 @@ impl Context {
         let evidence = evidence.unwrap_or_default();
         let (last_io, last_failure) = (job.last_io(&self.table, now), self.table.recorded(job.slot).last_failure(now));
         let mount = job.mount.clone().filter(|_| verdict.reason == Reason::BlockedInStorage);
-        let nodes = job.slurm().map(|slurm| job.enquiries.nodes(slurm, job.watch.state(), last_io.as_ref())).unwrap_or_default();
+        let nodes = job
+            .slurm()
+            .map(|slurm| job.enquiries.nodes(slurm, job.watch.state(), last_io.as_ref()))
+            .unwrap_or_default();
         // A failure from before the last progress is one that the job got over.
         let is_news = |seconds_ago: f64| last_io.as_ref().is_none_or(|io| seconds_ago <= io.seconds_ago + 1.0);
         let failure = last_failure.as_ref().filter(|failure| is_news(failure.seconds_ago));
@@ -157,7 +163,8 @@ impl Context {
         let Some(open) = job.verdict.as_mut().filter(|open| open.number == number) else { return };
         open.awaits_daemon = false;
         for result in &mut results {
-            let line = printable(&format!("job {}: the action {}: {}", job.registration.name, result.action, result.result));
+            let line =
+                printable(&format!("job {}: the action {}: {}", job.registration.name, result.action, result.result));
             if result.result == "ok" {
                 info!("{line}");
             } else {

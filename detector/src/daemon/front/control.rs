@@ -90,7 +90,8 @@ pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
         fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
         Ok(listener)
     };
-    let listener = bind().with_context(|| format!("cannot listen at {} (name another with --socket)", path.display()))?;
+    let listener =
+        bind().with_context(|| format!("cannot listen at {} (name another with --socket)", path.display()))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
@@ -119,7 +120,8 @@ pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user
                 tokio::spawn(async move { (session.await, permits) });
             }
             None => {
-                let refusal = RefusalKind::Limit.because(format!("too many connections, of which a user may have {limit}"));
+                let refusal =
+                    RefusalKind::Limit.because(format!("too many connections, of which a user may have {limit}"));
                 if let Ok(mut stream) = stream.into_std() {
                     let _ = std::io::Write::write(&mut stream, &encode(&Reply::Error(refusal)));
                 }
@@ -144,7 +146,13 @@ struct Session {
 
 impl Session {
     /// Ends when the client leaves, stalls or sends something that is no request.
-    async fn serve(stream: UnixStream, uid: u32, pid: u32, share: Option<Arc<Share>>, engine: EngineHandle) -> Option<()> {
+    async fn serve(
+        stream: UnixStream,
+        uid: u32,
+        pid: u32,
+        share: Option<Arc<Share>>,
+        engine: EngineHandle,
+    ) -> Option<()> {
         let (replies, mut unasked) = mpsc::channel(OUTBOX_REPLIES);
         let overflow = Arc::new(Notify::new());
         let caller = Caller { uid, pid, outbox: Outbox { replies, overflow: overflow.clone() } };

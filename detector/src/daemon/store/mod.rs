@@ -72,8 +72,10 @@ impl Store {
             File::open(dir)
         };
         let shown = dir.display();
-        let lock = prepare().with_context(|| format!("cannot use the state directory {shown}: name another with --state-dir"))?;
-        lock.try_lock().map_err(|_| anyhow!("another daemon uses the state directory {shown}: name another with --state-dir"))?;
+        let lock = prepare()
+            .with_context(|| format!("cannot use the state directory {shown}: name another with --state-dir"))?;
+        lock.try_lock()
+            .map_err(|_| anyhow!("another daemon uses the state directory {shown}: name another with --state-dir"))?;
 
         let mut saved = Saved { disarmed: is_disarmed(dir), ..Saved::default() };
         saved.read_jobs(&dir.join(JOBS))?;
@@ -147,7 +149,10 @@ impl Saved {
                 Ok(registration) => self.jobs.push(registration),
                 Err(cause) => {
                     let kept = path.with_extension("unreadable");
-                    error!("cannot read a registration, so its job is not watched: {cause}. It is kept as {}", kept.display());
+                    error!(
+                        "cannot read a registration, so its job is not watched: {cause}. It is kept as {}",
+                        kept.display()
+                    );
                     self.damaged += 1;
                     let _ = fs::rename(&path, kept);
                 }

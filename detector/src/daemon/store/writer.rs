@@ -130,7 +130,8 @@ impl Writer {
             // Only what lies directly in the directory means anything after a reboot, and is worth a sync.
             let written = match content {
                 Some(content) => write_atomically(&path, content, name.components().count() == 1),
-                None => fs::remove_file(&path).or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) }),
+                None => fs::remove_file(&path)
+                    .or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) }),
             };
             let mut queue = self.queue();
             if written.is_ok() && queue.files.get(name) == Some(content) {

@@ -1,0 +1,56 @@
+//! Waiting on storage is not a hang.
+
+use iostall_tests::*;
+
+#[test]
+fn one_write_or_sync_that_outlasts_the_timeout_is_waited_for() {
+    let jobs = ["echo x > slow/file", "sync slow/file"].map(|call| {
+        let job = Job::shared();
+        let fuse = Fuse::slow(&job.dir.join("slow"), timeout() * 2);
+        job.watch(&[]).start(&format!("{call} && echo > finished; exec sleep 1000"));
+        (fuse, job)
+    });
+    for (_fuse, job) in &jobs {
+        job.wait_for_event("blocked");
+        assert_eq!(job.is_killed()["reason"], "no-io");
+        assert!(job.dir.has("finished"));
+    }
+}
+
+#[test]
+fn a_dead_file_system_is_named_and_only_reported_and_delays_nobody() {
+    for call in ["echo x > dead/file", "exec stat dead/slow"] {
+        let (job, hung) = (Job::shared(), Job::shared());
+        let fuse = Fuse::dead(&job.dir.join("dead"));
+        job.start(call).watch(&["--blocked-timeout", "2x"]).wait_for_state("blocked");
+        let mount = fuse.mounted.0.to_str().unwrap();
+        assert_eq!(job.node.metric(&format!("iostall_blocked_jobs{{mount=\"{mount}\"}}")), Some(1.0));
+        hung.start("exec sleep 1000").watch(&[]).is_killed();
+
+        let verdict = job.wait_for_event("stalled");
+        assert_eq!(verdict["reason"], "blocked-in-storage");
+        assert_has(verdict["message"].as_str().unwrap(), mount);
+        assert!(job.report()["idle_seconds"].as_f64().unwrap() >= 2.0 * timeout().as_secs_f64());
+        wait_timeouts(0.5);
+        assert!(job.events("killing").is_empty());
+        job.assert_alive();
+    }
+}
+
+#[test]
+fn what_outlives_sigkill_is_unkillable_until_it_goes() {
+    let job = Job::shared();
+    let fuse = Fuse::dead(&job.dir.join("dead"));
+    job.start("echo x > dead/file").watch(&["--blocked-timeout", "1x", "--on-blocked", "kill"]);
+    assert_eq!(job.wait_for_event("unkillable")["reason"], "blocked-in-storage");
+    Job::shared().start("exec sleep 1000").watch(&[]).is_killed();
+    drop(fuse);
+    job.is_killed();
+}
+
+#[test]
+fn waiting_for_a_lock_or_a_pipe_is_a_hang() {
+    let job = Job::shared();
+    job.start("mkfifo fifo; cat fifo & flock lock flock lock true & sleep 1000 | cat").watch(&[]);
+    assert_eq!(job.is_killed()["reason"], "no-io");
+}

@@ -1,0 +1,52 @@
+//! Tests that would disturb any other. They run one at a time, in the order of their names.
+
+use iostall_tests::*;
+
+use super::shell;
+
+guest_tests! {
+    fn a_jump_of_the_wall_clock_neither_kills_nor_spares() {
+        let (busy, hung) = (Job::shared(), Job::shared());
+        busy.start("exec workload write").watch(&[]);
+        hung.start("exec sleep 1000");
+        hung.dies_a_timeout_after(|| {
+            hung.watch(&[]);
+            shell("date -s '+2 years'; sleep 1; date -s '-5 years'");
+        });
+        busy.lives_for(1.0);
+    }
+
+    fn a_kernel_with_an_unseen_route_only_reports_until_the_site_waives_it() {
+        // This BTF is that of a kernel without the tracepoint.
+        let mut btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
+        let name = b"btf_trace_io_uring_complete\0";
+        let at = btf.windows(name.len()).position(|window| window == name).unwrap();
+        btf[at] = b'x';
+        let node = Node::down("");
+        shell(&format!("mount --bind {} /sys/kernel/btf/vmlinux", node.dir.write("btf", btf)));
+        node.start(&[]);
+        shell("umount /sys/kernel/btf/vmlinux");
+
+        let job = Job::on(&node);
+        job.start("exec sleep 1000").watch(&[]);
+        assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "cannot see every kind of I/O");
+        assert_has(&node.cli(&["doctor"]).exits(1, "").stdout, "io_uring_complete (io-uring): this kernel has no such tracepoint");
+        assert_eq!(node.metric("iostall_hook_available{hook=\"io_uring_complete\",route=\"io-uring\"}"), Some(0.0));
+        assert_eq!(node.metric("iostall_blind"), Some(1.0));
+        node.dir.write("iostall.toml", "waive = ['io-uring']");
+        job.dies_a_timeout_after(|| node.signal(nix::sys::signal::Signal::SIGHUP));
+    }
+
+    fn io_watchdog_reads_the_system_file_and_scripts() {
+        shell("mkdir -p /etc/io-watchdog/scripts; cd /etc/io-watchdog; install /bin/true scripts/mail; echo 'timeout = 5m; actions = mail' > io-watchdog.conf");
+        let job = Job::shared().owned_by(ANN);
+        job.finish("io-watchdog -v true").exits(0, "timeout of 5m and the actions [\"/etc/io-watchdog/scripts/mail\"]");
+        job.finish("echo 'timeout = 6m' > .io-watchdogrc; io-watchdog -v true").exits(0, "timeout of 6m");
+    }
+
+    /// Last, because only a reboot undoes it.
+    fn lockdown_is_named() {
+        shell("echo confidentiality > /sys/kernel/security/lockdown");
+        finish(&mut Node::down("").daemon_command()).exits(1, "lockdown=confidentiality");
+    }
+}

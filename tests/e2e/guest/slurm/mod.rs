@@ -1,0 +1,5 @@
+//! Debian's Slurm, with two nodes that each have their own daemon. Every job is an ordinary user's.
+
+mod cluster;
+mod one_node;
+mod two_nodes;

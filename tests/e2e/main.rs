@@ -1,0 +1,21 @@
+//! End-to-end tests of the real binaries on a real kernel. They need root: run them with `cargo xtask test`.
+
+mod actions;
+mod bad_input;
+mod blocked;
+mod doctor;
+mod faults;
+mod guest;
+mod io_watchdog;
+mod kill;
+mod library;
+mod monitoring;
+mod programs;
+mod registry;
+mod resting;
+mod routes;
+mod run;
+mod slurm_hooks;
+mod steering;
+mod suspension;
+mod verdicts;

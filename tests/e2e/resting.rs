@@ -1,0 +1,37 @@
+//! Hooks are attached only while they are needed. The shortest timeout that rests is 50 s, so this test is long.
+
+use std::time::{Duration, Instant};
+
+use iostall_tests::*;
+
+#[test]
+fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attached() {
+    let node = Node::down("");
+    node.start(&["--backend", "syscall"]);
+    assert_eq!(node.attachments(), 0);
+
+    let job = Job::on(&node);
+    job.start("mkfifo go; echo > ready; while read -r line < go; do echo >> log; done").dir.wait_for("ready");
+    let write = || {
+        let before = job.dir.read("log").len();
+        std::fs::write(job.dir.join("go"), "\n").unwrap();
+        wait_until("the write", || job.dir.read("log").len() > before);
+    };
+    job.watch(&["-t", "50s"]);
+    let all = node.attachments();
+    // A write that leaves the last stamp as it was fell in a rest.
+    let unseen_write = wait_for("a write in a rest", || {
+        write();
+        wait_until("a rest", || node.attachments() == all - 1);
+        std::thread::sleep(Duration::from_millis(300));
+        let start = Instant::now();
+        write();
+        let stamp_age = job.status()["last_io"]["seconds_ago"].as_f64()?;
+        (stamp_age > start.elapsed().as_secs_f64()).then_some(start)
+    });
+    job.is_killed();
+    assert!(unseen_write.elapsed() >= Duration::from_secs(50));
+
+    node.cli(&["unwatch", &job.name]).ok();
+    wait_until("the hooks to detach", || node.attachments() == 0);
+}

@@ -1,0 +1,165 @@
+//! `iostall run`. Each test's cgroup stands for the one that a scheduler would start it in.
+
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+
+use iostall_tests::*;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+
+#[track_caller]
+fn assert_nothing_left(job: &Job) {
+    wait_until("the run's cgroup and processes to go", || {
+        job.cgroup.tree().len() == 1 && job.cgroup.processes().is_empty()
+    });
+    let mentions_run = |entry: std::fs::DirEntry| {
+        std::fs::read_to_string(entry.path().join("cmdline")).is_ok_and(|it| it.contains(job.cgroup.name()))
+    };
+    wait_until("the keeper to go", || !std::fs::read_dir("/proc").unwrap().flatten().any(mentions_run));
+}
+
+fn kills_only_the_hung(job: &Job) {
+    let healthy =
+        "iostall run -t $T -- sh -c 'for i in $(seq $((10 * T))); do echo $i; sleep 0.2; done; iostall ping; exit 7'";
+    assert_eq!(job.finish(healthy).exits(7, "").stderr, "");
+    let hung = job
+        .finish("iostall run -t $T --warn-at 30% -- sh -c 'cat /proc/self/cgroup; sleep 1000'")
+        .exits(124, "stalled: no I/O for");
+    assert_eq!(hung.stderr.matches("warning").count(), 1);
+    assert_has(&hung.stdout, &format!("{}/iostall-run-", job.cgroup.path.file_name().unwrap().display()));
+    assert_eq!(job.cgroup.tree().len(), 1);
+    assert_nothing_left(job);
+}
+
+#[test]
+fn a_user_runs_through_the_daemon() {
+    kills_only_the_hung(&Job::shared().owned_by(ANN));
+}
+
+#[test]
+fn root_runs_without_a_daemon_and_a_user_is_told_why_not() {
+    let node = Node::down("");
+    kills_only_the_hung(&Job::on(&node));
+    Job::on(&node).owned_by(ANN).finish("iostall run -- true").exits(125, "no daemon is listening");
+}
+
+#[test]
+fn the_exit_status_is_the_commands() {
+    let job = Job::shared().owned_by(ANN);
+    job.finish("iostall run -- /no/such/program").exits(127, "cannot run");
+    job.finish("iostall run -- /etc/passwd").exits(126, "cannot run");
+    job.finish("iostall run -t soon -- true").exits(125, "'soon' is not a duration");
+    assert_eq!(job.finish("echo in | iostall run cat -").ok(), "in\n");
+    for signal in [libc::SIGSEGV, libc::SIGKILL, 40] {
+        assert_eq!(job.finish(&format!("exec iostall run -- sh -c 'kill -{signal} $$'")).status.signal(), Some(signal));
+    }
+    let dispositions = "grep -E '^Sig(Ign|Blk)' /proc/self/status";
+    assert_eq!(
+        job.finish(&format!("trap '' HUP; iostall run -- {dispositions}")).ok(),
+        job.finish(&format!("trap '' HUP; {dispositions}")).ok()
+    );
+    assert_nothing_left(&job);
+}
+
+#[test]
+fn each_signal_arrives_once_however_it_is_sent() {
+    let job = Job::shared().owned_by(ANN);
+    let run = Running::start(job.command("", "iostall").args(["run", "--", "workload", "signals"]).process_group(0));
+    let arrives = |name: &str| {
+        wait_until(name, || run.stdout().contains(name));
+        wait_timeouts(0.25);
+    };
+    arrives("ready");
+    run.signal(Signal::SIGUSR1);
+    arrives("SIGUSR1");
+    killpg(Pid::from_raw(run.pid() as i32), Signal::SIGINT).unwrap();
+    arrives("SIGINT");
+    run.signal(Signal::SIGTERM);
+    assert_eq!(run.finish().exits(3, "").stdout, "ready\nSIGUSR1\nSIGINT\nSIGTERM\n");
+}
+
+#[test]
+fn the_terminal_and_job_control_work() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("inner", "test -t 0 && echo > started; read -r line; echo \"$line\" > line; sleep 1000");
+    let keys = "echo 'iostall run -- sh inner'; until [ -e started ]; do sleep 0.1; done; printf '\\032'; \
+                until grep -q Stopped screen; do sleep 0.1; done; echo fg; sleep $T; echo typed; \
+                until [ -s line ]; do sleep 0.1; done; sleep 1; printf '\\003'; sleep $T; echo 'echo $? > status; exit'; \
+                until [ -s status ]; do sleep 0.1; done";
+    job.finish(&format!("({keys}) | env --default-signal script -qfc 'bash --norc -i' screen")).ok();
+    assert_eq!((job.dir.read("line").as_str(), job.dir.read("status").as_str()), ("typed\n", "130\n"));
+}
+
+#[test]
+fn nothing_is_left_when_the_wrapper_is_killed_with_the_daemon_stopped_or_dead() {
+    let node = Node::with("");
+    let runs = [0, 1].map(|_| {
+        let job = Job::on(&node).owned_by(ANN);
+        let run = job.spawn("exec iostall run -- sh -c 'setsid sleep 1000 & echo > ready; wait'");
+        job.dir.wait_for("ready");
+        (run, job)
+    });
+    for ((run, job), signal) in runs.iter().zip([Signal::SIGSTOP, Signal::SIGKILL]) {
+        node.signal(signal);
+        run.signal(Signal::SIGKILL);
+        assert_nothing_left(job);
+    }
+}
+
+#[test]
+fn nothing_is_left_when_the_scheduler_kills_only_the_original_cgroup() {
+    let job = Job::on(&Node::down(""));
+    let _run = job.spawn("exec iostall run -- sh -c 'echo > ready; sleep 1000'");
+    job.dir.wait_for("ready");
+    for pid in std::fs::read_to_string(job.cgroup.path.join("cgroup.procs")).unwrap().lines() {
+        let _ = nix::sys::signal::kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL);
+    }
+    assert_nothing_left(&job);
+}
+
+#[test]
+fn what_the_command_leaves_behind_is_killed_and_that_is_said() {
+    let job = Job::shared().owned_by(ANN);
+    job.finish("iostall run -- sh -c 'sleep 1000 &'").exits(0, "left 1 of its processes running");
+    assert_nothing_left(&job);
+}
+
+#[test]
+fn a_run_is_watched_again_after_the_daemon_restarts() {
+    let job = Job::on(&Node::with("")).owned_by(ANN);
+    let run = job.spawn("exec iostall run -t $T -- workload write");
+    job.dir.wait_for("ready");
+    job.node.restart();
+    wait_until("the wrapper to reconnect", || run.stderr().contains("watched again"));
+    job.dir.write("stop", "");
+    run.finish().exits(124, "stalled");
+}
+
+#[test]
+fn the_grace_time_outlasts_a_shell_that_dies_at_once() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("solver", "trap 'sleep 1; echo saved > checkpoint; exit' TERM; while :; do sleep 0.1; done");
+    job.finish("iostall run -t $T --signal TERM --grace 1h -- sh -c 'sh solver; true'").exits(124, "stalled");
+    assert_eq!(job.dir.read("checkpoint"), "saved\n");
+}
+
+#[test]
+fn output_is_unbuffered() {
+    let job = Job::shared().owned_by(ANN);
+    let show = "iostall run -- sh -c 'echo $PYTHONUNBUFFERED $GFORTRAN_UNBUFFERED_PRECONNECTED'";
+    assert_eq!(job.finish(&format!("{show}; GFORTRAN_UNBUFFERED_PRECONNECTED=n {show}")).ok(), "1 y\n1 n\n");
+    job.dir.compile("gcc", "printer.c", "printer", &[]);
+    job.finish("iostall run -t $T --line-buffered -- ./printer $((2 * T))").ok();
+    job.finish("iostall run -t $T -- ./printer 1000").exits(124, "stdbuf -oL");
+}
+
+#[test]
+fn one_task_of_several_is_only_reported_unless_it_leads() {
+    let job = Job::shared().owned_by(ANN);
+    let task = |rank: u32, flags: &str| {
+        job.spawn(&format!("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={rank} iostall run -t $T {flags} -- sleep $((4 * T))"))
+    };
+    let (first, other, lead) = (task(0, ""), task(1, "--scope lead"), task(0, "--scope lead"));
+    first.finish().exits(0, "will only be reported");
+    other.finish().ok();
+    lead.finish().exits(124, "stalled");
+}

@@ -1,0 +1,192 @@
+//! The hooks and the nodes' protocol, on real cgroup trees in each of Slurm's shapes. Slurm's commands are scripts that
+//! record their arguments. `guest::slurm` tests with Slurm itself.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use iostall_tests::*;
+
+/// Returns what the hook complained of.
+pub fn hook(node: &Node, which: &str, id: u32, more: &[(&str, &str)]) -> String {
+    let mut command = std::process::Command::new(built("iostall"));
+    command.env_clear().args(["slurm", which, "--socket"]).arg(&node.socket);
+    command
+        .env("SLURM_JOB_ID", id.to_string())
+        .env("SLURM_JOB_UID", ANN.to_string())
+        .env("SLURMD_NODENAME", "n1")
+        .env("SLURM_NODELIST", "n1");
+    finish(command.envs(more.iter().copied())).exits(0, "").stderr
+}
+
+/// A node whose `system.slice` is the job's own cgroup.
+struct Site {
+    job: Job,
+    commands: Scratch,
+}
+
+impl Site {
+    fn new(more_config: impl FnOnce(&Scratch) -> String) -> Self {
+        let commands = Scratch::default();
+        let log = format!("echo \"${{0##*/}} $*\" >> {}/calls", commands.path().display());
+        commands.script(
+            "squeue",
+            &format!(
+                "{log}; test ! -e {}/down && echo \"${{1#*=}}|x|RUNNING|1|N/A|earlier|iostall-end\"",
+                commands.path().display()
+            ),
+        );
+        commands.script("scontrol", &log);
+        commands.script("scancel", &log);
+        let config = format!(
+            "policy.timeout = {}\n[slurm]\nbin-dir = '{}'\n{}",
+            seconds(timeout()),
+            commands.path().display(),
+            more_config(&commands)
+        );
+        let job = Job::on(&Node::with(&config));
+        commands.write("cgroup.conf", format!("CgroupSlice={}\n", job.cgroup.path.file_name().unwrap().display()));
+        Self { job, commands }
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        &self.job.node
+    }
+
+    fn prolog(&self, id: u32, more: &[(&str, &str)]) -> String {
+        let conf = self.commands.join("slurm.conf").display().to_string();
+        hook(
+            self.node(),
+            "prolog",
+            id,
+            &[&[("SLURM_CONF", conf.as_str()), ("SLURM_JOB_COMMENT", "iostall")], more].concat(),
+        )
+    }
+
+    fn is_populated(&self, below: &str) -> bool {
+        !std::fs::read_to_string(self.job.cgroup.path.join(below).join("cgroup.procs")).unwrap().is_empty()
+    }
+
+    fn start_stepd(&self, job: &str) {
+        self.job.start_in(
+            &format!("{job}/step_batch/slurm"),
+            "d=$(mktemp -d -p .); cd $d; ln -s $(command -v workload) slurmstepd; exec ./slurmstepd write",
+        );
+    }
+}
+
+#[test]
+fn every_v2_layout_is_found_and_only_the_users_steps_are_killed() {
+    let site = Site::new(|_| String::new());
+    let layouts =
+        [(1, "slurmstepd.scope/job_1"), (2, "n1_slurmstepd.scope/job_2"), (3, "slurmstepd.scope/s5K1KKYAYG5D00")];
+    for (id, path) in layouts {
+        site.prolog(id, &[("SLURM_JOB_SLUID", if id == 3 { "s5K1KKYAYG5D00" } else { "" })]);
+        assert_eq!(site.node().status(&id.to_string())["state"], "pending");
+        site.start_stepd(path);
+        for step in ["batch/user/task_0", "0/user/task_0", "extern/user/task_special"] {
+            site.job.start_in(&format!("{path}/step_{step}"), "exec sleep 1000");
+        }
+    }
+    for (id, path) in layouts {
+        site.node().wait_for_event(&id.to_string(), "killed");
+        let alive = ["batch/user/task_0", "0/user/task_0", "batch/slurm", "extern/user/task_special"]
+            .map(|it| site.is_populated(&format!("{path}/step_{it}")));
+        assert_eq!(alive, [false, false, true, true]);
+        assert_has(
+            &site.commands.read("calls"),
+            &format!("scontrol update JobId={id} AdminComment=earlier; iostall: no I/O"),
+        );
+        hook(site.node(), "epilog", id, &[]);
+        assert!(site.node().status(&id.to_string()).is_null());
+    }
+}
+
+#[test]
+fn ranks_adopted_into_the_extern_step_keep_the_job_alive() {
+    let site = Site::new(|_| String::new());
+    site.prolog(1, &[]);
+    site.job.start_in("slurmstepd.scope/job_1/step_batch/user/task_0", "exec sleep 1000");
+    site.job.start_in("slurmstepd.scope/job_1/step_extern/user/task_special", "exec workload write");
+    wait_timeouts(3.0);
+    assert!(site.node().events("1", "stalled").is_empty());
+    site.job.dir.write("stop", "");
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn a_controller_that_does_not_answer_restarts_the_clock() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("down", "");
+    site.prolog(1, &[]);
+    site.job.start_in("slurmstepd.scope/job_1/step_batch/user/task_0", "exec sleep 1000");
+    wait_until("three questions", || site.commands.read("calls").matches("squeue").count() >= 3);
+    assert!(site.node().events("1", "stalled").is_empty());
+    std::fs::remove_file(site.commands.join("down")).unwrap();
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn hooks_succeed_whatever_is_wrong_and_a_returning_daemon_catches_up() {
+    let site = Site::new(|_| String::new());
+    let node = site.node();
+    site.prolog(1, &[]);
+    site.prolog(2, &[("SLURM_JOB_COMMENT", "not asking")]);
+    assert_has(&hook(node, "prolog", 0, &[("SLURM_JOB_ID", "x")]), "SLURM_JOB_ID is not set");
+    node.cli(&["slurm", "prolog", "--nonsense"]).ok();
+    node.signal(nix::sys::signal::Signal::SIGSTOP);
+    assert_has(&site.prolog(3, &[]), "did not answer in time");
+    node.kill();
+    assert_has(&hook(node, "epilog", 1, &[]), "no daemon is listening");
+    site.prolog(4, &[]);
+    node.start(&[]);
+    assert_eq!(["1", "2", "3", "4"].map(|id| node.status(id).is_object()), [false, false, true, true]);
+}
+
+#[test]
+fn watching_all_jobs_only_reports_until_a_rule_says_kill() {
+    let site = Site::new(|_| {
+        "watch = 'all'\nrule = [{ user = ['boss'], exempt = true }, { partition = ['gpu'], policy.on-stall = 'kill' }]"
+            .into()
+    });
+    for (id, variable) in
+        [(1, ("SLURM_JOB_PARTITION", "cpu")), (2, ("SLURM_JOB_PARTITION", "gpu")), (3, ("SLURM_JOB_USER", "boss"))]
+    {
+        site.prolog(id, &[("SLURM_JOB_COMMENT", ""), variable]);
+        site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");
+    }
+    site.node().wait_for_event("2", "killed");
+    site.node().wait_for_state("1", "stalled");
+    assert!(site.node().status("3").is_null() && !site.commands.read("calls").contains("notify 1"));
+}
+
+#[test]
+fn an_impostor_that_claims_silence_causes_no_kill() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (own, impostor) = (free_port(), listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let body = r#"{"node":"n2","state":"running","silence_ms":999999,"timeout_ms":1,"last_io_ms_ago":null,"has_processes":true,"holds_off":false,"only_reports":false,"launched":true,"target_seen":true}"#;
+        for mut stream in listener.incoming().flatten().take(1000) {
+            let response = format!(
+                "HTTP/1.1 200 OK\r\niostall-signature: {}\r\ncontent-length: {}\r\n\r\n{body}",
+                "0".repeat(64),
+                body.len()
+            );
+            let _ = stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(response.as_bytes()));
+        }
+    });
+    let site = Site::new(|dir| {
+        format!(
+            "[cluster]\nkey-file = '{}'\nlisten = '127.0.0.1:{own}'\naddresses.n2 = '{impostor}'",
+            dir.cluster_key()
+        )
+    });
+    for (id, comment) in [(1, "iostall"), (2, "iostall:scope=lead")] {
+        site.prolog(id, &[("SLURM_NODELIST", "n[1-2]"), ("SLURM_JOB_COMMENT", comment)]);
+        site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");
+    }
+    assert_has(site.node().wait_for_event("1", "node-lost")["message"].as_str().unwrap(), "not signed");
+    assert_has(site.node().wait_for_event("1", "stalled")["message"].as_str().unwrap(), "Only reported");
+    site.node().wait_for_event("2", "killed");
+    assert!(site.is_populated("slurmstepd.scope/job_1/step_batch/user/task_0"));
+    assert_eq!(site.node().metric("iostall_lost_nodes"), Some(1.0));
+}

@@ -1,0 +1,79 @@
+//! The daemon's own costs: how late a verdict is, how long a prolog takes, and what many jobs take.
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use iostall_tests::*;
+
+use crate::{quantile, spread, syscall_node, watch};
+
+/// Silent jobs with a timeout of 10 minutes are each looked at once in this time.
+const WINDOW: Duration = Duration::from_secs(60);
+
+pub fn lateness() {
+    let node = syscall_node("");
+    let late_ms = |index: u64| {
+        let job = Job::on(&node);
+        watch(&node, &job.name, &job.cgroup.path, "2s");
+        let output = job.command("", "workload").args(["beat", &(100 + 17 * index).to_string(), "3"]).output().unwrap();
+        (time_since_last_beat(&output.stdout).unwrap().as_secs_f64() - 2.0) * 1000.0
+    };
+    let late: Vec<f64> = std::thread::scope(|scope| {
+        let jobs: Vec<_> = (0..40).map(|index| scope.spawn(move || late_ms(index))).collect();
+        jobs.into_iter().map(|job| job.join().unwrap()).collect()
+    });
+    let (least, most) = (quantile(&late, 0.0), quantile(&late, 1.0));
+    println!(
+        "from the last write plus the timeout to the death of 40 jobs: {} ms, least {least:.0}, most {most:.0} (target 0 to 100)",
+        spread(&late, 0)
+    );
+}
+
+pub fn prolog() {
+    let node = syscall_node("");
+    let time = |id: u32| {
+        let mut hook = Command::new(built("iostall"));
+        hook.args(["slurm", "prolog"])
+            .env_clear()
+            .env("IOSTALL_SOCKET", &node.socket)
+            .env("SLURM_JOB_ID", id.to_string());
+        hook.envs([("SLURM_JOB_UID", "1000"), ("SLURM_JOB_NUM_NODES", "1"), ("SLURM_JOB_COMMENT", "iostall")]);
+        let start = Instant::now();
+        assert!(hook.output().unwrap().stderr.is_empty());
+        start.elapsed().as_secs_f64() * 1000.0
+    };
+    let times: Vec<f64> = (1..=100).map(time).collect();
+    println!("100 prologs: {} ms, most {:.1} (target 10)", spread(&times, 1), quantile(&times, 1.0));
+}
+
+fn cpu_time(pid: u32) -> Duration {
+    nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32))
+        .and_then(nix::time::clock_gettime)
+        .unwrap()
+        .into()
+}
+
+pub fn scale() {
+    let job = Job::on(&syscall_node(""));
+    let mut sleepers = Vec::new();
+    for count in [1000, 10_000] {
+        for index in sleepers.len()..count {
+            let name = index.to_string();
+            let sleeper = Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();
+            std::fs::write(job.cgroup.make(&name).join("cgroup.procs"), sleeper.id().to_string()).unwrap();
+            sleepers.push(sleeper);
+        }
+        (0..count)
+            .for_each(|index| watch(&job.node, &index.to_string(), &job.cgroup.path.join(index.to_string()), "10m"));
+        std::thread::sleep(Duration::from_secs(3));
+        let (pid, before) = (job.node.pid(), cpu_time(job.node.pid()));
+        std::thread::sleep(WINDOW);
+        let share = 100.0 * (cpu_time(pid) - before).as_secs_f64() / WINDOW.as_secs_f64();
+        println!(
+            "{count} silent jobs: {:.1} MiB resident, {share:.2} % of a core (target for 1000: 25 and 0.3)",
+            resident_kib(pid) as f64 / 1024.0
+        );
+    }
+    job.cgroup.destroy();
+    sleepers.iter_mut().for_each(|sleeper| _ = sleeper.wait());
+}

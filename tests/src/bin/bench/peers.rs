@@ -1,0 +1,55 @@
+//! Asks 1,000 simulated nodes, which one listener on loopback plays.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER, SlurmJob};
+use iostall_tests::Scratch;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+
+/// The time that a node takes to look at its processes.
+const DELAY: Duration = Duration::from_millis(50);
+
+async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 2]>) {
+    open[1].fetch_max(open[0].fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+    let mut request = Vec::new();
+    while !request.ends_with(b"}") {
+        assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
+    }
+    let question = &request[request.iter().position(|&byte| byte == b'{').unwrap()..];
+    let node = serde_json::from_slice::<serde_json::Value>(question).unwrap()["node"].as_str().unwrap().to_owned();
+    let (body, signature) = key.seal_answer(question, &Answer::unknown(node, false));
+    let head = format!(
+        "HTTP/1.1 200 OK\r\n{SIGNATURE_HEADER}: {}\r\ncontent-length: {}\r\n\r\n",
+        signature.to_str().unwrap(),
+        body.len()
+    );
+    tokio::time::sleep(DELAY).await;
+    open[0].fetch_sub(1, Ordering::Relaxed);
+    stream.write_all(&[head.as_bytes(), &body].concat()).await.unwrap();
+}
+
+pub fn ask_a_thousand() {
+    let dir = Scratch::default();
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = socket.listen(1024).unwrap();
+        let (key_file, listen) = (dir.cluster_key().into(), listener.local_addr().unwrap());
+        let cluster = Cluster::load(ClusterConfig { key_file, listen, node: None, host: Some("127.0.0.1".into()), addresses: Default::default() }).unwrap();
+        // How many are open, and the most that were.
+        let open = Arc::new([0, 0].map(AtomicUsize::new));
+        let (key, counted) = (cluster.key.clone(), open.clone());
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(answer(stream, key.clone(), counted.clone()));
+            }
+        });
+        let start = Instant::now();
+        let answers = cluster.ask(&SlurmJob::default(), (0..1000).map(|index| format!("n{index}")).collect()).await;
+        let (answered, most) = (answers.iter().filter(|(_, answer)| answer.is_ok()).count(), open[1].load(Ordering::Relaxed));
+        println!("{answered} of 1000 nodes, each taking {DELAY:?}, answered in {:.2?} over at most {most} connections (target 5 s)", start.elapsed());
+    });
+}

@@ -1,0 +1,135 @@
+//! `cargo xtask soak`: healthy and hung jobs at random, while the daemon suffers faults. Any wrong kill or missed hang
+//! fails it, and so does a daemon that grows.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::process::{ExitCode, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use iostall_tests::*;
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+/// Faults restart every clock, so a verdict can be this late without being missed.
+const MISSED_AFTER: Duration = Duration::from_secs(60);
+const ALLOWED_GROWTH_KIB: u64 = 2048;
+
+#[derive(Parser)]
+struct Options {
+    #[arg(long, default_value_t = 10_000)]
+    jobs: usize,
+    /// Jobs at once
+    #[arg(long, default_value_t = 200)]
+    lanes: u64,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    started: AtomicUsize,
+    healthy: AtomicUsize,
+    hung: AtomicUsize,
+    wrong_kills: AtomicUsize,
+    missed_hangs: AtomicUsize,
+}
+
+/// Each job of a lane has the same name, and a cgroup made anew at the same path.
+fn run_job(lane: &Job, random: &mut fastrand::Rng, tally: &Tally) {
+    let is_healthy = random.bool();
+    let beats = if is_healthy { 1_000_000 } else { random.u64(0..4) };
+    let mut command = lane.command("", "workload");
+    let mut process = command
+        .args(["beat", &random.u64(50..400).to_string(), &beats.to_string()])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let request = json!({"request": "watch", "job": lane.name, "cgroup": lane.cgroup.path, "wait": random.bool(), "policy": {"timeout": TIMEOUT.as_secs()}});
+    wait_until("the watch", || lane.node.try_ask(&request).is_ok_and(|reply| reply["reply"] == "done"));
+
+    let (start, patience) = (Instant::now(), if is_healthy { TIMEOUT * 2 } else { MISSED_AFTER });
+    while process.try_wait().unwrap().is_none() && start.elapsed() < patience {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let was_killed = process.try_wait().unwrap().is_some();
+    lane.cgroup.destroy();
+    let mut output = Vec::new();
+    process.stdout.take().unwrap().read_to_end(&mut output).and_then(|_| process.wait()).unwrap();
+    let was_early = time_since_last_beat(&output).unwrap_or(TIMEOUT) < TIMEOUT;
+    if is_healthy { &tally.healthy } else { &tally.hung }.fetch_add(1, Relaxed);
+    tally.wrong_kills.fetch_add(usize::from(was_killed && (is_healthy || was_early)), Relaxed);
+    tally.missed_hangs.fetch_add(usize::from(!was_killed && !is_healthy), Relaxed);
+}
+
+/// Returns the fault's name.
+fn inflict(fault: usize, node: &Node, disk: &Mounted) -> &'static str {
+    let reload = |text: &str| {
+        (node.dir.write("iostall.toml", text), node.signal(Signal::SIGHUP), std::thread::sleep(TIMEOUT / 5))
+    };
+    match fault {
+        0 => (node.signal(Signal::SIGSTOP), std::thread::sleep(TIMEOUT * 2), node.signal(Signal::SIGCONT), "SIGSTOP").3,
+        1 => (reload("nonsense"), reload("[policy]\ngrace = 5"), "reloads").2,
+        2 => {
+            let babble = |mut stream: UnixStream| (stream.write_all(&[0xff; 3000]).ok(), stream);
+            let clients: Vec<_> = (0..500).filter_map(|_| UnixStream::connect(&node.socket).ok()).map(babble).collect();
+            (std::thread::sleep(TIMEOUT), drop(clients), "stalling clients").2
+        }
+        3 => {
+            disk.fill();
+            std::thread::sleep(TIMEOUT * 2);
+            std::fs::remove_file(disk.0.join("filler")).unwrap();
+            wait_until("the disk to catch up", || {
+                node.ask(&json!({"request": "unwatch", "job": "none"}))["notes"] == json!([])
+            });
+            "full disk"
+        }
+        _ => {
+            node.kill();
+            let events = std::fs::File::options().append(true).open(disk.0.join("events.jsonl"));
+            let _ = events.and_then(|mut file| file.write_all(b"{\"format\":1,\"tim"));
+            node.start(&[]);
+            "kill -9 with a torn file"
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let node = Node::down("");
+    let disk = Mounted::tmpfs(&node.dir.join("state"), "32m");
+    node.start(&[]);
+    let (tally, start) = (Tally::default(), Instant::now());
+    let mut faults = std::collections::BTreeMap::<&str, u32>::new();
+    let mut footprints = Vec::new();
+    std::thread::scope(|scope| {
+        for lane in 0..options.lanes {
+            let (job, tally, options) = (Job::on(&node), &tally, &options);
+            scope.spawn(move || {
+                let mut random = fastrand::Rng::with_seed(options.seed << 32 | lane);
+                while tally.started.fetch_add(1, Relaxed) < options.jobs {
+                    run_job(&job, &mut random, tally);
+                }
+            });
+        }
+        let mut random = fastrand::Rng::with_seed(options.seed);
+        for round in (0..).take_while(|_| tally.started.load(Relaxed) < options.jobs) {
+            std::thread::sleep(Duration::from_millis(random.u64(1500..4000)));
+            // One daemon lasts through the second half, so that growth would show.
+            let in_first_half = tally.started.load(Relaxed) < options.jobs / 2;
+            if tally.started.load(Relaxed) > options.jobs * 7 / 10 {
+                footprints.push((resident_kib(node.pid()), node.descriptors().len()));
+            }
+            *faults.entry(inflict(round % if in_first_half { 5 } else { 4 }, &node, &disk)).or_default() += 1;
+        }
+    });
+    let (first, last) =
+        (footprints.first().copied().unwrap_or_default(), footprints.last().copied().unwrap_or_default());
+    println!("in {:.0?}: {tally:?}\nfaults: {faults:?}", start.elapsed());
+    println!("KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
+    let is_flat = last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize;
+    let mistakes = tally.wrong_kills.load(Relaxed) + tally.missed_hangs.load(Relaxed);
+    if is_flat && mistakes == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,70 @@
+//! Linux AIO and io_uring.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+
+use io_uring::types::{Fd, Fixed, Timespec};
+use io_uring::{IoUring, opcode, squeue};
+use nix::sys::eventfd::EventFd;
+
+use crate::routes::Step;
+
+pub fn step(route: &str, data: File) -> Step {
+    // These last as long as the process, so the kernel can use them at any time.
+    let buffer = Box::leak(Box::new(1u64.to_ne_bytes())).as_mut_ptr();
+    let file = Box::leak(Box::new(data)).as_raw_fd();
+    let ring = || IoUring::new(8).unwrap();
+    match route {
+        "aio_read" => aio(0, file, buffer),
+        "aio_write" => aio(1, file, buffer),
+        "uring_read" => submit(ring(), vec![opcode::Read::new(Fd(file), buffer, 1).build()]),
+        "uring_write" => submit(ring(), vec![opcode::Write::new(Fd(file), buffer, 1).build()]),
+        "uring_sqpoll" => {
+            let ring: IoUring = IoUring::builder().setup_sqpoll(10).build(8).unwrap();
+            ring.submitter().register_files(&[file]).unwrap();
+            submit(ring, vec![opcode::Write::new(Fixed(0), buffer, 1).build()])
+        }
+        "uring_no_completion" => {
+            let write = opcode::Write::new(Fd(file), buffer, 1)
+                .build()
+                .flags(squeue::Flags::SKIP_SUCCESS | squeue::Flags::IO_LINK);
+            submit(ring(), vec![write, opcode::Nop::new().build()])
+        }
+        "uring_no_file" => {
+            let (near, far) = Box::leak(Box::new(UnixStream::pair().unwrap()));
+            let event = Fd(Box::leak(Box::new(EventFd::new().unwrap())).as_raw_fd());
+            let entries = vec![
+                opcode::Write::new(Fd(near.as_raw_fd()), buffer, 1).build(),
+                opcode::Recv::new(Fd(far.as_raw_fd()), Box::leak(Box::new(0)), 1).build(),
+                opcode::Write::new(event, buffer, 8).build(),
+                opcode::Timeout::new(Box::leak(Box::new(Timespec::new().nsec(1000)))).build(),
+            ];
+            submit(ring(), entries)
+        }
+        _ => panic!("unknown route {route}"),
+    }
+}
+
+fn submit(mut ring: IoUring, entries: Vec<squeue::Entry>) -> Step {
+    Box::new(move || {
+        // SAFETY: what the entries point to is never freed.
+        unsafe { ring.submission().push_multiple(&entries) }.unwrap();
+        let _ = ring.submit_and_wait(1);
+        ring.completion().for_each(|done| assert!(done.result() >= 0 || done.result() == -libc::ETIME));
+    })
+}
+
+fn aio(opcode: u64, file: i32, buffer: *mut u8) -> Step {
+    let mut context = 0u64;
+    // SAFETY: the call stores one word.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_io_setup, 1, &raw mut context) }, 0);
+    Box::new(move || {
+        let (request, mut event) = ([0, 0, opcode | (file as u64) << 32, buffer as u64, 1, 0, 0, 0], [0u64; 4]);
+        // SAFETY: these have the layouts of `struct iocb` and `struct io_event`, and the buffer is never freed.
+        unsafe {
+            assert_eq!(libc::syscall(libc::SYS_io_submit, context, 1, [request.as_ptr()].as_ptr()), 1);
+            assert_eq!(libc::syscall(libc::SYS_io_getevents, context, 1, 1, event.as_mut_ptr(), 0usize), 1);
+        }
+    })
+}

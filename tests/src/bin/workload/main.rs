@@ -1,0 +1,103 @@
+//! The programs that the tests watch. `workload ROUTE` does one kind of I/O and no other, in the current folder: it
+//! creates `ready`, repeats its step until there is a file `stop`, and then hangs.
+
+mod asynchronous;
+mod routes;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["signals"] => print_signals(),
+        ["drain"] => _ = std::io::stdin().lines().count(),
+        ["crowd"] => crowd(),
+        ["time", call] => time_calls(call),
+        ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
+        [route] => repeat(routes::step(route)),
+        _ => panic!("unknown workload"),
+    }
+}
+
+fn hang() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+fn repeat(mut step: routes::Step) -> ! {
+    File::create("ready").unwrap();
+    // The last step comes after `stop` has appeared, so that a test knows when the silence began at the earliest.
+    let mut stopping = false;
+    while !stopping {
+        stopping = Path::new("stop").exists();
+        step();
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    hang()
+}
+
+/// Writes some times, each with the monotonic clock from just before it, and hangs.
+fn beat(every_ms: u64, beats: u64) {
+    for _ in 0..beats {
+        std::thread::sleep(Duration::from_millis(every_ms));
+        let now = Duration::from(nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC).unwrap());
+        println!("{}", now.as_nanos());
+    }
+    hang()
+}
+
+/// Prints each signal that it gets, and exits with 3 at SIGTERM.
+fn print_signals() {
+    let signals: SigSet = [Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP, Signal::SIGTERM].into_iter().collect();
+    signals.thread_block().unwrap();
+    println!("ready");
+    loop {
+        let signal = signals.wait().unwrap();
+        println!("{signal}");
+        if signal == Signal::SIGTERM {
+            std::process::exit(3);
+        }
+    }
+}
+
+/// Seven ranks wait for each other, one reads a pipe that nobody writes to, and one spins.
+fn crowd() {
+    let named = |name: String, work: fn()| std::thread::Builder::new().name(name).spawn(work).unwrap();
+    for rank in 0..7 {
+        named(format!("rank-{rank}"), || hang());
+    }
+    named("rank-7".into(), || {
+        let (mut reader, _writer) = std::io::pipe().unwrap();
+        std::io::Read::read_exact(&mut reader, &mut [0]).unwrap();
+    });
+    named("poller".into(), || {
+        loop {
+            std::hint::spin_loop();
+        }
+    });
+    hang()
+}
+
+/// For each number on its input, makes a call that many times and prints the nanoseconds that one took.
+fn time_calls(call: &str) {
+    let file = File::create("timed").unwrap();
+    let uptime = File::open("/proc/sys/kernel/ostype").unwrap();
+    let once: &dyn Fn() = match call {
+        "write" => &|| assert_eq!(file.write_at(b"x", 0).unwrap(), 1),
+        "proc" => &|| assert_eq!(uptime.read_at(&mut [0], 0).unwrap(), 1),
+        "yield" => &|| nix::sched::sched_yield().unwrap(),
+        _ => panic!("unknown call"),
+    };
+    for line in std::io::stdin().lines() {
+        let (count, start) = (line.unwrap().parse::<u32>().unwrap(), Instant::now());
+        (0..count).for_each(|_| once());
+        writeln!(std::io::stdout(), "{}", start.elapsed().as_nanos() as f64 / f64::from(count)).unwrap();
+    }
+}
