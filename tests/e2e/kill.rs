@@ -112,3 +112,14 @@ fn a_killed_cgroup_that_is_used_again_is_watched_again() {
     job.start("exec sleep 1000");
     wait_until("a second kill", || job.events("killed").len() == 2);
 }
+
+#[test]
+fn a_target_with_more_names_than_fit_is_only_reported() {
+    let job = Job::shared();
+    job.start(
+        "for i in $(seq 40); do ln -s $(command -v workload) rank$i; ./rank$i beat 0 0 & done; touch ready; wait",
+    );
+    job.dir.wait_for("ready");
+    job.watch(&["--target", "./*"]);
+    assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "matches too many names");
+}

@@ -91,3 +91,16 @@ fn a_state_directory_of_format_1_opens_whole() {
         (Some(0.0), Some(0.0))
     );
 }
+
+#[test]
+fn a_cgroup_that_is_recreated_while_the_actions_run_is_not_killed_for_its_predecessor() {
+    let job = Job::on(&Node::with("action-timeout = 100"));
+    let action = format!("cd {}; touch acting; until [ -e go ]; do sleep 0.1; done", job.dir.path().display());
+    job.start("exec sleep 1000").watch(&["--wait", "--action", &action]).dir.wait_for("acting");
+    job.cgroup.destroy();
+    job.start("exec workload write").wait_for_state("running");
+    job.dir.write("go", "");
+    wait_timeouts(1.5);
+    job.assert_alive();
+    job.dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+}

@@ -163,3 +163,14 @@ fn one_task_of_several_is_only_reported_unless_it_leads() {
     other.finish().ok();
     lead.finish().exits(124, "stalled");
 }
+
+#[test]
+fn a_command_that_the_brake_spares_keeps_its_exit_status() {
+    let job = Job::on(&Node::with("")).owned_by(ANN);
+    let command = "trap 'touch signalled' USR1; until [ -e go ]; do sleep 0.1; done; exit 5";
+    let run = job.spawn(&format!("iostall run -t $T --signal USR1 --grace 1h -- sh -c \"{command}\""));
+    job.dir.wait_for("signalled");
+    job.node.cli(&["disarm"]).ok();
+    job.dir.write("go", "");
+    run.finish().exits(5, "not killed after all");
+}

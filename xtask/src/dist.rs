@@ -78,7 +78,11 @@ pub fn build() -> Result<Vec<PathBuf>> {
     packages::install(&["libslurm-dev"])?;
     let slurm = Command::new("dpkg-query").args(["--show", "--showformat=${Version}", "libslurm-dev"]).read()?;
     let plugin = spank(&slurm.split('.').take(2).collect::<Vec<_>>().join("."))?;
-    let built = compile(None)?;
+    for program in ["iostall", "io-watchdog"] {
+        compile(&["iostall", "--bin", program], program, None)?;
+    }
+    compile(&["libio-watchdog"], "libio_watchdog.so", None)?;
+    let built = target_dir().join("release");
     let manuals = target_dir().join("dist/manuals");
     fresh_dir(&manuals)?;
     Command::new(built.join("iostall")).args(["helper", "manuals"]).arg(&manuals).run()?;
@@ -123,7 +127,7 @@ fn lay_out(tree: &Tree, built: &Path, manuals: &Path) -> Result<()> {
 pub fn spank(release: &str) -> Result<Vec<PathBuf>> {
     let (year, month) = release.split_once('.').context("name a Slurm release, such as 24.11")?;
     let next = format!("{year}.{:02}", month.parse::<u8>().context("name a Slurm release, such as 24.11")? + 1);
-    let built = compile(Some(release))?;
+    let plugin = compile(&["iostall-spank"], "libiostall_spank.so", Some(release))?;
     let package = Package {
         name: "iostall-spank",
         version: format!("{VERSION}+slurm{release}"),
@@ -136,46 +140,33 @@ pub fn spank(release: &str) -> Result<Vec<PathBuf>> {
     pack(&package, |tree| {
         let plugins =
             format!("{}/{}", tree.library_dir(), if tree.format == Format::Deb { "slurm-wlm" } else { "slurm" });
-        tree.add(&built.join("libiostall_spank.so"), &format!("{plugins}/iostall.so"))?;
+        tree.add(&plugin, &format!("{plugins}/iostall.so"))?;
         tree.link("iostall.so", &format!("{plugins}/io-watchdog.so"))
     })
 }
 
-/// Builds the product, and with a release the plugin too, against an old glibc. Returns their folder.
-fn compile(slurm_release: Option<&str>) -> Result<PathBuf> {
+/// Builds one of a package's targets against an old glibc, and returns the file.
+fn compile(selection: &[&str], file: &str, slurm_release: Option<&str>) -> Result<PathBuf> {
     packages::install(&["rpm", "binutils", "gcc"])?;
-    let sysroot = packages::from_conda_forge("sysroot_linux-64", &format!("2.{OLDEST_GLIBC}"))?
-        .join("x86_64-conda-linux-gnu/sysroot");
+    let prefix = packages::from_conda_forge("sysroot_linux-64", &format!("2.{OLDEST_GLIBC}"))?;
+    let sysroot = prefix.join("x86_64-conda-linux-gnu/sysroot").display().to_string();
+    // This machine's libgcc_s needs this machine's glibc. The one where the package is installed will not.
     let flags = [
-        format!("--sysroot={}", sysroot.display()),
-        format!("-B{}/usr/lib64", sysroot.display()),
-        format!("-L{}/usr/lib64", sysroot.display()),
+        "-Wl,--allow-shlib-undefined".to_owned(),
+        format!("--sysroot={sysroot}"),
+        format!("-B{sysroot}/usr/lib64"),
+        format!("-L{sysroot}/usr/lib64"),
     ];
     let mut command = cargo();
-    // With a target named, the flags do not reach the build scripts, which have to run here.
-    command.args([
-        "build",
-        "--release",
-        "--locked",
-        "--target",
-        "x86_64-unknown-linux-gnu",
-        "-p",
-        "iostall",
-        "-p",
-        "libio-watchdog",
-        "-p",
-        "iostall-spank",
-    ]);
-    command.env("CARGO_ENCODED_RUSTFLAGS", flags.map(|flag| format!("-Clink-arg={flag}")).join("\x1f"));
+    command.args(["rustc", "--release", "--locked", "--package"]).args(selection).arg("--");
+    command.args(flags.map(|flag| format!("-Clink-arg={flag}")));
     command.envs(slurm_release.map(|release| ("SLURM_RELEASE", release))).run()?;
 
-    let built = target_dir().join("x86_64-unknown-linux-gnu/release");
-    for file in ["iostall", "io-watchdog", "libio_watchdog.so", "libiostall_spank.so"] {
-        let needs = Command::new("readelf").arg("--version-info").arg(built.join(file)).read()?;
-        let minor = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
-        let newest = needs.split("GLIBC_2.").skip(1).filter_map(minor).max().unwrap_or(0);
-        ensure!(newest <= OLDEST_GLIBC, "{file} needs glibc 2.{newest}, which RHEL 8 lacks");
-    }
+    let built = target_dir().join("release").join(file);
+    let needs = Command::new("readelf").arg("--version-info").arg(&built).read()?;
+    let minor = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+    let newest = needs.split("GLIBC_2.").skip(1).filter_map(minor).max().unwrap_or(0);
+    ensure!(newest <= OLDEST_GLIBC, "{file} needs glibc 2.{newest}, which RHEL 8 lacks");
     Ok(built)
 }
 

@@ -61,10 +61,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Run { flags } => {
-            Err(as_root(programs::release(false)?.join("iostall")).arg("daemon").args(flags).exec().into())
-        }
-        Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release(false)?.join("iostall")).run(),
+        Task::Run { flags } => Err(as_root(programs::release()?).arg("daemon").args(flags).exec().into()),
+        Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release()?).run(),
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => checks::install_test_packages().and_then(|()| vm::test(&options)),
         Task::Lint => checks::lint(),
@@ -73,17 +71,17 @@ fn main() -> Result<()> {
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Bench { guest: false, parts } => {
             packages::install(&["bpftrace", "fio"])?;
-            as_root(programs::release(true)?.join("bench")).args(parts).run()
+            as_root(programs::for_measuring()?.join("bench")).args(parts).run()
         }
         Task::Bench { guest: true, .. } => {
-            let dir = programs::release(true)?;
-            let files = ["iostall", "io-watchdog", "workload", "bench"].map(|name| dir.join(name));
+            let dir = programs::for_measuring()?;
+            let files = programs::MEASURING.map(|name| dir.join(name));
             // The guest's clock then advances one nanosecond for each instruction.
             let guest = &vm::GUESTS[1];
             vm::boot(guest, &vm::prepare(guest, &files)?, "bench instructions", &["-icount", "shift=0,sleep=off"])
                 .map(drop)
         }
-        Task::Soak { flags } => as_root(programs::release(true)?.join("soak")).args(flags).run(),
+        Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Dist => dist::build().map(|packages| packages.iter().for_each(|it| println!("{}", it.display()))),
         Task::Spank { release } => dist::spank(&release).map(drop),
     }

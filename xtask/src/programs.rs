@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::packages;
-use crate::shell::{Run, cargo, target_dir, workspace};
+use crate::shell::{Run, cargo, fresh_dir, target_dir, workspace};
 use crate::toolchain::Toolchain;
 use crate::vm::Processor;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
 
 const PROGRAMS: [&str; 3] = ["iostall", "io-watchdog", "workload"];
+pub const MEASURING: [&str; 5] = ["iostall", "io-watchdog", "workload", "bench", "soak"];
 const LIBRARIES: [&str; 2] = ["libiostall_spank.so", "libio_watchdog.so"];
 
 pub struct Built {
@@ -58,9 +59,19 @@ impl Built {
     }
 }
 
-/// Builds the product, and with `tools` the benchmark and the soak too. Returns their folder.
-pub fn release(tools: bool) -> Result<PathBuf> {
-    let more: &[&str] = if tools { &["--package", "iostall-tests"] } else { &[] };
-    cargo().args(["build", "--release", "--locked", "--package", "iostall"]).args(more).run()?;
-    Ok(target_dir().join("release"))
+/// Builds the `iostall` program as users get it.
+pub fn release() -> Result<PathBuf> {
+    cargo().args(["build", "--release", "--locked", "--package", "iostall"]).run()?;
+    Ok(target_dir().join("release/iostall"))
+}
+
+/// Lays out the release build beside the benchmark, the soak and their workload. Returns that folder.
+pub fn for_measuring() -> Result<PathBuf> {
+    let (product, tools, dir) = (release()?, Built::for_tests(Processor::X86)?.dir, target_dir().join("measuring"));
+    fresh_dir(&dir)?;
+    for name in MEASURING {
+        let from = if name.starts_with("io") { product.with_file_name(name) } else { tools.join(name) };
+        std::fs::copy(from, dir.join(name))?;
+    }
+    Ok(dir)
 }

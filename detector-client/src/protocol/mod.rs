@@ -153,6 +153,8 @@ pub enum Reply {
     Killing {
         within_seconds: f64,
     },
+    /// To a run: the kill has been called off.
+    Spared,
     /// To a run: its cgroup is gone, and this many processes were still in it.
     Ended {
         leftovers: usize,

@@ -116,6 +116,7 @@ impl Link {
         match reply {
             Reply::Notice { text } => (self.speak)(&printable(&text)),
             Reply::Killing { within_seconds } => self.killing = Duration::try_from_secs_f64(within_seconds).ok(),
+            Reply::Spared => self.killing = None,
             Reply::Verdict { .. } => return Some(reply),
             _ => {}
         }

@@ -53,7 +53,7 @@ pub fn examine(config: &Config, findings: &mut Findings) {
         );
     }
     match find_plugin(&settings) {
-        Some(plugin) => findings.check("Slurm plugin", check_plugin(&plugin, settings.value("SLURM_VERSION"))),
+        Some(plugin) => findings.check("Slurm plugin", check_plugin(&plugin, &settings)),
         None => findings.note("Slurm plugin", "not in plugstack.conf, so users ask with --comment only"),
     }
     match &config.cluster {
@@ -128,7 +128,14 @@ fn plugin_in(stack: &Path, includes_left: u32) -> Option<PathBuf> {
     )
 }
 
-fn check_plugin(plugin: &Path, slurm_version: &str) -> Result<String> {
+fn check_plugin(plugin: &Path, settings: &Settings) -> Result<String> {
+    // The plugin's calls into Slurm are resolved from this library, or from the programs that hold its code.
+    for dir in settings.value("PluginDir").split(':') {
+        let library = CString::new(format!("{dir}/libslurmfull.so"))?;
+        // SAFETY: it is Slurm's own library, which each of its commands loads.
+        unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL) };
+    }
+    let slurm_version = settings.value("SLURM_VERSION");
     let name = CString::new(plugin.as_os_str().as_encoded_bytes())?;
     // SAFETY: slurmd loads this same file as root. `plugin_version` is an integer in every SPANK plugin.
     let version = unsafe {

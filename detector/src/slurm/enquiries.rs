@@ -74,7 +74,7 @@ impl Enquiries {
         }
         if !self.misses.is_empty() {
             (others.restraint, others.have_processes) = (Some(Restraint::NodeLost), true);
-        } else if !lead_only && round.record.as_ref().is_some_and(|record| record.is_heterogeneous) {
+        } else if round.record.as_ref().is_some_and(|record| record.is_heterogeneous && !(lead_only && record.leads)) {
             others.restraint = Some(Restraint::PartOfJob);
         }
         self.found_no_process = !others.have_processes;

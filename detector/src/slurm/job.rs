@@ -10,6 +10,8 @@ use super::comment::{self, Asked};
 use crate::cgroup::{Cgroup, Hierarchies, Version};
 use crate::watchdog::Role;
 
+const MAX_NODES: u64 = 65_536;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SlurmJob {
@@ -49,6 +51,25 @@ pub fn name(id: u32, step: Option<u32>) -> String {
     step.map_or_else(|| id.to_string(), |step| format!("{id}.{step}"))
 }
 
+/// Counts a host list without expanding it.
+fn most_hosts_in(list: &str) -> Option<u64> {
+    let (mut total, mut of_this_name) = (0u64, 1u64);
+    for (index, part) in list.split(['[', ']']).enumerate() {
+        if index % 2 == 1 {
+            let size = |range: &str| {
+                let (low, high) = range.split_once('-').unwrap_or((range, range));
+                Some(u64::from(high.trim().parse::<u32>().ok()?.abs_diff(low.trim().parse().ok()?)) + 1)
+            };
+            of_this_name = of_this_name.checked_mul(part.split(',').map(size).sum::<Option<u64>>()?)?;
+        } else {
+            for _ in part.matches(',') {
+                total = total.checked_add(std::mem::replace(&mut of_this_name, 1))?;
+            }
+        }
+    }
+    total.checked_add(of_this_name)
+}
+
 pub fn short_host_name() -> String {
     let name = nix::unistd::gethostname().unwrap_or_default();
     name.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
@@ -77,7 +98,8 @@ impl SlurmJob {
         if self.nodes == self.node {
             return Some(vec![self.node.clone()]);
         }
-        hostlist_parser::parse(&self.nodes).ok().filter(|names| names.contains(&self.node))
+        let names = (most_hosts_in(&self.nodes)? <= MAX_NODES).then(|| hostlist_parser::parse(&self.nodes).ok())?;
+        names.filter(|names| names.contains(&self.node))
     }
 
     pub fn other_nodes(&self) -> Vec<String> {
@@ -172,6 +194,8 @@ mod tests {
             ("n1", "n[1-2]", false, Scope::Lead, false, Role::Scheduled),
             ("n1", "n1", true, Scope::Job, true, Role::Isolated),
             ("n1", "n[1-", false, Scope::Job, true, Role::Isolated),
+            ("n1", "n[1-4000000000]", false, Scope::Lead, true, Role::Isolated),
+            ("n1", "n1,a[1-300]b[1-300]", false, Scope::Job, true, Role::Isolated),
             ("n1", "", false, Scope::Job, true, Role::Isolated),
         ];
         for (node, nodes, heterogeneous, scope, has_key, role) in cases {

@@ -28,6 +28,8 @@ pub struct Record {
     pub is_running: bool,
     pub is_batch: bool,
     pub is_heterogeneous: bool,
+    /// It is not heterogeneous, or is the first component.
+    pub leads: bool,
     admin_comment: String,
 }
 
@@ -38,11 +40,13 @@ impl Record {
         let rows = output.split("|iostall-end\n").map(|row| row.splitn(6, '|').collect::<Vec<_>>());
         let row = rows.filter(|row| row.len() == 6).find(|row| row[0].trim() == id.to_string())?;
         let is_task = row[1].split_once('_').is_some_and(|(_, task)| task.trim().parse::<u32>().is_ok());
+        let leader = row[4].trim().parse::<u32>().ok().filter(|&leader| leader != 0);
         Some(Self {
             handle: if is_task { row[1].trim().to_owned() } else { id.to_string() },
             is_running: row[2].trim() == "RUNNING",
             is_batch: row[3].trim() != "0",
-            is_heterogeneous: row[4].trim().parse::<u32>().is_ok_and(|leader| leader != 0),
+            is_heterogeneous: leader.is_some(),
+            leads: leader.is_none_or(|leader| leader == id),
             admin_comment: if row[5] == "(null)" { String::new() } else { row[5].to_owned() },
         })
     }
@@ -161,7 +165,8 @@ impl Scheduler {
         }
     }
 
-    async fn requeue(&self, record: Option<&Record>) -> bool {
+    /// Returns whether Slurm will run the job again. It can do so after the job has ended, too.
+    pub async fn requeue(&self, record: Option<&Record>) -> bool {
         let obstacle = match record {
             _ if self.job.step.is_some() => "a step cannot be requeued".to_owned(),
             _ if self.job.restarts >= self.max_requeues => {
@@ -191,5 +196,7 @@ mod tests {
         assert_eq!((record.handle.as_str(), record.admin_comment.as_str()), ("7_1", "a|b\nc"));
         assert!(record.is_running && record.is_batch && !record.is_heterogeneous);
         assert_eq!(Record::parse(9, output), None);
+        let component = Record::parse(8, "8|8|RUNNING|1|7|(null)|iostall-end\n").unwrap();
+        assert!(record.leads && component.is_heterogeneous && !component.leads);
     }
 }

@@ -53,6 +53,8 @@ pub enum Restraint {
     NodeLost,
     NodeRestrained,
     DaemonLapsed,
+    SchedulerFailed,
+    TargetOverflows,
 }
 
 impl Restraint {
@@ -66,6 +68,8 @@ impl Restraint {
             Self::PartOfJob => "only part of the job can be seen from here (scope=lead judges it by that part)",
             Self::NodeLost => "one of its nodes does not answer",
             Self::NodeRestrained => "another of its nodes does not watch it, or would only report it",
+            Self::SchedulerFailed => "the scheduler did not end it; it is judged again after another timeout",
+            Self::TargetOverflows => "its target matches too many names by their full path: match the short names",
             Self::DaemonLapsed => "the daemon was held up before it could act",
         }
     }

@@ -71,6 +71,9 @@ impl Watch {
 
     /// Arming the daemon shortens every deadline from never, so the clock restarts.
     fn restart_if_now_lethal(&mut self, node: &Node, now: Moment) {
+        if matches!(self.phase, Phase::Acting { .. }) {
+            return;
+        }
         let lethal = [Reason::NoIo, Reason::BlockedInStorage].map(|reason| self.restraint(reason, node).is_none());
         if self.was_lethal.replace(lethal).is_some_and(|was| (lethal[0] && !was[0]) || (lethal[1] && !was[1])) {
             self.watch_afresh(now);

@@ -29,6 +29,7 @@ pub struct World {
     pub in_storage: bool,
     pub has_written: bool,
     pub finding: Finding,
+    actions_finish: bool,
     pub log: Vec<(Moment, Action)>,
 }
 
@@ -46,6 +47,7 @@ impl World {
             in_storage: false,
             has_written: false,
             finding: Finding::Heard(Others::NONE),
+            actions_finish: true,
             log: Vec::new(),
         }
     }
@@ -86,7 +88,7 @@ impl World {
                 Action::Consult { .. } => {
                     self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now)
                 }
-                Action::Verdict(_) => self.watch.actions_done(false, now),
+                Action::Verdict(_) if self.actions_finish => self.watch.actions_done(false, now),
                 Action::End(_) => {
                     self.presence = Presence::Empty;
                     self.watch.kill_done(false, now);
@@ -282,4 +284,28 @@ fn hooks_rest_for_a_busy_job_and_delay_its_verdict_by_one_rest_at_most() {
     assert!(world.verdicts().is_empty());
     world.pass(seconds(12));
     assert_eq!(world.watch.state(), State::Killed);
+}
+
+#[test]
+fn a_launch_on_another_node_gets_its_whole_time() {
+    let mut world = World::new("timeout=1h,launch-timeout=10", Role::Lead);
+    world.presence = Presence::Empty;
+    world.pass(seconds(23));
+    world.finding = Finding::Heard(Others { have_processes: true, ..Others::NONE });
+    world.pass(seconds(10));
+    assert!(world.verdicts().is_empty());
+    world.pass(seconds(10));
+    assert_eq!(world.verdicts()[0].reason, Reason::FailedToStart);
+}
+
+#[test]
+fn arming_while_the_actions_of_a_report_run_is_not_lost() {
+    let mut world = World::new("timeout=10", Role::Alone);
+    (world.node.restraint, world.actions_finish) = (Some(Restraint::Disarmed), false);
+    world.pass(seconds(11));
+    world.node.restraint = None;
+    world.pass(seconds(1));
+    world.actions_finish = true;
+    world.watch.actions_done(true, world.now);
+    world.is_killed_after(seconds(10));
 }

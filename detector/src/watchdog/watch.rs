@@ -76,6 +76,8 @@ pub struct Watch {
     /// `None` unless the last consultation got an answer from everyone who is not lost.
     pub(super) others: Option<Others>,
     pub(super) others_timeout: Duration,
+    others_had_processes: bool,
+    target_overflows: bool,
 }
 
 impl Watch {
@@ -104,6 +106,8 @@ impl Watch {
             consultation: Enquiry::default(),
             others: None,
             others_timeout: Duration::ZERO,
+            others_had_processes: false,
+            target_overflows: false,
         };
         watch.find(presence, now);
         watch.announced = watch.state();
@@ -158,6 +162,11 @@ impl Watch {
         }
     }
 
+    /// SIGKILL has been sent, and the kill has not reported back.
+    pub fn is_being_killed(&self) -> bool {
+        self.phase == Phase::Killing
+    }
+
     pub fn awaits_output(&self) -> bool {
         self.policy.launch_timeout.is_some() && !self.memory.launched
     }
@@ -169,14 +178,17 @@ impl Watch {
 
     /// Why a verdict for `reason` would only be reported.
     pub fn restraint(&self, reason: Reason, node: &Node) -> Option<Restraint> {
-        let sees_part = self.role == Role::Isolated || self.memory.delegates;
+        let sees_part = matches!(self.role, Role::Isolated | Role::Follower)
+            || (self.memory.delegates && self.policy.scope == Scope::Job);
         if self.outcome_asked(reason) == Outcome::Report {
             Some(Restraint::Policy)
         } else if node.restraint.is_some() {
             node.restraint
         } else if !self.policy.target.is_empty() && !self.memory.target_seen {
             Some(Restraint::TargetUnmatched)
-        } else if self.role == Role::Follower || (sees_part && self.policy.scope == Scope::Job) {
+        } else if self.target_overflows {
+            Some(Restraint::TargetOverflows)
+        } else if sees_part {
             Some(Restraint::PartOfJob)
         } else {
             None
@@ -194,7 +206,7 @@ impl Watch {
             || policy.launch_timeout.unwrap_or(Duration::MAX) < old.launch_timeout.unwrap_or(Duration::MAX);
         let changed = policy != *old;
         if policy.target != old.target {
-            self.memory.target_seen = false;
+            (self.memory.target_seen, self.target_overflows) = (false, false);
         }
         self.policy = policy;
         if counts_other_things || sooner {
@@ -237,6 +249,24 @@ impl Watch {
         self.restart(now);
         self.launch_in_doubt = Some(now);
         self.wants_sample = true;
+    }
+
+    /// The verdict that is being carried out no longer applies, or cannot be. The job is judged anew.
+    pub fn drop_verdict(&mut self, now: Moment) {
+        if matches!(self.phase, Phase::Acting { .. } | Phase::Grace { .. } | Phase::Killing) {
+            self.phase = Phase::Watching;
+        }
+        self.watch_afresh(now);
+    }
+
+    /// More processes match the target than the kernel side can be told of, so some of their I/O goes unseen.
+    pub fn target_overflows(&mut self) {
+        self.target_overflows = true;
+    }
+
+    /// The job has had its signal, and is to be requeued when it has finished its checkpoint.
+    pub fn awaits_requeue(&self) -> bool {
+        matches!(self.phase, Phase::Grace { verdict: Verdict { outcome: Outcome::Requeue, .. }, .. })
     }
 
     pub fn request_sample(&mut self) {
@@ -292,7 +322,10 @@ impl Watch {
                     Phase::Reported(Verdict { restraint: Some(Restraint::NodeLost | Restraint::NodeRestrained), .. })
                 );
                 let found_again = was_held_by_others && others.restraint.is_none();
-                if found_again || (!others.have_processes && !self.has_processes()) {
+                // With no process here, the job's time only counts once it is known to have had some elsewhere.
+                let had_processes = std::mem::replace(&mut self.others_had_processes, others.have_processes);
+                let was_running = self.has_processes() || (had_processes && others.have_processes);
+                if found_again || !was_running {
                     self.watch_afresh(now);
                 }
             }

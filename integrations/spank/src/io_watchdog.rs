@@ -41,7 +41,10 @@ fn flags(text: &str) -> Result<Vec<String>, String> {
             ("exact" | "exact-timeout", "") => "--method=exact".into(),
             ("persist" | "persistent", "") => "--persistent".into(),
             _ => {
-                return Err(format!("{} is not an argument of --io-watchdog: see --io-watchdog=help", quoted(argument)));
+                return Err(format!(
+                    "{} is not an argument of --io-watchdog: see --io-watchdog=help",
+                    quoted(argument)
+                ));
             }
         })
     };

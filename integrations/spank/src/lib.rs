@@ -63,6 +63,12 @@ fn callback(work: impl FnOnce(&mut State) -> Result<(), String>) -> c_int {
     if spank::context() == Context::Remote { 0 } else { -1 }
 }
 
+fn help_and_exit(which: c_int) -> ! {
+    let text = if which == IOSTALL { iostall::help() } else { io_watchdog::HELP.into() };
+    let _ = std::io::stdout().write_all(text.as_bytes());
+    std::process::exit(0)
+}
+
 unsafe extern "C" fn option_given(which: c_int, argument: *const c_char, remote: c_int) -> c_int {
     // SAFETY: Slurm passes a valid string, or null if the argument was left out.
     let text = unsafe { argument.as_ref().map(|text| CStr::from_ptr(text)) }.unwrap_or_default().to_string_lossy();
@@ -70,9 +76,7 @@ unsafe extern "C" fn option_given(which: c_int, argument: *const c_char, remote:
     let text = if text == "(null)" { "" } else { &text };
     callback(|state| {
         if text == "help" && remote == 0 {
-            print!("{}", if which == IOSTALL { iostall::help() } else { io_watchdog::HELP.into() });
-            let _ = std::io::stdout().flush();
-            std::process::exit(0);
+            help_and_exit(which);
         }
         if which == IOSTALL {
             state.iostall = Some(if text.is_empty() { iostall::SITE_DEFAULTS } else { text }.to_owned());
@@ -89,6 +93,10 @@ unsafe extern "C" fn option_given(which: c_int, argument: *const c_char, remote:
 /// Slurm calls this, with `count` valid strings.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn slurm_spank_init(spank: Spank, count: c_int, arguments: *const *const c_char) -> c_int {
+    // sbatch reads its script, from the terminal if need be, before it passes any option on.
+    if spank::context() == Context::Allocator && std::env::args_os().skip(1).eq(["--iostall=help"]) {
+        help_and_exit(IOSTALL);
+    }
     // Slurm may call back while an option is being registered, so the state must not be locked then.
     let result = callback(|state| {
         // SAFETY: the caller's promise.

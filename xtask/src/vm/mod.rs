@@ -17,6 +17,8 @@ use crate::programs::Built;
 use crate::shell::{Run, fresh_dir, target_dir};
 use crate::{dist, packages};
 
+/// With addresses that are the same in every process, QEMU translates each library once.
+const KERNEL_FLAGS: &str = "panic=-1 quiet mitigations=off init_on_alloc=0 norandmaps";
 const PATIENCE: &str = "20m";
 /// The tests mostly wait, so two guests fit on two cores.
 const GUESTS_AT_ONCE: usize = 2;
@@ -67,7 +69,8 @@ fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
     let own = if options.full { [guest.tests, guest.more_tests].concat() } else { guest.tests.to_vec() };
     let filters = if options.filters.is_empty() { own.join(" ") } else { options.filters.join(" ") };
     let skips: String = guest.skips.iter().map(|name| format!(" --skip {name}")).collect();
-    let script = format!("/opt/bin/e2e --include-ignored --test-threads={} {filters}{skips}", guest.threads);
+    let script =
+        format!("/opt/bin/e2e --include-ignored --nocapture --test-threads={} {filters}{skips}", guest.threads);
     let output = boot(guest, kernel, &script, &[])?;
     ensure!(!output.contains("test result: ok. 0 passed"), "no test ran");
     Ok(())
@@ -104,7 +107,7 @@ pub fn boot(guest: &Guest, kernel: &Kernel, script: &str, qemu_flags: &[&str]) -
         "none",
     ]);
     command.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(&kernel.initramfs);
-    command.args(["-append", &format!("console={console} panic=-1 mitigations=off quiet init_on_alloc=0")]);
+    command.args(["-append", &format!("console={console} {KERNEL_FLAGS}")]);
     command.args(["-serial", &format!("file:{}/console", dir.display())]);
     command.args(["-drive", &format!("file={},if=virtio,format=raw,cache=unsafe", disk.display())]);
     command.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);

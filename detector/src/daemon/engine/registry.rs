@@ -126,6 +126,11 @@ impl Engine {
             let reason = job.last_reason.unwrap_or(Reason::NoIo).name();
             context.journal.record(job.event(State::Killed.name(), reason, "its processes are gone".into()));
         }
+        // The job has made its checkpoint and exited within the grace time.
+        if let Some(slurm) = job.slurm().filter(|_| job.watch.awaits_requeue() && reason == "epilog") {
+            let (scheduler, record) = (context.scheduler(slurm), job.enquiries.record.clone());
+            context.work.spawn(async move { scheduler.requeue(record.as_ref()).await });
+        }
         job.watch.finish(&context.table.observe(job.slot), now);
         job.registration.memory = job.watch.memory().clone();
         context.journal.record(job.registration.ended(reason, why));
@@ -169,6 +174,11 @@ impl Engine {
             return;
         }
 
+        // A verdict was on the cgroup that has gone, and not on one that takes its name.
+        if was_bound && job.slurm().is_none() && !job.watch.is_being_killed() {
+            job.verdict = None;
+            job.watch.drop_verdict(os::now());
+        }
         context.unbind(job);
         let found = context.find_cgroup(&job.places);
         let bound = found.and_then(|found| found.map_or(Ok(()), |cgroup| context.bind(job, cgroup)));

@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use detector_client::policy::Source;
-use detector_client::text::printable;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tracing::warn;
 
 use super::{Context, Engine};
 use crate::daemon::job::{Job, JobRef};
@@ -19,7 +17,7 @@ use crate::watchdog::{Moment, Presence, Sample};
 const TURN: Duration = Duration::from_millis(100);
 /// A look that takes this long is waiting behind a task that is stuck in storage.
 const OVERDUE: Duration = Duration::from_secs(3);
-const MAX_MORE_TARGETS: usize = 8;
+const MAX_MORE_TARGETS: usize = 32;
 
 /// Looks that a verdict or another node waits for do not queue behind routine ones.
 pub struct Sampler {
@@ -79,20 +77,20 @@ impl Context {
 
     /// The kernel side knows only short names. What these processes did before it knew theirs went unseen.
     fn add_targets(&mut self, job: &mut Job, mut found: Vec<String>) {
+        found.sort();
+        found.dedup();
         found.retain(|name| !job.more_targets.contains(name));
-        let Some(first) = found.into_iter().next() else { return };
-        if job.more_targets.len() >= MAX_MORE_TARGETS {
-            job.more_targets.remove(0);
+        if found.is_empty() {
+            return;
         }
-        job.more_targets.push(first);
-        if let Err(refusal) = self.apply_policy(job) {
-            warn!(
-                "job {} is not judged while a process of its target is not covered: {refusal}",
-                printable(job.name())
-            );
-            job.more_targets.pop();
+        let known = job.more_targets.len();
+        job.more_targets.extend(found);
+        if job.more_targets.len() <= MAX_MORE_TARGETS && self.apply_policy(job).is_ok() {
+            job.watch.missed_something(os::now());
+        } else {
+            job.more_targets.truncate(known);
+            job.watch.target_overflows();
         }
-        job.watch.missed_something(os::now());
     }
 }
 

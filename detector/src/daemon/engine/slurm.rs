@@ -139,9 +139,14 @@ impl Engine {
                 self.jobs.get(&job.name()).is_some_and(|it| it.slurm().is_some_and(|it| it.asked) || is_at_stake(it));
             return Reply::Step { watched, notes: Vec::new() };
         };
+        // The step's host list comes from its environment, which is the user's.
+        let allocated: BTreeSet<String> = job.other_nodes().into_iter().collect();
         let step = SlurmJob { step: Some(step), nodes, asked: true, ..job };
         let result = match step.heterogeneous {
             true => Err(RefusalKind::Invalid.because("it is part of a heterogeneous job")),
+            false if !step.other_nodes().iter().all(|node| allocated.contains(node)) => {
+                Err(RefusalKind::Invalid.because("it names nodes that are not the job's"))
+            }
             false => self.watch_slurm(&step, &text),
         };
         match result {

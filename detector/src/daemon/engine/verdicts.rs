@@ -47,6 +47,7 @@ impl Context {
         let text = format!("the job is not killed after all, because {}", restraint.explanation());
         self.journal.record(job.event("withdrawn", job.last_reason.unwrap_or(Reason::NoIo).name(), text.clone()));
         self.tell_owner(job, text, Outcome::Kill);
+        job.tell_guard(Reply::Spared);
         (job.verdict, job.guard.awaits_kill) = (None, None);
     }
 
@@ -246,8 +247,14 @@ impl Context {
         let (patience, record) = (self.config.kill_timeout.0, job.enquiries.record.clone());
         self.work.spawn(async move {
             let mut all_dead = target.is_ok();
-            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target) {
-                all_dead = scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await;
+            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target)
+                && !scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await
+            {
+                return engine.tell_job(&reference, |job, context| {
+                    context.withdraw(job, Restraint::SchedulerFailed);
+                    job.watch.drop_verdict(os::now());
+                    Self::thawed(job, context);
+                });
             }
             if let Ok(Some(cgroup)) = target {
                 if cgroup.identity().version == Version::V1Freezer {

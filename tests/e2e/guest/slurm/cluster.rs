@@ -29,6 +29,8 @@ MessageTimeout=60
 MinJobAge=3600
 AuthInfo=cred_expire=20
 JobFileAppend=1
+KillWait=10
+TmpFS=/scratch/%n
 PrologFlags=Alloc,Contain
 Prolog=/etc/slurm/prolog
 Epilog=/etc/slurm/epilog
@@ -46,7 +48,7 @@ pub struct Cluster {
 
 /// Slurm takes its time to start a step under emulation.
 pub fn limit() -> Duration {
-    timeout() * 2
+    timeout() * 3
 }
 
 impl Cluster {
@@ -72,6 +74,7 @@ impl Cluster {
              echo ann:x:{ANN}:{ANN}::/scratch:/bin/sh >> /etc/passwd
              echo ann:x:{ANN}: >> /etc/group
              mkdir -p /etc/slurm /run/slurm/state /run/slurm/n1 /run/slurm/n2 /run/munge
+             mkdir -m 1777 /scratch/n1 /scratch/n2
              cd /etc/slurm
              echo '{SLURM_CONF}' > slurm.conf
              echo 'required /opt/bin/libiostall_spank.so socket=/run/iostall-%n/socket io-watchdog=/opt/bin/io-watchdog' > plugstack.conf

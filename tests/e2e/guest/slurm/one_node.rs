@@ -82,6 +82,15 @@ guest_tests! {
         });
     }
 
+    fn a_job_that_exits_in_its_grace_time_is_still_requeued() {
+        Cluster::shared(|_| {
+            let script = "[ -e checkpoint ] && exit; trap 'touch checkpoint; exit 1' USR1; while :; do sleep 1; done";
+            let job = sbatch("--iostall=on-stall=requeue,signal=USR1,grace=1h", script);
+            wait_until("the requeue", || job.show().contains("Restarts=1"));
+            job.completes();
+        });
+    }
+
     fn one_sruns_option_kills_only_that_step() {
         Cluster::shared(|_| {
             let job = sbatch("-N1 -n2", "srun -n1 --exact sleep $((3 * L)) & srun -n1 --exact --iostall sleep 1000; echo hung $?; wait $!; echo other $?");
@@ -121,7 +130,7 @@ guest_tests! {
 
     fn suspend_and_scancel_reach_a_command_under_run() {
         Cluster::shared(|cluster| {
-            let job = sbatch("-w n1", "iostall run -t 1h -- sh -c 'trap \"echo > terminated\" TERM; echo $$ > pid; while :; do echo >> beats; sleep 0.5; done' & trap : TERM; wait; sleep 5");
+            let job = sbatch("-w n1", "exec iostall run -t 1h -- sh -c 'trap \"echo > terminated\" TERM; echo $$ > pid; while :; do echo >> beats; sleep 0.5; done'");
             let pid = job.dir.pid_in("pid");
             shell(&format!("scontrol suspend {}", job.id));
             wait_until("the suspension", || cluster.nodes[0].cli(&["status"]).ok().lines().any(|it| it.starts_with("run-") && it.contains("suspended")));

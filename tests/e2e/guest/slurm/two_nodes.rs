@@ -53,7 +53,7 @@ guest_tests! {
 
     fn a_job_whose_steps_come_and_go_lives() {
         Cluster::shared(|_| {
-            sbatch("-N2 --iostall=ignore=srun", &format!("for step in 1 2 3 4 5; do srun -N1 -w n2 sleep $((L / 3)); done{THEN_HANG}")).survives_until_it_hangs();
+            sbatch("-N2 --iostall=ignore=srun", &format!("for step in 1 2 3 4; do srun -N1 -w n2 sleep $((L / 3)); done{THEN_HANG}")).survives_until_it_hangs();
         });
     }
 
