@@ -6,6 +6,7 @@ mod actions;
 mod inputs;
 mod judge;
 mod moment;
+mod news;
 #[cfg(test)]
 mod properties;
 mod rest;

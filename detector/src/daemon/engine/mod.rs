@@ -7,6 +7,7 @@ mod runs;
 mod samples;
 mod scan;
 mod slurm;
+mod steering;
 mod verdicts;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use detector_client::duration;
-use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings};
-use detector_client::protocol::{JobStatus, LastIo, Refusal, RefusalKind, Reply, Request};
+use detector_client::policy::Settings;
+use detector_client::protocol::{JobStatus, Refusal, RefusalKind, Reply, Request};
 use detector_client::text::quoted;
 use tracing::warn;
 
 use super::{Context, Engine};
 use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{Job, JobRef, Origin, Registration};
-use crate::{inspect, os};
+use crate::os;
 
 const MAX_NAME_BYTES: usize = 256;
 
@@ -65,12 +64,7 @@ impl Engine {
             Request::Ping { job } => self.ping(caller, job),
             Request::Set { job, policy } => self.set(caller, job, &policy),
             Request::Pause { job, seconds } => self.pause(caller, job, seconds),
-            Request::Resume { job } => {
-                for job in self.changeable(caller, job)? {
-                    self.update(&job, |job, _| job.watch.resume(os::now()));
-                }
-                DONE
-            }
+            Request::Resume { job } => self.resume(caller, job),
             Request::Timeout { seconds } => self.library_timeout(caller, seconds),
 
             Request::Run { policy, command_pid } => self.start_run(caller, policy, command_pid),
@@ -180,116 +174,11 @@ impl Engine {
             .filter(|job| job.is_visible_to(caller.uid))
             .ok_or_else(|| no_such_job(name))
     }
-
-    /// The named job, or else all that the caller is in, innermost first.
-    fn addressed(&self, caller: &Caller, name: Option<String>) -> Result<Vec<&Job>, Refusal> {
-        if let Some(name) = name {
-            return Ok(vec![self.visible(caller, &name)?]);
-        }
-        let cgroups = self.context.hierarchies.of_process(caller.pid)?;
-        let names = cgroups.iter().flat_map(|cgroup| self.jobs_around(cgroup)).map(Job::name);
-        let jobs: Vec<&Job> = names.filter_map(|name| self.jobs.get(name)).map(|job| &**job).collect();
-        if jobs.is_empty() {
-            return Err(RefusalKind::NoJob
-                .because("this process is not in a watched job: run this inside one, or name one with --job"));
-        }
-        Ok(jobs)
-    }
-
-    fn changeable(&self, caller: &Caller, name: Option<String>) -> Result<Vec<JobRef>, Refusal> {
-        let mut jobs = self.addressed(caller, name)?;
-        jobs.retain(|job| job.is_visible_to(caller.uid));
-        if jobs.is_empty() {
-            return Err(RefusalKind::Denied
-                .because("this job belongs to another user: root names the owner with `watch --uid`"));
-        }
-        if jobs.iter().any(|job| job.watch.is_condemned()) {
-            return Err(
-                RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why")
-            );
-        }
-        Ok(jobs.into_iter().map(Job::reference).collect())
-    }
-
-    /// Any process in a job may ping it, since it could as well do I/O.
-    fn ping(&mut self, caller: &Caller, name: Option<String>) -> Answer {
-        let jobs: Vec<JobRef> = self.addressed(caller, name)?.into_iter().map(Job::reference).collect();
-        let comm = inspect::process_name(caller.pid).unwrap_or_default();
-        let mut notes = Vec::new();
-        for job in jobs {
-            self.update(&job, |job, context| {
-                context.step(job);
-                let now = os::now();
-                if job.watch.ping(now) {
-                    job.last_ping = Some((
-                        now,
-                        LastIo { source: "ping".into(), pid: caller.pid, comm: comm.clone(), seconds_ago: 0.0 },
-                    ));
-                } else {
-                    notes.push("this job's count leaves out ping, so it had no effect".into());
-                }
-            });
-        }
-        Ok(Response::Now(Reply::Done { notes }))
-    }
-
-    fn innermost(&mut self, caller: &Caller, name: Option<String>) -> Result<(&mut Job, &mut Context), Refusal> {
-        let job = self.changeable(caller, name)?.swap_remove(0);
-        self.job_mut(&job).ok_or_else(|| no_such_job(&job.name))
-    }
-
-    fn set(&mut self, caller: &Caller, name: Option<String>, settings: &Settings) -> Answer {
-        let (job, context) = self.innermost(caller, name)?;
-        if settings.has(Key::Action) && !job.is_run() && caller.uid != 0 {
-            return Err(RefusalKind::Denied.because(super::slurm::NO_ACTIONS));
-        }
-        let mut updated = job.registration.clone();
-        updated.settings.update(settings);
-        updated.library_timeout = updated.library_timeout.filter(|_| !settings.has(Key::Timeout));
-        context.amend_for(caller, job, updated)?;
-        Ok(context.once_stored(context.notes_on(job)))
-    }
-
-    fn pause(&mut self, caller: &Caller, name: Option<String>, seconds: f64) -> Answer {
-        let length = duration::from_seconds(seconds)
-            .ok_or_else(|| RefusalKind::Invalid.because("a pause lasts from 0 to 365 days"))?;
-        if caller.uid != 0 {
-            self.context.config.limits.check_pause(length)?;
-        }
-        for job in self.changeable(caller, name)? {
-            self.update(&job, |job, _| job.watch.pause(os::now() + length, os::now()));
-        }
-        Ok(self.context.once_stored(Vec::new()))
-    }
-
-    fn library_timeout(&mut self, caller: &Caller, seconds: Option<f64>) -> Answer {
-        let timeout = match seconds {
-            None => self.addressed(caller, None)?[0].watch.policy().timeout,
-            Some(seconds) => {
-                let asked = duration::from_seconds(seconds).filter(|asked| !asked.is_zero());
-                let asked =
-                    asked.ok_or_else(|| RefusalKind::Invalid.because("a timeout lasts from 100ms to 365 days"))?;
-                let (job, context) = self.innermost(caller, None)?;
-                let updated =
-                    Registration { library_timeout: Some(asked.max(SHORTEST_TIMEOUT)), ..job.registration.clone() };
-                context.amend_for(caller, job, updated)?;
-                job.watch.policy().timeout
-            }
-        };
-        Ok(Response::Now(Reply::Timeout { seconds: timeout.as_secs_f64() }))
-    }
 }
 
 impl Context {
-    fn amend_for(&mut self, caller: &Caller, job: &mut Job, updated: Registration) -> Result<(), Refusal> {
-        if caller.uid != 0 {
-            self.config.limits.check_policy(job.watch.policy(), &self.policy_of(&updated).0, !job.is_run())?;
-        }
-        self.amend(job, updated)
-    }
-
     /// Changes a registration, or leaves it as it was.
-    fn amend(&mut self, job: &mut Job, updated: Registration) -> Result<(), Refusal> {
+    pub(super) fn amend(&mut self, job: &mut Job, updated: Registration) -> Result<(), Refusal> {
         if updated == job.registration {
             return Ok(());
         }
@@ -301,7 +190,7 @@ impl Context {
     }
 
     /// Replies when the change would survive the daemon's death, or says that it would not.
-    fn once_stored(&self, mut notes: Vec<String>) -> Response {
+    pub(super) fn once_stored(&self, mut notes: Vec<String>) -> Response {
         let store = self.store.clone();
         Response::later(async move {
             notes.extend(store.flush().await.err().map(not_stored));

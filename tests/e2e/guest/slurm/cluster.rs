@@ -170,6 +170,12 @@ impl Batch {
     /// Waits for every task or component to end, and returns their states.
     pub fn end(&self) -> String {
         wait_for(&format!("job {} to end", self.id), || {
+            // Slurm's commands are dear under emulation, and the hooks' files show that the job still runs.
+            let is_spooled =
+                |node| std::path::Path::new(&format!("/run/iostall-{node}/socket.jobs/{}.json", self.id)).exists();
+            if ["n1", "n2"].into_iter().any(is_spooled) {
+                return None;
+            }
             std::thread::sleep(span(1.0));
             let states = shell(&format!("squeue -h -t all -j {} -o %T -S i", self.id));
             states

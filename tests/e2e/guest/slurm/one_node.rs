@@ -84,9 +84,9 @@ guest_tests! {
 
     fn a_job_that_exits_in_its_grace_time_is_still_requeued() {
         Cluster::shared(|_| {
-            let script = "[ -e checkpoint ] && exit; trap 'touch checkpoint; exit 1' USR1; while :; do sleep 1; done";
+            let script = "[ -e checkpoint ] && exec touch again; trap 'touch checkpoint; exit 1' USR1; while :; do sleep 1; done";
             let job = sbatch("--iostall=on-stall=requeue,signal=USR1,grace=1h", script);
-            wait_until("the requeue", || job.show().contains("Restarts=1"));
+            job.dir.wait_for("again");
             job.completes();
         });
     }

@@ -1,0 +1,246 @@
+//! How each piece of news changes a job's state, and when it restarts the clock.
+
+use std::time::Duration;
+
+use detector_client::policy::{Outcome, Policy, Source};
+
+use super::watch::{Enquiry, Phase, SIGHTINGS_FOR_BLOCKED};
+use super::{Consultation, Finding, Moment, Observation, Presence, Restraint, Role, Sample, Verdict, Watch};
+
+impl Watch {
+    /// A new policy. If it could bring a verdict sooner, or counts other things, the clock restarts.
+    pub fn set_policy(&mut self, policy: Policy, now: Moment) {
+        let old = &self.policy;
+        let counts_other_things = (policy.count, &policy.ignore, &policy.target, policy.default_ignore, policy.scope)
+            != (old.count, &old.ignore, &old.target, old.default_ignore, old.scope);
+        let sooner = policy.timeout < old.timeout
+            || policy.blocked_limit() < old.blocked_limit()
+            || policy.startup < old.startup
+            || policy.launch_timeout.unwrap_or(Duration::MAX) < old.launch_timeout.unwrap_or(Duration::MAX);
+        let changed = policy != *old;
+        if policy.target != old.target {
+            (self.memory.target_seen, self.target_overflows) = (false, false);
+        }
+        self.policy = policy;
+        if counts_other_things || sooner {
+            self.missed_something(now);
+        }
+        if changed && matches!(self.phase, Phase::Reported(_)) {
+            self.watch_afresh(now);
+        }
+    }
+
+    pub fn set_role(&mut self, role: Role, now: Moment) {
+        if std::mem::replace(&mut self.role, role) != role {
+            self.restart(now);
+        }
+    }
+
+    /// Returns whether the ping counted.
+    pub fn ping(&mut self, now: Moment) -> bool {
+        let counts = self.policy.count.contains(Source::Ping);
+        if counts {
+            self.memory.launched = true;
+            self.progress(now, now);
+        }
+        counts
+    }
+
+    pub fn pause(&mut self, until: Moment, now: Moment) {
+        self.memory.paused_until = Some(until);
+        self.watch_afresh(now);
+    }
+
+    pub fn resume(&mut self, now: Moment) {
+        if self.memory.paused_until.take().is_some() {
+            self.restart(now);
+        }
+    }
+
+    /// Progress may have gone unseen until now: the cgroup was not tracked, say.
+    pub fn missed_something(&mut self, now: Moment) {
+        self.restart(now);
+        self.launch_in_doubt = Some(now);
+        self.wants_sample = true;
+    }
+
+    /// The verdict that is being carried out no longer applies, or cannot be. The job is judged anew.
+    pub fn drop_verdict(&mut self, now: Moment) {
+        if matches!(self.phase, Phase::Acting { .. } | Phase::Grace { .. } | Phase::Killing) {
+            self.phase = Phase::Watching;
+        }
+        self.watch_afresh(now);
+    }
+
+    /// More processes match the target than the kernel side can be told of, so some of their I/O goes unseen.
+    pub fn target_overflows(&mut self) {
+        self.target_overflows = true;
+    }
+
+    /// The job has had its signal, and is to be requeued when it has finished its checkpoint.
+    pub fn awaits_requeue(&self) -> bool {
+        matches!(self.phase, Phase::Grace { verdict: Verdict { outcome: Outcome::Requeue, .. }, .. })
+    }
+
+    pub fn request_sample(&mut self) {
+        self.wants_sample = true;
+    }
+
+    pub fn sampled(&mut self, sample: &Sample, now: Moment) {
+        // Growth since a sample from before the last stamp may be older than that stamp.
+        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp;
+        self.sample = Enquiry { open: false, asked: sample.started, answered: now };
+        self.sample_cost = sample.cost;
+        self.memory.target_seen |= sample.target_seen;
+        self.memory.delegates |= sample.delegates;
+        if self.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
+            self.memory.launched |= sample.has_written;
+        }
+        // A debugger that an action attached is no suspension.
+        if sample.started < self.last_stamp || matches!(self.phase, Phase::Acting { .. }) {
+            return;
+        }
+        self.find(sample.presence, now);
+        if growth_is_news {
+            self.progress(now, now);
+        } else if sample.in_storage && sample.presence == Presence::Active {
+            if self.sightings == 0 {
+                self.first_sighting = now;
+            }
+            self.sightings = self.sightings.saturating_add(1);
+        } else if std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED {
+            self.watch_afresh(now);
+        }
+    }
+
+    pub fn consulted(&mut self, consultation: &Consultation, now: Moment) {
+        self.consultation = Enquiry { open: false, asked: consultation.asked, answered: now };
+        self.others = None;
+        match consultation.finding {
+            Finding::Unanswered => {}
+            Finding::Excused => self.restart(now),
+            Finding::Heard(others) => {
+                self.others = Some(others);
+                self.others_timeout = others.timeout;
+                self.memory.launched |= others.launched;
+                self.memory.target_seen |= others.target_seen;
+                // They measured before now, so this errs towards a later time.
+                let their_progress = now - others.silence;
+                if their_progress > self.clock + now.since(consultation.asked) {
+                    self.progressed = true;
+                }
+                self.clock = self.clock.max(their_progress);
+                let was_held_by_others = matches!(
+                    self.phase,
+                    Phase::Reported(Verdict { restraint: Some(Restraint::NodeLost | Restraint::NodeRestrained), .. })
+                );
+                let found_again = was_held_by_others && others.restraint.is_none();
+                // With no process here, the job's time only counts once it is known to have had some elsewhere.
+                let had_processes = std::mem::replace(&mut self.others_had_processes, others.have_processes);
+                let was_running = self.has_processes() || (had_processes && others.have_processes);
+                if found_again || !was_running {
+                    self.watch_afresh(now);
+                }
+            }
+        }
+    }
+
+    pub fn actions_done(&mut self, any_ran: bool, now: Moment) {
+        if let Phase::Acting { done, .. } = &mut self.phase {
+            *done = true;
+            // What the actions did inside the job is not the job's progress.
+            if any_ran {
+                self.last_stamp = now;
+                self.progressed = false;
+            }
+        }
+    }
+
+    pub fn kill_done(&mut self, survivors: bool, now: Moment) {
+        if self.phase == Phase::Killing {
+            self.phase = if survivors { Phase::Unkillable } else { Phase::Killed { at: now } };
+            self.presence = if survivors { Presence::Active } else { Presence::Empty };
+            self.last_stamp = now;
+            self.sightings = 0;
+        }
+    }
+
+    /// The job is over.
+    pub fn finish(&mut self, observation: &Observation, now: Moment) {
+        self.observe(observation);
+        self.close_gap(now);
+    }
+
+    /// A last silence that drew no verdict is one that the job's timeout has to allow.
+    fn close_gap(&mut self, now: Moment) {
+        if self.phase == Phase::Watching && self.presence == Presence::Active {
+            self.note_gap(now);
+        }
+    }
+
+    pub(super) fn observe(&mut self, observation: &Observation) {
+        self.memory.launched |= observation.has_output;
+        self.memory.target_seen |= observation.target_seen;
+        if let Some(stamp) = observation.last_progress.filter(|&stamp| stamp > self.last_stamp) {
+            self.last_stamp = stamp;
+            if self.presence != Presence::Active {
+                self.find(Presence::Active, stamp);
+            }
+            self.progress(observation.first_progress.unwrap_or(stamp), stamp);
+        }
+        if let Some(resumed) = observation.resumed {
+            self.restart(resumed);
+        }
+    }
+
+    fn progress(&mut self, first: Moment, last: Moment) {
+        self.note_gap(first);
+        if std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED {
+            self.launch_clock = self.launch_clock.max(last);
+        }
+        self.clock = self.clock.max(last);
+        self.last_progress = self.last_progress.max(last);
+        self.progressed = true;
+    }
+
+    fn note_gap(&mut self, end: Moment) {
+        if matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting { .. }) {
+            self.memory.longest_gap = self.memory.longest_gap.max(end.since(self.clock));
+        }
+    }
+
+    pub(super) fn find(&mut self, presence: Presence, now: Moment) {
+        if presence == self.presence {
+            return;
+        }
+        if presence == Presence::Empty {
+            self.close_gap(now);
+        } else {
+            self.memory.first_process.get_or_insert(now);
+        }
+        self.presence = presence;
+        match self.phase {
+            // The cgroup is in use again, and must not go unwatched.
+            Phase::Killed { at } if now > at => self.phase = Phase::Watching,
+            Phase::Unkillable if presence == Presence::Empty => self.phase = Phase::Killed { at: now },
+            _ => {}
+        }
+        self.watch_afresh(now);
+    }
+
+    /// Restarts the clock, and forgets a verdict that was only reported.
+    pub(super) fn watch_afresh(&mut self, now: Moment) {
+        if matches!(self.phase, Phase::Reported(_)) {
+            self.phase = Phase::Watching;
+        }
+        self.restart(now);
+    }
+
+    /// A reported stall goes on until there is real progress, so its clock keeps running.
+    pub(super) fn restart(&mut self, at: Moment) {
+        if self.phase == Phase::Watching {
+            self.clock = self.clock.max(at);
+            self.launch_clock = self.launch_clock.max(at);
+        }
+    }
+}
