@@ -37,6 +37,8 @@ pub mod slot_flag {
     pub const AWAITS_OUTPUT: u32 = 1 << 2;
     /// The self-test's: every event is stamped, whoever caused it.
     pub const SELF_TEST: u32 = 1 << 3;
+    /// In slot 0: a cgroup of the v1 freezer has been watched.
+    pub const WATCHES_FREEZER: u32 = 1 << 4;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,11 +1,11 @@
 //! What a hook found out, and the shortcuts by which most events cost almost nothing.
 
-use aya_ebpf::helpers::bpf_get_current_comm;
-use detector_common::Verb;
+use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_get_current_comm};
+use detector_common::{Verb, slot_flag};
 
 use crate::jobs::stamp_task;
 use crate::kernel::{at, current_pid, current_task, pointer, tick};
-use crate::maps::SHORTCUTS;
+use crate::maps::{SHORTCUTS, SLOTS};
 use crate::stamp::UNSETTLED;
 
 /// Odd, with well-spread bits: a product with it differs in all of its bits when the factor changes.
@@ -57,20 +57,36 @@ pub fn is_error(result: i64) -> bool {
 #[inline(always)]
 pub fn observe(result: i64, describe: impl FnOnce() -> Event) {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
-    let css_set = pointer(at!(current_task(), task_cgroups));
+    let cgroups = current_cgroups();
     // SAFETY: the lookup succeeded.
-    if unsafe { (*shortcuts).settled } == settled_token(css_set, tick()) && result >= 0 {
+    if unsafe { (*shortcuts).settled } == settled_token(cgroups, tick()) && result >= 0 {
         return;
     }
     let event = describe();
     if event.activity != 0 {
-        record(css_set, event.activity, event.failure);
+        record(cgroups, event.activity, event.failure);
     }
 }
 
+/// A number that is the same for tasks with the same jobs. The v2 ID is far cheaper to get than a read of kernel
+/// memory, and is enough until a v1 cgroup is watched.
 #[inline(always)]
-fn settled_token(css_set: u64, tick: u64) -> u64 {
-    css_set ^ tick.wrapping_mul(MIX)
+fn current_cgroups() -> u64 {
+    if SLOTS.get(0).is_some_and(|node| node.flags & slot_flag::WATCHES_FREEZER != 0) {
+        return current_css_set();
+    }
+    // SAFETY: the helper takes no argument and cannot fail.
+    unsafe { bpf_get_current_cgroup_id() }
+}
+
+#[inline(always)]
+fn current_css_set() -> u64 {
+    pointer(at!(current_task(), task_cgroups))
+}
+
+#[inline(always)]
+fn settled_token(cgroups: u64, tick: u64) -> u64 {
+    cgroups ^ tick.wrapping_mul(MIX)
 }
 
 /// Covers everything that decides whether an event counts, so one that does not cannot stand for one that does.
@@ -86,16 +102,16 @@ fn handled_token(settled: u64, pid: u32, activity: u32, failure: u32) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn record(css_set: u64, activity: u32, failure: u32) -> u32 {
+extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return 0 };
     // SAFETY: the lookup succeeded, and each field is read or written as one word.
     let shortcuts = unsafe { &mut *shortcuts };
-    let settled = settled_token(css_set, tick());
+    let settled = settled_token(cgroups, tick());
     let handled = handled_token(settled, current_pid(), activity, failure);
     if shortcuts.handled == handled {
         return 0;
     }
-    let outcome = stamp_task(css_set, activity, failure);
+    let outcome = stamp_task(current_css_set(), activity, failure);
     shortcuts.handled = handled;
     if outcome & UNSETTLED == 0 {
         shortcuts.settled = settled;

@@ -77,7 +77,7 @@ fn main() -> Result<()> {
             let dir = programs::for_measuring()?;
             let files = programs::MEASURING.map(|name| dir.join(name));
             // The guest's clock then advances one nanosecond for each instruction.
-            let guest = &vm::GUESTS[1];
+            let guest = &vm::LINUX_6_12;
             vm::boot(guest, &vm::prepare(guest, &files)?, "bench instructions", &["-icount", "shift=0,sleep=off"])
                 .map(drop)
         }

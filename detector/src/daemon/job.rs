@@ -116,7 +116,7 @@ impl Job {
 
     /// For a Slurm step whose cgroup is not there: it has been, and no other node still needs to hear of its I/O.
     pub fn is_finished_step(&self, now: Moment) -> bool {
-        if !self.slurm().is_some_and(|job| job.step.is_some()) || self.registration.cgroup.is_none() {
+        if self.slurm().is_none_or(|job| job.step.is_none()) || self.registration.cgroup.is_none() {
             return false;
         }
         match self.watch.role() {

@@ -34,7 +34,7 @@ pub fn run(source: &ConfigSource) -> Result<()> {
     probe::check_privilege()?;
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
-    let served = Builder::new_current_thread().enable_all().build()?.block_on(async {
+    Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (mut hangup, mut terminate, mut interrupt) =
             (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let engine = service.serve(&config)?;
@@ -54,8 +54,7 @@ pub fn run(source: &ConfigSource) -> Result<()> {
         // The writer has logged any failure.
         let _ = store.flush().await;
         anyhow::Ok(())
-    });
-    served
+    })
 }
 
 /// The detector of one `iostall run`. It says `ready` on its output, and ends when its input does.

@@ -119,7 +119,7 @@ impl Table {
     }
 
     fn slot(&self, id: SlotId) -> *mut Slot {
-        // SAFETY: IDs come from `allocate`, which gives none above `capacity`, and that many slots are mapped.
+        // SAFETY: no ID is above `capacity`, and slots 0 to `capacity` are mapped.
         unsafe { self.slots.as_ptr().add(id.0 as usize) }
     }
 
@@ -135,6 +135,9 @@ impl Table {
     }
 
     pub fn bind(&mut self, cgroup: Identity, id: SlotId) -> Result<(), TableError> {
+        if cgroup.version == Version::V1Freezer {
+            self.set(SlotId(0), 0, slot_flag::WATCHES_FREEZER, 0);
+        }
         Ok(self.cgroups.insert(key(cgroup), id.0, 0)?)
     }
 

@@ -131,6 +131,12 @@ impl Watch {
             return None;
         }
 
+        // Another node's longer timeout may be shortened again, and only asking shows that.
+        let own = self.policy.timeout;
+        if self.others_timeout > own && now >= self.consultation.answered + own {
+            self.consult(own, actions);
+        }
+
         let share_left = self.policy.warn_at.filter(|_| self.warned_of.is_none()).map(|share| 1.0 - share);
         let Some(warn_at) = share_left.map(|share| deadline.at - deadline.limit.mul_f64(share)) else {
             return Some(deadline.at);
@@ -233,10 +239,10 @@ impl Watch {
                 actions.push(Action::End(verdict.outcome));
             }
             // Only the other nodes know whether the job has recovered.
-            (Phase::Reported(_), _) if self.role == Role::Lead => {
-                if now >= self.consultation.answered + self.policy.timeout / 2 {
-                    self.consult(Duration::MAX, actions);
-                }
+            (Phase::Reported(_), _)
+                if self.role == Role::Lead && now >= self.consultation.answered + self.policy.timeout / 2 =>
+            {
+                self.consult(Duration::MAX, actions);
             }
             _ => {}
         }

@@ -309,3 +309,14 @@ fn arming_while_the_actions_of_a_report_run_is_not_lost() {
     world.watch.actions_done(true, world.now);
     world.is_killed_after(seconds(10));
 }
+
+#[test]
+fn the_lead_learns_that_another_node_has_shortened_its_timeout_again() {
+    let mut world = World::new("timeout=10", Role::Lead);
+    world.finding = Finding::Heard(Others { timeout: seconds(3600), have_processes: true, ..Others::NONE });
+    world.pass(seconds(100));
+    assert!(world.verdicts().is_empty());
+    world.finding = Finding::Heard(Others { timeout: seconds(10), have_processes: true, ..Others::NONE });
+    world.pass(seconds(11));
+    assert_eq!(world.watch.state(), State::Killed);
+}

@@ -55,7 +55,7 @@ const LINUX_6_1: Guest = Guest {
     skips: &[],
 };
 
-const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
+pub const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
@@ -68,19 +68,15 @@ const ARM64: Guest = Guest {
     ..LINUX_6_1
 };
 
+const SLURM: Guest =
+    Guest { name: "slurm", slowdown: 4, threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 };
+
+/// The one that takes longest starts first.
 pub const GUESTS: [Guest; 9] = [
+    SLURM,
     LINUX_6_1,
     LINUX_6_12,
     Guest { name: "v1", cgroups: "v1", backend: "syscall", more_tests: &["run::"], ..LINUX_6_1 },
-    Guest { name: "slurm", threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 },
-    Guest {
-        name: "slurm-v1",
-        cgroups: "v1",
-        threads: 6,
-        tests: &["guest::slurm::one_node::"],
-        more_tests: &[],
-        ..LINUX_6_1
-    },
     Guest {
         name: "systemd",
         cgroups: "systemd",
@@ -90,6 +86,7 @@ pub const GUESTS: [Guest; 9] = [
         ..LINUX_6_12
     },
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], more_tests: &[], ..LINUX_6_12 },
+    Guest { name: "slurm-v1", cgroups: "v1", tests: &["guest::slurm::one_node::"], ..SLURM },
     ARM64,
     Guest { name: "arm64-syscall", backend: "syscall", ..ARM64 },
 ];

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use guests::{GUESTS, Guest, Processor};
+pub use guests::{GUESTS, Guest, LINUX_6_12, Processor};
 use kernel::Kernel;
 
 use crate::programs::Built;

@@ -60,7 +60,7 @@ impl Engine {
             self.remove(&name, reason, why);
         }
         match spooled {
-            Some(job) if !self.jobs.get(&job.name()).is_some_and(|known| known.slurm().is_some()) => self.admit(job),
+            Some(job) if self.jobs.get(&job.name()).is_none_or(|known| known.slurm().is_none()) => self.admit(job),
             Some(_) => {}
             None => drop(self.context.slurm.passed_over.remove(&id)),
         }

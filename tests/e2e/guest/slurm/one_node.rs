@@ -8,7 +8,7 @@ use crate::guest::shell;
 guest_tests! {
     fn a_hung_job_ends_with_its_reason_whatever_its_comment_holds() {
         Cluster::shared(|cluster| {
-            let job = sbatch("-w n1 --comment='$(touch /owned) `touch /owned` \"; iostall:warn-at=50% |&'", "echo $PYTHONUNBUFFERED; srun sleep 1000; touch went-on");
+            let job = sbatch("-w n1 --comment='$(touch /owned) `touch /owned` \"; iostall:warn-at=30% |&'", "echo $PYTHONUNBUFFERED; srun sleep 1000; touch went-on");
             shell(&format!("scontrol update JobId={} AdminComment=earlier", job.id));
             job.is_killed();
             let output = job.dir.read("out");

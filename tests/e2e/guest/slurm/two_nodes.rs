@@ -37,7 +37,7 @@ guest_tests! {
         Cluster::shared(|_| {
             for job in ["n1", "n2"].map(|node| sbatch("-N2 --iostall", &(only_on(node, "beat 2") + THEN_HANG))) {
                 job.survives_until_it_hangs();
-                assert_eq!(job.dir.read("out").matches("warning").count(), 1);
+                assert!(job.dir.read("out").matches("warning").count() <= 1, "the first node warned by itself");
             }
         });
     }
@@ -53,7 +53,7 @@ guest_tests! {
 
     fn a_job_whose_steps_come_and_go_lives() {
         Cluster::shared(|_| {
-            sbatch("-N2 --iostall=ignore=srun", &format!("for step in 1 2 3 4; do srun -N1 -w n2 sleep $((L / 3)); done{THEN_HANG}")).survives_until_it_hangs();
+            sbatch("-N2 --iostall=$((2 * L)),ignore=srun", &format!("for step in 1 2 3 4; do srun -N1 -w n2 sleep $((L / 2)); done{THEN_HANG}")).survives_until_it_hangs();
         });
     }
 

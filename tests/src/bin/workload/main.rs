@@ -5,7 +5,6 @@ mod asynchronous;
 mod routes;
 
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -98,6 +97,6 @@ fn time_calls(call: &str) {
     for line in std::io::stdin().lines() {
         let (count, start) = (line.unwrap().parse::<u32>().unwrap(), Instant::now());
         (0..count).for_each(|_| once());
-        writeln!(std::io::stdout(), "{}", start.elapsed().as_nanos() as f64 / f64::from(count)).unwrap();
+        println!("{}", start.elapsed().as_nanos() as f64 / f64::from(count));
     }
 }

@@ -51,19 +51,17 @@ pub fn step(route: &str) -> Step {
         "copy_file_range" => {
             each(move || fcntl::copy_file_range(&data, Some(&mut 0), &other, Some(&mut 0), 1).unwrap())
         }
-        // SAFETY: the request takes a descriptor, and no pointer.
-        "reflink" => {
-            each(move || assert_eq!(unsafe { libc::ioctl(other.as_raw_fd(), libc::FICLONE, data.as_raw_fd()) }, 0))
-        }
+        "reflink" => each(move || {
+            // SAFETY: the request takes a descriptor, and no pointer.
+            assert_eq!(unsafe { libc::ioctl(other.as_raw_fd(), libc::FICLONE, data.as_raw_fd()) }, 0);
+        }),
         "fsync" => each(move || data.sync_all().unwrap()),
         "fdatasync" => each(move || data.sync_data().unwrap()),
         "syncfs" => each(move || nix::unistd::syncfs(&data).unwrap()),
-        "sync_file_range" => {
+        "sync_file_range" => each(move || {
             // SAFETY: the call takes no pointer.
-            each(move || {
-                assert_eq!(unsafe { libc::sync_file_range(data.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) }, 0)
-            })
-        }
+            assert_eq!(unsafe { libc::sync_file_range(data.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) }, 0);
+        }),
         "stdout" => each(|| println!("x")),
         "stderr" => each(|| eprintln!("x")),
         "vmsplice" => each(move || fcntl::vmsplice(std::io::stdout(), &[IoSlice::new(b"x")], flags).unwrap()),
