@@ -34,15 +34,28 @@ impl Built {
             Processor::Arm64 => {
                 packages::install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
                 let toolchain = Toolchain::pinned()?;
-                toolchain.add_target(ARM64)?;
+                // The standard library is built from its source, which the eBPF build needs anyway.
+                toolchain.add_source()?;
+                let own_target_dir = target_dir().join("arm64");
                 let mut command = toolchain.cargo(&[])?;
                 command
                     .current_dir(workspace())
+                    .env("RUSTC_BOOTSTRAP", "1")
+                    .env("CARGO_TARGET_DIR", &own_target_dir)
                     .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
                     .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-                    .args(["build", "--target", ARM64, "--package", "iostall", "--package", "iostall-tests"])
+                    .args([
+                        "build",
+                        "-Zbuild-std",
+                        "--target",
+                        ARM64,
+                        "--package",
+                        "iostall",
+                        "--package",
+                        "iostall-tests",
+                    ])
                     .args(PROGRAMS.into_iter().flat_map(|program| ["--bin", program]));
-                (command, target_dir().join(ARM64).join("debug"))
+                (command, own_target_dir.join(ARM64).join("debug"))
             }
         };
         let messages =

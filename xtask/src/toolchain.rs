@@ -39,31 +39,24 @@ impl Toolchain {
         Ok(command)
     }
 
-    /// Makes sure of the standard library's source, and returns where it is.
+    /// Makes sure of the standard library's source, and returns where it is. conda-forge has the same as rustup, and
+    /// is used where it is set up.
     pub fn add_source(&self) -> Result<PathBuf> {
-        self.add("rust-src", "lib/rustlib/src/rust")
-    }
-
-    pub fn add_target(&self, target: &str) -> Result<()> {
-        self.add(&format!("rust-std-{target}"), &format!("lib/rustlib/{target}")).map(drop)
-    }
-
-    /// conda-forge has the same components as rustup, and is used where it is set up.
-    fn add(&self, component: &str, place: &str) -> Result<PathBuf> {
-        let path = self.sysroot.join(place);
+        const PLACE: &str = "lib/rustlib/src/rust";
+        let path = self.sysroot.join(PLACE);
         if path.exists() {
             return Ok(path);
         }
         if on_path("micromamba") {
-            let prefix = packages::from_conda_forge(component, RUST_VERSION)?;
-            std::fs::create_dir_all(path.parent().context("a component's folder has a parent")?)?;
+            let prefix = packages::from_conda_forge("rust-src", RUST_VERSION)?;
+            std::fs::create_dir_all(self.sysroot.join("lib/rustlib/src"))?;
             if path.is_symlink() {
                 std::fs::remove_file(&path)?;
             }
-            std::os::unix::fs::symlink(prefix.join(place), &path)?;
+            std::os::unix::fs::symlink(prefix.join(PLACE), &path)?;
         } else {
             let toolchain = self.sysroot.file_name().context("the sysroot has a name")?;
-            Command::new("rustup").args(["component", "add", component, "--toolchain"]).arg(toolchain).run()?;
+            Command::new("rustup").args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain).run()?;
         }
         Ok(path)
     }
