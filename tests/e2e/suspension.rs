@@ -1,6 +1,7 @@
 //! Time in which a job could not run does not count.
 
 use iostall_tests::*;
+use nix::sys::ptrace;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
@@ -31,7 +32,9 @@ fn a_stopped_job_lives() {
 fn a_job_held_by_a_debugger_lives() {
     outlives(|job, held| {
         let pid = Pid::from_raw(job.cgroup.processes()[0] as i32);
-        if held { nix::sys::ptrace::attach(pid) } else { nix::sys::ptrace::detach(pid, None) }.unwrap();
+        // A plain attach sends SIGSTOP, which could still be pending at the detach.
+        let hold = || ptrace::seize(pid, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(pid));
+        if held { hold() } else { ptrace::detach(pid, None) }.unwrap();
     });
 }
 
