@@ -4,8 +4,8 @@ use detector_common::activity::{META, NET_RECEIVE, NET_SEND, READ, WRITE};
 use detector_common::{CALLS_PER_ABI, Call, CallTable, Verb};
 
 use crate::event::Event;
-use crate::files::File;
-use crate::kernel::{LAYOUT, at, current_task, read, read_user, supplied};
+use crate::files::{File, Kind};
+use crate::kernel::{LAYOUT, Memory, Probed, Typed, at, current_task, read, read_user, supplied, typed_current_task};
 
 #[unsafe(no_mangle)]
 static CALLS: CallTable = [[Call::Other; 2]; CALLS_PER_ABI];
@@ -27,8 +27,7 @@ pub struct Registers {
 impl Registers {
     #[inline(always)]
     pub fn at(address: u64) -> Self {
-        let compat = read::<u32>(at!(current_task(), task_compat)) & supplied(&LAYOUT.compat_mask) != 0;
-        Self { address, compat }
+        Self { address, compat: is_compat::<Probed>(current_task()) }
     }
 
     #[inline(always)]
@@ -45,15 +44,45 @@ impl Registers {
 }
 
 #[inline(always)]
-pub fn describe_any(registers: u64, result: i64) -> Event {
-    let number: u32 = read(at!(registers, regs_call_number));
-    let Some([native, compat]) = CALLS.get(number as usize) else { return Event::NOTHING };
-    let (native, compat) = (supplied(native), supplied(compat));
-    if native == Call::Other && compat == Call::Other {
-        return Event::NOTHING;
+fn is_compat<M: Memory>(task: u64) -> bool {
+    M::read::<u32>(at!(task, task_compat)) & supplied(&LAYOUT.compat_mask) != 0
+}
+
+/// What a call's number means to a 64-bit process and to a 32-bit one. It is no `Call::Other` to both.
+#[derive(Clone, Copy)]
+pub struct Meanings([Call; 2]);
+
+impl Meanings {
+    #[inline(always)]
+    pub fn of<M: Memory>(registers: u64) -> Option<Self> {
+        let [native, compat] = CALLS.get(M::read::<u32>(at!(registers, regs_call_number)) as usize)?;
+        let meanings = [supplied(native), supplied(compat)];
+        (meanings[0] != Call::Other || meanings[1] != Call::Other).then_some(Self(meanings))
     }
-    let registers = Registers::at(registers);
-    describe(if registers.compat { compat } else { native }, registers, result)
+
+    #[inline(always)]
+    pub fn describe(self, registers: u64, result: i64) -> Event {
+        let registers = Registers::at(registers);
+        describe(if registers.compat { self.0[1] } else { self.0[0] }, registers, result)
+    }
+
+    /// Sorts the most frequent calls, given `Typed` registers. The rest are left to `describe`.
+    #[inline(always)]
+    pub fn describe_quickly(self, registers: u64, result: i64) -> Option<Event> {
+        let task = typed_current_task();
+        let verb = match self.0[0] {
+            _ if is_compat::<Typed>(task) => return None,
+            Call::Other => return Some(Event::NOTHING),
+            Call::Read => Verb::Read,
+            Call::Write => Verb::Write,
+            _ => return None,
+        };
+        Some(Event::moved(result, verb, || {
+            let descriptor: u32 = Typed::read(registers + u64::from(supplied(&LAYOUT.regs_arguments[0][0])));
+            let kind = Kind::of_descriptor(task, descriptor);
+            if verb == Verb::Read { kind.reading() } else { kind.writing(|| descriptor) }
+        }))
+    }
 }
 
 #[inline(always)]

@@ -1,17 +1,82 @@
 //! Is it progress? Sorts reads and writes by the kind of file and by the descriptor.
 
+use core::hint::black_box;
+
 use detector_common::OWN_SOCKET_FLAGS;
 use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
 
-use crate::kernel::{at, current_task, pointer, read};
+use crate::kernel::{Memory, Probed, Typed, at, current_task, pointer, read};
 
 const FMODE_CREATED: u32 = 1 << 20;
 
-/// The activity of reading from and writing to each kind of file.
-const STORAGE: u32 = READ | WRITE;
-const SOCKET: u32 = NET_RECEIVE | NET_SEND;
-const CHANNEL: u32 = IPC_RECEIVE | IPC_SEND;
 const INWARD: u32 = READ | NET_RECEIVE | IPC_RECEIVE;
+/// The first array of a process's files has room for descriptors of this many bits.
+const FIRST_ARRAY_BITS: u32 = 6;
+
+/// A kind of file, as the activities of reading from it and of writing to it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Kind(u32);
+
+impl Kind {
+    const STORAGE: Self = Self(READ | WRITE);
+    const SOCKET: Self = Self(NET_RECEIVE | NET_SEND);
+    const CHANNEL: Self = Self(IPC_RECEIVE | IPC_SEND);
+    const OTHER: Self = Self(0);
+
+    #[inline(always)]
+    pub fn of<M: Memory>(file: u64) -> Self {
+        let inode: u64 = M::read(at!(file, file_inode));
+        if is_pseudo::<M>(M::read(at!(inode, inode_superblock))) {
+            return Self::OTHER;
+        }
+        match M::read::<u16>(at!(inode, inode_mode)) & 0o170_000 {
+            // Regular files, block devices and directories.
+            0o100_000 | 0o060_000 | 0o040_000 => Self::STORAGE,
+            // Pipes and character devices.
+            0o010_000 | 0o020_000 => Self::CHANNEL,
+            0o140_000 if M::read::<u32>(at!(file, file_flags)) & OWN_SOCKET_FLAGS != OWN_SOCKET_FLAGS => Self::SOCKET,
+            _ => Self::OTHER,
+        }
+    }
+
+    /// `task` is a `Typed` pointer.
+    #[inline(always)]
+    pub fn of_descriptor(task: u64, descriptor: u32) -> Self {
+        let files: u64 = Typed::read(at!(task, task_files));
+        let array: u64 = Typed::read(at!(Typed::read::<u64>(at!(files, files_table)), table_files));
+        let mut entry = at!(files, files_first_array);
+        // Only `entry` is typed, so the compiler must not learn that it could use `array` instead.
+        if array != black_box(entry) || descriptor >> FIRST_ARRAY_BITS != 0 {
+            return Self(kind(pointer(array + u64::from(descriptor) * 8)));
+        }
+        // One branch for each bit makes the offset a constant on every path that the verifier follows.
+        for bit in 0..FIRST_ARRAY_BITS {
+            if descriptor & (1 << bit) != 0 {
+                entry += black_box(8 << bit);
+            }
+        }
+        Self::of::<Typed>(Typed::read(entry))
+    }
+
+    #[inline(always)]
+    pub fn reading(self) -> u32 {
+        self.0 & INWARD
+    }
+
+    /// `descriptor` is only worked out if it matters.
+    #[inline(always)]
+    pub fn writing(self, descriptor: impl FnOnce() -> u32) -> u32 {
+        let outward = self.0 & !INWARD;
+        if outward == 0 {
+            return 0;
+        }
+        match descriptor() {
+            1 => STDOUT | (outward & !IPC_SEND),
+            2 => STDERR,
+            _ => outward,
+        }
+    }
+}
 
 /// An open file, and the descriptor through which it was used if the hook knows that.
 #[derive(Clone, Copy)]
@@ -33,8 +98,13 @@ impl File {
     }
 
     #[inline(always)]
+    fn kind(self) -> Kind {
+        Kind(kind(self.address))
+    }
+
+    #[inline(always)]
     pub fn reading(self) -> u32 {
-        kind(self.address) & INWARD
+        self.kind().reading()
     }
 
     #[inline(always)]
@@ -45,12 +115,12 @@ impl File {
     /// A sync moves no data to descriptor 1, so it is not `stdout`.
     #[inline(always)]
     pub fn syncing(self) -> u32 {
-        if kind(self.address) == STORAGE { self.writing() & !STDOUT } else { 0 }
+        if self.kind() == Kind::STORAGE { self.writing() & !STDOUT } else { 0 }
     }
 
     #[inline(always)]
     pub fn changing(self) -> u32 {
-        if kind(self.address) == STORAGE { META } else { 0 }
+        if self.kind() == Kind::STORAGE { META } else { 0 }
     }
 
     #[inline(always)]
@@ -63,24 +133,16 @@ const UNKNOWN_DESCRIPTOR: u64 = u64::MAX;
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn writing(file: u64, mut descriptor: u64) -> u32 {
-    let outward = kind(file) & !INWARD;
-    if outward == 0 {
-        return 0;
-    }
-    if descriptor == UNKNOWN_DESCRIPTOR {
-        let [output, errors]: [u64; 2] = read(open_files() + 8);
-        if file == output {
-            descriptor = 1;
-        } else if file == errors {
-            descriptor = 2;
-        }
-    }
-    match descriptor {
-        1 => STDOUT | (outward & !IPC_SEND),
-        2 => STDERR,
-        _ => outward,
-    }
+extern "C" fn writing(file: u64, descriptor: u64) -> u32 {
+    let descriptor = || if descriptor == UNKNOWN_DESCRIPTOR { standard_descriptor(file) } else { descriptor as u32 };
+    Kind(kind(file)).writing(descriptor)
+}
+
+/// 1 or 2 if the current task has the file open as that, else 0.
+#[inline(always)]
+pub fn standard_descriptor(file: u64) -> u32 {
+    let [output, errors]: [u64; 2] = read(open_files() + 8);
+    if file == output { 1 } else { 2 * u32::from(file == errors) }
 }
 
 #[inline(always)]
@@ -98,25 +160,14 @@ extern "C" fn file_of(descriptor: u32) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn kind(file: u64) -> u32 {
-    let inode = pointer(at!(file, file_inode));
-    if is_pseudo(pointer(at!(inode, inode_superblock))) {
-        return 0;
-    }
-    match read::<u16>(at!(inode, inode_mode)) & 0o170_000 {
-        // Regular files, block devices and directories.
-        0o100_000 | 0o060_000 | 0o040_000 => STORAGE,
-        // Pipes and character devices.
-        0o010_000 | 0o020_000 => CHANNEL,
-        0o140_000 if read::<u32>(at!(file, file_flags)) & OWN_SOCKET_FLAGS != OWN_SOCKET_FLAGS => SOCKET,
-        _ => 0,
-    }
+    Kind::of::<Probed>(file).0
 }
 
 /// File systems that show the kernel's state and hold no data. Any other, known or not, is storage.
 #[inline(always)]
-pub fn is_pseudo(superblock: u64) -> bool {
+pub fn is_pseudo<M: Memory>(superblock: u64) -> bool {
     matches!(
-        read::<u32>(at!(superblock, superblock_magic)),
+        M::read::<u32>(at!(superblock, superblock_magic)),
         0x9fa0 // proc
             | 0x6265_6572 // sysfs
             | 0x0027_e0eb // cgroup

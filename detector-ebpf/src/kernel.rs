@@ -2,7 +2,9 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_probe_read_user,
+};
 use detector_common::{Comm, Layout};
 
 #[unsafe(no_mangle)]
@@ -43,6 +45,33 @@ pub fn read<T: Plain>(address: u64) -> T {
     }
 }
 
+/// A way to read kernel memory.
+pub trait Memory {
+    fn read<T: Plain>(address: u64) -> T;
+}
+
+/// Through a helper, at any address.
+pub struct Probed;
+
+/// With a plain load, which is many times cheaper. The address must be a constant away from a pointer whose type the
+/// verifier knows, and cannot be passed to a global function.
+pub struct Typed;
+
+impl Memory for Probed {
+    #[inline(always)]
+    fn read<T: Plain>(address: u64) -> T {
+        read(address)
+    }
+}
+
+impl Memory for Typed {
+    #[inline(always)]
+    fn read<T: Plain>(address: u64) -> T {
+        // SAFETY: the verifier checks the load against the kernel's types, and a fault gives zero.
+        unsafe { core::ptr::read_volatile(address as *const T) }
+    }
+}
+
 #[inline(always)]
 pub fn read_user<T: Plain>(address: u64) -> T {
     let mut value = MaybeUninit::<T>::uninit();
@@ -62,6 +91,13 @@ pub fn pointer(address: u64) -> u64 {
 pub fn current_task() -> u64 {
     // SAFETY: the helper takes no argument and cannot fail.
     unsafe { bpf_get_current_task() }
+}
+
+/// For `Typed` reads. From Linux 5.11.
+#[inline(always)]
+pub fn typed_current_task() -> u64 {
+    // SAFETY: as in `current_task`.
+    unsafe { bpf_get_current_task_btf() as u64 }
 }
 
 #[inline(always)]

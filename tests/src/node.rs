@@ -69,7 +69,22 @@ impl Node {
     }
 
     pub fn start(&self, flags: &[&str]) {
-        let mut command = self.daemon_command();
+        self.launch(self.daemon_command(), flags);
+    }
+
+    /// The daemon alone sees a BTF in which this name is misspelt, as if the kernel lacked it.
+    pub fn start_on_kernel_without(&self, name: &str, flags: &[&str]) {
+        const BTF: &str = "/sys/kernel/btf/vmlinux";
+        let (mut btf, name) = (fs::read(BTF).unwrap(), format!("\0{name}\0"));
+        let at = btf.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
+        btf[at + 1] = b'X';
+        let script = format!("mount --bind {} {BTF} && exec iostall \"$@\"", self.dir.write("btf", btf));
+        let mut command = self.command("unshare");
+        command.args(["--mount", "sh", "-c", &script, "sh"]).args(self.daemon_command().get_args());
+        self.launch(command, flags);
+    }
+
+    fn launch(&self, mut command: Command, flags: &[&str]) {
         if let (Ok(backend), false) = (std::env::var("IOSTALL_TEST_BACKEND"), flags.contains(&"--backend")) {
             command.args(["--backend", &backend]);
         }

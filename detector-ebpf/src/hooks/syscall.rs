@@ -1,15 +1,26 @@
-//! Hook: the raw tracepoint `sys_exit`.
+//! Hook: the tracepoint `sys_exit`. The daemon attaches the first of the two programs that the kernel accepts.
 
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
+use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
-use crate::calls::describe_any;
-use crate::event::observe;
+use crate::calls::Meanings;
+use crate::event::{Event, observe};
+use crate::kernel::{Probed, Typed, pointer};
+
+#[btf_tracepoint]
+fn typed_sys_exit(context: BtfTracePointContext) {
+    let (registers, result) = (context.arg(0), context.arg(1));
+    let Some(call) = Meanings::of::<Typed>(registers) else { return };
+    // Read through the helper, the same address is a plain number.
+    let describe_slowly = || call.describe(pointer(context.as_ptr() as u64), result);
+    observe(result, || call.describe_quickly(registers, result).unwrap_or_else(describe_slowly));
+}
 
 #[raw_tracepoint]
 fn sys_exit(context: RawTracePointContext) {
-    let result: i64 = context.arg(1);
-    observe(result, || describe_any(context.arg(0), result));
+    let (registers, result) = (context.arg(0), context.arg(1));
+    observe(result, || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result)));
 }
 
 /// Does nothing. The benchmark attaches it to measure what the tracepoint itself costs.

@@ -11,8 +11,8 @@ use detector_common::{Arguments, Call, HOOK_PLACES, Verb};
 
 use crate::calls::{Registers, copied, describe};
 use crate::event::{Event, is_error, observe};
-use crate::files::{File, is_pseudo};
-use crate::kernel::{at, pointer, read, supplied};
+use crate::files::{File, Kind, is_pseudo, standard_descriptor};
+use crate::kernel::{Probed, Typed, at, pointer, read, supplied};
 
 #[unsafe(no_mangle)]
 static ARGUMENTS: [Arguments; HOOK_PLACES] = [Arguments { subject: 0, result: 0, result_shift: 0 }; HOOK_PLACES];
@@ -61,13 +61,31 @@ impl Return {
 
     #[inline(always)]
     fn changed(&self, inode: u64) -> Event {
-        self.if_it_worked(|| if is_pseudo(pointer(at!(inode, inode_superblock))) { 0 } else { META })
+        self.if_it_worked(|| if is_pseudo::<Probed>(pointer(at!(inode, inode_superblock))) { 0 } else { META })
     }
 
     #[inline(always)]
     fn system_call(&self, call: Call) -> Event {
         describe(call, Registers::at(self.subject()), self.result)
     }
+}
+
+/// `vfs_read` and `vfs_write` fire most, and have always had four arguments, so theirs are read directly.
+const RESULT_AFTER_FOUR: usize = 4;
+
+#[fexit]
+fn vfs_read(context: FExitContext) -> i32 {
+    let result = context.arg(RESULT_AFTER_FOUR);
+    observe(result, || Event::moved(result, Verb::Read, || Kind::of::<Typed>(context.arg(0)).reading()));
+    0
+}
+
+#[fexit]
+fn vfs_write(context: FExitContext) -> i32 {
+    let result = context.arg(RESULT_AFTER_FOUR);
+    let descriptor = || standard_descriptor(pointer(context.as_ptr() as u64));
+    observe(result, || Event::moved(result, Verb::Write, || Kind::of::<Typed>(context.arg(0)).writing(descriptor)));
+    0
 }
 
 /// Defines programs that share one body. Each needs a name and a place of its own, to be attached on its own.
@@ -85,24 +103,24 @@ macro_rules! programs {
 }
 
 programs! {
-    read_0 0 read_1 1 => |call| Event::moved(call.result, Verb::Read, || call.file().reading());
-    write_2 2 write_3 3 => |call| Event::moved(call.result, Verb::Write, || call.file().writing());
-    sendfile_4 4 => |call| copied(call.result, || (File::numbered(call.argument(1)), File::numbered(call.subject())));
-    copy_5 5 copy_6 6 copy_7 7 => |call| copied(call.result, || (call.file(), File::at(call.argument(2))));
-    sync_8 8 sync_9 9 => |call| Event::finished(call.result, Verb::Sync, || call.file().syncing());
-    syncfs_10 10 => |call| call.if_it_worked(|| if is_pseudo(call.subject()) { 0 } else { WRITE });
-    list_11 11 => |call| call.if_it_worked(|| call.file().reading());
-    entry_12 12 entry_13 13 entry_14 14 entry_15 15 entry_16 16 entry_17 17 => |call| call.changed(call.subject());
-    rename_18 18 => |call| call.if_it_worked(|| META);
-    attributes_19 19 => |call| call.changed(pointer(at!(call.subject(), dentry_inode)));
-    open_20 20 => |call| call.if_it_worked(|| File::at(call.result as u64).opening(false));
-    allocate_21 21 => |call| call.if_it_worked(|| call.file().changing());
-    sendto_22 22 => |call| Event::moved(call.result, Verb::Write, || File::numbered(call.subject()).writing());
-    recvfrom_23 23 => |call| Event::moved(call.result, Verb::Read, || File::numbered(call.subject()).reading());
-    sendmsg_24 24 => |call| Event::moved(call.result, Verb::Write, || call.socket().writing());
-    recvmsg_25 25 => |call| Event::moved(call.result, Verb::Read, || call.socket().reading());
-    fsync_26 26 fsync_27 27 fsync_28 28 fsync_29 29 => |call| call.system_call(Call::Sync);
-    aio_30 30 aio_31 31 => |call| call.system_call(Call::IoSubmit);
-    vmsplice_32 32 vmsplice_33 33 => |call| call.system_call(Call::Write);
-    tee_34 34 tee_35 35 => |call| call.system_call(Call::Tee);
+    read_0 0 => |call| Event::moved(call.result, Verb::Read, || call.file().reading());
+    write_1 1 => |call| Event::moved(call.result, Verb::Write, || call.file().writing());
+    sendfile_2 2 => |call| copied(call.result, || (File::numbered(call.argument(1)), File::numbered(call.subject())));
+    copy_3 3 copy_4 4 copy_5 5 => |call| copied(call.result, || (call.file(), File::at(call.argument(2))));
+    sync_6 6 sync_7 7 => |call| Event::finished(call.result, Verb::Sync, || call.file().syncing());
+    syncfs_8 8 => |call| call.if_it_worked(|| if is_pseudo::<Probed>(call.subject()) { 0 } else { WRITE });
+    list_9 9 => |call| call.if_it_worked(|| call.file().reading());
+    entry_10 10 entry_11 11 entry_12 12 entry_13 13 entry_14 14 entry_15 15 => |call| call.changed(call.subject());
+    rename_16 16 => |call| call.if_it_worked(|| META);
+    attributes_17 17 => |call| call.changed(pointer(at!(call.subject(), dentry_inode)));
+    open_18 18 => |call| call.if_it_worked(|| File::at(call.result as u64).opening(false));
+    allocate_19 19 => |call| call.if_it_worked(|| call.file().changing());
+    sendto_20 20 => |call| Event::moved(call.result, Verb::Write, || File::numbered(call.subject()).writing());
+    recvfrom_21 21 => |call| Event::moved(call.result, Verb::Read, || File::numbered(call.subject()).reading());
+    sendmsg_22 22 => |call| Event::moved(call.result, Verb::Write, || call.socket().writing());
+    recvmsg_23 23 => |call| Event::moved(call.result, Verb::Read, || call.socket().reading());
+    fsync_24 24 fsync_25 25 fsync_26 26 fsync_27 27 => |call| call.system_call(Call::Sync);
+    aio_28 28 aio_29 29 => |call| call.system_call(Call::IoSubmit);
+    vmsplice_30 30 vmsplice_31 31 => |call| call.system_call(Call::Write);
+    tee_32 32 tee_33 33 => |call| call.system_call(Call::Tee);
 }

@@ -45,6 +45,8 @@ impl Route {
 #[derive(Clone, Debug)]
 pub enum Target {
     Tracepoint,
+    /// The same, with arguments whose types the verifier knows.
+    TypedTracepoint,
     Function(Arguments),
     /// The kernel has the route, but nothing to hook it with.
     Missing(&'static str),
@@ -63,41 +65,41 @@ pub struct Hook {
 /// The program, the function under each name that it has had, and the structure that its subject points to. With no
 /// structure the subject is the first argument.
 const FUNCTIONS: [(&str, &[&str], Option<&str>, Route); 26] = [
-    ("read_0", &["vfs_read"], None, Route::ReadWrite),
-    ("read_1", &["vfs_readv"], None, Route::ReadWrite),
-    ("write_2", &["vfs_write"], None, Route::ReadWrite),
-    ("write_3", &["vfs_writev"], None, Route::ReadWrite),
-    ("sendfile_4", &["do_sendfile"], None, Route::Copy),
-    ("copy_5", &["do_splice"], None, Route::Copy),
-    ("copy_6", &["vfs_copy_file_range"], None, Route::Copy),
-    ("copy_7", &["vfs_clone_file_range"], None, Route::Copy),
-    ("sync_8", &["vfs_fsync_range"], None, Route::Sync),
-    ("sync_9", &["sync_file_range"], None, Route::Sync),
-    ("syncfs_10", &["sync_filesystem"], None, Route::Sync),
-    ("list_11", &["iterate_dir"], None, Route::Listing),
-    ("entry_12", &["vfs_mkdir"], Some("inode"), Route::Meta),
-    ("entry_13", &["vfs_rmdir"], Some("inode"), Route::Meta),
-    ("entry_14", &["vfs_unlink"], Some("inode"), Route::Meta),
-    ("entry_15", &["vfs_symlink"], Some("inode"), Route::Meta),
-    ("entry_16", &["vfs_link"], Some("inode"), Route::Meta),
-    ("entry_17", &["vfs_mknod"], Some("inode"), Route::Meta),
-    ("rename_18", &["vfs_rename"], None, Route::Meta),
-    ("attributes_19", &["notify_change"], Some("dentry"), Route::Meta),
-    ("open_20", &["do_filp_open", "do_file_open"], None, Route::Meta),
-    ("allocate_21", &["vfs_fallocate"], None, Route::Meta),
-    ("sendto_22", &["__sys_sendto"], None, Route::Net),
-    ("recvfrom_23", &["__sys_recvfrom"], None, Route::Net),
-    ("sendmsg_24", &["____sys_sendmsg"], Some("socket"), Route::Net),
-    ("recvmsg_25", &["____sys_recvmsg"], Some("socket"), Route::Net),
+    ("vfs_read", &["vfs_read"], None, Route::ReadWrite),
+    ("read_0", &["vfs_readv"], None, Route::ReadWrite),
+    ("vfs_write", &["vfs_write"], None, Route::ReadWrite),
+    ("write_1", &["vfs_writev"], None, Route::ReadWrite),
+    ("sendfile_2", &["do_sendfile"], None, Route::Copy),
+    ("copy_3", &["do_splice"], None, Route::Copy),
+    ("copy_4", &["vfs_copy_file_range"], None, Route::Copy),
+    ("copy_5", &["vfs_clone_file_range"], None, Route::Copy),
+    ("sync_6", &["vfs_fsync_range"], None, Route::Sync),
+    ("sync_7", &["sync_file_range"], None, Route::Sync),
+    ("syncfs_8", &["sync_filesystem"], None, Route::Sync),
+    ("list_9", &["iterate_dir"], None, Route::Listing),
+    ("entry_10", &["vfs_mkdir"], Some("inode"), Route::Meta),
+    ("entry_11", &["vfs_rmdir"], Some("inode"), Route::Meta),
+    ("entry_12", &["vfs_unlink"], Some("inode"), Route::Meta),
+    ("entry_13", &["vfs_symlink"], Some("inode"), Route::Meta),
+    ("entry_14", &["vfs_link"], Some("inode"), Route::Meta),
+    ("entry_15", &["vfs_mknod"], Some("inode"), Route::Meta),
+    ("rename_16", &["vfs_rename"], None, Route::Meta),
+    ("attributes_17", &["notify_change"], Some("dentry"), Route::Meta),
+    ("open_18", &["do_filp_open", "do_file_open"], None, Route::Meta),
+    ("allocate_19", &["vfs_fallocate"], None, Route::Meta),
+    ("sendto_20", &["__sys_sendto"], None, Route::Net),
+    ("recvfrom_21", &["__sys_recvfrom"], None, Route::Net),
+    ("sendmsg_22", &["____sys_sendmsg"], Some("socket"), Route::Net),
+    ("recvmsg_23", &["____sys_recvmsg"], Some("socket"), Route::Net),
 ];
 
 /// Calls whose VFS function is inlined: the programs for the 64-bit and the 32-bit entry, and the call.
 const ENTRIES: [([&str; 2], &str, Route); 5] = [
-    (["fsync_26", "fsync_27"], "fsync", Route::Sync),
-    (["fsync_28", "fsync_29"], "fdatasync", Route::Sync),
-    (["aio_30", "aio_31"], "io_submit", Route::Aio),
-    (["vmsplice_32", "vmsplice_33"], "vmsplice", Route::Copy),
-    (["tee_34", "tee_35"], "tee", Route::Copy),
+    (["fsync_24", "fsync_25"], "fsync", Route::Sync),
+    (["fsync_26", "fsync_27"], "fdatasync", Route::Sync),
+    (["aio_28", "aio_29"], "io_submit", Route::Aio),
+    (["vmsplice_30", "vmsplice_31"], "vmsplice", Route::Copy),
+    (["tee_32", "tee_33"], "tee", Route::Copy),
 ];
 
 #[cfg(target_arch = "x86_64")]
@@ -122,7 +124,8 @@ pub fn of(backend: Backend, btf: &Btf) -> Vec<Hook> {
             }
         }
     } else {
-        hooks.push(tracepoint(btf, SYS_EXIT, &[SYS_EXIT], Some(Route::ReadWrite)));
+        let route = Some(Route::ReadWrite);
+        hooks.push(Hook { program: "typed_sys_exit", name: SYS_EXIT.into(), route, target: Target::TypedTracepoint });
     }
     if btf.offset("io_ring_ctx").is_some() {
         hooks.extend(io_uring(btf));
@@ -175,6 +178,12 @@ fn function(btf: &Btf, program: &'static str, names: &[impl AsRef<str>], subject
 }
 
 impl Hook {
+    /// A slower program for the same hook, for a kernel that refuses this one.
+    pub fn substitute(&self) -> Option<Self> {
+        let is_typed = matches!(self.target, Target::TypedTracepoint);
+        is_typed.then(|| Self { program: SYS_EXIT, target: Target::Tracepoint, ..self.clone() })
+    }
+
     /// An fexit program's place among the `Arguments` is the number that ends its name.
     pub fn place(&self) -> Option<usize> {
         self.program.rsplit('_').next()?.parse().ok()

@@ -66,8 +66,11 @@ impl Probe {
     pub fn load(backend: Backend, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
         check_privilege()?;
         check_lockdown()?;
-        let types = btf::Btf::of_running_kernel()?;
-        let start = |backend| Self::start(backend, &types, hierarchies, max_jobs);
+        let (btf, attach_types) = (btf::Btf::of_running_kernel()?, programs::AttachTypes::of_running_kernel());
+        let start = |backend| {
+            let loaded = Programs::load(backend, &btf, &attach_types, hierarchies.has(Version::V1Freezer), max_jobs);
+            Self::test(backend, loaded.with_context(|| format!("the {backend} back end does not load"))?, hierarchies)
+        };
         let probe = match backend {
             Backend::Auto => match start(Backend::Vfs) {
                 Ok(vfs) if vfs.coverage.unseen.is_empty() => vfs,
@@ -89,10 +92,8 @@ impl Probe {
         Ok(probe)
     }
 
-    fn start(backend: Backend, types: &btf::Btf, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
-        let (mut programs, mut table, mut log) =
-            Programs::load(backend, types, hierarchies.has(Version::V1Freezer), max_jobs)
-                .with_context(|| format!("the {backend} back end does not load"))?;
+    fn test(backend: Backend, loaded: (Programs, Table, KernelLog), hierarchies: &Hierarchies) -> Result<Self> {
+        let (mut programs, mut table, mut log) = loaded;
         let failed = self_test::run(&mut programs, &mut table, hierarchies)
             .with_context(|| format!("the {backend} back end fails its self-test"))?;
         log.flush();

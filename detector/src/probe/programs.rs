@@ -4,12 +4,12 @@ use std::any::Any;
 use std::os::fd::{AsRawFd, RawFd};
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::programs::{FExit, ProgramError, RawTracePoint};
+use aya::programs::{BtfTracePoint, FExit, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use detector_client::protocol::HookStatus;
 use detector_common::{Arguments, HOOK_PLACES};
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::btf::Btf;
 use super::hooks::{self, Hook, Route, SYS_EXIT, Target};
@@ -42,6 +42,19 @@ pub struct Programs {
     hooks: Vec<Loaded>,
 }
 
+/// The kernel's types as aya reads them. Only some programs need them, so a failure is kept for those.
+pub struct AttachTypes(Result<aya::Btf, aya::BtfError>);
+
+impl AttachTypes {
+    pub fn of_running_kernel() -> Self {
+        Self(aya::Btf::from_sys_fs())
+    }
+
+    fn get(&self) -> Result<&aya::Btf> {
+        self.0.as_ref().map_err(|cause| anyhow!("aya cannot read this kernel's BTF: {cause}"))
+    }
+}
+
 /// The messages that the programs write with aya-log.
 pub struct KernelLog(EbpfLogger<&'static dyn log::Log>);
 
@@ -62,6 +75,7 @@ impl Programs {
     pub(super) fn load(
         backend: Backend,
         btf: &Btf,
+        attach_types: &AttachTypes,
         has_freezer: bool,
         max_jobs: u32,
     ) -> Result<(Self, Table, KernelLog)> {
@@ -85,10 +99,15 @@ impl Programs {
         let log = KernelLog(EbpfLogger::init(&mut ebpf)?);
         let table = Table::take_from(&mut ebpf, max_jobs)?;
 
-        let kernel_types = (backend == Backend::Vfs).then(aya::Btf::from_sys_fs).transpose()?;
         let mut loaded: Vec<Loaded> = Vec::new();
-        for hook in hooks {
-            let problem = load_program(&mut ebpf, &hook, kernel_types.as_ref()).err().map(|error| format!("{error:#}"));
+        for mut hook in hooks {
+            let mut result = load_program(&mut ebpf, &hook, attach_types);
+            if let (Err(cause), Some(substitute)) = (&result, hook.substitute()) {
+                info!("using a slower program on {}: {cause:#}", hook.name);
+                hook = substitute;
+                result = load_program(&mut ebpf, &hook, attach_types);
+            }
+            let problem = result.err().map(|error| format!("{error:#}"));
             if let (Some(problem), true) = (&problem, loaded.is_empty()) {
                 bail!("{}: {problem}", hook.name);
             }
@@ -112,7 +131,7 @@ impl Programs {
     /// Detaching waits for the kernel, tens of milliseconds for each hook.
     pub fn set(&mut self, wanted: Hooks) -> Result<()> {
         for loaded in self.hooks.iter_mut().filter(|loaded| loaded.problem.is_none()) {
-            if wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.program == SYS_EXIT) {
+            if wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.name == SYS_EXIT) {
                 loaded.link = None;
             } else if loaded.link.is_none() {
                 let link = attach(&mut self.ebpf, &loaded.hook);
@@ -126,7 +145,7 @@ impl Programs {
     pub fn attach_empty() -> Result<impl Sized> {
         let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
         let hook = Hook { program: "empty", name: SYS_EXIT.into(), route: None, target: Target::Tracepoint };
-        load_program(&mut ebpf, &hook, None)?;
+        program::<RawTracePoint>(&mut ebpf, &hook)?.load()?;
         attach(&mut ebpf, &hook)
     }
 
@@ -151,11 +170,12 @@ where
     Ok(ebpf.program_mut(hook.program).with_context(|| format!("the object has no {}", hook.program))?.try_into()?)
 }
 
-fn load_program(ebpf: &mut Ebpf, hook: &Hook, kernel_types: Option<&aya::Btf>) -> Result<()> {
+fn load_program(ebpf: &mut Ebpf, hook: &Hook, types: &AttachTypes) -> Result<()> {
     let loaded = match hook.target {
         Target::Missing(why) => bail!(why),
         Target::Tracepoint => program::<RawTracePoint>(ebpf, hook)?.load(),
-        Target::Function(_) => program::<FExit>(ebpf, hook)?.load(&hook.name, kernel_types.context("no BTF")?),
+        Target::TypedTracepoint => program::<BtfTracePoint>(ebpf, hook)?.load(&hook.name, types.get()?),
+        Target::Function(_) => program::<FExit>(ebpf, hook)?.load(&hook.name, types.get()?),
     };
     loaded.map_err(|error| match error {
         ProgramError::LoadError { io_error, verifier_log } => {
@@ -172,13 +192,17 @@ fn load_program(ebpf: &mut Ebpf, hook: &Hook, kernel_types: Option<&aya::Btf>) -
 }
 
 fn attach(ebpf: &mut Ebpf, hook: &Hook) -> Result<Link> {
-    if let Target::Function(_) = hook.target {
-        let program = program::<FExit>(ebpf, hook)?;
-        let id = program.attach()?;
-        Ok(Box::new(program.take_link(id)?))
-    } else {
-        let program = program::<RawTracePoint>(ebpf, hook)?;
-        let id = program.attach(&hook.name)?;
-        Ok(Box::new(program.take_link(id)?))
+    macro_rules! link {
+        ($kind:ty $(, $name:expr)?) => {{
+            let program = program::<$kind>(ebpf, hook)?;
+            let id = program.attach($($name)?)?;
+            Ok(Box::new(program.take_link(id)?))
+        }};
+    }
+    match hook.target {
+        Target::Missing(why) => bail!(why),
+        Target::Tracepoint => link!(RawTracePoint, &hook.name),
+        Target::TypedTracepoint => link!(BtfTracePoint),
+        Target::Function(_) => link!(FExit),
     }
 }

@@ -17,16 +17,8 @@ guest_tests! {
     }
 
     fn a_kernel_with_an_unseen_route_only_reports_until_the_site_waives_it() {
-        // This BTF is that of a kernel without the tracepoint.
-        let mut btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
-        let name = b"btf_trace_io_uring_complete\0";
-        let at = btf.windows(name.len()).position(|window| window == name).unwrap();
-        btf[at] = b'x';
         let node = Node::down("");
-        shell(&format!("mount --bind {} /sys/kernel/btf/vmlinux", node.dir.write("btf", btf)));
-        node.start(&[]);
-        shell("umount /sys/kernel/btf/vmlinux");
-
+        node.start_on_kernel_without("btf_trace_io_uring_complete", &[]);
         let job = Job::on(&node);
         job.start("exec sleep 1000").watch(&[]);
         assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "cannot see every kind of I/O");

@@ -12,9 +12,11 @@ use crate::{quantile, spread, syscall_node, unwatch, watch};
 const ROUNDS: usize = 11;
 /// With the test's own cgroup, five levels.
 const JOB: &str = "a/b/c/d";
-const CASES: [(&str, &str, &str); 4] = [
+const CASES: [(&str, &str, &str); 6] = [
     ("write", JOB, "write"),
     ("/proc read", JOB, "proc"),
+    ("the same, 100 files", JOB, "proc_among_many"),
+    ("write to /dev/null", JOB, "null"),
     ("sched_yield", JOB, "yield"),
     ("unwatched write", "other", "write"),
 ];
@@ -86,7 +88,7 @@ pub fn added_time() {
     let mut measure = || callers.each_mut().map(|caller| caller.typical(10_000));
     let crowd: Vec<_> =
         (1..1000).map(|index| (index.to_string(), job.cgroup.make(&format!("crowd/{index}")))).collect();
-    let rounds: Vec<[[f64; 4]; 5]> = (0..ROUNDS)
+    let rounds: Vec<[[f64; CASES.len()]; 5]> = (0..ROUNDS)
         .map(|_| {
             let (none, empty) = (measure(), with_empty_program(&mut measure));
             let (alone, crowded) = while_watched(&job, || {
@@ -100,13 +102,13 @@ pub fn added_time() {
         })
         .collect();
 
-    let each = |value: &dyn Fn(&[[f64; 4]; 5]) -> f64| rounds.iter().map(value).collect::<Vec<_>>();
-    let added = |round: &[[f64; 4]; 5], way: usize, case: usize| round[way][case] - round[0][case];
+    let each = |value: &dyn Fn(&[[f64; CASES.len()]; 5]) -> f64| rounds.iter().map(value).collect::<Vec<_>>();
+    let added = |round: &[[f64; CASES.len()]; 5], way: usize, case: usize| round[way][case] - round[0][case];
     println!("nanoseconds for one call, as median [quartiles] of {ROUNDS} rounds");
     let rows = CASES.iter().enumerate().map(|(case, (name, ..))| (*name, 2, case)).chain([("write, 1,000 jobs", 3, 0)]);
     for (name, way, case) in rows {
         println!(
-            "{name:18} bare {}, empty program adds {}, iostall adds {}: {} x (target {})",
+            "{name:20} bare {}, empty program adds {}, iostall adds {}: {} x (target {})",
             spread(&each(&|round| round[0][case]), 0),
             spread(&each(&|round| added(round, 1, case)), 0),
             spread(&each(&|round| added(round, way, case)), 0),
@@ -116,7 +118,7 @@ pub fn added_time() {
     }
     let of_bpftrace = spread(&each(&|round| added(round, 2, 0) / added(round, 4, 0)), 2);
     println!(
-        "{:18} bpftrace adds {}; iostall adds {of_bpftrace} x that (target 0.55)",
+        "{:20} bpftrace adds {}; iostall adds {of_bpftrace} x that (target 0.55)",
         "write",
         spread(&each(&|round| added(round, 4, 0)), 0)
     );
@@ -190,7 +192,7 @@ pub fn instructions() {
         let (bare, empty, watched) = (measure(), with_empty_program(&mut measure), while_watched(&job, &mut measure));
         for (case, (name, ..)) in CASES.iter().enumerate() {
             let (bare, empty, watched) = (bare[case], empty[case] - bare[case], watched[case] - bare[case]);
-            println!("{name:18} bare {bare:.0}, empty sys_exit program adds {empty:.0}, {backend} adds {watched:.0}");
+            println!("{name:20} bare {bare:.0}, empty sys_exit program adds {empty:.0}, {backend} adds {watched:.0}");
         }
     }
 }

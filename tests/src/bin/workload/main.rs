@@ -87,10 +87,12 @@ fn crowd() {
 /// For each number on its input, makes a call that many times and prints the nanoseconds that one took.
 fn time_calls(call: &str) {
     let file = File::create("timed").unwrap();
-    let uptime = File::open("/proc/sys/kernel/ostype").unwrap();
+    let _others: Vec<_> = (0..if call == "proc_among_many" { 100 } else { 0 }).map(|_| file.try_clone()).collect();
+    let (pseudo, null) = (File::open("/proc/sys/kernel/ostype").unwrap(), File::create("/dev/null").unwrap());
     let once: &dyn Fn() = match call {
         "write" => &|| assert_eq!(file.write_at(b"x", 0).unwrap(), 1),
-        "proc" => &|| assert_eq!(uptime.read_at(&mut [0], 0).unwrap(), 1),
+        "proc" | "proc_among_many" => &|| assert_eq!(pseudo.read_at(&mut [0], 0).unwrap(), 1),
+        "null" => &|| assert_eq!(null.write_at(b"x", 0).unwrap(), 1),
         "yield" => &|| nix::sched::sched_yield().unwrap(),
         _ => panic!("unknown call"),
     };
