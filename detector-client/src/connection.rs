@@ -16,8 +16,12 @@ use crate::text::printable;
 pub const SOCKET_VARIABLE: &str = "IOSTALL_SOCKET";
 pub const DEFAULT_SOCKET: &str = "/run/iostall/iostall.sock";
 
+pub fn socket_variable() -> Option<PathBuf> {
+    std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 pub fn socket_from_environment() -> PathBuf {
-    std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map_or(DEFAULT_SOCKET.into(), PathBuf::from)
+    socket_variable().unwrap_or_else(|| DEFAULT_SOCKET.into())
 }
 
 /// A path, or `@NAME` for the abstract socket of an embedded detector.

@@ -1,11 +1,13 @@
 //! Small pieces of the operating system that several modules use.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use detector_client::text::decode_file;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
@@ -15,6 +17,8 @@ use crate::watchdog::Moment;
 
 /// The search path for what the daemon starts, whose environment is otherwise empty.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+const MAX_FILE_BYTES: u64 = 1024 * 1024;
 
 pub fn now() -> Moment {
     let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux always has the monotonic clock");
@@ -101,4 +105,12 @@ pub fn set_name(name: &str) {
     if let Ok(name) = std::ffi::CString::new(name) {
         let _ = nix::sys::prctl::set_name(&name);
     }
+}
+
+pub fn read_text_file(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB, which is the limit"));
+    }
+    Ok(decode_file(&bytes))
 }

@@ -22,9 +22,12 @@ tests:
           - exp_labels: {severity: critical, instance: n1, job_id: "7", state: unkillable}
             exp_annotations: {summary: "Job 7 on n1 outlived SIGKILL"}
   - input_series:
-      - {series: 'iostall_blocked_jobs{instance="n1",mount="/lustre"}', values: 3x30}
-      - {series: 'iostall_blocked_jobs{instance="n2",mount="/lustre"}', values: 1x9 2x20}
-      - {series: 'iostall_blocked_jobs{instance="n2",mount="/home"}', values: 4x30}
+      - {series: 'iostall_job_blocked{instance="n1",job_id="1",mount="/lustre"}', values: 1x30}
+      - {series: 'iostall_job_blocked{instance="n2",job_id="1",mount="/lustre"}', values: 1x30}
+      - {series: 'iostall_job_blocked{instance="n1",job_id="2",mount="/lustre"}', values: 1x30}
+      - {series: 'iostall_job_blocked{instance="n1",job_id="3",mount="/lustre"}', values: 1x30}
+      - {series: 'iostall_job_blocked{instance="n2",job_id="4",mount="/lustre"}', values: 1x30}
+      - {series: 'iostall_job_blocked{instance="n2",job_id="5",mount="/lustre"}', values: _x10 1x20}
     interval: 1m
     alert_rule_test:
       - {alertname: IostallManyJobsBlocked, eval_time: 9m}

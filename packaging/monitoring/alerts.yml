@@ -14,7 +14,7 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_id }} on {{ $labels.instance }} outlived SIGKILL"
       - alert: IostallManyJobsBlocked
-        expr: sum by (mount) (iostall_blocked_jobs) >= 5
+        expr: count by (mount) (max by (mount, job_id) (iostall_job_blocked)) >= 5
         for: 5m
         labels: {severity: critical}
         annotations:

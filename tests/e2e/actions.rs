@@ -50,6 +50,14 @@ fn a_user_cannot_give_the_daemon_an_action() {
 }
 
 #[test]
+fn stacks_prefers_py_spy_for_python() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.script("py-spy", "echo py-spy was given $1 $2");
+    let line = "PATH=$PWD:$PATH iostall run -t $T --action stacks -- python3 -c 'import time; time.sleep(1000)'";
+    job.finish(line).exits(124, "py-spy was given dump --pid");
+}
+
+#[test]
 fn stacks_are_dumped_as_the_owner_and_are_no_progress() {
     let job = Job::on(&Node::with("action-timeout = 100")).owned_by(ANN);
     job.start("exec sleep 1000").watch(&["--action", "stacks", "--on-stall", "report"]);

@@ -70,6 +70,8 @@ fn a_daemon_that_cannot_start_says_why() {
     node.cli(&["status"]).exits(1, "no daemon is listening");
     finish(&mut node.daemon_command()).exits(1, "iostall.toml:3: 'timout' is not a policy key");
     node.cli(&["daemon", "--config", "none.toml"]).exits(1, "cannot read the configuration none.toml");
+    node.dir.write("iostall.toml", "[cluster]\nkey-file = 'none.key'\nlisten = '127.0.0.1:1'");
+    node.cli(&["daemon", "--check", "--config", "iostall.toml"]).exits(1, "none.key");
     node.dir.write("iostall.toml", "");
     finish(node.daemon_command().uid(ANN)).exits(1, "needs root");
     let without_btf = "mount -t tmpfs none /sys/kernel/btf && exec iostall daemon --state-dir state";

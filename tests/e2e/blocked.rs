@@ -4,7 +4,9 @@ use iostall_tests::*;
 
 #[test]
 fn one_write_or_sync_that_outlasts_the_timeout_is_waited_for() {
-    let jobs = ["echo x > slow/file", "sync slow/file"].map(|call| {
+    let calls =
+        ["echo x > slow/file", "sync slow/file", "workload await aio slow/file", "workload await uring slow/file"];
+    let jobs = calls.map(|call| {
         let job = Job::shared();
         let fuse = Fuse::slow(&job.dir.join("slow"), timeout() * 2);
         job.watch(&[]).start(&format!("{call} && echo > finished; exec sleep 1000"));
@@ -24,7 +26,10 @@ fn a_dead_file_system_is_named_and_only_reported_and_delays_nobody() {
         let fuse = Fuse::dead(&job.dir.join("dead"));
         job.start(call).watch(&["--blocked-timeout", "2x"]).wait_for_state("blocked");
         let mount = fuse.mounted.0.to_str().unwrap();
-        assert_eq!(job.node.metric(&format!("iostall_blocked_jobs{{mount=\"{mount}\"}}")), Some(1.0));
+        assert_eq!(
+            job.node.metric(&format!("iostall_job_blocked{{job_id=\"{}\",mount=\"{mount}\"}}", job.name)),
+            Some(1.0)
+        );
         hung.start("exec sleep 1000").watch(&[]).is_killed();
 
         let verdict = job.wait_for_event("stalled");
@@ -49,8 +54,18 @@ fn what_outlives_sigkill_is_unkillable_until_it_goes() {
 }
 
 #[test]
-fn waiting_for_a_lock_or_a_pipe_is_a_hang() {
+fn a_target_that_waits_for_a_process_in_storage_is_blocked_too() {
     let job = Job::shared();
+    let fuse = Fuse::dead(&job.dir.join("dead"));
+    job.start("sync dead/file 2> /dev/null; exec sleep 1000").start("exec workload beat 0 0");
+    job.watch(&["--target", "workload"]).wait_for_state("blocked");
+    job.lives_for(1.5).dies_a_timeout_after(|| drop(fuse));
+}
+
+#[test]
+fn waiting_for_a_lock_a_pipe_or_a_completion_without_a_file_is_a_hang() {
+    let job = Job::shared();
+    job.start("exec workload await aio").start("exec workload await uring");
     job.start("mkfifo fifo; cat fifo & flock lock flock lock true & sleep 1000 | cat").watch(&[]);
     assert_eq!(job.is_killed()["reason"], "no-io");
 }

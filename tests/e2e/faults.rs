@@ -97,12 +97,6 @@ fn a_full_map_refuses_the_next_job_and_users_cannot_fill_it() {
     roots[2].start("exec sleep 1000").watch(&[]).is_killed();
 }
 
-/// The socket goes by the effective user of the thread that connects, and the raw call changes only this thread's.
-fn become_user_in_this_thread(uid: u32) {
-    // SAFETY: the call takes no pointer.
-    assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) }, 0);
-}
-
 #[test]
 fn clients_that_flood_stall_or_babble_hold_up_no_verdict_or_hook() {
     let (metrics, peers, dir) = (free_port(), free_port(), Scratch::default());

@@ -79,11 +79,13 @@ fn an_ignored_monitor_keeps_no_job_alive() {
 
 #[test]
 fn only_the_target_counts() {
-    let job = Job::shared();
-    // The kernel keeps 15 characters of a name, so only the full name matches this target.
-    job.start("ln -s $(command -v workload) long_named_ocean_solver; exec ./long_named_ocean_solver write");
-    job.start("mkdir apart; cd apart; exec workload write").dir.wait_for("ready");
-    job.watch(&["--target", "*_solver"]).lives_for(2.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+    // The kernel keeps 15 bytes of a name, so only the full names match this target. The second is cut inside a letter.
+    for name in ["long_named_ocean_solver", "modele_d_un_océan_solver"] {
+        let job = Job::shared();
+        job.start(&format!("ln -s $(command -v workload) {name}; exec ./{name} write"));
+        job.start("mkdir apart; cd apart; exec workload write").dir.wait_for("ready");
+        job.watch(&["--target", "*_solver"]).lives_for(2.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+    }
 }
 
 #[test]

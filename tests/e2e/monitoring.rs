@@ -60,8 +60,15 @@ fn the_shipped_configurations_are_valid() {
         examples.extend(text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()));
     }
     assert!(examples.len() > 3);
+    let key = node.dir.cluster_key();
     for example in examples {
-        node.cli(&["daemon", "--check", "--config", &node.dir.write("example.toml", example)]).ok();
+        node.cli(&[
+            "daemon",
+            "--check",
+            "--config",
+            &node.dir.write("example.toml", example.replace("/etc/iostall/cluster.key", &key)),
+        ])
+        .ok();
     }
 }
 

@@ -44,20 +44,30 @@ fio_engines! {
 }
 
 #[test]
-fn cp_cat_find_and_rm_are_seen() {
-    for (program, arguments, count) in [
-        ("cp", "big copy", "write"),
-        ("cat", "big > copy", "write"),
-        ("find", "tree -name none", "read"),
-        ("rm", "-r tree", "meta"),
-    ] {
+fn cp_cat_and_rm_keep_a_job_alive() {
+    let cases = [("cp", "big copy", "write"), ("cat", "big > copy", "write"), ("rm", "-r tree", "meta")];
+    let jobs = cases.map(|(program, arguments, count)| {
         let job = Job::shared();
         job.dir.write("big", vec![1; 8 << 20]);
-        job.dir.write("tree/a/b", "");
-        job.watch(&["--count", count, "-t", "1h"]).finish(&format!("exec {program} {arguments}")).ok();
-        let last_io = job.status()["last_io"].take();
-        assert_eq!((last_io["comm"].as_str(), last_io["source"].as_str()), (Some(program), Some(count)));
+        let step = format!("mkdir -p tree/a; {program} {arguments}");
+        job.start(&format!("until [ -e stop ]; do {step}; touch ready; sleep 0.2; done; {step}; exec sleep 1000"));
+        job.dir.wait_for("ready");
+        job.watch(&["--count", count, "--target", program]);
+        job
+    });
+    for job in jobs {
+        job.lives_for(2.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
     }
+}
+
+/// One `find` lasts for the whole time, so that only its listings count, and not what it reads to start.
+#[test]
+fn a_slow_find_keeps_a_job_alive() {
+    let job = Job::shared();
+    (0..timeout().as_secs() * 15).for_each(|index| _ = job.dir.write(&format!("tree/{index}/file"), ""));
+    job.start("find tree -type d -exec sleep 0.2 ';' && touch finished; exec sleep 1000");
+    job.watch(&["--count", "read"]).is_killed();
+    assert!(job.dir.has("finished"));
 }
 
 #[test]

@@ -42,6 +42,14 @@ fn with_wait_a_cgroup_may_appear_vanish_and_return() {
 }
 
 #[test]
+fn a_cgroup_that_returns_gets_its_startup_again() {
+    let job = Job::shared();
+    job.start("exec workload write").watch(&["--wait", "--startup", &seconds(timeout() * 3)]).lives_for(3.0);
+    job.cgroup.destroy();
+    job.start("exec sleep 1000").lives_for(2.0).is_killed();
+}
+
+#[test]
 fn time_without_the_daemon_does_not_count() {
     let node = Node::with("");
     let (job, gone) = (Job::on(&node), Job::on(&node));
@@ -58,6 +66,8 @@ fn time_without_the_daemon_does_not_count() {
     node.signal(Signal::SIGSTOP);
     wait_timeouts(1.5);
     job.dies_a_timeout_after(|| node.signal(Signal::SIGCONT));
+    assert_has(&node.log(), "the daemon was held up");
+    assert!(node.metric("iostall_errors_total{kind=\"lapse\"}") >= Some(1.0));
 }
 
 #[test]

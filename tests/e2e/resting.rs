@@ -1,5 +1,6 @@
 //! Hooks are attached only while they are needed. The shortest timeout that rests is 50 s, so this test is long.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use iostall_tests::*;
@@ -11,18 +12,21 @@ fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attac
     assert_eq!(node.attachments(), 0);
 
     let job = Job::on(&node);
-    job.start("mkfifo go; echo > ready; while read -r line < go; do echo >> log; done").dir.wait_for("ready");
+    job.start("mkfifo go; exec <> go; echo > ready; while read -r line; do echo >> log; done").dir.wait_for("ready");
+    let go = std::fs::File::options().write(true).open(job.dir.join("go")).unwrap();
     let write = || {
         let before = job.dir.read("log").len();
-        std::fs::write(job.dir.join("go"), "\n").unwrap();
+        writeln!(&go).unwrap();
         wait_until("the write", || job.dir.read("log").len() > before);
     };
     job.watch(&["-t", "50s"]);
     let all = node.attachments();
     // A write that leaves the last stamp as it was fell in a rest.
     let unseen_write = wait_for("a write in a rest", || {
-        write();
-        wait_until("a rest", || node.attachments() == all - 1);
+        wait_until("a rest", || {
+            write();
+            node.attachments() == all - 1
+        });
         std::thread::sleep(Duration::from_millis(300));
         let start = Instant::now();
         write();

@@ -76,6 +76,15 @@ fn stderr_is_never_a_write() {
 }
 
 #[test]
+fn stderr_is_stdout_where_vfs_cannot_tell_them_apart() {
+    let job = Job::shared();
+    job.watch(&["-t", "1h", "--count", "stdout,stderr"]).start("exec workload stderr > log 2>&1");
+    let is_vfs = job.node.ask(&serde_json::json!({"request": "node"}))["backend"] == "vfs";
+    let source = wait_for("output", || job.status()["last_io"]["source"].as_str().map(String::from));
+    assert_eq!(source, if is_vfs { "stdout" } else { "stderr" });
+}
+
+#[test]
 fn a_source_that_is_left_out_does_not_count() {
     dies_while_busy("exec workload read", &["--count", "write"]);
 }

@@ -174,3 +174,24 @@ fn a_command_that_the_brake_spares_keeps_its_exit_status() {
     job.dir.write("go", "");
     run.finish().exits(5, "not killed after all");
 }
+
+/// Slurm before 25.05 signals the processes of a step's own cgroup, and later releases also those below it.
+#[test]
+fn a_signal_for_the_whole_cgroup_reaches_every_process_once() {
+    for (wrapper, looks_below) in
+        [("iostall run --", false), ("iostall run --", true), ("io-watchdog", false), ("io-watchdog", true)]
+    {
+        let job = Job::shared().owned_by(ANN);
+        let run = job.spawn(&format!("exec {wrapper} sh -c 'trap : USR1; workload signals & while :; do wait; done'"));
+        wait_until("the command", || run.stdout().contains("ready"));
+        let own = std::fs::read_to_string(job.cgroup.path.join("cgroup.procs")).unwrap();
+        let pids =
+            if looks_below { job.cgroup.processes() } else { own.lines().map(|it| it.parse().unwrap()).collect() };
+        for pid in pids {
+            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), Signal::SIGUSR1).unwrap();
+        }
+        wait_until("the signal", || run.stdout().contains("SIGUSR1"));
+        wait_timeouts(0.25);
+        assert_eq!(run.stdout(), "ready\nSIGUSR1\n", "{wrapper} {looks_below}");
+    }
+}

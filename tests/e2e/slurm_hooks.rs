@@ -28,13 +28,11 @@ impl Site {
     fn new(more_config: impl FnOnce(&Scratch) -> String) -> Self {
         let commands = Scratch::default();
         let log = format!("echo \"${{0##*/}} $*\" >> {}/calls", commands.path().display());
-        commands.script(
-            "squeue",
-            &format!(
-                "{log}; test ! -e {}/down && echo \"${{1#*=}}|x|RUNNING|1|N/A|earlier|iostall-end\"",
-                commands.path().display()
-            ),
-        );
+        commands.write("nodes", "n1");
+        commands.write("state", "RUNNING");
+        let row = "${1#*=}|x|$(cat state)|1|N/A|$(cat nodes)|earlier|iostall-end";
+        commands
+            .script("squeue", &format!("{log}; cd {}; test ! -e down && echo \"{row}\"", commands.path().display()));
         commands.script("scontrol", &log);
         commands.script("scancel", &log);
         let config = format!(
@@ -160,6 +158,99 @@ fn watching_all_jobs_only_reports_until_a_rule_says_kill() {
 }
 
 #[test]
+fn a_node_that_was_told_only_its_steps_nodes_does_not_take_itself_for_the_first() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("nodes", "n[0-1]");
+    for (id, comment) in [(1, "iostall"), (2, "iostall:scope=lead")] {
+        site.prolog(id, &[("SLURM_JOB_NUM_NODES", "2"), ("SLURM_JOB_COMMENT", comment)]);
+        site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_0/user/task_0"), "exec sleep 1000");
+    }
+    wait_until("both questions", || site.commands.read("calls").matches("squeue").count() == 2);
+    wait_timeouts(2.0);
+    assert!(["1", "2"].iter().all(|id| site.node().events(id, "stalled").is_empty()));
+
+    site.commands.write("nodes", "n[1-2]");
+    site.prolog(3, &[("SLURM_JOB_NUM_NODES", "2"), ("SLURM_JOB_COMMENT", "iostall:scope=lead")]);
+    site.job.start_in("slurmstepd.scope/job_3/step_0/user/task_0", "exec sleep 1000");
+    site.node().wait_for_event("3", "killed");
+}
+
+#[test]
+fn a_job_that_is_cancelled_in_its_grace_time_is_not_requeued() {
+    let site = Site::new(|_| String::new());
+    for (id, state) in [(1, "CANCELLED"), (2, "FAILED")] {
+        site.commands.write("state", "RUNNING");
+        site.prolog(id, &[("SLURM_JOB_COMMENT", "iostall:on-stall=requeue,signal=URG,grace=1h")]);
+        site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");
+        site.node().wait_for_state(&id.to_string(), "killing");
+        site.commands.write("state", state);
+        let questions = || site.commands.read("calls").matches("squeue").count();
+        let before = questions();
+        hook(site.node(), "epilog", id, &[]);
+        wait_until("the question", || questions() > before);
+        wait_timeouts(0.5);
+    }
+    wait_until("the requeue", || site.commands.read("calls").contains("scontrol requeue 2"));
+    assert!(!site.commands.read("calls").contains("requeue 1"));
+}
+
+/// It takes a minute, which a site's own prolog is allowed.
+#[test]
+fn a_job_whose_cgroup_is_never_found_is_told() {
+    let site = Site::new(|_| String::new());
+    site.prolog(1, &[]);
+    site.job.cgroup.make("slurmstepd.scope/job_1");
+    site.prolog(2, &[]);
+    wait_until("the message", || site.commands.read("calls").contains("notify 2 iostall: no cgroup of this job"));
+    assert_eq!(site.node().metric("iostall_errors_total{kind=\"cgroup\"}"), Some(1.0));
+}
+
+#[test]
+fn a_job_whose_output_slurmstepd_cannot_write_is_blocked() {
+    let site = Site::new(|_| String::new());
+    let fuse = Fuse::dead(&site.job.dir.join("dead"));
+    site.prolog(1, &[]);
+    site.job.start_in("slurmstepd.scope/job_1/step_0/slurm", "ln -s /bin/sync slurmstepd; exec ./slurmstepd dead/file");
+    site.job.start_in("slurmstepd.scope/job_1/step_0/user/task_0", "exec sleep 1000");
+    site.node().wait_for_state("1", "blocked");
+    drop(fuse);
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn doctor_names_what_is_wrong_with_slurm() {
+    let port = free_port();
+    let site = Site::new(|dir| {
+        let closed = free_port();
+        format!(
+            "[cluster]\nkey-file = '{}'\nlisten = '127.0.0.1:{port}'\naddresses.n2 = '127.0.0.1:{closed}'",
+            dir.cluster_key()
+        )
+    });
+    let dir = site.commands.path().display();
+    site.commands.script("sinfo", "echo n2");
+    let shown = format!("ProctrackType = proctrack/linuxproc\nSLURM_CONF = {dir}/slurm.conf\nSLURM_VERSION = 19.05.1");
+    site.commands.script("scontrol", &format!("echo '{shown}'"));
+    site.commands.write("old.c", "unsigned plugin_version = 22 << 16 | 5 << 8;");
+    finish(site.node().command("gcc").args(["-shared", "-o", &format!("{dir}/iostall.so"), &format!("{dir}/old.c")]))
+        .ok();
+    site.commands.write("plugstack.conf", format!("optional {dir}/iostall.so"));
+    let doctor = || site.node().cli(&["doctor", "--config", "iostall.toml"]).exits(1, "").stdout;
+    let text = doctor();
+    for cure in [
+        "set Prolog=/usr/libexec/iostall/prolog",
+        "set Epilog=/usr/libexec/iostall/epilog",
+        "set ProctrackType=proctrack/cgroup",
+        "built for Slurm 22.05, not 19.05.1",
+        "n2: cannot connect",
+    ] {
+        assert_has(&text, cure);
+    }
+    site.commands.write("key", "short");
+    assert_has(&doctor(), "FAIL  cluster key");
+}
+
+#[test]
 fn an_impostor_that_claims_silence_causes_no_kill() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (own, impostor) = (free_port(), listener.local_addr().unwrap());
@@ -180,6 +271,7 @@ fn an_impostor_that_claims_silence_causes_no_kill() {
             dir.cluster_key()
         )
     });
+    site.commands.write("nodes", "n[1-2]");
     for (id, comment) in [(1, "iostall"), (2, "iostall:scope=lead")] {
         site.prolog(id, &[("SLURM_NODELIST", "n[1-2]"), ("SLURM_JOB_COMMENT", comment)]);
         site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");

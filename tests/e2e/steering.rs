@@ -68,3 +68,25 @@ fn a_site_caps_times_and_forbids_opting_out() {
     node.cli(&["set", "--job", &job.name, "-t", "5h"]).ok();
     assert_eq!(job.status()["timeout_seconds"], 18000.0);
 }
+
+#[test]
+fn a_pause_says_which_job_it_cannot_reach() {
+    let mut job = Job::shared();
+    job.watch(&["-t", "1h"]);
+    job.uid = ANN;
+    job.finish("iostall run -- iostall pause 1h").exits(0, "an enclosing job belongs to another user");
+    assert_ne!(job.status()["state"], "paused");
+}
+
+#[test]
+fn one_user_cannot_take_all_the_name_filters() {
+    let node = Node::with("");
+    let [ann, bob] = [ANN, BOB].map(|uid| Job::on(&node).owned_by(uid));
+    for index in 0..16 {
+        ann.start(&format!("exec iostall run --ignore n{index} -- sh -c 'touch {index}; sleep 1000'"));
+        ann.dir.wait_for(&index.to_string());
+    }
+    ann.finish("iostall run --ignore other -- true").exits(125, "16 different");
+    ann.finish("iostall run --ignore n3 -- true").ok();
+    bob.finish("iostall run --ignore other -- true").ok();
+}

@@ -69,6 +69,8 @@ const FSYNC: u32 = 20;
 const INIT: u32 = 26;
 const INTERRUPT: u32 = 36;
 const BATCH_FORGET: u32 = 42;
+const ASYNC_DIRECT_IO: u32 = 1 << 15;
+const FILE_BYTES: u32 = 1 << 20;
 const HEADER_BYTES: usize = 40;
 
 impl Fuse {
@@ -107,10 +109,10 @@ fn serve(mut device: File, delay: Duration, stop: &AtomicBool) {
         let word = |at: usize| u32::from_ne_bytes(*request[at..].first_chunk().unwrap());
         let (opcode, node) = (word(4), word(16));
         let mode = |node| if node == 1 { 0o40777 } else { 0o100_666 };
-        let attributes = |node| [&[node][..], &[0; 14], &[mode(node), 1], &[0; 5]].concat();
+        let attributes = |node| [&[node, 0, FILE_BYTES][..], &[0; 12], &[mode(node), 1], &[0; 5]].concat();
         let (errno, body): (i32, Vec<u32>) = match opcode {
             FORGET | BATCH_FORGET | INTERRUPT => continue,
-            INIT => (0, [&[7, 31, 0, 0, 0, 4096][..], &[0; 10]].concat()),
+            INIT => (0, [&[7, 31, 0, ASYNC_DIRECT_IO, 0, 4096][..], &[0; 10]].concat()),
             LOOKUP => (0, [&[2][..], &[0; 9], &attributes(2)].concat()),
             GETATTR | SETATTR => (0, [&[0; 4][..], &attributes(node)].concat()),
             // Direct I/O, so that a write waits for its answer.

@@ -14,7 +14,7 @@ pub use cgroup::TestCgroup;
 pub use file_systems::{Fuse, Mounted};
 pub use job::Job;
 pub use node::{Node, free_port};
-pub use process::{Finished, Running, Scratch, finish, is_alive, resident_kib};
+pub use process::{Finished, Running, Scratch, become_user_in_this_thread, finish, is_alive, resident_kib};
 
 /// Two users without privilege. They need no account.
 pub const ANN: u32 = 61_001;

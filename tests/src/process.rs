@@ -167,3 +167,9 @@ pub fn resident_kib(pid: u32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
 }
+
+/// The socket goes by the effective user of the thread that connects, and the raw call changes only this thread's.
+pub fn become_user_in_this_thread(uid: u32) {
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) }, 0);
+}

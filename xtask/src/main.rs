@@ -82,7 +82,11 @@ fn main() -> Result<()> {
                 .map(drop)
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
-        Task::Dist => dist::build().map(|packages| packages.iter().for_each(|it| println!("{}", it.display()))),
-        Task::Spank { release } => dist::spank(&release).map(drop),
+        Task::Dist => dist::build().map(list),
+        Task::Spank { release } => dist::spank(&release).map(list),
     }
+}
+
+fn list(packages: Vec<std::path::PathBuf>) {
+    packages.iter().for_each(|package| println!("{}", package.display()));
 }

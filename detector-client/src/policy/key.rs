@@ -33,7 +33,7 @@ keys! {
     Scope "scope" "SCOPE" "job, or lead to judge a parallel job by this node or task alone [default: job]",
     Signal "signal" "SIGNAL" "Send this first, and SIGKILL after the grace time",
     Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",
-    Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping (the default), net, ipc",
+    Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping, net, ipc. 'default' is all but the last two",
     Ignore "ignore" "GLOBS" "Process names whose I/O is not progress, besides the default list",
     DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list applies [default: yes]",
     Target "target" "GLOBS" "The only process names whose I/O is progress",

@@ -24,6 +24,8 @@ pub enum SettingsError {
     TooLong(Key),
     #[error("{0} needs a value, as in {0}={1}")]
     NoValue(&'static str, &'static str),
+    #[error("action needs a process of yours to run in: start the program with `iostall run --action ...`")]
+    ActionWithoutProcess,
 }
 
 fn key_names() -> String {
@@ -75,6 +77,16 @@ impl Settings {
             settings.set(key, &values)?;
         }
         Ok(settings)
+    }
+
+    /// The same for a job's owner, who has no process in which an action could run.
+    pub fn parse_owners(text: &str) -> Result<Self, SettingsError> {
+        Some(Self::parse(text)?).filter(|it| !it.has(Key::Action)).ok_or(SettingsError::ActionWithoutProcess)
+    }
+
+    /// Whether a scheduler option opts out instead of giving a policy.
+    pub fn is_off(text: &str) -> bool {
+        text.trim().eq_ignore_ascii_case("off")
     }
 
     /// Takes over the keys that `newer` has.

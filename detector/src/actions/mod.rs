@@ -10,8 +10,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use detector_client::protocol::{ActionResult, Report};
+use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
+use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 
 use crate::os;
@@ -23,18 +25,18 @@ const MAX_OUTPUT_BYTES: usize = 64 * 1024;
 /// The shell makes the `exec`, so a program on a dead file system holds up only the shell.
 const RUN_PATH_OR_LINE: &str = r#"case $0 in */*) [ -f "$0" ] && exec "$0";; esac; eval "$0""#;
 
-pub enum Setting {
+pub enum RunAs {
     /// The daemon's: a clean environment, and the output is captured.
     Site,
     /// The job owner's: their environment with these variables added, and their standard error.
     User(Vec<(&'static str, String)>),
 }
 
-pub fn run(actions: &[String], report: &Report, setting: &Setting, patience: Duration) -> Vec<ActionResult> {
+pub fn run(actions: &[String], report: &Report, run_as: &RunAs, patience: Duration) -> Vec<ActionResult> {
     let deadline = Instant::now() + patience;
     let run = |action: &String| {
         let mut output = Vec::new();
-        let result = run_one(action, report, setting, deadline, &mut output);
+        let result = run_one(action, report, run_as, deadline, &mut output);
         let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
         ActionResult { action: action.clone(), result, output: String::from_utf8_lossy(&output).into_owned() }
     };
@@ -44,7 +46,7 @@ pub fn run(actions: &[String], report: &Report, setting: &Setting, patience: Dur
 fn run_one(
     action: &str,
     report: &Report,
-    setting: &Setting,
+    run_as: &RunAs,
     deadline: Instant,
     output: &mut Vec<u8>,
 ) -> io::Result<String> {
@@ -60,8 +62,8 @@ fn run_one(
         command.args(["-c", RUN_PATH_OR_LINE, action]);
     }
     let mut captured = None;
-    match setting {
-        Setting::Site => {
+    match run_as {
+        RunAs::Site => {
             let (reader, writer) = io::pipe()?;
             command
                 .env_clear()
@@ -70,8 +72,10 @@ fn run_one(
                 .stdout(writer.try_clone()?)
                 .stderr(writer);
             captured = Some(reader);
+            // SAFETY: the closure only makes system calls.
+            unsafe { command.pre_exec(expose_to_oom_killer) };
         }
-        Setting::User(variables) => {
+        RunAs::User(variables) => {
             command.envs(variables.iter().cloned()).stdout(io::stderr());
         }
     }
@@ -96,6 +100,14 @@ fn run_one(
         std::thread::Builder::new().spawn(move || child.wait())?;
     }
     Ok("killed at the deadline".into())
+}
+
+/// The daemon is immune. A debugger that inherited that would get the job killed in its place.
+fn expose_to_oom_killer() -> io::Result<()> {
+    let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
+    // Where this is refused, the score was above 0 already.
+    let _ = open(c"/proc/self/oom_score_adj", flags, Mode::empty()).and_then(|file| nix::unistd::write(file, b"0"));
+    Ok(())
 }
 
 /// Returns whether the process ended in time.

@@ -135,8 +135,8 @@ pub enum Helper {
     },
     Keeper(Charge),
     Witness {
-        address: PathBuf,
-        job: String,
+        address: Option<PathBuf>,
+        job: Option<String>,
     },
     SelfTest,
     Stacks,

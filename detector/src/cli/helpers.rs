@@ -21,7 +21,9 @@ pub fn run(helper: Helper) -> Result<()> {
             daemon::run_embedded(address).inspect_err(|cause| println!("{cause:#}"))
         }
         Helper::Keeper(charge) => keeper::keep(&charge),
-        Helper::Witness { address, job } => witness::testify(&Ticket { socket: address, job }),
+        Helper::Witness { address, job } => {
+            witness::testify(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
+        }
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),
         Helper::Manuals { folder } => write_manuals(&folder),

@@ -1,23 +1,22 @@
 //! Argument parsing and printing for `iostall`.
 
 mod args;
-pub mod doctor;
+mod doctor;
 mod helpers;
 mod output;
 mod queries;
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use args::{Cli, Command};
 use clap::Parser;
-use detector_client::connection::{self, SOCKET_VARIABLE};
+use detector_client::connection::{self};
 use detector_client::protocol::{Reply, Request};
 use detector_client::text::printable;
-pub use output::summarise_threads;
 use tracing::level_filters::LevelFilter;
 
 use crate::daemon::{self, ConfigSource};
@@ -56,7 +55,7 @@ fn usage_error(error: &clap::Error) -> ExitCode {
 }
 
 fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
-    let named = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from));
+    let named = socket.or_else(connection::socket_variable);
     let socket = named.clone().unwrap_or_else(connection::socket_from_environment);
     match command {
         Command::Run { policy, line_buffered, command } => {
@@ -65,7 +64,7 @@ fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
         Command::Doctor { config } => {
             return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() });
         }
-        Command::Daemon { source, check: true } => drop(source.load()?),
+        Command::Daemon { source, check: true } => drop(source.load()?.cluster.map(slurm::Cluster::load).transpose()?),
         Command::Daemon { source, check: false } => {
             start_log();
             daemon::run(&ConfigSource { socket: named, ..source })?;

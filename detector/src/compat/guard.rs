@@ -16,14 +16,16 @@ use nix::unistd::{ForkResult, dup2_stdin, dup2_stdout, fork, setsid};
 
 use super::plan::Plan;
 use super::say;
-use crate::actions::{self, Setting};
-use crate::inspect::{process_name, program};
+use crate::actions::{self, RunAs};
+use crate::inspect::{has_program_named, process_name, program};
 use crate::os;
 use crate::run::link::{Link, Ticket};
 use crate::run::signals;
+use crate::run::witness::Witness;
 
 /// The original gives its actions all the time that they want.
 const ACTION_PATIENCE: Duration = detector_client::duration::LONGEST;
+const ACTION_POLL: Duration = Duration::from_millis(20);
 
 /// Starts the guard as a grandchild, so that the command finds no child that it did not start.
 pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
@@ -60,6 +62,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     let speak: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
     let mut link = Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), speak)?;
     let Ticket { socket, job } = link.ticket().clone();
+    let mut witness = Witness::start(Some(link.ticket()))?;
     if plan.verbosity > 0 {
         let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
         say(&printable(&format!(
@@ -69,21 +72,36 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     }
     writeln!(starter, "{}", serde_json::json!({ "Ok": [socket, job] }))?;
 
+    // Nobody knows this guard's PID, so a signal for it was meant for every process of the job.
+    let mut pass_on_signals = || {
+        while let Some(number) = signals::next_sent(&sent)? {
+            if !witness.also_got(number) {
+                witness.signal_neighbours(number).unwrap_or_else(|cause| say(&format!("a signal is lost: {cause:#}")));
+            }
+        }
+        anyhow::Ok(())
+    };
     loop {
         let (verdict, [has_ended, _]) = link.wait([&command, &sent]);
+        pass_on_signals()?;
         if has_ended {
             break;
         }
-        while let Some(number) = signals::next_sent(&sent)? {
-            // SAFETY: the call takes no pointer. The command was alive a moment ago, so the PID is still its own.
-            unsafe { libc::kill(command_pid as i32, number) };
-        }
         let Some(Reply::Verdict { report, .. }) = verdict else { continue };
-        if fire(plan, &report, command_pid) && !plan.persistent {
+        let has_fired = std::thread::scope(|scope| {
+            let firing = scope.spawn(|| fire(plan, &report, command_pid));
+            while !firing.is_finished() {
+                os::readable(&[Some(&sent)], Some(ACTION_POLL));
+                pass_on_signals()?;
+            }
+            anyhow::Ok(firing.join().unwrap_or(true))
+        })?;
+        if has_fired && !plan.persistent {
             break;
         }
         link.send(&Request::Ping { job: Some(job.clone()) });
     }
+    drop(witness);
     link.close(true);
     Ok(())
 }
@@ -94,9 +112,9 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         Some(base) if !base.is_empty() => String::from_utf8_lossy(base).into_owned(),
         _ => process_name(pid).unwrap_or_default(),
     };
-    let is_target = |target: &str, pid: u32| {
-        let names = [program(pid), name_of(pid).into_bytes(), process_name(pid).unwrap_or_default().into_bytes()];
-        names.iter().any(|name| glob::matches(target, name))
+    let is_target = |target: &String, pid: u32| {
+        has_program_named(pid, std::slice::from_ref(target))
+            || process_name(pid).is_some_and(|name| glob::matches(target, name.as_bytes()))
     };
     let pid = match &plan.target {
         None => Some(command_pid),
@@ -116,7 +134,7 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         ("IO_WATCHDOG_TARGET", name),
         ("IO_WATCHDOG_PID", pid.to_string()),
     ];
-    for ran in actions::run(&plan.actions, report, &Setting::User(variables), ACTION_PATIENCE) {
+    for ran in actions::run(&plan.actions, report, &RunAs::User(variables), ACTION_PATIENCE) {
         if plan.verbosity > 0 || (ran.result != "ok" && plan.verbosity == 0) {
             say(&printable(&format!("the action {}: {}", ran.action, ran.result)));
         }

@@ -1,13 +1,13 @@
 //! The daemon's TOML file.
 
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use detector_client::policy::{Policy, Settings};
-use detector_client::text::{decode_file, printable};
+use detector_client::text::printable;
 use detector_client::{connection, duration};
 use serde::{Deserialize, Deserializer};
 
@@ -16,7 +16,6 @@ use crate::probe::{Backend, Route};
 use crate::slurm::{ClusterConfig, SlurmConfig};
 
 pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
-const MAX_FILE_BYTES: u64 = 1024 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -94,7 +93,7 @@ pub struct ConfigSource {
 impl ConfigSource {
     pub fn load(&self) -> Result<Config> {
         let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
-        let mut config = match read_text_file(path) {
+        let mut config = match crate::os::read_text_file(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && self.config.is_none() => Config::default(),
             read => {
                 let name = printable(&path.to_string_lossy());
@@ -108,14 +107,6 @@ impl ConfigSource {
         config.dry_run |= self.dry_run;
         Ok(config)
     }
-}
-
-pub fn read_text_file(path: &Path) -> std::io::Result<String> {
-    let mut bytes = Vec::new();
-    if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
-        return Err(std::io::Error::other("it is larger than 1 MiB, which is the limit"));
-    }
-    Ok(decode_file(&bytes))
 }
 
 impl Config {
@@ -153,6 +144,7 @@ impl Config {
             keep("listen", &mut self.listen, &running.listen),
             keep("backend", &mut self.backend, &running.backend),
             keep("limits.max-jobs", &mut self.limits.max_jobs, &running.limits.max_jobs),
+            keep("limits.max-user-jobs", &mut self.limits.max_user_jobs, &running.limits.max_user_jobs),
             keep("cluster", &mut self.cluster, &running.cluster),
         ];
         differed.into_iter().flatten().collect()
@@ -161,6 +153,8 @@ impl Config {
 
 #[cfg(test)]
 mod tests {
+    use detector_client::text::decode_file;
+
     use super::*;
 
     const SAMPLE: &str =

@@ -9,10 +9,10 @@ use detector_client::protocol::{Event, JobStatus, LastIo, Reason, Reply, Report,
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::explain;
 use super::front::Outbox;
 use super::tracker::DirectoryWatch;
 use crate::cgroup::{Cgroup, Identity};
+use crate::explain;
 use crate::inspect::{Evidence, Trace};
 use crate::os;
 use crate::probe::{Filtering, SlotId, Table};
@@ -64,6 +64,8 @@ pub struct Job {
     /// Where its cgroup may be.
     pub places: Vec<PathBuf>,
     pub cgroup: Option<Arc<Cgroup>>,
+    /// When to tell the owner of a Slurm job that none has appeared.
+    pub cgroup_due: Option<Moment>,
     pub directory_watches: Vec<Arc<DirectoryWatch>>,
 
     /// `None` while a look at the processes is under way.
@@ -166,7 +168,7 @@ impl Job {
             state: self.watch.state(),
             cgroup: self.cgroup_name(),
             uid: self.registration.uid,
-            timeout_seconds: self.watch.policy().timeout.as_secs_f64(),
+            timeout_seconds: self.watch.timeout().as_secs_f64(),
             idle_seconds: self.watch.idle(now).as_secs_f64(),
             longest_gap_seconds: longest_gap.as_secs_f64(),
             suggested_timeout_seconds: explain::suggested_timeout(longest_gap).as_secs_f64(),

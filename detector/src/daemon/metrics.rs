@@ -1,6 +1,5 @@
 //! Prometheus text. It is written directly: the official client speaks only OpenMetrics, which `promtool` refuses.
 
-use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::time::Duration;
 
@@ -17,9 +16,11 @@ pub enum ErrorKind {
     Scheduler,
     Peer,
     Request,
+    Lapse,
 }
 
-const ERROR_NAMES: [&str; 8] = ["state", "config", "hooks", "cgroup", "action", "scheduler", "peer", "request"];
+const ERROR_NAMES: [&str; 9] =
+    ["state", "config", "hooks", "cgroup", "action", "scheduler", "peer", "request", "lapse"];
 
 #[derive(Clone, Default)]
 pub struct Counters {
@@ -125,12 +126,6 @@ impl Snapshot {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
 
-        let mut blocked: BTreeMap<&str, usize> = BTreeMap::new();
-        for mount in self.jobs.iter().filter_map(|job| job.mount.as_deref()) {
-            *blocked.entry(mount).or_default() += 1;
-        }
-        page.family("blocked_jobs", "Jobs that wait on each mount.").by("mount", blocked);
-
         // Prometheus keeps the label `job` for the scrape target.
         let each = |value: fn(&JobStatus) -> f64| self.jobs.iter().map(move |job| (job.job.as_str(), value(job)));
         page.family("job_idle_seconds", "The job's observed silence.").by("job_id", each(|job| job.idle_seconds));
@@ -141,6 +136,10 @@ impl Snapshot {
         page.family("job_state", "1 for the job's present state.");
         for job in &self.jobs {
             page.sample(&[("job_id", &job.job), ("state", job.state.name())], 1);
+        }
+        page.family("job_blocked", "1 while the job waits on this mount.");
+        for (job, mount) in self.jobs.iter().filter_map(|job| Some((&job.job, job.mount.as_ref()?))) {
+            page.sample(&[("job_id", job), ("mount", mount)], 1);
         }
     }
 }

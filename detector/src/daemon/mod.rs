@@ -3,15 +3,14 @@
 
 mod config;
 mod engine;
-pub mod explain;
 mod front;
 mod job;
 mod journal;
-pub mod limits;
+mod limits;
 mod metrics;
 mod service;
-pub mod store;
+mod store;
 mod tracker;
 
-pub use config::{Config, ConfigSource, read_text_file};
+pub use config::{Config, ConfigSource};
 pub use service::{run, run_embedded};

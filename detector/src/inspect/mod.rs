@@ -30,6 +30,7 @@ pub struct Subject {
     pub filtering: Filtering,
     pub targets: Vec<String>,
     pub counts_mappings: bool,
+    pub doubts_launch: bool,
     pub wants_evidence: bool,
 }
 
@@ -85,6 +86,13 @@ pub fn is_bystander(cgroup: &Cgroup, name: &str) -> bool {
     name == WITNESS_NAME || crate::slurm::is_own_process(cgroup, name)
 }
 
+/// Whether one of the globs matches the process's `argv[0]`, whole or its base name.
+pub fn has_program_named(pid: u32, globs: &[String]) -> bool {
+    let program = program(pid);
+    let base_name = program.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    globs.iter().any(|it| glob::matches(it, &program) || glob::matches(it, base_name))
+}
+
 pub fn inspect(subject: &Subject, before: &Trace) -> Inspection {
     let mut look = Look {
         subject,
@@ -121,47 +129,71 @@ impl Look<'_> {
         if self.seen >= MAX_THREADS {
             return;
         }
-        let Some(name) = process_name(pid).filter(|name| !is_bystander(cgroup, name)) else { return };
+        let Some(name) = process_name(pid) else { return };
+        if is_bystander(cgroup, &name) {
+            // slurmstepd writes the output of tasks, which then wait for it in a pipe.
+            if name == crate::slurm::STEP_DAEMON {
+                task::threads(pid).for_each(|thread| self.look_for_storage_wait(&thread));
+            }
+            return;
+        }
         self.pids.push(pid);
-        let counts = self.subject.filtering.counts(&name) || self.is_target_by_full_name(pid, &name);
+        let is_ignored = self.subject.filtering.is_ignored(&name);
+        let counts = self.subject.filtering.counts(&name) || (!is_ignored && self.learn_target(pid, &name));
         let sample = &mut self.found.sample;
         sample.delegates |= name == "srun";
         if counts {
             sample.target_seen = !self.subject.targets.is_empty();
-            sample.has_written = sample.has_written || task::has_written(pid);
+            sample.has_written = sample.has_written || (self.subject.doubts_launch && task::has_written(pid));
         }
         if let Some(pages) = (counts && self.subject.counts_mappings).then(|| task::mapped_pages(pid)).flatten() {
             sample.mapped_more |= self.before.mapped_pages.get(&pid).is_some_and(|&before| pages > before);
             self.found.trace.mapped_pages.insert(pid, pages);
         }
         for thread in task::threads(pid).take(MAX_THREADS - self.seen) {
-            self.thread(thread, counts);
+            self.thread(thread, is_ignored);
         }
     }
 
-    fn is_target_by_full_name(&mut self, pid: u32, name: &str) -> bool {
-        if self.subject.targets.is_empty() || self.subject.filtering.is_ignored(name) {
-            return false;
-        }
-        let program = task::program(pid);
-        let base_name = program.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let matches = self.subject.targets.iter().any(|it| glob::matches(it, &program) || glob::matches(it, base_name));
+    fn learn_target(&mut self, pid: u32, name: &str) -> bool {
+        let matches = has_program_named(pid, &self.subject.targets);
         if matches {
-            self.found.more_targets.push(glob::escape(name));
+            // The kernel may have cut the name in the middle of a character.
+            self.found.more_targets.push(match name.split_once(char::REPLACEMENT_CHARACTER) {
+                Some((start, _)) => glob::escape(start) + "*",
+                None => glob::escape(name),
+            });
         }
         matches
     }
 
-    fn thread(&mut self, thread: Thread, counts: bool) {
+    fn thread(&mut self, thread: Thread, is_ignored: bool) {
         self.seen += 1;
         self.stopped += usize::from(thread.state == 'T');
         if thread.is_held() {
             self.found.sample.presence = Presence::Suspended;
         }
+        // A target may be waiting for some other process, so not only the targets' waits are an excuse.
+        if is_ignored {
+            let trace = ThreadTrace { cpu_ticks: thread.cpu_ticks, counters: None, was_in_storage: false };
+            self.found.trace.threads.insert(thread.tid, trace);
+        } else {
+            self.look_for_storage_wait(&thread);
+        }
+        if self.subject.wants_evidence {
+            let elapsed = self.found.trace.taken.since(self.before.taken).as_secs_f64();
+            let before = self.before.threads.get(&thread.tid);
+            // `/proc` counts in hundredths of a second, so ticks per second are a percentage.
+            let cpu =
+                before.map(|before| (thread.cpu_ticks.saturating_sub(before.cpu_ticks) as f64 / elapsed).min(100.0));
+            self.threads.push((thread, cpu));
+        }
+    }
 
+    fn look_for_storage_wait(&mut self, thread: &Thread) {
         let before = self.before.threads.get(&thread.tid);
-        let wait = counts.then(|| storage::wait_of(&thread)).flatten();
-        let counters = (wait.is_some() || (counts && thread.state == 'R')).then(|| thread.counters()).flatten();
+        let wait = storage::wait_of(thread);
+        let counters = (wait.is_some() || thread.state == 'R').then(|| thread.counters()).flatten();
         let change = counters.zip(before.and_then(|before| before.counters));
         let calls_finish = change.is_some_and(|(now, then)| now.calls != then.calls);
         // A running thread shows no stack. Bytes that move while no call finishes give one long call away.
@@ -171,19 +203,11 @@ impl Look<'_> {
         if (wait.is_some() && !is_retrying) || in_long_call {
             self.found.sample.in_storage = true;
             if self.found.mount.is_none() {
-                self.found.mount = wait.as_ref().and_then(|wait| wait.mount(&thread));
+                self.found.mount = wait.as_ref().and_then(|wait| wait.mount(thread));
             }
         }
-
         let trace = ThreadTrace { cpu_ticks: thread.cpu_ticks, counters, was_in_storage: wait.is_some() };
         self.found.trace.threads.insert(thread.tid, trace);
-        if self.subject.wants_evidence {
-            let elapsed = self.found.trace.taken.since(self.before.taken).as_secs_f64();
-            // `/proc` counts in hundredths of a second, so ticks per second are a percentage.
-            let cpu =
-                before.map(|before| (thread.cpu_ticks.saturating_sub(before.cpu_ticks) as f64 / elapsed).min(100.0));
-            self.threads.push((thread, cpu));
-        }
     }
 
     fn finish(mut self, frozen: bool) -> Inspection {

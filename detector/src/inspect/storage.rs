@@ -11,7 +11,7 @@ use super::task::{SystemCall, Thread, field};
 use crate::cgroup::{Mount, read_mounts};
 
 /// Starts of kernel function names, each with the type of file system that it belongs to, if it is one's own.
-const STORAGE_FRAMES: [(&str, &str); 31] = [
+const STORAGE_FRAMES: [(&str, &str); 30] = [
     ("fuse_", "fuse"),
     ("request_wait_answer", "fuse"),
     ("nfs", "nfs"),
@@ -42,13 +42,16 @@ const STORAGE_FRAMES: [(&str, &str); 31] = [
     ("submit_bio", ""),
     ("__iomap_dio", ""),
     ("sync_inodes", ""),
-    ("read_events", ""),
 ];
 
 /// Parts of the names of waits that pass through a file system but are for another process: locks, pipes, and a FUSE
 /// server waiting for work.
 const OTHER_WAITS: [&str; 8] =
     ["fuse_dev_", "locks_", "flock", "setlk", "pipe_", "fifo_open", "sk_stream_wait", "sock_alloc_send"];
+
+/// Calls that wait for asynchronous requests.
+const COMPLETION_WAITS: [&str; 4] = ["io_getevents", "io_pgetevents", "io_pgetevents_time64", "io_uring_enter"];
+const MAX_DESCRIPTORS: usize = 1024;
 
 const PSEUDO_FILE_SYSTEMS: [&str; 7] = ["proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "mqueue"];
 
@@ -88,7 +91,12 @@ pub fn wait_of(thread: &Thread) -> Option<Wait> {
         return None;
     }
     let known = STORAGE_FRAMES.iter().find(|(start, _)| thread.stack.iter().any(|frame| frame.starts_with(start)));
-    let object = thread.call.as_ref().map_or(Object::Unknown, object_of);
+    let object = match &thread.call {
+        Some(call) if COMPLETION_WAITS.contains(&call.name) => {
+            direct_file(thread).map_or(Object::Unknown, Object::Descriptor)
+        }
+        call => call.as_ref().map_or(Object::Unknown, object_of),
+    };
     let in_storage = known.is_some()
         || match object {
             Object::Descriptor(descriptor) => is_storage(thread, descriptor),
@@ -96,6 +104,20 @@ pub fn wait_of(thread: &Thread) -> Option<Wait> {
             Object::Unknown => false,
         };
     in_storage.then(|| Wait { object, file_system: known.map_or("", |(_, file_system)| file_system) })
+}
+
+/// No task waits inside a direct, asynchronous request, and `/proc` does not show what is in flight. So a wait for
+/// completions is taken to be on storage if the process has a file open with `O_DIRECT`.
+fn direct_file(thread: &Thread) -> Option<u64> {
+    let is_direct = |descriptor: u64| {
+        let info = thread.file(&format!("fdinfo/{descriptor}"))?;
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_DIRECT != 0)
+    };
+    let entries = fs::read_dir(thread.path("fd")).ok()?.flatten().take(MAX_DESCRIPTORS);
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .find(|&descriptor| is_direct(descriptor) == Some(true) && is_storage(thread, descriptor))
 }
 
 fn is_storage(thread: &Thread, descriptor: u64) -> bool {

@@ -37,10 +37,11 @@ pub struct Credentials {
     pub parent: u32,
 }
 
+/// The kernel gives each of these files whole to one call, if there is room.
 fn read(path: String) -> Option<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(1024);
-    File::open(path).ok()?.take(16 * 1024).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+    let mut bytes = [0; 4096];
+    let length = File::open(path).ok()?.read(&mut bytes).ok()?;
+    Some(bytes[..length].to_vec())
 }
 
 fn read_text(path: String) -> Option<String> {

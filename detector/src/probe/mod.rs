@@ -18,7 +18,7 @@ pub use hooks::Route;
 pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
 use serde::Deserialize;
-pub use table::{Filtering, MAX_FILTERS, SlotId, Table, TableError};
+pub use table::{Filtering, SlotId, Table, TableError};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};

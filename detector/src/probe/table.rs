@@ -23,6 +23,8 @@ use crate::watchdog::{Moment, Observation};
 
 /// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
 pub const MAX_FILTERS: u32 = 256;
+/// All users together get half.
+const MAX_FILTERS_OF_A_USER: usize = 16;
 
 const SOURCES: [(Source, u32, &str); 9] = [
     (Source::Write, activity::WRITE, "write"),
@@ -42,6 +44,10 @@ pub enum TableError {
     Full(u32),
     #[error("the jobs on this node have too many different ignore and target lists: use one that another job has")]
     NoFilterLeft,
+    #[error(
+        "your jobs on this node have {MAX_FILTERS_OF_A_USER} different ignore and target lists, which is the limit: use one of those"
+    )]
+    NoFilterLeftForUser,
     #[error("the ignore and target globs are too long together: keep them under about 180 characters")]
     GlobsTooLong,
     #[error("cannot update the eBPF map: {0}")]
@@ -52,6 +58,13 @@ pub enum TableError {
 pub struct SlotId(u32);
 
 type Globs = (Vec<String>, Vec<String>);
+
+#[derive(Clone)]
+struct Compiled {
+    index: u32,
+    filter: Arc<NameFilter>,
+    user: Option<u32>,
+}
 
 /// Which processes count for a job, by the same test that the kernel side makes.
 #[derive(Clone, Default)]
@@ -85,7 +98,7 @@ pub struct Table {
     /// Oldest first, so that a late stamp for a job that has gone does not land on a new one.
     free: VecDeque<u32>,
     /// A filter is in use while a job holds its `Filtering`.
-    compiled: HashMap<Globs, (u32, Arc<NameFilter>)>,
+    compiled: HashMap<Globs, Compiled>,
     /// The programs name these maps by descriptor when they are loaded.
     _kept_open: (aya::maps::HashMap<MapData, Comm, u32>, Array<MapData, Plain<Slot>>),
 }
@@ -145,48 +158,56 @@ impl Table {
         Ok(self.cgroups.remove(&key(cgroup))?)
     }
 
-    /// Tells the kernel side what counts for a job. `reserve` filters are kept back for other jobs.
+    /// Tells the kernel side what counts for a job. A new filter comes out of the share of `user`.
     pub fn configure(
         &mut self,
         id: SlotId,
         policy: &Policy,
         more_targets: &[String],
-        reserve: u32,
+        user: Option<u32>,
     ) -> Result<Filtering, TableError> {
         let has_target = !policy.target.is_empty();
         let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
-        let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, reserve)).transpose()?;
+        let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, user)).transpose()?;
         let counts = SOURCES.iter().filter(|(source, ..)| policy.count.contains(*source)).map(|(_, bit, _)| bit).sum();
         let flag = |set: bool, flag: u32| if set { flag } else { 0 };
         let flags = flag(policy.default_ignore, slot_flag::USE_DEFAULT_IGNORE)
             | flag(has_target, slot_flag::HAS_TARGET)
             | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT);
-        self.set(id, counts, flags, filter.as_ref().map_or(0, |(index, _)| *index));
-        Ok(Filtering { filter: filter.map(|(_, filter)| filter), default_ignore: policy.default_ignore, has_target })
+        self.set(id, counts, flags, filter.as_ref().map_or(0, |it| it.index));
+        Ok(Filtering { filter: filter.map(|it| it.filter), default_ignore: policy.default_ignore, has_target })
     }
 
     pub(super) fn set(&mut self, id: SlotId, counts: u32, flags: u32, filter: u32) {
         let slot = self.slot(id);
-        // SAFETY: the slot is mapped, and the kernel side only reads these fields, or sets `target_seen` again.
+        // SAFETY: the slot is mapped, and the kernel side only reads these fields.
         unsafe {
             (&raw mut (*slot).counts).write_volatile(counts);
             (&raw mut (*slot).filter).write_volatile(filter);
             (&raw mut (*slot).flags).write_volatile(flags);
-            (&raw mut (*slot).target_seen).write_volatile(0);
         }
+        self.forget_target(id);
     }
 
-    fn filter(&mut self, globs: Globs, reserve: u32) -> Result<(u32, Arc<NameFilter>), TableError> {
+    pub fn forget_target(&mut self, id: SlotId) {
+        // SAFETY: the slot is mapped, and the kernel side only ever sets this field.
+        unsafe { (&raw mut (*self.slot(id)).target_seen).write_volatile(0) };
+    }
+
+    fn filter(&mut self, globs: Globs, user: Option<u32>) -> Result<Compiled, TableError> {
         if let Some(found) = self.compiled.get(&globs) {
             return Ok(found.clone());
         }
         let filter: Arc<NameFilter> = names::compile(&globs.0, &globs.1).ok_or(TableError::GlobsTooLong)?.into();
-        self.compiled.retain(|_, (_, filter)| Arc::strong_count(filter) > 1);
-        let is_free = |index: &u32| self.compiled.values().all(|(used, _)| used != index);
-        let index = (1..=MAX_FILTERS - reserve).find(is_free).ok_or(TableError::NoFilterLeft)?;
+        self.compiled.retain(|_, it| Arc::strong_count(&it.filter) > 1);
+        if user.is_some() && self.compiled.values().filter(|it| it.user == user).count() >= MAX_FILTERS_OF_A_USER {
+            return Err(TableError::NoFilterLeftForUser);
+        }
+        let last = if user.is_some() { MAX_FILTERS / 2 } else { MAX_FILTERS };
+        let is_free = |index: &u32| self.compiled.values().all(|it| it.index != *index);
+        let index = (1..=last).find(is_free).ok_or(TableError::NoFilterLeft)?;
         self.filters.set(index, Plain(*filter), 0)?;
-        self.compiled.insert(globs, (index, filter.clone()));
-        Ok((index, filter))
+        Ok(self.compiled.entry(globs).or_insert(Compiled { index, filter, user }).clone())
     }
 
     /// What has happened since the last call.

@@ -1,7 +1,7 @@
 //! `iostall run`: starts a command in a child cgroup, and stands guard in the cgroup where it was started.
 //!
-//! Three helpers take part. The `keeper` removes the child cgroup whatever happens to the guard, the `witness` shows
-//! which signals the command has had already, and without a daemon the `link` starts an embedded detector.
+//! Three helpers take part. The `keeper` removes the child cgroup whatever happens to the guard, a `witness` shows
+//! who else has had a signal, and without a daemon the `link` starts an embedded detector.
 
 pub mod keeper;
 pub mod link;
@@ -16,6 +16,8 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use crate::actions::{self, RunAs};
+use crate::os;
 use anyhow::{Context, Result};
 use detector_client::connection::SOCKET_VARIABLE;
 use detector_client::policy::Settings;
@@ -25,10 +27,6 @@ use detector_client::unbuffer;
 use link::{Link, Ticket};
 use nix::unistd::Pid;
 use signals::{Ending, Relay};
-use witness::Witness;
-
-use crate::actions::{self, Setting};
-use crate::os;
 
 const STALLED: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
@@ -62,8 +60,7 @@ fn guard(socket: &Path, mut settings: Settings, line_buffered: bool, words: &[Os
 
     let inherited = signals::Inherited::take_over()?;
     let mut link = Link::open(socket, settings, None, speak)?;
-    let witness = Witness::start(link.ticket())?;
-    let mut relay = Relay::new(witness)?;
+    let mut relay = Relay::new(link.ticket())?;
     let ending = match start(command, link.ticket(), inherited) {
         Ok(child) => attend(&mut link, &mut relay, child, speak)?,
         Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Ending::Exited(OWN_FAILURE),
@@ -106,10 +103,10 @@ fn attend(link: &mut Link, relay: &mut Relay, child: Pid, speak: fn(&str)) -> Re
     loop {
         if let Some(Reply::Verdict { report, actions, deadline_seconds }) = link.wait([relay]).0 {
             speak(&format!("job {} stalled: {}", report.job, report.message));
-            speak(&crate::cli::summarise_threads(&report));
+            speak(&crate::explain::summarise_threads(&report));
             if !actions.is_empty() {
                 let patience = Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default();
-                let results = actions::run(&actions, &report, &Setting::User(Vec::new()), patience);
+                let results = actions::run(&actions, &report, &RunAs::User(Vec::new()), patience);
                 for failed in results.iter().filter(|it| it.result != "ok") {
                     say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
                 }

@@ -11,6 +11,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 
+use super::link::Ticket;
 use super::witness::Witness;
 
 /// What the guard was started with, and the command is to start with.
@@ -86,15 +87,17 @@ pub fn next_sent(signals: &SignalFd) -> nix::Result<Option<i32>> {
 
 pub struct Relay {
     signals: SignalFd,
-    witness: Witness,
+    beside_command: Witness,
+    beside_guard: Witness,
     asked_to_stop: bool,
     /// The signal that the command is stopped by.
     stopped_by: Option<i32>,
 }
 
 impl Relay {
-    pub fn new(witness: Witness) -> Result<Self> {
-        Ok(Self { signals: divert_all()?, witness, asked_to_stop: false, stopped_by: None })
+    pub fn new(ticket: &Ticket) -> Result<Self> {
+        let (beside_command, beside_guard) = (Witness::start(Some(ticket))?, Witness::start(None)?);
+        Ok(Self { signals: divert_all()?, beside_command, beside_guard, asked_to_stop: false, stopped_by: None })
     }
 
     /// Handles the signals that have come. Returns how the command ended, if it has.
@@ -105,7 +108,13 @@ impl Relay {
                 libc::SIGCONT => self.asked_to_stop = false,
                 _ => {}
             }
-            if !(self.witness.also_got(number) && getpgid(Some(child)) == Ok(getpgrp())) {
+            let (inside, outside) = (self.beside_command.also_got(number), self.beside_guard.also_got(number));
+            let has_arrived = if inside {
+                getpgid(Some(child)) == Ok(getpgrp())
+            } else {
+                outside && self.beside_command.signal_neighbours(number).is_ok()
+            };
+            if !has_arrived {
                 // SAFETY: the call takes no pointer. The child is not yet reaped, so the PID is still its own.
                 unsafe { libc::kill(child.as_raw(), number) };
             }

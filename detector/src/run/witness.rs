@@ -1,5 +1,6 @@
 //! A signal for the whole process group or cgroup reaches the command by itself, and passing it on would deliver it
-//! twice. The guard cannot tell such a signal from one for it alone, but a process beside the command can.
+//! twice. The guard cannot tell such a signal from one for it alone, but a process beside the command can. One beside
+//! the guard shows a signal that was meant for every process, from a scheduler that does not look into child cgroups.
 
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
@@ -12,6 +13,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 
 use super::link::Ticket;
+use crate::cgroup::{Cgroup, Hierarchies};
 use crate::inspect::WITNESS_NAME;
 use crate::os;
 
@@ -26,10 +28,14 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn start(ticket: &Ticket) -> Result<Self> {
+    /// With a ticket it joins the run, and without one it stays beside the guard.
+    pub fn start(ticket: Option<&Ticket>) -> Result<Self> {
         let (mut channel, theirs) = UnixStream::pair()?;
         let mut command = os::helper("witness");
-        command.arg(&ticket.socket).arg(&ticket.job).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        if let Some(ticket) = ticket {
+            command.arg(&ticket.socket).arg(&ticket.job);
+        }
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         // SAFETY: setting the signal mask is safe between fork and exec.
         let process = unsafe { command.pre_exec(|| Ok(SigSet::all().thread_set_mask()?)) }.spawn()?;
         drop(command);
@@ -51,6 +57,18 @@ impl Witness {
         }
         false
     }
+
+    /// Signals every other process in the witness's cgroup, and below it.
+    pub fn signal_neighbours(&self, signal: i32) -> Result<()> {
+        let own = self.process.id();
+        let cgroups = Hierarchies::find()?.of_process(own)?;
+        let cgroup = Cgroup::open(cgroups.first().context("the run's cgroup is not mounted")?)?;
+        for pid in cgroup.processes().into_iter().filter(|&pid| pid != own) {
+            // SAFETY: the call takes no pointer.
+            unsafe { libc::kill(pid as i32, signal) };
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Witness {
@@ -62,10 +80,10 @@ impl Drop for Witness {
 }
 
 /// The helper's side. All of its signals are blocked, so they wait to be asked about.
-pub fn testify(ticket: &Ticket) -> Result<()> {
+pub fn testify(ticket: Option<Ticket>) -> Result<()> {
     os::set_name(WITNESS_NAME);
     let mut channel = UnixStream::from(std::os::fd::AsFd::as_fd(&std::io::stdin()).try_clone_to_owned()?);
-    ticket.join(false)?;
+    ticket.map(|ticket| ticket.join(false)).transpose()?;
     channel.write_all(&[0])?;
     let mut question = [0; 2];
     while channel.read_exact(&mut question).is_ok() {

@@ -1,7 +1,7 @@
 //! Finds a request such as `iostall:timeout=10m` in a job's comment, which sites use for other things too.
 
 use detector_client::duration;
-use detector_client::policy::Key;
+use detector_client::policy::{Key, Settings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Asked {
@@ -12,7 +12,7 @@ pub enum Asked {
 
 impl Asked {
     pub fn from_text(text: &str) -> Self {
-        if text.trim().eq_ignore_ascii_case("off") { Self::Off } else { Self::Policy(text.to_owned()) }
+        if Settings::is_off(text) { Self::Off } else { Self::Policy(text.to_owned()) }
     }
 }
 

@@ -8,7 +8,6 @@ use detector_client::policy::{Outcome, Policy, Settings, glob};
 use serde::Deserialize;
 
 use super::{Asked, SlurmJob};
-use crate::daemon::limits::Limits;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -55,9 +54,10 @@ impl SlurmConfig {
         })
     }
 
-    pub fn watches(&self, job: &SlurmJob, limits: &Limits) -> bool {
-        let opted_out = limits.allow_opt_out && job.request() == Asked::Off;
-        job.asked || (!opted_out && self.rule_for(job).map_or(self.watch == Which::All, |rule| !rule.exempt))
+    /// Whether the site watches a job that has not asked.
+    pub fn watches(&self, job: &SlurmJob, allow_opt_out: bool) -> bool {
+        let opted_out = allow_opt_out && job.request() == Asked::Off;
+        !opted_out && self.rule_for(job).map_or(self.watch == Which::All, |rule| !rule.exempt)
     }
 
     /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
@@ -108,8 +108,7 @@ mod tests {
         let fate = |user: &str, partition: &str, comment: &str, asked: bool, allow_opt_out: bool| {
             let (user, partition, comment) = (user.into(), partition.into(), Some(comment.into()));
             let job = SlurmJob { user, partition, account: "ml".into(), comment, asked, ..SlurmJob::default() };
-            let limits = Limits { allow_opt_out, ..Limits::default() };
-            config.watches(&job, &limits).then(|| config.policy_for(&job, Policy::default()).on_stall)
+            (asked || config.watches(&job, allow_opt_out)).then(|| config.policy_for(&job, Policy::default()).on_stall)
         };
         assert_eq!(fate("bo", "cpu", "", false, true), Some(Outcome::Report));
         assert_eq!(fate("bo", "gpu2", "", false, true), Some(Outcome::Kill));

@@ -24,13 +24,15 @@ impl Round {
     /// The controller is spared the question unless the nodes have all been silent for `silence`.
     pub async fn ask(scheduler: &Scheduler, cluster: Option<&Cluster>, silence: Duration) -> Self {
         let mut round = Self::default();
-        if let Some(cluster) = cluster {
+        let in_doubt = scheduler.job.nodes_in_doubt;
+        if let Some(cluster) = cluster.filter(|_| !in_doubt) {
             round.answers = cluster.ask(&scheduler.job, scheduler.job.other_nodes()).await;
         }
         let is_silent = |answer: &Answer| !answer.holds_off && Duration::from_millis(answer.silence_ms) >= silence;
-        if silence != Duration::MAX && round.answers.iter().flat_map(|(_, answer)| answer).all(is_silent) {
+        let all_silent = silence != Duration::MAX && round.answers.iter().flat_map(|(_, answer)| answer).all(is_silent);
+        if all_silent || in_doubt {
             round.record = scheduler.record().await;
-            round.controller_excuses = !round.record.as_ref().is_some_and(|record| record.is_running);
+            round.controller_excuses = !round.record.as_ref().is_some_and(Record::is_running);
         }
         round
     }

@@ -67,9 +67,10 @@ fn number(name: &str) -> Option<u32> {
 fn job_from_environment(id: u32) -> Result<SlurmJob> {
     let users_text = |name| variable(name).map(|text| text.chars().take(MAX_TEXT_CHARACTERS).collect());
     let node = variable("SLURMD_NODENAME").unwrap_or_else(short_host_name);
-    let alone = (number("SLURM_JOB_NUM_NODES") == Some(1)).then(|| node.clone());
+    let node_count = number("SLURM_JOB_NUM_NODES");
+    let alone = (node_count == Some(1)).then(|| node.clone());
     let conf = variable("SLURM_CONF");
-    Ok(SlurmJob {
+    let job = SlurmJob {
         id,
         step: None,
         run: os::random_hex::<8>(),
@@ -86,13 +87,15 @@ fn job_from_environment(id: u32) -> Result<SlurmJob> {
             .or_else(|| variable("SLURM_JOB_NODELIST"))
             .or_else(|| variable("SLURM_NODELIST"))
             .unwrap_or_default(),
+        nodes_in_doubt: false,
         node,
         comment: users_text("SLURM_JOB_COMMENT"),
         option: users_text("SPANK_IOSTALL"),
         asked: false,
         slice: conf.as_deref().and_then(cgroup_slice),
         conf,
-    })
+    };
+    Ok(SlurmJob { nodes_in_doubt: node_count.is_some_and(|count| job.node_set().len() != count as usize), ..job })
 }
 
 fn cgroup_slice(slurm_conf: &str) -> Option<String> {

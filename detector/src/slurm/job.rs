@@ -1,5 +1,6 @@
 //! A Slurm job or step as one node knows it, and where Slurm keeps its cgroups.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use super::comment::{self, Asked};
 use crate::cgroup::{Cgroup, Hierarchies, Version};
 use crate::watchdog::Role;
 
+pub const STEP_DAEMON: &str = "slurmstepd";
 const MAX_NODES: u64 = 65_536;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,9 @@ pub struct SlurmJob {
     /// This node, and the host list of the job or step.
     pub node: String,
     pub nodes: String,
+    /// Without `PrologFlags=Alloc`, the prolog is told only the nodes of the step that first reaches this one. The
+    /// controller then has to confirm the list before anything is decided.
+    pub nodes_in_doubt: bool,
     pub comment: Option<String>,
     /// The text of `--iostall`.
     pub option: Option<String>,
@@ -77,7 +82,7 @@ pub fn short_host_name() -> String {
 
 /// slurmstepd, and the `sleep` with which it holds the extern step open before 24.11.
 pub fn is_own_process(cgroup: &Cgroup, name: &str) -> bool {
-    name == "slurmstepd" || (name == "sleep" && cgroup.path().iter().any(|part| part == "step_extern"))
+    name == STEP_DAEMON || (name == "sleep" && cgroup.path().iter().any(|part| part == "step_extern"))
 }
 
 impl SlurmJob {
@@ -106,6 +111,22 @@ impl SlurmJob {
         self.node_names().unwrap_or_default().into_iter().filter(|name| *name != self.node).collect()
     }
 
+    pub fn node_set(&self) -> BTreeSet<String> {
+        self.node_names().into_iter().flatten().collect()
+    }
+
+    /// What to go by from now on, if the controller's host list for the job changes anything.
+    pub fn corrected_by(&self, allocated: &str) -> Option<Self> {
+        let whole = Self { nodes: allocated.to_owned(), nodes_in_doubt: false, ..self.clone() };
+        if self.step.is_none() {
+            // The controller may sort the list, so the same nodes in another order are no correction.
+            return (self.nodes_in_doubt || !whole.node_set().is_subset(&self.node_set())).then_some(whole);
+        }
+        // A step that names other nodes than the job's is left with none, and so is only reported.
+        let nodes = if self.node_set().is_subset(&whole.node_set()) { self.nodes.clone() } else { String::new() };
+        self.nodes_in_doubt.then_some(Self { nodes, ..whole })
+    }
+
     pub fn is_first_node(&self) -> bool {
         self.node_names().is_none_or(|names| names[0] == self.node)
     }
@@ -116,7 +137,7 @@ impl SlurmJob {
             Some([first, ..]) if *first != self.node => Role::Follower,
             _ if scope == Scope::Lead => Role::Scheduled,
             _ if self.heterogeneous => Role::Isolated,
-            Some([_]) => Role::Scheduled,
+            Some([_]) if !self.nodes_in_doubt => Role::Scheduled,
             _ if can_ask_peers => Role::Lead,
             _ => Role::Isolated,
         }
@@ -202,5 +223,18 @@ mod tests {
             let job = SlurmJob { node: node.into(), nodes: nodes.into(), heterogeneous, ..SlurmJob::default() };
             assert_eq!(job.role(scope, has_key), role, "{node} of {nodes}");
         }
+    }
+
+    #[test]
+    fn the_controller_corrects_a_host_list_that_was_a_steps() {
+        let role_after = |step, nodes: &str, nodes_in_doubt, allocated| {
+            let job = SlurmJob { step, node: "n2".into(), nodes: nodes.into(), nodes_in_doubt, ..SlurmJob::default() };
+            job.corrected_by(allocated).map(|job| job.role(Scope::Job, true))
+        };
+        assert_eq!(role_after(None, "n2", true, "n[1-2]"), Some(Role::Follower));
+        assert_eq!(role_after(None, "n2", false, "n[2-3]"), Some(Role::Lead));
+        assert_eq!(role_after(None, "n2,n1", false, "n[1-2]"), None);
+        assert_eq!(role_after(Some(0), "n[2-3]", true, "n[1-3]"), Some(Role::Lead));
+        assert_eq!(role_after(Some(0), "n2,elsewhere", true, "n[1-3]"), Some(Role::Isolated));
     }
 }

@@ -2,7 +2,6 @@
 
 mod comment;
 mod config;
-pub mod doctor;
 mod enquiries;
 pub mod hook;
 mod job;
@@ -14,7 +13,7 @@ mod spool;
 pub use comment::Asked;
 pub use config::{ClusterConfig, SlurmConfig};
 pub use enquiries::{Enquiries, Round};
-pub use job::{SlurmJob, is_own_process, short_host_name};
+pub use job::{STEP_DAEMON, SlurmJob, is_own_process, short_host_name};
 pub use messages::{Answer, ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER};
 pub use peers::Cluster;
 pub use scheduler::Scheduler;

@@ -19,13 +19,16 @@ const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
 /// `scontrol notify` returns before the message has reached the job's output, which a kill would close.
 const NOTIFY_DELAY: Duration = Duration::from_secs(3);
 const START_POLL: Duration = Duration::from_millis(500);
+const COMPLETION_POLL: Duration = Duration::from_secs(1);
+const COMPLETION_POLLS: u32 = 90;
 
 /// What the controller knows of a running job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     /// `123_7` for a task of an array. One task has the array's own ID, and that alone would mean all of them.
     handle: String,
-    pub is_running: bool,
+    state: String,
+    pub nodes: String,
     pub is_batch: bool,
     pub is_heterogeneous: bool,
     /// It is not heterogeneous, or is the first component.
@@ -33,22 +36,28 @@ pub struct Record {
     admin_comment: String,
 }
 
-const RECORD_FORMAT: &str = "--Format=JobID:|,JobArrayID:|,State:|,BatchFlag:|,HetJobID:|,admin_comment:|iostall-end";
+const RECORD_FORMAT: &str =
+    "--Format=JobID:|,JobArrayID:|,State:|,BatchFlag:|,HetJobID:|,NodeList:|,admin_comment:|iostall-end";
 
 impl Record {
     fn parse(id: u32, output: &str) -> Option<Self> {
-        let rows = output.split("|iostall-end\n").map(|row| row.splitn(6, '|').collect::<Vec<_>>());
-        let row = rows.filter(|row| row.len() == 6).find(|row| row[0].trim() == id.to_string())?;
+        let rows = output.split("|iostall-end\n").map(|row| row.splitn(7, '|').collect::<Vec<_>>());
+        let row = rows.filter(|row| row.len() == 7).find(|row| row[0].trim() == id.to_string())?;
         let is_task = row[1].split_once('_').is_some_and(|(_, task)| task.trim().parse::<u32>().is_ok());
         let leader = row[4].trim().parse::<u32>().ok().filter(|&leader| leader != 0);
         Some(Self {
             handle: if is_task { row[1].trim().to_owned() } else { id.to_string() },
-            is_running: row[2].trim() == "RUNNING",
+            state: row[2].trim().to_owned(),
+            nodes: row[5].trim().to_owned(),
             is_batch: row[3].trim() != "0",
             is_heterogeneous: leader.is_some(),
             leads: leader.is_none_or(|leader| leader == id),
-            admin_comment: if row[5] == "(null)" { String::new() } else { row[5].to_owned() },
+            admin_comment: if row[6] == "(null)" { String::new() } else { row[6].to_owned() },
         })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == "RUNNING"
     }
 }
 
@@ -84,7 +93,10 @@ impl Scheduler {
 
     pub async fn record(&self) -> Option<Record> {
         let jobs = format!("--jobs={}", self.job.id);
-        Record::parse(self.job.id, &self.run("squeue", &[&jobs, "--noheader", "--all", RECORD_FORMAT]).await?)
+        Record::parse(
+            self.job.id,
+            &self.run("squeue", &[&jobs, "--noheader", "--all", "--states=all", RECORD_FORMAT]).await?,
+        )
     }
 
     fn label(&self) -> String {
@@ -165,8 +177,23 @@ impl Scheduler {
         }
     }
 
-    /// Returns whether Slurm will run the job again. It can do so after the job has ended, too.
+    /// While a job is completing, Slurm does not show why it has ended.
+    async fn was_cancelled(&self) -> bool {
+        for _ in 0..COMPLETION_POLLS {
+            match self.record().await.map(|record| record.state).as_deref() {
+                Some("COMPLETING") => sleep(COMPLETION_POLL).await,
+                state => return state == Some("CANCELLED"),
+            }
+        }
+        false
+    }
+
+    /// Returns whether Slurm ends the job, which it can run again even after that. One that someone has cancelled
+    /// since the verdict stays cancelled.
     pub async fn requeue(&self, record: Option<&Record>) -> bool {
+        if self.was_cancelled().await {
+            return true;
+        }
         let obstacle = match record {
             _ if self.job.step.is_some() => "a step cannot be requeued".to_owned(),
             _ if self.job.restarts >= self.max_requeues => {
@@ -191,12 +218,12 @@ mod tests {
 
     #[test]
     fn the_task_with_the_arrays_own_id_is_named_alone() {
-        let output = "8|7_0|RUNNING|1|N/A|(null)|iostall-end\n7|7_1|RUNNING|1|N/A|a|b\nc|iostall-end\n";
+        let output = "8|7_0|RUNNING|1|N/A|n1|(null)|iostall-end\n7|7_1|RUNNING|1|N/A|n[1-2]|a|b\nc|iostall-end\n";
         let record = Record::parse(7, output).unwrap();
         assert_eq!((record.handle.as_str(), record.admin_comment.as_str()), ("7_1", "a|b\nc"));
-        assert!(record.is_running && record.is_batch && !record.is_heterogeneous);
+        assert!(record.is_running() && record.nodes == "n[1-2]" && record.is_batch && !record.is_heterogeneous);
         assert_eq!(Record::parse(9, output), None);
-        let component = Record::parse(8, "8|8|RUNNING|1|7|(null)|iostall-end\n").unwrap();
+        let component = Record::parse(8, "8|8|RUNNING|1|7|n1|(null)|iostall-end\n").unwrap();
         assert!(record.leads && component.is_heterogeneous && !component.leads);
     }
 }

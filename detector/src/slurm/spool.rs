@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::SlurmJob;
-use crate::daemon::store::{decode, encode, write_atomically};
+use crate::records::{decode, encode, write_atomically};
 
 pub struct Spool(PathBuf);
 

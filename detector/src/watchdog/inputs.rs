@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use super::{Moment, Restraint};
 
+pub(super) const TOLERATED_LAPSE: Duration = Duration::from_secs(1);
+
 /// What holds for every job in one scan.
 #[derive(Clone, Copy, Debug)]
 pub struct Node {
@@ -12,6 +14,13 @@ pub struct Node {
     pub restraint: Option<Restraint>,
     /// The time between samples of a silent job, unless its timeout needs them sooner.
     pub sample_spacing: Duration,
+}
+
+impl Node {
+    /// Whether the lapse restarts the clock of a job with this timeout.
+    pub fn has_lapsed_for(&self, timeout: Duration) -> bool {
+        self.lapse > TOLERATED_LAPSE.min(timeout / 2)
+    }
 }
 
 /// What the kernel side has recorded for one job.

@@ -5,14 +5,14 @@ use std::time::Duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
+use super::inputs::TOLERATED_LAPSE;
 use super::watch::{Phase, SIGHTINGS_FOR_BLOCKED};
-use super::{Action, Moment, Node, Observation, Presence, Restraint, Role, Verdict, Watch};
+use super::{Moment, Node, Observation, Order, Presence, Restraint, Role, Verdict, Watch};
 
 /// The kernel side stamps once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms,
 /// and a virtual machine can deliver one late.
 pub(super) const STAMP_SLACK: Duration = Duration::from_millis(40);
 
-const TOLERATED_LAPSE: Duration = Duration::from_secs(1);
 const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_millis(25);
 /// The spacing while something is about to be decided.
 const CLOSE_SAMPLE_SPACING: Duration = Duration::from_millis(200);
@@ -29,13 +29,13 @@ struct Deadline {
 }
 
 impl Watch {
-    /// Takes in what the kernel side saw, and adds to `actions`. Returns when the next step is due, if it matters.
+    /// Takes in what the kernel side saw, and adds to `orders`. Returns when the next step is due, if it matters.
     pub fn step(
         &mut self,
         observation: &Observation,
         node: &Node,
         now: Moment,
-        actions: &mut Vec<Action>,
+        orders: &mut Vec<Order>,
     ) -> Option<Moment> {
         self.discount_unobserved_time(node, now);
         self.observe(observation);
@@ -44,21 +44,21 @@ impl Watch {
         }
         self.restart_if_now_lethal(node, now);
 
-        let mut due = self.carry_out(node, now, actions);
-        self.notice_recovery(actions);
+        let mut due = self.carry_out(node, now, orders);
+        self.notice_recovery(orders);
         if self.phase == Phase::Watching {
-            due = self.judge(node, now, actions);
+            due = self.judge(node, now, orders);
         }
         if self.state() != self.announced {
             self.announced = self.state();
-            actions.push(Action::Entered(self.announced));
+            orders.push(Order::Entered(self.announced));
         }
-        [due, self.memory.paused_until, self.sample_if_due(node, now, actions)].into_iter().flatten().min()
+        [due, self.memory.paused_until, self.sample_if_due(node, now, orders)].into_iter().flatten().min()
     }
 
     fn discount_unobserved_time(&mut self, node: &Node, now: Moment) {
         let was_blind = std::mem::replace(&mut self.blind, node.seeing_since.is_none());
-        if node.lapse > TOLERATED_LAPSE.min(self.policy.timeout / 2) || self.is_excused() {
+        if node.has_lapsed_for(self.policy.timeout) || self.is_excused() {
             self.restart(now);
         }
         if let Some(since) = node.seeing_since {
@@ -80,7 +80,7 @@ impl Watch {
         }
     }
 
-    fn notice_recovery(&mut self, actions: &mut Vec<Action>) {
+    fn notice_recovery(&mut self, orders: &mut Vec<Order>) {
         if matches!(self.phase, Phase::Acting { .. }) {
             return;
         }
@@ -94,18 +94,23 @@ impl Watch {
         let was_in_doubt = matches!(self.announced, State::Questionable | State::Stalled);
         if progressed && was_in_doubt && self.state() == State::Running {
             self.announced = State::Running;
-            actions.push(Action::Recovered);
+            orders.push(Order::Recovered);
         }
     }
 
     fn deadline(&self) -> Deadline {
-        let after = |reason, start: Moment, limit| Deadline { reason, start, limit, at: start + limit + STAMP_SLACK };
-        let mut deadline = if self.is_blocked() {
+        let earliest = self.startup_ends().unwrap_or_default();
+        let after = |reason, start: Moment, limit| Deadline {
+            reason,
+            start,
+            limit,
+            at: (start + limit + STAMP_SLACK).max(earliest),
+        };
+        let deadline = if self.is_blocked() {
             after(Reason::BlockedInStorage, self.clock.max(self.first_sighting), self.policy.blocked_limit())
         } else {
-            after(Reason::NoIo, self.clock, self.policy.timeout.max(self.others_timeout))
+            after(Reason::NoIo, self.clock, self.timeout().max(self.others_timeout))
         };
-        deadline.at = deadline.at.max(self.startup_ends().unwrap_or_default());
         let launch_limit = self.policy.launch_timeout.filter(|_| self.awaits_output() && !self.is_blocked());
         launch_limit
             .map(|limit| after(Reason::FailedToStart, self.launch_clock, limit))
@@ -113,13 +118,13 @@ impl Watch {
             .unwrap_or(deadline)
     }
 
-    fn judge(&mut self, node: &Node, now: Moment, actions: &mut Vec<Action>) -> Option<Moment> {
+    fn judge(&mut self, node: &Node, now: Moment, orders: &mut Vec<Order>) -> Option<Moment> {
         if self.is_excused() || (self.role == Role::Follower && !self.is_blocked()) {
             return None;
         }
         let deadline = self.deadline();
         if now >= deadline.at {
-            if !self.is_confirmed(deadline, deadline.at, node, now, actions) {
+            if !self.is_confirmed(deadline, deadline.at, node, now, orders) {
                 return self.next_consultation();
             }
             let verdict = self.verdict(deadline, node, now);
@@ -127,14 +132,14 @@ impl Watch {
             self.phase = Phase::Acting { verdict, done: false };
             self.announced = State::Stalled;
             self.warned_of = None;
-            actions.push(Action::Verdict(verdict));
+            orders.push(Order::Verdict(verdict));
             return None;
         }
 
         // Another node's longer timeout may be shortened again, and only asking shows that.
         let own = self.policy.timeout;
         if self.others_timeout > own && now >= self.consultation.answered + own {
-            self.consult(own, actions);
+            self.consult(own, orders);
         }
 
         let share_left = self.policy.warn_at.filter(|_| self.warned_of.is_none()).map(|share| 1.0 - share);
@@ -144,9 +149,9 @@ impl Watch {
         if now < warn_at {
             return Some(warn_at);
         }
-        if self.is_confirmed(deadline, warn_at, node, now, actions) {
+        if self.is_confirmed(deadline, warn_at, node, now, orders) {
             self.warned_of = Some(deadline.at);
-            actions.push(Action::Warn { verdict: self.verdict(deadline, node, now), left: deadline.at.since(now) });
+            orders.push(Order::Warn { verdict: self.verdict(deadline, node, now), left: deadline.at.since(now) });
         }
         Some(deadline.at)
     }
@@ -158,7 +163,7 @@ impl Watch {
         due: Moment,
         node: &Node,
         now: Moment,
-        actions: &mut Vec<Action>,
+        orders: &mut Vec<Order>,
     ) -> bool {
         let mut fresh_after = due;
         if self.must_consult(deadline.reason, node) {
@@ -166,7 +171,7 @@ impl Watch {
                 let was_unanswered = self.consultation.asked >= due;
                 if !was_unanswered || self.next_consultation().is_some_and(|next| now >= next) {
                     let silence = due.since(deadline.start).min(deadline.limit);
-                    self.consult(if deadline.reason == Reason::NoIo { silence } else { Duration::ZERO }, actions);
+                    self.consult(if deadline.reason == Reason::NoIo { silence } else { Duration::ZERO }, orders);
                 }
                 return false;
             }
@@ -174,7 +179,7 @@ impl Watch {
         }
         let doubts_launch = deadline.reason == Reason::FailedToStart && self.launch_in_doubt.is_some();
         if self.sample.asked < fresh_after || doubts_launch {
-            self.take_sample(due == deadline.at, actions);
+            self.take_sample(due == deadline.at, orders);
             return false;
         }
         !self.may_be_blocked()
@@ -191,9 +196,9 @@ impl Watch {
         waiting.then(|| self.consultation.answered + (self.policy.timeout / 10).min(LONGEST_WAIT_TO_ASK_AGAIN))
     }
 
-    fn consult(&mut self, silence: Duration, actions: &mut Vec<Action>) {
+    fn consult(&mut self, silence: Duration, orders: &mut Vec<Order>) {
         if !std::mem::replace(&mut self.consultation.open, true) {
-            actions.push(Action::Consult { silence });
+            orders.push(Order::Consult { silence });
         }
     }
 
@@ -208,13 +213,15 @@ impl Watch {
         }
     }
 
-    fn carry_out(&mut self, node: &Node, now: Moment, actions: &mut Vec<Action>) -> Option<Moment> {
+    fn carry_out(&mut self, node: &Node, now: Moment, orders: &mut Vec<Order>) -> Option<Moment> {
         let lapsed = node.lapse > TOLERATED_LAPSE && matches!(self.phase, Phase::Acting { .. });
         let brake = node.restraint.or(lapsed.then_some(Restraint::DaemonLapsed));
         match (self.phase, brake) {
             (Phase::Acting { verdict, .. } | Phase::Grace { verdict, .. }, Some(brake)) if self.is_condemned() => {
                 self.phase = Phase::Reported(Verdict { outcome: Outcome::Report, restraint: Some(brake), ..verdict });
-                actions.push(Action::Withdrawn(brake));
+                orders.push(Order::Withdrawn(brake));
+                // So that the brake's release is noticed, however soon it comes.
+                self.was_lethal = Some([false; 2]);
                 if node.restraint.is_none() {
                     self.watch_afresh(now);
                 }
@@ -223,8 +230,7 @@ impl Watch {
                 (Outcome::Report, _) => self.phase = Phase::Reported(verdict),
                 (outcome, signal) => {
                     self.announced = State::Killing;
-                    actions
-                        .extend([Action::Entered(State::Killing), signal.map_or(Action::End(outcome), Action::Signal)]);
+                    orders.extend([Order::Entered(State::Killing), signal.map_or(Order::End(outcome), Order::Signal)]);
                     self.phase = match signal {
                         Some(_) => Phase::Grace { verdict, until: now + self.policy.grace },
                         None => Phase::Killing,
@@ -236,13 +242,13 @@ impl Watch {
                 if now >= until || (!self.has_processes() && self.role != Role::Lead) =>
             {
                 self.phase = Phase::Killing;
-                actions.push(Action::End(verdict.outcome));
+                orders.push(Order::End(verdict.outcome));
             }
             // Only the other nodes know whether the job has recovered.
             (Phase::Reported(_), _)
                 if self.role == Role::Lead && now >= self.consultation.answered + self.policy.timeout / 2 =>
             {
-                self.consult(Duration::MAX, actions);
+                self.consult(Duration::MAX, orders);
             }
             _ => {}
         }
@@ -254,7 +260,7 @@ impl Watch {
     }
 
     /// A job that makes progress is plainly running, so only silent ones cost a sample.
-    fn sample_if_due(&mut self, node: &Node, now: Moment, actions: &mut Vec<Action>) -> Option<Moment> {
+    fn sample_if_due(&mut self, node: &Node, now: Moment, orders: &mut Vec<Order>) -> Option<Moment> {
         let in_grace = matches!(self.phase, Phase::Grace { .. });
         let close = self.may_be_blocked() || in_grace;
         let spacing =
@@ -268,15 +274,15 @@ impl Watch {
         };
         let due = quiet_since.max(self.sample.answered) + spacing;
         if (self.wants_sample || now >= due) && !matches!(self.phase, Phase::Acting { .. } | Phase::Killing) {
-            self.take_sample(self.phase == Phase::Watching && now >= self.deadline().at, actions);
+            self.take_sample(self.phase == Phase::Watching && now >= self.deadline().at, orders);
         }
         (close && !self.sample.open).then_some(due)
     }
 
-    fn take_sample(&mut self, evidence: bool, actions: &mut Vec<Action>) {
+    fn take_sample(&mut self, evidence: bool, orders: &mut Vec<Order>) {
         if !std::mem::replace(&mut self.sample.open, true) {
             self.wants_sample = false;
-            actions.push(Action::Sample { evidence });
+            orders.push(Order::Sample { evidence });
         }
     }
 }

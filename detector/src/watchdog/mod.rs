@@ -1,12 +1,12 @@
-//! The decisions: (jobs, observations, now) -> actions. Nothing here does I/O or reads a clock.
+//! The decisions: (jobs, observations, now) -> orders. Nothing here does I/O or reads a clock.
 //!
-//! A `Watch` is one job. It is told what happened (`inputs`), and each `step` says what to do (`actions`).
+//! A `Watch` is one job. It is told what happened (`inputs`), and each `step` says what to do (`orders`).
 
-mod actions;
 mod inputs;
 mod judge;
 mod moment;
 mod news;
+mod orders;
 #[cfg(test)]
 mod properties;
 mod rest;
@@ -14,8 +14,8 @@ mod rest;
 mod tests;
 mod watch;
 
-pub use actions::{Action, Restraint, Verdict};
 pub use inputs::{Consultation, Finding, Node, Observation, Others, Presence, Role, Sample};
 pub use moment::Moment;
+pub use orders::{Order, Restraint, Verdict};
 pub use rest::{Demand, Hooks, RestPlanner};
 pub use watch::{Memory, Watch};

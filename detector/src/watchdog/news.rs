@@ -13,11 +13,14 @@ impl Watch {
         let old = &self.policy;
         let counts_other_things = (policy.count, &policy.ignore, &policy.target, policy.default_ignore, policy.scope)
             != (old.count, &old.ignore, &old.target, old.default_ignore, old.scope);
+        let launch_limit = |policy: &Policy| policy.launch_timeout.unwrap_or(Duration::MAX);
         let sooner = policy.timeout < old.timeout
             || policy.blocked_limit() < old.blocked_limit()
             || policy.startup < old.startup
-            || policy.launch_timeout.unwrap_or(Duration::MAX) < old.launch_timeout.unwrap_or(Duration::MAX);
+            || launch_limit(&policy) < launch_limit(old);
         let changed = policy != *old;
+        // The first node goes by its own launch-timeout, so a longer one here can only waive that.
+        self.memory.launched |= self.role == Role::Follower && launch_limit(&policy) > launch_limit(old);
         if policy.target != old.target {
             (self.memory.target_seen, self.target_overflows) = (false, false);
         }
@@ -31,9 +34,23 @@ impl Watch {
     }
 
     pub fn set_role(&mut self, role: Role, now: Moment) {
-        if std::mem::replace(&mut self.role, role) != role {
+        if std::mem::replace(&mut self.role, role) != role && role != Role::Follower {
             self.restart(now);
         }
+    }
+
+    pub fn set_step_allowance(&mut self, allowance: Duration, now: Moment) {
+        let before = self.timeout();
+        self.step_allowance = allowance;
+        if self.timeout() < before {
+            self.restart(now);
+        }
+    }
+
+    /// What runs from now on is a new program: it gets its `startup`, and its `target` has to match again.
+    pub fn expect_new_program(&mut self, now: Moment) {
+        self.memory.first_process = self.has_processes().then_some(now);
+        self.memory.target_seen = false;
     }
 
     /// Returns whether the ping counted.
@@ -80,6 +97,11 @@ impl Watch {
     /// The job has had its signal, and is to be requeued when it has finished its checkpoint.
     pub fn awaits_requeue(&self) -> bool {
         matches!(self.phase, Phase::Grace { verdict: Verdict { outcome: Outcome::Requeue, .. }, .. })
+    }
+
+    /// Whether the next sample has to find out if a process has ever written.
+    pub fn doubts_launch(&self) -> bool {
+        !self.memory.launched && (self.launch_in_doubt.is_some() || self.awaits_output())
     }
 
     pub fn request_sample(&mut self) {
@@ -160,6 +182,7 @@ impl Watch {
         if self.phase == Phase::Killing {
             self.phase = if survivors { Phase::Unkillable } else { Phase::Killed { at: now } };
             self.presence = if survivors { Presence::Active } else { Presence::Empty };
+            self.expect_new_program(now);
             self.last_stamp = now;
             self.sightings = 0;
         }
@@ -222,7 +245,10 @@ impl Watch {
         match self.phase {
             // The cgroup is in use again, and must not go unwatched.
             Phase::Killed { at } if now > at => self.phase = Phase::Watching,
-            Phase::Unkillable if presence == Presence::Empty => self.phase = Phase::Killed { at: now },
+            Phase::Unkillable if presence == Presence::Empty => {
+                self.phase = Phase::Killed { at: now };
+                self.expect_new_program(now);
+            }
             _ => {}
         }
         self.watch_afresh(now);

@@ -10,6 +10,17 @@ use proptest::test_runner::RngSeed;
 use super::tests::{TICK, World, policy, seconds};
 use super::*;
 
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(25);
+const OPTIONS: [&str; 7] = [
+    "",
+    ",signal=TERM,grace=5",
+    ",on-stall=report",
+    ",on-stall=requeue",
+    ",startup=100",
+    ",launch-timeout=25",
+    ",on-blocked=kill,blocked-timeout=1x",
+];
+
 #[derive(Clone, Debug)]
 enum Happening {
     Wait(u64),
@@ -52,6 +63,10 @@ struct Model {
     timeout: Duration,
     /// The last time at which the job made progress, had an excuse, or could have done I/O unseen.
     innocent_at: Moment,
+    /// The same without progress, which is no launch unless it is output.
+    excused_at: Moment,
+    has_launched: bool,
+    block_began: Moment,
     peer_wrote: Moment,
     checked: usize,
 }
@@ -61,14 +76,25 @@ impl Model {
         let mut world = World::new(&format!("timeout=60{options}"), role);
         world.may_rest = may_rest;
         let now = world.now;
-        Self { world, role, options, timeout: seconds(60), innocent_at: now, peer_wrote: now, checked: 0 }
+        Self {
+            world,
+            role,
+            options,
+            timeout: seconds(60),
+            innocent_at: now,
+            excused_at: now,
+            has_launched: false,
+            block_began: now,
+            peer_wrote: now,
+            checked: 0,
+        }
     }
 
     fn pass(&mut self, time: u64, excused: bool, peer_excuses: bool) {
         for _ in 0..time * 10 {
             let next = self.world.now + TICK;
             if excused || self.world.node.seeing_since.is_none() {
-                self.innocent_at = next;
+                (self.innocent_at, self.excused_at) = (next, next);
             }
             let others = Others { silence: next.since(self.peer_wrote), have_processes: true, ..Others::NONE };
             self.world.finding = if peer_excuses { Finding::Excused } else { Finding::Heard(others) };
@@ -78,12 +104,18 @@ impl Model {
     }
 
     fn check_new_verdicts(&mut self, peer_excuses: bool) {
-        for &(at, action) in &self.world.log[self.checked..] {
-            let Action::Verdict(verdict) = action else { continue };
+        for &(at, order) in &self.world.log[self.checked..] {
+            let Order::Verdict(verdict) = order else { continue };
             if verdict.outcome != Outcome::Report {
-                let silence = at.since(self.innocent_at);
-                assert!(silence >= self.timeout, "condemned after {silence:?} of {:?}", self.timeout);
-                assert!(self.world.node.restraint.is_none() && !peer_excuses && verdict.reason == Reason::NoIo);
+                let (since, limit) = match verdict.reason {
+                    Reason::NoIo => (self.innocent_at, self.timeout),
+                    Reason::FailedToStart => (self.excused_at, LAUNCH_TIMEOUT),
+                    Reason::BlockedInStorage => (self.block_began, self.timeout),
+                };
+                assert!(at.since(since) >= limit, "{verdict:?} after {:?} of {limit:?}", at.since(since));
+                assert!(self.world.node.restraint.is_none() && !peer_excuses);
+                assert!(verdict.reason != Reason::FailedToStart || !self.has_launched);
+                assert!(verdict.reason != Reason::BlockedInStorage || self.world.in_storage);
             }
         }
         self.checked = self.world.log.len();
@@ -98,11 +130,11 @@ impl Model {
             _ if is_over => {}
             Happening::Write => {
                 world.write();
-                self.innocent_at = now;
+                (self.innocent_at, self.has_launched) = (now, true);
             }
             Happening::Ping => {
                 world.watch.ping(now);
-                self.innocent_at = now;
+                (self.innocent_at, self.has_launched) = (now, true);
             }
             Happening::Suspend(time) => {
                 self.spend(time, Presence::Suspended, false);
@@ -113,6 +145,7 @@ impl Model {
                 self.world.write();
             }
             Happening::Block(time) => {
+                self.block_began = now;
                 self.spend(time, Presence::Active, true);
                 self.world.write();
             }
@@ -123,13 +156,13 @@ impl Model {
             Happening::DaemonStops(time) => {
                 world.now = now + seconds(time);
                 world.node.lapse = seconds(time);
-                self.innocent_at = world.now;
+                (self.innocent_at, self.excused_at) = (world.now, world.now);
             }
             Happening::DaemonRestarts => {
                 let (policy, memory) = (world.watch.policy().clone(), world.watch.memory().clone());
                 world.watch = Watch::new(policy, self.role, memory, world.presence, now);
                 world.observation = Observation::default();
-                self.innocent_at = now;
+                (self.innocent_at, self.excused_at) = (now, now);
             }
             Happening::SetTimeout(time) => {
                 world.watch.set_policy(policy(&format!("timeout={time}{}", self.options)), now);
@@ -157,7 +190,7 @@ impl Model {
 
 fn played() -> impl Strategy<Value = (&'static str, Role, bool, Vec<Happening>)> {
     (
-        prop::sample::select(vec!["", ",signal=TERM,grace=5", ",on-stall=report", ",on-stall=requeue", ",startup=100"]),
+        prop::sample::select(&OPTIONS[..]),
         prop::sample::select(vec![Role::Alone, Role::Lead]),
         any::<bool>(),
         prop::collection::vec(happening(), 0..25),
@@ -165,7 +198,7 @@ fn played() -> impl Strategy<Value = (&'static str, Role, bool, Vec<Happening>)>
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     /// The model asserts, at each verdict, that a whole timeout of observed silence went before it.
     #[test]
@@ -175,10 +208,10 @@ proptest! {
             model.play(happening);
         }
         let mut kill_is_owed = false;
-        for (_, action) in &model.world.log {
-            match action {
-                Action::Verdict(verdict) => kill_is_owed = verdict.outcome != Outcome::Report,
-                Action::End(_) => prop_assert!(std::mem::take(&mut kill_is_owed)),
+        for (_, order) in &model.world.log {
+            match order {
+                Order::Verdict(verdict) => kill_is_owed = verdict.outcome != Outcome::Report,
+                Order::End(_) => prop_assert!(std::mem::take(&mut kill_is_owed)),
                 _ => {}
             }
         }
@@ -195,6 +228,20 @@ proptest! {
         let ends = model.world.node.restraint.is_none() && !options.contains("report");
         let state = model.world.watch.state();
         prop_assert!(state == State::Killed || (!ends && state == State::Stalled), "{state:?}");
+    }
+
+    #[test]
+    fn a_neighbour_that_ends_delays_a_verdict_by_one_rest_at_most(timeout in 50..600u64, share in 0.0..1.0f64) {
+        let mut world = World::new(&format!("timeout={timeout}"), Role::Alone);
+        (world.may_rest, world.neighbour) = (true, Some(world.watch.clone()));
+        world.pass(seconds(2));
+        world.write();
+        let wrote = world.now;
+        world.pass(seconds(timeout).mul_f64(share.powi(4)));
+        world.neighbour = None;
+        let rest = (seconds(timeout) / 50).min(seconds(10));
+        world.pass((wrote + seconds(timeout) + rest + TICK * 2).since(world.now));
+        prop_assert_eq!(world.watch.state(), State::Killed);
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! When the hooks may detach. Time without them counts as progress, so a rest can only delay a verdict.
+//! When the hooks may detach. Time without them counts as progress, so a rest can only delay a verdict. It is timed
+//! from the oldest of the jobs' last progress, so that none loses more than one rest of its silence.
 
 use std::time::Duration;
 
@@ -24,15 +25,20 @@ pub enum Hooks {
 pub struct Demand {
     pub shortest_timeout: Option<Duration>,
     someone_is_unproven: bool,
+    /// When the longest silence began, among the jobs whose clocks run.
+    oldest_progress: Option<Moment>,
 }
 
 impl Demand {
     pub fn add(&mut self, watch: &Watch, seeing_since: Option<Moment>) {
         let timeout = watch.policy.timeout.min(watch.policy.blocked_limit());
         self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
-        let has_shown_progress = seeing_since.is_some_and(|since| watch.last_progress >= since);
-        let is_over = matches!(watch.phase, Phase::Killed { .. } | Phase::Unkillable);
-        self.someone_is_unproven |= watch.awaits_output() || !(has_shown_progress || watch.is_excused() || is_over);
+        self.someone_is_unproven |= watch.awaits_output();
+        if !watch.is_excused() && !matches!(watch.phase, Phase::Killed { .. } | Phase::Unkillable) {
+            self.someone_is_unproven |= seeing_since.is_none_or(|since| watch.last_progress < since);
+            self.oldest_progress =
+                Some(self.oldest_progress.map_or(watch.last_progress, |it| it.min(watch.last_progress)));
+        }
     }
 }
 
@@ -68,12 +74,13 @@ impl RestPlanner {
         }
         let rest = (shortest_timeout / TIMEOUTS_PER_REST).min(LONGEST_REST);
         let Some(since) = seeing_since.filter(|_| may_rest && rest >= SHORTEST_REST) else { return (Hooks::On, None) };
+        let until = demand.oldest_progress.unwrap_or(now).min(now) + rest;
         // A job that was just registered is about to get its processes: let them be seen to start.
-        if demand.someone_is_unproven || now < self.woken + SHORTEST_REST {
+        if demand.someone_is_unproven || until < now + rest / 2 || now < self.woken + SHORTEST_REST {
             // Look again soon at first, and less often the longer a job stays silent.
             return (Hooks::On, Some(now + (now.since(since) / 2).max(SOONEST_LOOK)));
         }
-        self.resting_until = Some(now + rest);
+        self.resting_until = Some(until);
         (Hooks::Resting, self.resting_until)
     }
 }

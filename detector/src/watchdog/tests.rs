@@ -24,13 +24,15 @@ pub struct World {
     pub node: Node,
     pub planner: RestPlanner,
     pub may_rest: bool,
+    /// Another job, which is silent and so keeps the hooks attached.
+    pub neighbour: Option<Watch>,
     pub observation: Observation,
     pub presence: Presence,
     pub in_storage: bool,
     pub has_written: bool,
     pub finding: Finding,
     actions_finish: bool,
-    pub log: Vec<(Moment, Action)>,
+    pub log: Vec<(Moment, Order)>,
 }
 
 impl World {
@@ -42,6 +44,7 @@ impl World {
             node: Node { seeing_since: Some(now), lapse: Duration::ZERO, restraint: None, sample_spacing: seconds(1) },
             planner: RestPlanner::default(),
             may_rest: false,
+            neighbour: None,
             observation: Observation::default(),
             presence: Presence::Active,
             in_storage: false,
@@ -71,33 +74,31 @@ impl World {
             self.now = self.now + TICK;
             while self.step() {}
             let mut demand = Demand::default();
-            demand.add(&self.watch, self.node.seeing_since);
+            [&self.watch].into_iter().chain(&self.neighbour).for_each(|it| demand.add(it, self.node.seeing_since));
             let (hooks, _) = self.planner.plan(demand, self.may_rest, self.node.seeing_since, self.now);
             self.node.seeing_since = (hooks == Hooks::On).then(|| self.node.seeing_since.unwrap_or(self.now));
         }
     }
 
     fn step(&mut self) -> bool {
-        let (mut actions, now) = (Vec::new(), self.now);
-        self.watch.step(&self.observation, &self.node, now, &mut actions);
+        let (mut orders, now) = (Vec::new(), self.now);
+        self.watch.step(&self.observation, &self.node, now, &mut orders);
         self.observation.first_progress = None;
         self.node.lapse = Duration::ZERO;
-        for &action in &actions {
-            match action {
-                Action::Sample { .. } => self.watch.sampled(&self.sample(), now),
-                Action::Consult { .. } => {
-                    self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now)
-                }
-                Action::Verdict(_) if self.actions_finish => self.watch.actions_done(false, now),
-                Action::End(_) => {
+        for &order in &orders {
+            match order {
+                Order::Sample { .. } => self.watch.sampled(&self.sample(), now),
+                Order::Consult { .. } => self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now),
+                Order::Verdict(_) if self.actions_finish => self.watch.actions_done(false, now),
+                Order::End(_) => {
                     self.presence = Presence::Empty;
                     self.watch.kill_done(false, now);
                 }
                 _ => {}
             }
-            self.log.push((now, action));
+            self.log.push((now, order));
         }
-        !actions.is_empty()
+        !orders.is_empty()
     }
 
     fn sample(&self) -> Sample {
@@ -114,14 +115,11 @@ impl World {
     }
 
     pub fn verdicts(&self) -> Vec<Verdict> {
-        self.log
-            .iter()
-            .filter_map(|(_, action)| if let Action::Verdict(it) = action { Some(*it) } else { None })
-            .collect()
+        self.log.iter().filter_map(|(_, order)| if let Order::Verdict(it) = order { Some(*it) } else { None }).collect()
     }
 
-    pub fn count(&self, wanted: impl Fn(&Action) -> bool) -> usize {
-        self.log.iter().filter(|(_, action)| wanted(action)).count()
+    pub fn count(&self, wanted: impl Fn(&Order) -> bool) -> usize {
+        self.log.iter().filter(|(_, order)| wanted(order)).count()
     }
 
     /// The job has no verdict for nearly `time`, and is killed just after it.
@@ -141,7 +139,7 @@ fn one_warning_comes_first_and_does_not_move_the_deadline() {
     world.pass(seconds(9));
     assert_eq!(world.watch.state(), State::Questionable);
     world.is_killed_after(seconds(1));
-    assert_eq!(world.count(|action| matches!(action, Action::Warn { .. })), 1);
+    assert_eq!(world.count(|order| matches!(order, Order::Warn { .. })), 1);
 }
 
 #[test]
@@ -150,7 +148,7 @@ fn progress_clears_a_warning_and_its_gap_is_remembered() {
     world.pass(seconds(9));
     world.write();
     world.is_killed_after(seconds(10));
-    assert_eq!(world.count(|action| *action == Action::Recovered), 1);
+    assert_eq!(world.count(|order| *order == Order::Recovered), 1);
     assert_eq!(world.watch.memory().longest_gap, seconds(9));
 }
 
@@ -162,7 +160,7 @@ fn a_reported_job_recovers_and_stalls_again() {
     world.write();
     world.pass(seconds(50));
     assert_eq!(world.verdicts().len(), 2);
-    assert_eq!(world.count(|action| matches!(action, Action::End(_))), 0);
+    assert_eq!(world.count(|order| matches!(order, Order::End(_))), 0);
 }
 
 #[test]
@@ -184,7 +182,7 @@ fn disarming_stops_a_kill_in_its_grace_time_and_writing_does_not() {
         world.write();
         world.node.restraint = disarm.then_some(Restraint::Disarmed);
         world.pass(seconds(4));
-        assert_eq!(world.count(|action| matches!(action, Action::End(_))), usize::from(!disarm));
+        assert_eq!(world.count(|order| matches!(order, Order::End(_))), usize::from(!disarm));
     }
 }
 
@@ -240,7 +238,7 @@ fn the_lead_goes_by_the_least_silent_node_and_the_longest_timeout() {
     world.presence = Presence::Empty;
     world.finding = Finding::Heard(Others { silence: seconds(1), have_processes: true, ..Others::NONE });
     world.pass(seconds(100));
-    assert_eq!(world.count(|action| matches!(action, Action::Warn { .. } | Action::Verdict(_))), 0);
+    assert_eq!(world.count(|order| matches!(order, Order::Warn { .. } | Order::Verdict(_))), 0);
     world.finding = Finding::Heard(Others { timeout: seconds(50), have_processes: true, ..Others::NONE });
     world.pass(seconds(40));
     assert!(world.verdicts().is_empty());
@@ -319,4 +317,51 @@ fn the_lead_learns_that_another_node_has_shortened_its_timeout_again() {
     world.finding = Finding::Heard(Others { timeout: seconds(10), have_processes: true, ..Others::NONE });
     world.pass(seconds(11));
     assert_eq!(world.watch.state(), State::Killed);
+}
+
+#[test]
+fn startup_holds_off_a_launch_timeout_too() {
+    let mut world = World::new("timeout=1h,launch-timeout=10,startup=60", Role::Alone);
+    world.is_killed_after(seconds(60));
+    assert_eq!(world.verdicts()[0].reason, Reason::FailedToStart);
+}
+
+#[test]
+fn what_runs_after_a_kill_gets_its_startup_again() {
+    let mut world = World::new("timeout=10,startup=60", Role::Alone);
+    world.is_killed_after(seconds(60));
+    world.presence = Presence::Active;
+    world.write();
+    world.is_killed_after(seconds(60));
+}
+
+#[test]
+fn arming_right_after_a_withdrawal_is_not_lost() {
+    let mut world = World::new("timeout=10", Role::Alone);
+    world.actions_finish = false;
+    world.pass(seconds(11));
+    let disarmed = Node { restraint: Some(Restraint::Disarmed), ..world.node };
+    world.watch.step(&world.observation, &disarmed, world.now, &mut Vec::new());
+    world.actions_finish = true;
+    world.is_killed_after(seconds(10));
+}
+
+#[test]
+fn a_step_with_a_longer_timeout_holds_the_job_until_it_ends() {
+    let mut world = World::new("timeout=10", Role::Scheduled);
+    world.watch.set_step_allowance(seconds(100), world.now);
+    world.pass(seconds(105));
+    assert!(world.verdicts().is_empty());
+    world.watch.set_step_allowance(Duration::ZERO, world.now);
+    world.is_killed_after(seconds(10));
+}
+
+#[test]
+fn a_follower_passes_on_a_longer_launch_timeout_and_what_it_cannot_see() {
+    let World { mut watch, node, now, .. } = World::new("launch-timeout=10", Role::Follower);
+    watch.set_policy(policy("launch-timeout=5"), now);
+    assert!(!watch.memory().launched && !watch.restrains_others(&node));
+    watch.set_policy(policy("launch-timeout=1h"), now);
+    watch.target_overflows();
+    assert!(watch.memory().launched && watch.restrains_others(&node));
 }

@@ -78,6 +78,8 @@ pub struct Watch {
     pub(super) others_timeout: Duration,
     pub(super) others_had_processes: bool,
     pub(super) target_overflows: bool,
+    /// The longest silence that a step of the job has been granted.
+    pub(super) step_allowance: Duration,
 }
 
 impl Watch {
@@ -108,6 +110,7 @@ impl Watch {
             others_timeout: Duration::ZERO,
             others_had_processes: false,
             target_overflows: false,
+            step_allowance: Duration::ZERO,
         };
         watch.find(presence, now);
         watch.announced = watch.state();
@@ -116,6 +119,12 @@ impl Watch {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    /// A step with a longer timeout is judged first, and the job only after that.
+    pub fn timeout(&self) -> Duration {
+        let own = self.policy.timeout;
+        if self.step_allowance >= own { self.step_allowance + own } else { own }
     }
 
     pub fn role(&self) -> Role {
@@ -162,8 +171,8 @@ impl Watch {
         }
     }
 
-    /// SIGKILL has been sent, and the kill has not reported back.
-    pub fn is_being_killed(&self) -> bool {
+    /// And the kill has not reported back.
+    pub fn sigkill_is_sent(&self) -> bool {
         self.phase == Phase::Killing
     }
 
@@ -174,6 +183,11 @@ impl Watch {
     /// Whether the job's silence on this node says nothing about the job. Its first node must then not kill it.
     pub fn holds_off_others(&self, now: Moment) -> bool {
         self.is_excused() || self.sightings > 0 || self.startup_ends().is_some_and(|end| now < end)
+    }
+
+    /// Whether the job's first node must report it at most, on this node's account.
+    pub fn restrains_others(&self, node: &Node) -> bool {
+        node.restraint.is_some() || self.policy.on_stall == Outcome::Report || self.target_overflows
     }
 
     /// Why a verdict for `reason` would only be reported.

@@ -26,15 +26,19 @@ pub fn help() -> String {
 }
 
 pub fn check(text: &str) -> Result<(), String> {
-    if text.eq_ignore_ascii_case("off") {
-        return Ok(());
+    if Settings::is_off(text) { Ok(()) } else { Settings::parse_owners(text).map(drop).map_err(|it| it.to_string()) }
+}
+
+/// Slurm hands options down through the environment, where they would beat the request of a job submitted from there.
+pub fn forget_enclosing_job() {
+    for name in [
+        "_SLURM_SPANK_OPTION_iostall_iostall",
+        "SLURM_SPANK__SLURM_SPANK_OPTION_iostall_iostall",
+        "SLURM_SPANK_IOSTALL",
+    ] {
+        // SAFETY: sbatch and salloc load their plugins before they start a thread.
+        unsafe { std::env::remove_var(name) };
     }
-    if Settings::parse(text).map_err(|cause| cause.to_string())?.has(Key::Action) {
-        return Err(
-            "action needs a process of yours to run in: start the program with `iostall run --action ...`".into()
-        );
-    }
-    Ok(())
 }
 
 pub fn pass_to_prolog(state: &State, spank: Spank, context: Context) -> Result<(), String> {
@@ -51,7 +55,7 @@ pub fn pass_to_prolog(state: &State, spank: Spank, context: Context) -> Result<(
 pub fn announce_step(state: &mut State, spank: Spank) {
     let Some(job) = spank.job() else { return };
     let (socket, step) = (state.socket(spank), spank.step());
-    let option = state.iostall.clone().filter(|text| !text.eq_ignore_ascii_case("off"));
+    let option = state.iostall.clone().filter(|text| !Settings::is_off(text));
     let asked = option.is_some();
     let nodes = spank.variable("SLURM_STEP_NODELIST").unwrap_or_default();
     if state.argument("socket").is_some() {
@@ -60,6 +64,9 @@ pub fn announce_step(state: &mut State, spank: Spank) {
     let unbuffers = match connection::call(&socket, PATIENCE, &Request::SlurmStep { job, step, option, nodes }) {
         Ok(Reply::Step { watched, notes }) => {
             state.notes = notes;
+            if watched && !asked && step.is_some() && state.iostall.is_some() {
+                state.notes.push("--iostall=off has no effect, since the job is watched: use `iostall pause`".into());
+            }
             watched
         }
         Ok(_) => asked,

@@ -93,9 +93,12 @@ unsafe extern "C" fn option_given(which: c_int, argument: *const c_char, remote:
 /// Slurm calls this, with `count` valid strings.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn slurm_spank_init(spank: Spank, count: c_int, arguments: *const *const c_char) -> c_int {
-    // sbatch reads its script, from the terminal if need be, before it passes any option on.
-    if spank::context() == Context::Allocator && std::env::args_os().skip(1).eq(["--iostall=help"]) {
-        help_and_exit(IOSTALL);
+    if spank::context() == Context::Allocator {
+        iostall::forget_enclosing_job();
+        // sbatch reads its script, from the terminal if need be, before it passes any option on.
+        if std::env::args_os().skip(1).eq(["--iostall=help"]) {
+            help_and_exit(IOSTALL);
+        }
     }
     // Slurm may call back while an option is being registered, so the state must not be locked then.
     let result = callback(|state| {

@@ -29,11 +29,26 @@ guest_tests! {
         job.dies_a_timeout_after(|| node.signal(nix::sys::signal::Signal::SIGHUP));
     }
 
+    fn fexit_hooks_never_rest() {
+        let job = Job::on(&Node::with(""));
+        job.start("exec workload write").watch(&["-t", "10m"]).lives_for(1.0);
+        assert_eq!(job.node.metric("iostall_hooks_attached"), Some(1.0));
+        assert!(job.node.metric("iostall_hooks_attached_seconds_total") >= Some(timeout().as_secs_f64()));
+    }
+
     fn io_watchdog_reads_the_system_file_and_scripts() {
         shell("mkdir -p /etc/io-watchdog/scripts; cd /etc/io-watchdog; install /bin/true scripts/mail; echo 'timeout = 5m; actions = mail' > io-watchdog.conf");
         let job = Job::shared().owned_by(ANN);
         job.finish("io-watchdog -v true").exits(0, "timeout of 5m and the actions [\"/etc/io-watchdog/scripts/mail\"]");
         job.finish("echo 'timeout = 6m' > .io-watchdogrc; io-watchdog -v true").exits(0, "timeout of 6m");
+    }
+
+    fn it_refuses_the_cgroup_of_process_1() {
+        let job = Job::shared();
+        shell(&format!("echo 1 > {}/cgroup.procs", job.cgroup.name()));
+        let refused = job.node.cli(&["watch", "init", "--cgroup", job.cgroup.name()]);
+        shell("echo 1 > /sys/fs/cgroup/cgroup.procs");
+        refused.exits(1, "process 1");
     }
 
     /// Last, because only a reboot undoes it.

@@ -7,9 +7,12 @@ use super::shell;
 guest_tests! {
     fn the_package_installs_serves_upgrades_and_goes() {
         let installed = |script: &str| shell(&format!("PATH=/usr/sbin:/usr/bin:/sbin:/bin; {script}"));
-        let install = "rm -f /usr/sbin/policy-rc.d; dpkg --force-unsafe-io --no-triggers -i /opt/bin/iostall_*.deb";
+        let install = "rm -f /usr/sbin/policy-rc.d; dpkg --force-unsafe-io --no-triggers -i /opt/bin/iostall_*.deb /opt/bin/iostall-spank_*.deb";
         installed(&format!("{install}; systemctl enable --now iostall"));
         assert_has(&installed("iostall doctor"), "a scratch job was seen, stalled and was killed");
+        installed("test -e /usr/lib/x86_64-linux-gnu/slurm-wlm/io-watchdog.so");
+        let reassured = || installed("systemctl show iostall -p WatchdogTimestampMonotonic --value");
+        let first = reassured();
         let user = "setpriv --reuid 61001 --regid 61001 --clear-groups";
         let hung = installed(&format!("{user} iostall run -t 3s -- sleep 1000 2>&1 || echo exit $?"));
         assert!(hung.contains("exit 124") && hung.contains("waiting in clock_nanosleep"), "{hung}");
@@ -17,21 +20,30 @@ guest_tests! {
         let command = format!("cd /scratch; exec {user} /usr/bin/iostall run -t 10s -- workload write");
         let run = Running::start(std::process::Command::new("sh").args(["-c", &command]));
         wait_until("the job", || std::path::Path::new("/scratch/ready").exists());
+        wait_until("the next sign of life", || reassured() != first);
         let daemon = || installed("systemctl show iostall -p MainPID --value");
         let before = daemon();
         installed("systemctl reload iostall");
         assert_eq!(installed(&format!("cat /proc/{}/oom_score_adj", before.trim())), "-1000\n");
-        installed(install);
+        installed(&format!("echo \"backend = 'syscall'\" > /etc/iostall/iostall.toml; {install}"));
+        assert_has(&installed("iostall metrics"), "backend=\"syscall\"");
         assert_ne!(daemon(), before);
         wait_until("the job to be watched again", || run.stderr().contains("watched again"));
 
         // The unit's capabilities must do for the debugger too.
         let job = installed("iostall status --json").split('"').nth(3).unwrap().to_owned();
-        installed("printf '[policy]\\naction = \"stacks\"' > /etc/iostall/iostall.toml; systemctl reload iostall; touch /scratch/stop");
+        let actions = "policy.action = ['stacks', 'cat /proc/self/oom_score_adj > /scratch/score']";
+        installed(&format!("echo \"{actions}\" >> /etc/iostall/iostall.toml; systemctl reload iostall; touch /scratch/stop"));
         run.finish().exits(124, "stalled");
         assert_has(&installed(&format!("iostall report {job}")), "as uid 61001");
-        assert_eq!(installed("systemctl show iostall -p NRestarts --value"), "0\n");
+        assert_eq!(installed("cat /scratch/score; systemctl show iostall -p NRestarts --value"), "0\n0\n");
 
-        installed("test -e /usr/share/man/man1/iostall-run.1.gz; dpkg --no-triggers --purge iostall; ! systemctl is-active iostall");
+        installed("test -e /usr/share/man/man1/iostall-run.1.gz; dpkg --no-triggers --purge iostall iostall-spank");
+        installed("test ! -e /var/lib/iostall; ! systemctl is-active iostall");
+
+        // Debian's rpm knows none of the libraries that are installed here.
+        installed("rpm --install --nodeps /opt/bin/*.rpm; systemctl start iostall");
+        assert_has(&installed("iostall doctor"), "a scratch job was seen, stalled and was killed");
+        installed("rpm --erase --nodeps iostall iostall-spank; test ! -e /usr/libexec/iostall; ! systemctl is-active iostall");
     }
 }

@@ -2,6 +2,7 @@
 //! fails it, and so does a daemon that grows.
 
 use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::process::{ExitCode, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,6 +16,7 @@ use serde_json::json;
 const TIMEOUT: Duration = Duration::from_secs(1);
 /// Faults restart every clock, so a verdict can be this late without being missed.
 const MISSED_AFTER: Duration = Duration::from_secs(60);
+const MAX_JOBS: u64 = 400;
 const ALLOWED_GROWTH_KIB: u64 = 2048;
 
 #[derive(Parser)]
@@ -22,7 +24,7 @@ struct Options {
     #[arg(long, default_value_t = 10_000)]
     jobs: usize,
     /// Jobs at once
-    #[arg(long, default_value_t = 200)]
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..MAX_JOBS))]
     lanes: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -64,41 +66,77 @@ fn run_job(lane: &Job, random: &mut fastrand::Rng, tally: &Tally) {
     tally.missed_hangs.fetch_add(usize::from(!was_killed && !is_healthy), Relaxed);
 }
 
-/// Returns the fault's name.
-fn inflict(fault: usize, node: &Node, disk: &Mounted) -> &'static str {
-    let reload = |text: &str| {
-        (node.dir.write("iostall.toml", text), node.signal(Signal::SIGHUP), std::thread::sleep(TIMEOUT / 5))
-    };
+const FAULTS: [&str; 6] =
+    ["SIGSTOP", "reloads", "stalling clients", "full disk", "full map", "kill -9 with a torn file"];
+
+fn config(port: u16, more: &str) -> String {
+    format!("listen = '127.0.0.1:{port}'\nlimits.max-jobs = {MAX_JOBS}\n{more}")
+}
+
+fn inflict(fault: &str, node: &Node, disk: &Mounted, port: u16) {
     match fault {
-        0 => (node.signal(Signal::SIGSTOP), std::thread::sleep(TIMEOUT * 2), node.signal(Signal::SIGCONT), "SIGSTOP").3,
-        1 => (reload("nonsense"), reload("[policy]\ngrace = 5"), "reloads").2,
-        2 => {
-            let babble = |mut stream: UnixStream| (stream.write_all(&[0xff; 3000]).ok(), stream);
-            let clients: Vec<_> = (0..500).filter_map(|_| UnixStream::connect(&node.socket).ok()).map(babble).collect();
-            (std::thread::sleep(TIMEOUT), drop(clients), "stalling clients").2
+        "SIGSTOP" => {
+            node.signal(Signal::SIGSTOP);
+            std::thread::sleep(TIMEOUT * 2);
+            node.signal(Signal::SIGCONT);
         }
-        3 => {
+        "reloads" => {
+            for more in ["nonsense", "policy.grace = 5"] {
+                node.dir.write("iostall.toml", config(port, more));
+                node.signal(Signal::SIGHUP);
+                std::thread::sleep(TIMEOUT / 5);
+            }
+        }
+        "stalling clients" => std::thread::scope(|scope| {
+            scope.spawn(|| {
+                become_user_in_this_thread(ANN);
+                stall(|| UnixStream::connect(&node.socket));
+            });
+            stall(|| TcpStream::connect(("127.0.0.1", port)));
+        }),
+        "full disk" => {
             disk.fill();
             std::thread::sleep(TIMEOUT * 2);
             std::fs::remove_file(disk.0.join("filler")).unwrap();
             wait_until("the disk to catch up", || {
                 node.ask(&json!({"request": "unwatch", "job": "none"}))["notes"] == json!([])
             });
-            "full disk"
         }
+        "full map" => fill_map(node),
         _ => {
             node.kill();
             let events = std::fs::File::options().append(true).open(disk.0.join("events.jsonl"));
             let _ = events.and_then(|mut file| file.write_all(b"{\"format\":1,\"tim"));
             node.start(&[]);
-            "kill -9 with a torn file"
         }
     }
 }
 
+/// Many clients each send the start of some garbage, and wait.
+fn stall<S: Write>(connect: impl Fn() -> std::io::Result<S>) {
+    let mut clients: Vec<S> = (0..400).filter_map(|_| connect().ok()).collect();
+    clients.iter_mut().for_each(|client| _ = client.write_all(&[0xff; 3000]));
+    std::thread::sleep(TIMEOUT);
+}
+
+fn fill_map(node: &Node) {
+    let (place, mut names) = (TestCgroup::made(), Vec::new());
+    let refusal = loop {
+        let name = unique("filler");
+        let reply = node.ask(&json!({"request": "watch", "job": name, "cgroup": place.path.join(&name), "wait": true}));
+        if reply["reply"] != "done" {
+            break reply;
+        }
+        names.push(name);
+    };
+    assert_has(&refusal.to_string(), "raise limits.max-jobs");
+    names.iter().for_each(|name| _ = node.ask(&json!({"request": "unwatch", "job": name})));
+}
+
 fn main() -> ExitCode {
     let options = Options::parse();
-    let node = Node::down("");
+    let port = free_port();
+    let node = Node::down(&config(port, ""));
     let disk = Mounted::tmpfs(&node.dir.join("state"), "32m");
     node.start(&[]);
     let (tally, start) = (Tally::default(), Instant::now());
@@ -122,12 +160,13 @@ fn main() -> ExitCode {
             if tally.started.load(Relaxed) > options.jobs * 7 / 10 {
                 footprints.push((resident_kib(node.pid()), node.descriptors().len()));
             }
-            *faults.entry(inflict(round % if in_first_half { 5 } else { 4 }, &node, &disk)).or_default() += 1;
+            let fault = FAULTS[round % (FAULTS.len() - usize::from(!in_first_half))];
+            inflict(fault, &node, &disk, port);
+            *faults.entry(fault).or_default() += 1;
         }
     });
-    let (first, last) =
-        (footprints.first().copied().unwrap_or_default(), footprints.last().copied().unwrap_or_default());
     println!("in {:.0?}: {tally:?}\nfaults: {faults:?}", start.elapsed());
+    let [first, .., last] = footprints[..] else { panic!("the run is too short to show growth: ask for more jobs") };
     println!("KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
     let is_flat = last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize;
     let mistakes = tally.wrong_kills.load(Relaxed) + tally.missed_hangs.load(Relaxed);

@@ -72,7 +72,7 @@ const SLURM: Guest =
     Guest { name: "slurm", slowdown: 4, threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 };
 
 /// The one that takes longest starts first.
-pub const GUESTS: [Guest; 9] = [
+pub const GUESTS: [Guest; 10] = [
     SLURM,
     LINUX_6_1,
     LINUX_6_12,
@@ -86,6 +86,7 @@ pub const GUESTS: [Guest; 9] = [
         ..LINUX_6_12
     },
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], more_tests: &[], ..LINUX_6_12 },
+    Guest { name: "slurm-contain", tests: &[], more_tests: &["guest::slurm::two_nodes::"], ..SLURM },
     Guest { name: "slurm-v1", cgroups: "v1", tests: &["guest::slurm::one_node::"], ..SLURM },
     ARM64,
     Guest { name: "arm64-syscall", backend: "syscall", ..ARM64 },

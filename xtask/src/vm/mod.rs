@@ -37,7 +37,10 @@ pub struct Options {
 }
 
 pub fn test(options: &Options) -> Result<()> {
-    let is_chosen = |guest: &&Guest| options.guests.is_empty() || options.guests.iter().any(|name| name == guest.name);
+    let is_chosen = |guest: &&Guest| match options.guests.is_empty() {
+        true => options.full || !guest.tests.is_empty(),
+        false => options.guests.iter().any(|name| name == guest.name),
+    };
     // Everything is built first, so that no compiler starves a guest.
     let prepared = GUESTS.iter().filter(is_chosen).map(|guest| Ok((guest, prepare(guest, &files_for(guest)?)?)));
     let waiting = Mutex::new(prepared.collect::<Result<Vec<_>>>()?.into_iter());
@@ -66,7 +69,11 @@ fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
 }
 
 fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
-    let own = if options.full { [guest.tests, guest.more_tests].concat() } else { guest.tests.to_vec() };
+    let own = if options.full || guest.tests.is_empty() {
+        [guest.tests, guest.more_tests].concat()
+    } else {
+        guest.tests.to_vec()
+    };
     let filters = if options.filters.is_empty() { own.join(" ") } else { options.filters.join(" ") };
     let skips: String = guest.skips.iter().map(|name| format!(" --skip {name}")).collect();
     let script =

@@ -7,7 +7,7 @@ use std::io::IsTerminal;
 
 use detector_client::protocol::Event;
 use detector_client::text::printable;
-pub use report::{report, summarise_threads};
+pub use report::report;
 pub use status::status;
 
 #[derive(Clone, Copy)]

@@ -1,34 +1,13 @@
 use std::fmt::Write;
 
-use detector_client::protocol::{Report, ThreadGroup};
+use detector_client::protocol::Report;
 use detector_client::text::printable;
 
 use super::Palette;
-use crate::daemon::explain::{describe_failure, describe_io, describe_node};
+use crate::explain::{describe_failure, describe_io, describe_node, describe_threads, summarise_threads};
 
-const GROUPS_IN_SUMMARY: usize = 6;
 const FRAMES_SHOWN: usize = 6;
 const TIDS_SHOWN: usize = 4;
-
-fn doing(group: &ThreadGroup) -> String {
-    let place = group.syscall.as_deref().or(group.stack.first().map(String::as_str)).unwrap_or("the kernel");
-    let activity = match group.state {
-        'R' => "spinning".to_owned(),
-        'T' | 't' => "stopped".to_owned(),
-        'D' => format!("stuck in {place}"),
-        _ => format!("waiting in {place}"),
-    };
-    printable(&format!("{} {} {activity}", group.count, group.comm))
-}
-
-/// Such as "threads: 63 solver spinning, 1 solver waiting in fsync".
-pub fn summarise_threads(report: &Report) -> String {
-    let mut parts: Vec<String> = report.threads.iter().map(doing).collect();
-    if parts.len() > GROUPS_IN_SUMMARY {
-        parts.splice(GROUPS_IN_SUMMARY / 2..parts.len() - GROUPS_IN_SUMMARY / 2, ["...".to_owned()]);
-    }
-    format!("threads: {}", if parts.is_empty() { "none that could be looked at".into() } else { parts.join(", ") })
-}
 
 pub fn report(report: &Report, palette: Palette) -> String {
     let title = printable(&format!("Job {} stalled at {}: {}", report.job, report.time, report.reason.name()));
@@ -45,7 +24,7 @@ pub fn report(report: &Report, palette: Palette) -> String {
         let mut tids: Vec<String> = group.tids.iter().take(TIDS_SHOWN).map(u32::to_string).collect();
         tids.extend((group.count > TIDS_SHOWN).then(|| "...".into()));
         let cpu = group.cpu_percent.map_or(String::new(), |percent| format!(", {percent}% CPU"));
-        let _ = writeln!(text, "  {} (state {}{cpu}; {})", doing(group), group.state, tids.join(" "));
+        let _ = writeln!(text, "  {} (state {}{cpu}; {})", describe_threads(group), group.state, tids.join(" "));
         text.extend(group.stack.iter().take(FRAMES_SHOWN).map(|frame| format!("      {}\n", printable(frame))));
     }
     if report.truncated {

@@ -14,7 +14,7 @@ use detector_client::text::{printable, quoted};
 use nix::unistd::{AccessFlags, access};
 use syntax::Statement;
 
-use crate::daemon::read_text_file;
+use crate::os::read_text_file;
 
 const SYSTEM_FILE: &str = "/etc/io-watchdog/io-watchdog.conf";
 const DEFAULT_SEARCH: [&str; 2] = ["/etc/io-watchdog/scripts", "/usr/share/io-watchdog/scripts"];

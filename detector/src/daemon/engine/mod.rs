@@ -1,6 +1,11 @@
 //! The one thread that owns the jobs. Everything reaches it as a message, and it waits for nothing but the next one.
 
+mod cgroups;
 mod hooks;
+mod kills;
+mod peers;
+mod policy;
+mod queries;
 mod registry;
 mod requests;
 mod runs;
@@ -9,6 +14,7 @@ mod scan;
 mod slurm;
 mod steering;
 mod verdicts;
+mod watches;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;

@@ -8,7 +8,7 @@ use detector_client::protocol::{Refusal, RefusalKind, Reply, State};
 use tokio::sync::oneshot;
 
 use super::Engine;
-use super::requests::{Answer, no_such_job, not_stored};
+use super::requests::{Handled, no_such_job};
 use crate::cgroup::Cgroup;
 use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{JobRef, Origin, Registration};
@@ -18,11 +18,13 @@ use crate::run::keeper;
 const DISPOSE_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Engine {
-    pub(super) fn start_run(&mut self, caller: &Caller, settings: Settings, command_pid: Option<u32>) -> Answer {
+    pub(super) fn start_run(&mut self, caller: &Caller, settings: Settings, command_pid: Option<u32>) -> Handled {
         let parent = self.own_cgroup(caller.uid, caller.pid)?;
-        let mut name = format!("run-{}", caller.pid);
+        // With the user in it, a reused PID cannot replace someone else's report.
+        let stem = format!("run-{}-{}", caller.uid, caller.pid);
+        let mut name = stem.clone();
         while self.jobs.contains_key(&name) || parent.join(format!("iostall-{name}")).exists() {
-            name = format!("run-{}-{}", caller.pid, self.context.next_serial());
+            name = format!("{stem}-{}", self.context.next_serial());
         }
         let path = self.context.hierarchies.resolve(&parent.join(format!("iostall-{name}")))?;
         let origin = Origin::Run { path: path.clone() };
@@ -44,13 +46,7 @@ impl Engine {
         let (job, context) = self.job_mut(&reference).ok_or_else(|| no_such_job(&reference.name))?;
         (job.guard.outbox, job.guard.keeper) = (Some(caller.outbox.clone()), Some(keeper));
 
-        let (mut notes, attached, store) =
-            (context.notes_on(job), context.hooks.until_attached(), context.store.clone());
-        Ok(Response::later(async move {
-            notes.extend(attached.await);
-            notes.extend(store.flush().await.err().map(not_stored));
-            Ok(Reply::Started { job: reference.name, notes })
-        }))
+        Ok(context.once_in_force(context.notes_on(job), |notes| Reply::Started { job: reference.name, notes }))
     }
 
     /// The cgroup of a process that must be the user's. Its PID may have been reused since it connected.
@@ -84,7 +80,7 @@ impl Engine {
         if job.is_run() { Ok(job.reference()) } else { Err(no_such_job(name)) }
     }
 
-    pub(super) fn join_run(&mut self, caller: &Caller, name: &str, parent: bool) -> Answer {
+    pub(super) fn join_run(&mut self, caller: &Caller, name: &str, parent: bool) -> Handled {
         let reference = self.own_run(caller, name)?;
         let cgroup = self.jobs[name].cgroup.clone().ok_or_else(|| no_such_job(name))?;
         let pid = if parent { credentials(caller.pid).map_or(0, |it| it.parent) } else { caller.pid };
@@ -102,7 +98,7 @@ impl Engine {
         }))
     }
 
-    pub(super) fn end_run(&mut self, caller: &Caller, name: &str, release: bool) -> Answer {
+    pub(super) fn end_run(&mut self, caller: &Caller, name: &str, release: bool) -> Handled {
         let reference = self.own_run(caller, name)?;
         let (job, context) = self.job_mut(&reference).ok_or_else(|| no_such_job(name))?;
         // A shell that dies of the first signal must not cut short the grace of what it started.

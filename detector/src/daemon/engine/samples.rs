@@ -44,6 +44,7 @@ impl Context {
             filtering: job.filtering.clone(),
             targets: policy.target.clone(),
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
+            doubts_launch: job.watch.doubts_launch(),
             wants_evidence,
         };
         let is_urgent = wants_evidence || !job.askers.is_empty();

@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::{NodeStatus, State};
+use detector_client::duration;
+use detector_client::protocol::State;
+use tracing::warn;
 
 use super::{Context, Engine};
-use crate::daemon::explain;
 use crate::daemon::job::Job;
-use crate::daemon::metrics::{ErrorKind, Snapshot};
+use crate::daemon::metrics::ErrorKind;
+use crate::explain;
 use crate::os;
-use crate::watchdog::{Action, Demand, Memory, Moment, Node, Restraint};
+use crate::probe::Backend;
+use crate::watchdog::{Demand, Memory, Moment, Node, Order, Restraint};
 
 const LONGEST_SCAN_SPACING: Duration = Duration::from_secs(1);
-const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
+pub(super) const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
 const IDLE_SCAN_SPACING: Duration = Duration::from_secs(60);
 const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_secs(1);
 /// With many silent jobs, the node as a whole takes about one sample in this time.
@@ -20,8 +23,9 @@ const SAMPLE_SPACING_PER_JOB: Duration = Duration::from_millis(100);
 
 impl Engine {
     pub(super) fn scan(&mut self) {
-        let context = &mut self.context;
         let now = os::now();
+        self.attend_to_slurm_jobs(now);
+        let context = &mut self.context;
         let node = context.node(now);
         let mut demand = Demand::default();
         let mut due = None;
@@ -29,7 +33,8 @@ impl Engine {
             due = due.into_iter().chain(context.step_at(job, &node, now)).min();
             demand.add(&job.watch, node.seeing_since);
         }
-        let (hooks, plan_again) = context.hooks.planner.plan(demand, context.config.rest, node.seeing_since, now);
+        let may_rest = context.config.rest && context.coverage.backend == Backend::Syscall;
+        let (hooks, plan_again) = context.hooks.planner.plan(demand, may_rest, node.seeing_since, now);
         context.hooks.want(hooks, now);
 
         let spacing =
@@ -38,32 +43,13 @@ impl Engine {
         due.into_iter().chain(plan_again).for_each(|at| context.scan_by(at));
         context.counters.scans += 1;
         context.counters.scan_time += os::now().since(now);
+        if demand.shortest_timeout.is_some_and(|timeout| node.has_lapsed_for(timeout)) {
+            warn!("the daemon was held up for {}, so clocks restart", duration::format(node.lapse));
+            context.counters.error(ErrorKind::Lapse);
+        }
         // After a long stop of this daemon, hooks have given up on it and only left their files.
         if node.lapse > LONGEST_SCAN_SPACING {
             self.sync_spool();
-        }
-    }
-
-    /// So that a reader sees the I/O that has just happened.
-    pub(super) fn refresh(&mut self) {
-        if os::now().since(self.context.last_scan) >= SHORTEST_SCAN_SPACING {
-            self.scan();
-        }
-    }
-
-    pub fn snapshot(&mut self, uid: u32) -> Snapshot {
-        self.refresh();
-        let (context, now) = (&self.context, os::now());
-        let mut counters = context.counters.clone();
-        counters.attached_time = context.hooks.attached_time(now);
-        counters.errors[ErrorKind::State as usize] += context.store.failures();
-        let lost: std::collections::BTreeSet<&str> = self.jobs.values().flat_map(|job| job.enquiries.lost()).collect();
-        Snapshot {
-            node: context.node_status(),
-            jobs: self.statuses(self.jobs.values().map(|job| &**job), uid),
-            counters,
-            hooks_failing: context.hooks.failing,
-            lost_nodes: lost.len(),
         }
     }
 }
@@ -83,21 +69,8 @@ impl Context {
         }
     }
 
-    fn unseen_routes(&self) -> impl Iterator<Item = &'static str> {
+    pub(super) fn unseen_routes(&self) -> impl Iterator<Item = &'static str> {
         self.coverage.unseen.iter().filter(|route| !self.config.waive.contains(route)).map(|route| route.name())
-    }
-
-    pub(super) fn node_status(&self) -> NodeStatus {
-        NodeStatus {
-            version: env!("CARGO_PKG_VERSION").into(),
-            backend: self.coverage.backend.to_string(),
-            fallback: self.coverage.fallback.clone(),
-            hooks: self.coverage.hooks.clone(),
-            unseen_routes: self.unseen_routes().map(String::from).collect(),
-            armed: !self.disarmed,
-            dry_run: self.config.dry_run,
-            hooks_attached: self.hooks.seeing_since.is_some(),
-        }
     }
 
     /// Brings the next scan forward.
@@ -114,10 +87,10 @@ impl Context {
     }
 
     fn step_at(&mut self, job: &mut Job, node: &Node, now: Moment) -> Option<Moment> {
-        let mut actions = Vec::new();
-        let due = job.watch.step(&self.table.observe(job.slot), node, now, &mut actions);
-        for action in actions {
-            self.perform(job, action, now);
+        let mut orders = Vec::new();
+        let due = job.watch.step(&self.table.observe(job.slot), node, now, &mut orders);
+        for order in orders {
+            self.perform(job, order, now);
         }
         if is_worth_saving(job.watch.memory(), &job.registration.memory) {
             self.save(job);
@@ -130,19 +103,17 @@ impl Context {
         self.store.save_job(&job.registration);
     }
 
-    fn perform(&mut self, job: &mut Job, action: Action, now: Moment) {
-        match action {
-            Action::Sample { evidence } => self.take_sample(job, evidence, now),
-            Action::Consult { silence } => self.consult(job, silence, now),
-            Action::Entered(state) => self.announce(job, state),
-            Action::Recovered => {
-                self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into()))
-            }
-            Action::Warn { verdict, left } => self.warn(job, &verdict, left),
-            Action::Verdict(verdict) => self.open_verdict(job, &verdict, now),
-            Action::Withdrawn(restraint) => self.withdraw(job, restraint),
-            Action::Signal(signal) => self.send_signal(job, signal),
-            Action::End(outcome) => self.kill(job, outcome),
+    fn perform(&mut self, job: &mut Job, order: Order, now: Moment) {
+        match order {
+            Order::Sample { evidence } => self.take_sample(job, evidence, now),
+            Order::Consult { silence } => self.consult(job, silence, now),
+            Order::Entered(state) => self.announce(job, state),
+            Order::Recovered => self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into())),
+            Order::Warn { verdict, left } => self.warn(job, &verdict, left),
+            Order::Verdict(verdict) => self.open_verdict(job, &verdict, now),
+            Order::Withdrawn(restraint) => self.withdraw(job, restraint),
+            Order::Signal(signal) => self.send_signal(job, signal),
+            Order::End(outcome) => self.kill(job, outcome),
         }
     }
 

@@ -1,30 +1,29 @@
-//! Joins Slurm to the engine: takes jobs from the spool and steps from the plugin, and consults and answers nodes.
+//! Joins Slurm to the engine: takes jobs from the spool and steps from the plugin.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use detector_client::policy::{Key, Scope, Settings};
+use detector_client::policy::{Outcome, Settings};
 use detector_client::protocol::{Reason, Refusal, RefusalKind, Reply};
 use detector_client::text::printable;
-use tokio::sync::oneshot;
 use tracing::{error, warn};
 
 use super::{Context, Engine};
-use crate::daemon::job::{Job, JobRef, Origin, Registration};
+use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::{Answer, Asked, Question, Round, Scheduler, SlurmJob, Spool};
-use crate::watchdog::{Consultation, Moment, Restraint, Role};
+use crate::slurm::{Asked, Scheduler, SlurmJob, Spool};
+use crate::watchdog::{Moment, Restraint};
 
-pub(super) const NO_ACTIONS: &str =
-    "action needs a process of yours to run in: start the program with `iostall run --action ...`";
+/// A site's own prolog can take this long, and the job gets its cgroup only after that.
+const SHORTEST_WAIT_FOR_CGROUP: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Known {
     /// The run of each job that has been decided on and is not watched, so that its owner is told only once.
-    passed_over: HashMap<u32, String>,
+    pub passed_over: HashMap<u32, String>,
     /// What Slurm calls this node, once a prolog has said.
-    node: Option<String>,
+    pub node: Option<String>,
 }
 
 impl Engine {
@@ -46,8 +45,7 @@ impl Engine {
     pub(super) fn sync_slurm_job(&mut self, id: u32) {
         let spooled = self.spooled(id);
         let run = spooled.as_ref().map(|job| job.run.as_str());
-        let is_wanted =
-            |job: &SlurmJob| job.step.is_some() || self.context.config.slurm.watches(job, &self.context.config.limits);
+        let is_wanted = |job: &SlurmJob| job.asked || self.context.site_watches(job);
         let named =
             self.jobs.range(id.to_string()..format!("{id}/")).filter_map(|(name, job)| Some((name, job.slurm()?)));
         let over: Vec<(String, bool)> = named
@@ -86,7 +84,7 @@ impl Engine {
         }
         if !watched {
             job.asked = false;
-            if self.context.config.slurm.watches(&job, &self.context.config.limits) {
+            if self.context.site_watches(&job) {
                 let result = self.watch_slurm(&job, "");
                 watched =
                     result.inspect_err(|refusal| error!("Slurm job {} is not watched: {refusal}", job.id)).is_ok();
@@ -108,10 +106,7 @@ impl Engine {
 
     /// `text` is the user's, so the site's limits apply. Returns notes for the user.
     fn watch_slurm(&mut self, job: &SlurmJob, text: &str) -> Result<Vec<String>, Refusal> {
-        let settings = Settings::parse(text).map_err(|cause| RefusalKind::Invalid.because(cause))?;
-        if settings.has(Key::Action) {
-            return Err(RefusalKind::Denied.because(NO_ACTIONS));
-        }
+        let settings = Settings::parse_owners(text).map_err(|cause| RefusalKind::Invalid.because(cause))?;
         if self.jobs.contains_key(&job.name()) {
             return Err(RefusalKind::Invalid.because("another job on this node has its name"));
         }
@@ -119,10 +114,12 @@ impl Engine {
         let registration = Registration::new(job.name(), job.uid, &self.context.boot_id, origin, settings);
         let (config, wanted) = (&self.context.config, self.context.policy_of(&registration).0);
         let unasked = SlurmJob { asked: false, ..job.clone() };
-        let imposed = job.step.is_none() && config.slurm.watches(&unasked, &config.limits);
+        let imposed = self.context.is_imposed(&registration.origin);
         config.limits.check_policy(&config.slurm.policy_for(&unasked, config.site_policy()), &wanted, imposed)?;
         let reference = self.register(registration, if job.asked { "slurm-asked" } else { "slurm-site" })?;
-        Ok(self.job_mut(&reference).map(|(job, context)| context.notes_on(job)).unwrap_or_default())
+        let Some((watched, context)) = self.job_mut(&reference) else { return Ok(Vec::new()) };
+        watched.cgroup_due = job.is_first_node().then(|| os::now() + wanted.timeout.max(SHORTEST_WAIT_FOR_CGROUP));
+        Ok(context.notes_on(watched))
     }
 
     pub(super) fn slurm_step(&mut self, id: u32, step: Option<u32>, option: Option<String>, nodes: String) -> Reply {
@@ -140,11 +137,12 @@ impl Engine {
             return Reply::Step { watched, notes: Vec::new() };
         };
         // The step's host list comes from its environment, which is the user's.
-        let allocated: BTreeSet<String> = job.other_nodes().into_iter().collect();
-        let step = SlurmJob { step: Some(step), nodes, asked: true, ..job };
+        let (allocated, job_in_doubt) = (job.node_set(), job.nodes_in_doubt);
+        let mut step = SlurmJob { step: Some(step), nodes, asked: true, ..job };
+        step.nodes_in_doubt = !step.node_set().is_subset(&allocated);
         let result = match step.heterogeneous {
             true => Err(RefusalKind::Invalid.because("it is part of a heterogeneous job")),
-            false if !step.other_nodes().iter().all(|node| allocated.contains(node)) => {
+            false if step.nodes_in_doubt && !job_in_doubt => {
                 Err(RefusalKind::Invalid.because("it names nodes that are not the job's"))
             }
             false => self.watch_slurm(&step, &text),
@@ -155,78 +153,43 @@ impl Engine {
         }
     }
 
-    pub(in crate::daemon) fn answer_peer(&mut self, question: &Question) -> oneshot::Receiver<Answer> {
-        let (sender, answer) = oneshot::channel();
-        let watched = self.jobs.get(&question.name()).filter(|job| job.slurm().is_some()).map(|job| job.reference());
-        if let Some(reference) = watched {
-            self.track(&reference, false);
-            self.update(&reference, |job, _| {
-                job.askers.retain(|asker| !asker.is_closed());
-                job.askers.push(sender);
-                job.watch.request_sample();
-            });
-        } else {
-            let named = self.context.cluster.as_ref().and_then(|cluster| cluster.config.node.clone());
-            let node = named.or_else(|| self.context.slurm.node.clone()).unwrap_or_else(crate::slurm::short_host_name);
-            let _ = sender.send(question.answer_for_unknown_job(node, &self.context.hierarchies));
+    /// Lets a step's policy override its job's, and tells of a job whose cgroup is not found.
+    pub(super) fn attend_to_slurm_jobs(&mut self, now: Moment) {
+        let mut allowances: HashMap<u32, Duration> = HashMap::new();
+        for job in self.jobs.values().filter(|job| job.cgroup.is_some()) {
+            let Some(step) = job.slurm().filter(|it| it.step.is_some()) else { continue };
+            let (policy, longest) = (job.watch.policy(), allowances.entry(step.id).or_default());
+            *longest = policy.timeout.max(policy.startup.unwrap_or_default()).max(*longest);
         }
-        answer
-    }
-
-    fn consulted(&mut self, reference: &JobRef, asked: Moment, round: Round) {
-        let Some((job, context)) = self.job_mut(reference) else { return };
-        let Some(slurm) = job.slurm().cloned() else { return };
-        if !slurm.asked && round.record.as_ref().is_some_and(|record| !record.is_batch) {
-            context.slurm.passed_over.insert(slurm.id, slurm.run);
-            self.remove(&reference.name, "exempt", "it is interactive and did not ask to be watched");
-            return;
+        for job in self.jobs.values_mut() {
+            if let Some(id) = job.slurm().filter(|it| it.step.is_none()).map(|it| it.id) {
+                job.watch.set_step_allowance(allowances.get(&id).copied().unwrap_or_default(), now);
+            }
+            if job.cgroup_due.take_if(|due| now >= *due).is_some() && job.registration.cgroup.is_none() {
+                self.context.miss_cgroup(job);
+            }
         }
-        let (finding, newly_lost) = job.enquiries.conclude(round, job.watch.policy().scope == Scope::Lead);
-        for (node, why) in newly_lost {
-            context.counters.error(ErrorKind::Peer);
-            context.journal.record(job.event("node-lost", "no-answer", printable(&format!("{node} is lost: {why}"))));
-        }
-        context.step(job);
-        job.watch.consulted(&Consultation { asked, finding }, os::now());
-        context.step(job);
-        self.track(reference, false);
     }
 }
 
 impl Context {
+    pub(super) fn site_watches(&self, job: &SlurmJob) -> bool {
+        self.config.slurm.watches(job, self.config.limits.allow_opt_out)
+    }
+
+    fn miss_cgroup(&mut self, job: &Job) {
+        let Some(slurm) = job.slurm() else { return };
+        let text = printable(&format!(
+            "no cgroup of this job has appeared on {}, so anything that runs there is not watched: `iostall doctor` checks the node",
+            slurm.node
+        ));
+        warn!("Slurm job {}: {text}", job.name());
+        self.counters.error(ErrorKind::Cgroup);
+        self.tell_owner(job, text, Outcome::Report);
+    }
+
     pub(super) fn scheduler(&self, job: &SlurmJob) -> Scheduler {
         let engine = self.handle.clone();
         Scheduler::new(job.clone(), &self.config.slurm, move || engine.count_error(ErrorKind::Scheduler))
-    }
-
-    pub(super) fn consult(&mut self, job: &Job, silence: Duration, now: Moment) {
-        let Some(slurm) = job.slurm() else { return };
-        let cluster = self.cluster.clone().filter(|_| job.watch.role() == Role::Lead);
-        let (scheduler, engine, reference) = (self.scheduler(slurm), self.handle.clone(), job.reference());
-        self.work.spawn(async move {
-            let round = Round::ask(&scheduler, cluster.as_ref(), silence).await;
-            engine.tell(move |engine| engine.consulted(&reference, now, round));
-        });
-    }
-
-    pub(super) fn answer_askers(&mut self, job: &mut Job) {
-        let Some(slurm) = job.slurm().filter(|_| !job.askers.is_empty()) else { return };
-        let (now, watch) = (os::now(), &job.watch);
-        let node = self.node(now);
-        let answer = Answer {
-            node: slurm.node.clone(),
-            state: watch.state().name().into(),
-            silence_ms: watch.idle(now).as_millis() as u64,
-            timeout_ms: watch.policy().timeout.as_millis() as u64,
-            last_io_ms_ago: job.last_io(&self.table, now).map(|io| (io.seconds_ago * 1000.0) as u64),
-            has_processes: watch.has_processes(),
-            holds_off: watch.holds_off_others(now) || node.restraint == Some(Restraint::UnseenRoute),
-            only_reports: node.restraint.is_some() || watch.restraint(Reason::NoIo, &node) == Some(Restraint::Policy),
-            launched: watch.memory().launched,
-            target_seen: watch.memory().target_seen,
-        };
-        for asker in job.askers.drain(..) {
-            let _ = asker.send(answer.clone());
-        }
     }
 }

@@ -1,10 +1,10 @@
 //! The requests with which an owner steers a job, from inside it or by its name.
 
 use detector_client::duration;
-use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings};
+use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, SettingsError};
 use detector_client::protocol::{LastIo, Refusal, RefusalKind, Reply};
 
-use super::requests::{Answer, no_such_job};
+use super::requests::{Handled, no_such_job};
 use super::{Context, Engine};
 use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{Job, JobRef, Registration};
@@ -42,7 +42,7 @@ impl Engine {
     }
 
     /// Any process in a job may ping it, since it could as well do I/O.
-    pub(super) fn ping(&mut self, caller: &Caller, name: Option<String>) -> Answer {
+    pub(super) fn ping(&mut self, caller: &Caller, name: Option<String>) -> Handled {
         let jobs: Vec<JobRef> = self.addressed(caller, name)?.into_iter().map(Job::reference).collect();
         let comm = inspect::process_name(caller.pid).unwrap_or_default();
         let mut notes = Vec::new();
@@ -68,10 +68,10 @@ impl Engine {
         self.job_mut(&job).ok_or_else(|| no_such_job(&job.name))
     }
 
-    pub(super) fn set(&mut self, caller: &Caller, name: Option<String>, settings: &Settings) -> Answer {
+    pub(super) fn set(&mut self, caller: &Caller, name: Option<String>, settings: &Settings) -> Handled {
         let (job, context) = self.innermost(caller, name)?;
         if settings.has(Key::Action) && !job.is_run() && caller.uid != 0 {
-            return Err(RefusalKind::Denied.because(super::slurm::NO_ACTIONS));
+            return Err(RefusalKind::Denied.because(SettingsError::ActionWithoutProcess));
         }
         let mut updated = job.registration.clone();
         updated.settings.update(settings);
@@ -80,26 +80,28 @@ impl Engine {
         Ok(context.once_stored(context.notes_on(job)))
     }
 
-    pub(super) fn pause(&mut self, caller: &Caller, name: Option<String>, seconds: f64) -> Answer {
+    pub(super) fn pause(&mut self, caller: &Caller, name: Option<String>, seconds: f64) -> Handled {
         let length = duration::from_seconds(seconds)
             .ok_or_else(|| RefusalKind::Invalid.because("a pause lasts from 0 to 365 days"))?;
         if caller.uid != 0 {
             self.context.config.limits.check_pause(length)?;
         }
-        for job in self.changeable(caller, name)? {
-            self.update(&job, |job, _| job.watch.pause(os::now() + length, os::now()));
+        let (around, own) = (self.addressed(caller, name.clone())?.len(), self.changeable(caller, name)?);
+        for job in &own {
+            self.update(job, |job, _| job.watch.pause(os::now() + length, os::now()));
         }
-        Ok(self.context.once_stored(Vec::new()))
+        let note = "an enclosing job belongs to another user, and is not paused: only I/O or `iostall ping` holds it";
+        Ok(self.context.once_stored((own.len() < around).then(|| note.into()).into_iter().collect()))
     }
 
-    pub(super) fn resume(&mut self, caller: &Caller, name: Option<String>) -> Answer {
+    pub(super) fn resume(&mut self, caller: &Caller, name: Option<String>) -> Handled {
         for job in self.changeable(caller, name)? {
             self.update(&job, |job, _| job.watch.resume(os::now()));
         }
         Ok(self.context.once_stored(Vec::new()))
     }
 
-    pub(super) fn library_timeout(&mut self, caller: &Caller, seconds: Option<f64>) -> Answer {
+    pub(super) fn library_timeout(&mut self, caller: &Caller, seconds: Option<f64>) -> Handled {
         let timeout = match seconds {
             None => self.addressed(caller, None)?[0].watch.policy().timeout,
             Some(seconds) => {
@@ -114,14 +116,5 @@ impl Engine {
             }
         };
         Ok(Response::Now(Reply::Timeout { seconds: timeout.as_secs_f64() }))
-    }
-}
-
-impl Context {
-    fn amend_for(&mut self, caller: &Caller, job: &mut Job, updated: Registration) -> Result<(), Refusal> {
-        if caller.uid != 0 {
-            self.config.limits.check_policy(job.watch.policy(), &self.policy_of(&updated).0, !job.is_run())?;
-        }
-        self.amend(job, updated)
     }
 }

@@ -1,21 +1,17 @@
-//! From the warning to the kill: tells the owner, records the evidence, runs the actions and sends the signals.
+//! From the warning to the kill: tells the owner, records the evidence and runs the actions.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use detector_client::duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{ActionResult, Reason, Reply, Report, State};
 use detector_client::text::printable;
-use nix::sys::signal::Signal;
-use tracing::{error, info, warn};
+use tracing::{info, warn};
 
 use super::Context;
-use crate::actions::{self, Setting};
-use crate::cgroup::{Cgroup, Version};
-use crate::daemon::explain;
-use crate::daemon::job::{Job, OpenVerdict, Origin, Registration};
+use crate::actions::{self, RunAs};
+use crate::daemon::job::{Job, OpenVerdict};
 use crate::daemon::metrics::ErrorKind;
+use crate::explain;
 use crate::os;
 use crate::watchdog::{Moment, Restraint, Verdict};
 
@@ -23,14 +19,6 @@ const REPORTS_IN_MEMORY: usize = 8;
 /// Time for whoever runs actions to say that it has stopped them.
 const ACTION_MARGIN: Duration = Duration::from_secs(1);
 const MAX_USER_ACTIONS: usize = 32;
-
-/// The cgroups through which a job is killed.
-pub(super) fn victims(registration: &Registration, cgroup: &Arc<Cgroup>) -> Vec<Arc<Cgroup>> {
-    match &registration.origin {
-        Origin::Slurm(job) => job.user_cgroups(cgroup).into_iter().map(|(_, cgroup)| cgroup).collect(),
-        _ => vec![cgroup.clone()],
-    }
-}
 
 impl Context {
     pub(super) fn warn(&mut self, job: &mut Job, verdict: &Verdict, left: Duration) {
@@ -51,7 +39,7 @@ impl Context {
         (job.verdict, job.guard.awaits_kill) = (None, None);
     }
 
-    fn tell_owner(&mut self, job: &Job, text: String, outcome: Outcome) {
+    pub(super) fn tell_owner(&mut self, job: &Job, text: String, outcome: Outcome) {
         if let Some(slurm) = job.slurm().filter(|slurm| slurm.wants_to_hear(outcome)).cloned() {
             let scheduler = self.scheduler(&slurm);
             self.work.spawn(async move { scheduler.notify(&text).await });
@@ -96,9 +84,8 @@ impl Context {
                 if daemon_actions.is_empty() {
                     return Vec::new();
                 }
-                let run = tokio::task::spawn_blocking(move || {
-                    actions::run(&daemon_actions, &report, &Setting::Site, patience)
-                });
+                let run =
+                    tokio::task::spawn_blocking(move || actions::run(&daemon_actions, &report, &RunAs::Site, patience));
                 tokio::time::timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
             };
             let announce = async {
@@ -199,80 +186,5 @@ impl Context {
         if any_ran {
             self.keep_report(open.report);
         }
-    }
-
-    /// Returns the message for the event.
-    pub(super) fn begin_kill(&mut self, job: &mut Job) -> String {
-        let policy = job.watch.policy();
-        let grace = policy.signal.map_or(Duration::ZERO, |_| policy.grace);
-        self.counters.kills[job.last_reason.unwrap_or(Reason::NoIo) as usize] += 1;
-        job.tell_guard(Reply::Killing { within_seconds: (grace + self.config.kill_timeout.0).as_secs_f64() });
-        match policy.signal {
-            Some(signal) => format!("sending {signal}, and SIGKILL in {}", duration::format(grace)),
-            None => "ending it now".into(),
-        }
-    }
-
-    /// The cgroup to act on, unless process 1 or this daemon has come into it since it was registered.
-    fn target(&mut self, job: &mut Job) -> Result<Option<Arc<Cgroup>>, ()> {
-        if let Some(Err(cause)) = job.cgroup.as_ref().map(|cgroup| self.hierarchies.check_unprotected(cgroup.path())) {
-            error!("job {} is not killed: {cause}", printable(job.name()));
-            self.counters.error(ErrorKind::Cgroup);
-            return Err(());
-        }
-        job.registration.may_be_frozen = true;
-        self.save(job);
-        Ok(job.cgroup.clone())
-    }
-
-    pub(super) fn send_signal(&mut self, job: &mut Job, signal: Signal) {
-        let Ok(cgroup) = self.target(job) else { return };
-        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
-        let (engine, reference) = (self.handle.clone(), job.reference());
-        self.work.spawn(async move {
-            let _ = store.flush().await;
-            let victims = match scheduler {
-                Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal).await,
-                None => cgroup.into_iter().collect(),
-            };
-            let _ = tokio::task::spawn_blocking(move || victims.iter().for_each(|victim| victim.signal(signal))).await;
-            engine.tell_job(&reference, Self::thawed);
-        });
-    }
-
-    pub(super) fn kill(&mut self, job: &mut Job, outcome: Outcome) {
-        let target = self.target(job);
-        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
-        let (engine, reference, registration) = (self.handle.clone(), job.reference(), job.registration.clone());
-        let (patience, record) = (self.config.kill_timeout.0, job.enquiries.record.clone());
-        self.work.spawn(async move {
-            let mut all_dead = target.is_ok();
-            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target)
-                && !scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await
-            {
-                return engine.tell_job(&reference, |job, context| {
-                    context.withdraw(job, Restraint::SchedulerFailed);
-                    job.watch.drop_verdict(os::now());
-                    Self::thawed(job, context);
-                });
-            }
-            if let Ok(Some(cgroup)) = target {
-                if cgroup.identity().version == Version::V1Freezer {
-                    let _ = store.flush().await;
-                }
-                let kill = move || Cgroup::kill_all(|| victims(&registration, &cgroup), patience);
-                all_dead &= tokio::task::spawn_blocking(kill).await.unwrap_or(false);
-            }
-            engine.tell_job(&reference, move |job, context| {
-                job.watch.kill_done(!all_dead, os::now());
-                Self::thawed(job, context);
-                job.guard.awaits_kill = None;
-            });
-        });
-    }
-
-    fn thawed(job: &mut Job, context: &mut Self) {
-        job.registration.may_be_frozen = false;
-        context.save(job);
     }
 }

@@ -1,4 +1,4 @@
-//! What the daemon keeps in its state directory. Every record carries its format's version.
+//! What the daemon keeps in its state directory.
 //!
 //! Writes are queued for a thread of their own, so a slow or full disk never delays a verdict.
 
@@ -11,40 +11,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use detector_client::protocol::{Event, Report};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tracing::error;
-pub use writer::write_atomically;
 use writer::{EVENT_FILES, REPORTS, Writer};
 
 use super::job::Registration;
+use crate::records::{decode, encode};
 
 pub use writer::MAX_EVENTS;
 
-const FORMAT: u32 = 1;
 const JOBS: &str = "jobs";
 const DISARMED: &str = "disarmed.json";
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    record: T,
-}
-
-pub fn encode(record: impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(&Versioned { format: FORMAT, record }).expect("records hold only UTF-8 text");
-    line.push(b'\n');
-    line
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    match serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)? {
-        Versioned { format: FORMAT, record } => Ok(serde_json::from_value(record)?),
-        Versioned { format, .. } => Err(anyhow!("it has format {format}, from a newer iostall")),
-    }
-}
 
 #[derive(Default)]
 pub struct Saved {

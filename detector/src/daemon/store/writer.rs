@@ -11,6 +11,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tracing::{error, info};
 
+use crate::records::write_atomically;
+
 pub const REPORTS: &str = "reports";
 /// The older file first.
 pub const EVENT_FILES: [&str; 2] = ["events.1.jsonl", "events.jsonl"];
@@ -178,16 +180,4 @@ fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
     // A line that a crash tore must not take this one with it.
     let whole = if last == *b"\n" { line.to_vec() } else { [b"\n", line].concat() };
     file.write_all(&whole).inspect_err(|_| drop(file.set_len(length)))
-}
-
-/// A reader sees the old content or the new, never a part.
-pub fn write_atomically(path: &Path, content: &[u8], sync: bool) -> io::Result<()> {
-    let temporary = path.with_extension("new");
-    let write = || {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
-        file.write_all(content)?;
-        fs::rename(&temporary, path)?;
-        if sync { file.sync_all().and(File::open(path.parent().unwrap_or(path))?.sync_all()) } else { Ok(()) }
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&temporary)))
 }

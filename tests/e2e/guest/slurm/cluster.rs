@@ -31,7 +31,6 @@ AuthInfo=cred_expire=20
 JobFileAppend=1
 KillWait=10
 TmpFS=/scratch/%n
-PrologFlags=Alloc,Contain
 Prolog=/etc/slurm/prolog
 Epilog=/etc/slurm/epilog
 NodeName=n1 NodeHostname=guest NodeAddr=127.0.0.2 Port=17001 CPUs=32
@@ -68,6 +67,9 @@ impl Cluster {
     }
 
     fn start() -> Self {
+        // Without flags, a prolog runs only when a step comes, and a job's cgroup lasts only as long as its steps.
+        let is_plain = std::env::var("IOSTALL_TEST_GUEST").is_ok_and(|guest| guest == "slurm");
+        let flags = if is_plain { "" } else { "PrologFlags=Alloc,Contain" };
         shell(&format!(
             "ip addr add 127.0.0.2/8 dev lo
              echo '127.0.0.1 localhost\n127.0.0.2 guest' > /etc/hosts
@@ -76,8 +78,9 @@ impl Cluster {
              mkdir -p /etc/slurm /run/slurm/state /run/slurm/n1 /run/slurm/n2 /run/munge
              mkdir -m 1777 /scratch/n1 /scratch/n2
              cd /etc/slurm
-             echo '{SLURM_CONF}' > slurm.conf
-             echo 'required /opt/bin/libiostall_spank.so socket=/run/iostall-%n/socket io-watchdog=/opt/bin/io-watchdog' > plugstack.conf
+             echo '{SLURM_CONF}{flags}' > slurm.conf
+             ln -s libiostall_spank.so /opt/bin/io-watchdog.so
+             echo 'required /opt/bin/io-watchdog.so socket=/run/iostall-%n/socket io-watchdog=/opt/bin/io-watchdog' > plugstack.conf
              for hook in prolog epilog; do
                  sed 's|/usr/bin/iostall|/opt/bin/iostall --socket /run/iostall-$SLURMD_NODENAME/socket|' {packaging}/$hook > $hook
                  chmod +x $hook

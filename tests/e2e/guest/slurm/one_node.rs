@@ -101,6 +101,21 @@ guest_tests! {
         });
     }
 
+    fn a_steps_longer_timeout_holds_for_its_job() {
+        Cluster::shared(|_| {
+            sbatch("--iostall", &format!("srun --iostall=1h sleep $((2 * L)){THEN_HANG}")).survives_until_it_hangs();
+        });
+    }
+
+    fn a_job_does_not_inherit_the_option_of_the_job_that_submits_it() {
+        Cluster::shared(|_| {
+            let parent = sbatch("--iostall", "sbatch -o child --wrap 'sleep $((2 * L)); touch survived'; sleep 1000");
+            parent.is_killed();
+            wait_until("the child", || parent.dir.has("survived") || !parent.dir.read("child").is_empty());
+            assert_eq!(parent.dir.read("child"), "");
+        });
+    }
+
     fn the_option_survives_export_none() {
         Cluster::shared(|_| {
             let job = sbatch("--export=NONE --iostall", "echo unbuffered $PYTHONUNBUFFERED; sleep 1000");
@@ -113,9 +128,11 @@ guest_tests! {
         Cluster::shared(|_| {
             let desk = Desk::new();
             let (exempt, asking) = (desk.spawn("srun -p watched sleep $((2 * L))"), desk.spawn("srun --iostall sleep 1000"));
+            let allocating = desk.spawn("salloc --iostall srun sleep 1000");
             sbatch("-p watched", "sleep 1000").is_killed();
             exempt.finish().ok();
             assert_has(&asking.finish().stderr, "Killing it");
+            assert_has(&allocating.finish().stderr, "Killing it");
         });
     }
 

@@ -42,6 +42,21 @@ guest_tests! {
         });
     }
 
+    fn a_silent_step_on_the_second_node_alone_does_not_end_the_job() {
+        Cluster::shared(|_| {
+            sbatch("-N2 --comment=iostall", &format!("srun -N1 -w n2 sleep 1000 & beat 3{THEN_HANG}")).survives_until_it_hangs();
+        });
+    }
+
+    fn the_signal_reaches_the_tasks_on_both_nodes() {
+        Cluster::shared(|_| {
+            let task = "trap \"touch saved-$SLURM_PROCID; exit 1\" USR1; while :; do sleep 1; done";
+            let job = sbatch("-N2 --iostall=signal=USR1,grace=1h", &format!("srun sh -c '{task}'"));
+            job.is_killed();
+            assert!(job.dir.has("saved-0") && job.dir.has("saved-1"), "{}", job.dir.read("out"));
+        });
+    }
+
     fn a_pause_or_a_longer_timeout_on_the_second_node_holds_for_the_job() {
         Cluster::shared(|_| {
             let ways = ["iostall pause 1h; sleep $((2 * L)); iostall resume", "iostall set -t 1h; sleep $((2 * L)); iostall set -t $L"];
@@ -70,6 +85,9 @@ guest_tests! {
             let job = sbatch("--iostall -w n1 : --iostall -w n2", "srun --het-group=1 beat 3");
             job.completes();
             assert_has(&job.dir.read("out"), "only part of the job");
+            let twin = sbatch("--iostall=scope=lead -w n1 : -w n2", "sleep 1000");
+            assert_has(&twin.end(), "FAILED");
+            assert_has(&twin.dir.read("out"), "Killing it");
         });
     }
 

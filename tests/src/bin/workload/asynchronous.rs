@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
 use io_uring::types::{Fd, Fixed, Timespec};
@@ -46,6 +47,20 @@ pub fn step(route: &str, data: File) -> Step {
     }
 }
 
+/// Makes one direct write to a file and waits for it. With no file, it waits for a completion that never comes.
+pub fn wait_for_completion(interface: &str, path: Option<&str>) {
+    let file = path.map(|path| File::options().write(true).custom_flags(libc::O_DIRECT).open(path).unwrap());
+    let buffer = Box::leak(Box::new(0u8));
+    match (interface, &file) {
+        ("aio", Some(file)) => aio(1, file.as_raw_fd(), buffer)(),
+        ("aio", None) => await_aio(aio_context()),
+        (_, Some(file)) => {
+            submit(IoUring::new(8).unwrap(), vec![opcode::Write::new(Fd(file.as_raw_fd()), buffer, 1).build()])()
+        }
+        (_, None) => submit(IoUring::new(8).unwrap(), Vec::new())(),
+    }
+}
+
 fn submit(mut ring: IoUring, entries: Vec<squeue::Entry>) -> Step {
     Box::new(move || {
         // SAFETY: what the entries point to is never freed.
@@ -55,16 +70,25 @@ fn submit(mut ring: IoUring, entries: Vec<squeue::Entry>) -> Step {
     })
 }
 
-fn aio(opcode: u64, file: i32, buffer: *mut u8) -> Step {
+fn aio_context() -> u64 {
     let mut context = 0u64;
     // SAFETY: the call stores one word.
     assert_eq!(unsafe { libc::syscall(libc::SYS_io_setup, 1, &raw mut context) }, 0);
+    context
+}
+
+fn await_aio(context: u64) {
+    let mut event = [0u64; 4];
+    // SAFETY: it has the layout of `struct io_event`.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_io_getevents, context, 1, 1, event.as_mut_ptr(), 0usize) }, 1);
+}
+
+fn aio(opcode: u64, file: i32, buffer: *mut u8) -> Step {
+    let context = aio_context();
     Box::new(move || {
-        let (request, mut event) = ([0, 0, opcode | (file as u64) << 32, buffer as u64, 1, 0, 0, 0], [0u64; 4]);
-        // SAFETY: these have the layouts of `struct iocb` and `struct io_event`, and the buffer is never freed.
-        unsafe {
-            assert_eq!(libc::syscall(libc::SYS_io_submit, context, 1, [request.as_ptr()].as_ptr()), 1);
-            assert_eq!(libc::syscall(libc::SYS_io_getevents, context, 1, 1, event.as_mut_ptr(), 0usize), 1);
-        }
+        let request = [0, 0, opcode | (file as u64) << 32, buffer as u64, 1, 0, 0, 0];
+        // SAFETY: it has the layout of `struct iocb`, and the buffer is never freed.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_io_submit, context, 1, [request.as_ptr()].as_ptr()) }, 1);
+        await_aio(context);
     })
 }

@@ -17,6 +17,8 @@ fn main() {
         ["signals"] => print_signals(),
         ["drain"] => _ = std::io::stdin().lines().count(),
         ["crowd"] => crowd(),
+        ["await", interface] => asynchronous::wait_for_completion(interface, None),
+        ["await", interface, file] => asynchronous::wait_for_completion(interface, Some(file)),
         ["time", call] => time_calls(call),
         ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
         [route] => repeat(routes::step(route)),

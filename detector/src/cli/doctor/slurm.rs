@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use detector_client::connection::DEFAULT_SOCKET;
 use detector_client::policy::glob;
 
-use super::{Cluster, ClusterConfig, SlurmJob};
-use crate::cli::doctor::Findings;
+use super::Findings;
 use crate::daemon::Config;
+use crate::slurm::{Cluster, ClusterConfig, SlurmJob};
 
 /// Enough to show that nodes reach each other, without a storm when every node is checked at once.
 const PEERS_TRIED: usize = 16;
 
-pub fn examine(config: &Config, findings: &mut Findings) {
+pub(super) fn examine(config: &Config, findings: &mut Findings) {
     let path = format!("{}:{}", config.slurm.search_path(), std::env::var("PATH").unwrap_or_default());
     let slurm = |words: &[&str]| {
         let output = Command::new("timeout").arg("20").args(words).env("PATH", &path).output()?;
@@ -32,12 +33,15 @@ pub fn examine(config: &Config, findings: &mut Findings) {
         return findings.note("Slurm", "not configured on this node");
     }
     let settings = match slurm(&["scontrol", "show", "config"]) {
-        Ok(text) => Settings(text),
+        Ok(text) => ShownConfig(text),
         Err(cause) => return findings.check("Slurm", Err(cause)),
     };
 
     for hook in ["Prolog", "Epilog"] {
         findings.check(&format!("Slurm {hook}"), check_hook(&settings, hook));
+    }
+    if config.socket != Path::new(DEFAULT_SOCKET) {
+        findings.note("Slurm hooks", "they do not read the configuration: give them --socket, and the plugin socket=");
     }
     findings.check(
         "Slurm tracking",
@@ -65,9 +69,9 @@ pub fn examine(config: &Config, findings: &mut Findings) {
 }
 
 /// The output of `scontrol show config`.
-struct Settings(String);
+struct ShownConfig(String);
 
-impl Settings {
+impl ShownConfig {
     /// Newer releases number their hooks, as in `Prolog[0]`.
     fn values(&self, key: &str) -> impl Iterator<Item = &str> {
         let pairs = self.0.lines().filter_map(|line| line.split_once('='));
@@ -89,7 +93,7 @@ fn expand(pattern: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn check_hook(settings: &Settings, hook: &str) -> Result<String> {
+fn check_hook(settings: &ShownConfig, hook: &str) -> Result<String> {
     let word = hook.to_lowercase();
     let calls_us = |script: &PathBuf| {
         std::fs::read_to_string(script).is_ok_and(|text| text.contains("iostall") && text.contains(&word))
@@ -105,7 +109,7 @@ fn check_hook(settings: &Settings, hook: &str) -> Result<String> {
     Ok(script.display().to_string())
 }
 
-fn find_plugin(settings: &Settings) -> Option<PathBuf> {
+fn find_plugin(settings: &ShownConfig) -> Option<PathBuf> {
     let conf = Path::new(settings.value("SLURM_CONF"));
     let stack = Some(settings.value("PlugStackConfig")).filter(|it| !it.is_empty()).unwrap_or("plugstack.conf");
     let named = plugin_in(&conf.with_file_name("").join(stack), 4)?;
@@ -128,7 +132,7 @@ fn plugin_in(stack: &Path, includes_left: u32) -> Option<PathBuf> {
     )
 }
 
-fn check_plugin(plugin: &Path, settings: &Settings) -> Result<String> {
+fn check_plugin(plugin: &Path, settings: &ShownConfig) -> Result<String> {
     // The plugin's calls into Slurm are resolved from this library, or from the programs that hold its code.
     for dir in settings.value("PluginDir").split(':') {
         let library = CString::new(format!("{dir}/libslurmfull.so"))?;

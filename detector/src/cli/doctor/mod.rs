@@ -1,5 +1,7 @@
 //! `iostall doctor`: is it really working here?
 
+mod slurm;
+
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -16,14 +18,14 @@ use super::output::Palette;
 use crate::cgroup::Hierarchies;
 use crate::daemon::{Config, ConfigSource};
 use crate::run::link::Link;
-use crate::{os, probe, slurm};
+use crate::{os, probe};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const TRIAL_POLICY: &str =
     "timeout=1s,on-stall=kill,count=default,startup=none,launch-timeout=none,signal=none,target=none,warn-at=none";
 const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct Findings {
+struct Findings {
     palette: Palette,
     failures: usize,
 }
@@ -35,7 +37,7 @@ impl Findings {
     }
 
     /// An error's text must name its cure.
-    pub fn check(&mut self, subject: &str, result: Result<String>) {
+    fn check(&mut self, subject: &str, result: Result<String>) {
         match result {
             Ok(text) => self.print("ok", subject, &text),
             Err(cause) => {
@@ -45,7 +47,7 @@ impl Findings {
         }
     }
 
-    pub fn note(&self, subject: &str, text: &str) {
+    fn note(&self, subject: &str, text: &str) {
         self.print("note", subject, text);
     }
 }
@@ -75,7 +77,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
             Err(cause) => findings.check("back end", Err(cause)),
         }
     }
-    slurm::doctor::examine(&config, &mut findings);
+    slurm::examine(&config, &mut findings);
     Ok(if findings.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

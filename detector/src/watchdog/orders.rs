@@ -5,7 +5,7 @@ use detector_client::protocol::{Reason, State};
 use nix::sys::signal::Signal;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Action {
+pub enum Order {
     /// Look at the job's processes and call `Watch::sampled`. With `evidence`, keep what was seen for a report.
     Sample {
         evidence: bool,

@@ -1,16 +1,17 @@
-//! What the daemon says to people. Names of processes, mounts and nodes in these texts are already made printable.
+//! What iostall says to people. Names of processes, mounts and nodes in these texts are already made printable.
 
 use std::time::Duration;
 
 use detector_client::duration::{self, format, format_seconds};
 use detector_client::policy::Outcome;
-use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason};
+use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason, Report, ThreadGroup};
 use detector_client::text::printable;
 
 use crate::watchdog::Verdict;
 
 /// A verdict names this many nodes. The report has them all.
 const NODES_NAMED: usize = 8;
+const GROUPS_IN_SUMMARY: usize = 6;
 
 /// Three times the longest gap, rounded up to a figure that someone would type.
 pub fn suggested_timeout(longest_gap: Duration) -> Duration {
@@ -92,6 +93,26 @@ pub fn describe_node(node: &NodeSilence) -> String {
         None => "no I/O".into(),
     };
     printable(&format!("{} {detail}", node.node))
+}
+
+pub fn describe_threads(group: &ThreadGroup) -> String {
+    let place = group.syscall.as_deref().or(group.stack.first().map(String::as_str)).unwrap_or("the kernel");
+    let activity = match group.state {
+        'R' => "spinning".to_owned(),
+        'T' | 't' => "stopped".to_owned(),
+        'D' => format!("stuck in {place}"),
+        _ => format!("waiting in {place}"),
+    };
+    printable(&format!("{} {} {activity}", group.count, group.comm))
+}
+
+/// Such as "threads: 63 solver spinning, 1 solver waiting in fsync".
+pub fn summarise_threads(report: &Report) -> String {
+    let mut parts: Vec<String> = report.threads.iter().map(describe_threads).collect();
+    if parts.len() > GROUPS_IN_SUMMARY {
+        parts.splice(GROUPS_IN_SUMMARY / 2..parts.len() - GROUPS_IN_SUMMARY / 2, ["...".to_owned()]);
+    }
+    format!("threads: {}", if parts.is_empty() { "none that could be looked at".into() } else { parts.join(", ") })
 }
 
 #[cfg(test)]

@@ -1,0 +1,103 @@
+//! Sends the first signal and SIGKILL, through the scheduler where there is one.
+
+use super::Context;
+use crate::cgroup::{Cgroup, Version};
+use crate::daemon::job::{Job, Origin, Registration};
+use crate::daemon::metrics::ErrorKind;
+use crate::os;
+use crate::watchdog::Restraint;
+use detector_client::duration;
+use detector_client::policy::Outcome;
+use detector_client::protocol::{Reason, Reply};
+use detector_client::text::printable;
+use nix::sys::signal::Signal;
+use std::sync::Arc;
+use std::time::Duration;
+use tracing::error;
+
+/// The cgroups through which a job is killed.
+pub(super) fn victims(registration: &Registration, cgroup: &Arc<Cgroup>) -> Vec<Arc<Cgroup>> {
+    match &registration.origin {
+        Origin::Slurm(job) => job.user_cgroups(cgroup).into_iter().map(|(_, cgroup)| cgroup).collect(),
+        _ => vec![cgroup.clone()],
+    }
+}
+
+impl Context {
+    /// Returns the message for the event.
+    pub(super) fn begin_kill(&mut self, job: &mut Job) -> String {
+        let policy = job.watch.policy();
+        let grace = policy.signal.map_or(Duration::ZERO, |_| policy.grace);
+        job.tell_guard(Reply::Killing { within_seconds: (grace + self.config.kill_timeout.0).as_secs_f64() });
+        match policy.signal {
+            Some(signal) => format!("sending {signal}, and SIGKILL in {}", duration::format(grace)),
+            None => "ending it now".into(),
+        }
+    }
+
+    /// Notes that the job may get frozen, and returns its cgroup, unless process 1 or this daemon has come into it since it was registered.
+    fn prepare_to_signal(&mut self, job: &mut Job) -> Result<Option<Arc<Cgroup>>, ()> {
+        if let Some(Err(cause)) = job.cgroup.as_ref().map(|cgroup| self.hierarchies.check_unprotected(cgroup.path())) {
+            error!("job {} is not killed: {cause}", printable(job.name()));
+            self.counters.error(ErrorKind::Cgroup);
+            return Err(());
+        }
+        job.registration.may_be_frozen = true;
+        self.save(job);
+        Ok(job.cgroup.clone())
+    }
+
+    pub(super) fn send_signal(&mut self, job: &mut Job, signal: Signal) {
+        let Ok(cgroup) = self.prepare_to_signal(job) else { return };
+        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
+        let (engine, reference) = (self.handle.clone(), job.reference());
+        self.work.spawn(async move {
+            let _ = store.flush().await;
+            let victims = match scheduler {
+                Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal).await,
+                None => cgroup.into_iter().collect(),
+            };
+            let _ = tokio::task::spawn_blocking(move || victims.iter().for_each(|victim| victim.signal(signal))).await;
+            engine.tell_job(&reference, Self::thawed);
+        });
+    }
+
+    pub(super) fn kill(&mut self, job: &mut Job, outcome: Outcome) {
+        let target = self.prepare_to_signal(job);
+        let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
+        let (engine, reference, registration) = (self.handle.clone(), job.reference(), job.registration.clone());
+        let (patience, record) = (self.config.kill_timeout.0, job.enquiries.record.clone());
+        self.work.spawn(async move {
+            let is_carried_out = target.is_ok();
+            let mut all_dead = is_carried_out;
+            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target)
+                && !scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await
+            {
+                return engine.tell_job(&reference, |job, context| {
+                    context.withdraw(job, Restraint::SchedulerFailed);
+                    job.watch.drop_verdict(os::now());
+                    Self::thawed(job, context);
+                });
+            }
+            if let Ok(Some(cgroup)) = target {
+                if cgroup.identity().version == Version::V1Freezer {
+                    let _ = store.flush().await;
+                }
+                let kill = move || Cgroup::kill_all(|| victims(&registration, &cgroup), patience);
+                all_dead &= tokio::task::spawn_blocking(kill).await.unwrap_or(false);
+            }
+            engine.tell_job(&reference, move |job, context| {
+                context.counters.kills[job.last_reason.unwrap_or(Reason::NoIo) as usize] += u64::from(is_carried_out);
+                context.table.forget_target(job.slot);
+                job.watch.kill_done(!all_dead, os::now());
+                Self::thawed(job, context);
+                job.guard.awaits_kill = None;
+            });
+        });
+    }
+
+    fn thawed(job: &mut Job, context: &mut Self) {
+        job.registration.may_be_frozen = false;
+        context.save(job);
+    }
+}
