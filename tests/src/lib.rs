@@ -48,7 +48,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < span(120.0), "gave up waiting for {what}");
+        assert!(start.elapsed() < span(120.0).min(Duration::from_secs(300)), "gave up waiting for {what}");
         std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), span(0.1)));
     }
 }

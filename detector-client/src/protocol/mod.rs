@@ -137,6 +137,8 @@ pub enum Reply {
     Step {
         watched: bool,
         notes: Vec<String>,
+        /// The text of the job's own `--iostall`.
+        job_option: Option<String>,
     },
 
     /// To a run: something that its user should read.

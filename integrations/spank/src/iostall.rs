@@ -13,6 +13,8 @@ use crate::spank::{Context, Spank};
 /// An empty policy that is not an empty string, which Slurm would drop on the way.
 pub const SITE_DEFAULTS: &str = ",";
 
+/// Where sbatch and salloc leave what they have passed to the prolog.
+const JOB_OPTION: &str = "SLURM_SPANK_IOSTALL";
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn help() -> String {
@@ -34,7 +36,7 @@ pub fn forget_enclosing_job() {
     for name in [
         "_SLURM_SPANK_OPTION_iostall_iostall",
         "SLURM_SPANK__SLURM_SPANK_OPTION_iostall_iostall",
-        "SLURM_SPANK_IOSTALL",
+        JOB_OPTION,
     ] {
         // SAFETY: sbatch and salloc load their plugins before they start a thread.
         unsafe { std::env::remove_var(name) };
@@ -42,11 +44,13 @@ pub fn forget_enclosing_job() {
 }
 
 pub fn pass_to_prolog(state: &State, spank: Spank, context: Context) -> Result<(), String> {
-    // An srun inside an allocation can be the first to reach a node, and so run its prolog.
-    let makes_job =
-        context == Context::Allocator || (context == Context::Local && std::env::var_os("SLURM_JOB_ID").is_none());
-    match state.iostall.as_ref().filter(|_| makes_job) {
-        Some(text) if !spank.set_prolog_variable("IOSTALL", text) => Err("cannot pass the option on to the job".into()),
+    // An srun inside an allocation can be the first to reach a node, and so run its prolog. That needs the job's option.
+    let makes_job = context == Context::Allocator || std::env::var_os("SLURM_JOB_ID").is_none();
+    let option = if makes_job { state.iostall.clone() } else { std::env::var(JOB_OPTION).ok() };
+    match option.filter(|_| context != Context::Other) {
+        Some(text) if !spank.set_prolog_variable("IOSTALL", &text) => {
+            Err("cannot pass the option on to the job".into())
+        }
         _ => Ok(()),
     }
 }
@@ -62,7 +66,8 @@ pub fn announce_step(state: &mut State, spank: Spank) {
         spank.set_variable(SOCKET_VARIABLE, &socket.to_string_lossy(), true);
     }
     let unbuffers = match connection::call(&socket, PATIENCE, &Request::SlurmStep { job, step, option, nodes }) {
-        Ok(Reply::Step { watched, notes }) => {
+        Ok(Reply::Step { watched, notes, job_option }) => {
+            job_option.inspect(|text| spank.set_variable(JOB_OPTION, text, true));
             state.notes = notes;
             if watched && !asked && step.is_some() && state.iostall.is_some() {
                 state.notes.push("--iostall=off has no effect, since the job is watched: use `iostall pause`".into());

@@ -88,16 +88,11 @@ pub fn spank(release: &str) -> Result<Vec<PathBuf>> {
     })
 }
 
-/// A root with the libraries to link against.
-pub fn old_glibc() -> Result<PathBuf> {
-    let prefix = packages::from_conda_forge("sysroot_linux-64", &format!("2.{OLDEST_GLIBC}"))?;
-    Ok(prefix.join("x86_64-conda-linux-gnu/sysroot"))
-}
-
 /// Builds one of a package's targets against an old glibc, and returns the file.
 fn compile(selection: &[&str], file: &str, slurm_release: Option<&str>) -> Result<PathBuf> {
     packages::install(&["rpm", "binutils", "gcc"])?;
-    let sysroot = old_glibc()?.display().to_string();
+    let prefix = packages::from_conda_forge("sysroot_linux-64", &format!("2.{OLDEST_GLIBC}"))?;
+    let sysroot = prefix.join("x86_64-conda-linux-gnu/sysroot").display().to_string();
     // This machine's libgcc_s needs this machine's glibc. The one where the package is installed will not.
     let flags = [
         "-Wl,--allow-shlib-undefined".to_owned(),

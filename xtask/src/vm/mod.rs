@@ -14,7 +14,7 @@ pub use guests::{GUESTS, Guest, LINUX_6_12, Processor};
 use kernel::Kernel;
 
 use crate::programs::Built;
-use crate::shell::{Run, fresh_dir, target_dir};
+use crate::shell::{Run, fresh_dir, on_path, target_dir};
 use crate::{dist, packages};
 
 /// With addresses that are the same in every process, QEMU translates each library once.
@@ -41,6 +41,7 @@ pub fn test(options: &Options) -> Result<()> {
         true => options.full || !guest.tests.is_empty(),
         false => options.guests.iter().any(|name| name == guest.name),
     };
+    let is_chosen = |guest: &&Guest| is_chosen(guest) && can_run(guest);
     // Everything is built first, so that no compiler starves a guest.
     let prepared = GUESTS.iter().filter(is_chosen).map(|guest| Ok((guest, prepare(guest, &files_for(guest)?)?)));
     let waiting = Mutex::new(prepared.collect::<Result<Vec<_>>>()?.into_iter());
@@ -61,6 +62,15 @@ pub fn test(options: &Options) -> Result<()> {
     });
     ensure!(failed.is_empty(), "guests that failed: {}", failed.join(", "));
     Ok(())
+}
+
+/// In CI nothing is skipped, so there the guest fails instead.
+fn can_run(guest: &Guest) -> bool {
+    let lacks_tool = guest.cgroups == "systemd" && !on_path("micromamba") && std::env::var_os("CI").is_none();
+    if lacks_tool {
+        eprintln!("guest {}: skipped, because building the packages needs micromamba", guest.name);
+    }
+    !lacks_tool
 }
 
 fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {

@@ -125,16 +125,22 @@ impl Engine {
     pub(super) fn slurm_step(&mut self, id: u32, step: Option<u32>, option: Option<String>, nodes: String) -> Reply {
         let Some(job) = self.spooled(id) else {
             let note = "this job is not watched: the node's Prolog does not run `iostall slurm prolog`";
-            return Reply::Step { watched: false, notes: option.map(|_| note.to_owned()).into_iter().collect() };
+            return Reply::Step {
+                watched: false,
+                notes: option.map(|_| note.to_owned()).into_iter().collect(),
+                job_option: None,
+            };
         };
         self.sync_slurm_job(id);
+        let job_option = job.option.clone();
+        let reply = |watched, notes| Reply::Step { watched, notes, job_option };
         // A step inherits the job's option, and only a different one is the step's own.
         let Some((step, text)) = step.zip(option).filter(|(_, text)| Some(text) != job.option.as_ref()) else {
             let node = self.context.node(os::now());
             let is_at_stake = |known: &Job| known.watch.restraint(Reason::NoIo, &node) != Some(Restraint::Policy);
             let watched =
                 self.jobs.get(&job.name()).is_some_and(|it| it.slurm().is_some_and(|it| it.asked) || is_at_stake(it));
-            return Reply::Step { watched, notes: Vec::new() };
+            return reply(watched, Vec::new());
         };
         // The step's host list comes from its environment, which is the user's.
         let (allocated, job_in_doubt) = (job.node_set(), job.nodes_in_doubt);
@@ -148,8 +154,8 @@ impl Engine {
             false => self.watch_slurm(&step, &text),
         };
         match result {
-            Ok(notes) => Reply::Step { watched: true, notes: if step.is_first_node() { notes } else { Vec::new() } },
-            Err(refusal) => Reply::Step { watched: false, notes: vec![format!("this step is not watched: {refusal}")] },
+            Ok(notes) => reply(true, if step.is_first_node() { notes } else { Vec::new() }),
+            Err(refusal) => reply(false, vec![format!("this step is not watched: {refusal}")]),
         }
     }
 
