@@ -12,3 +12,4 @@ pub const IPC_RECEIVE: u32 = 1 << 8;
 
 /// What shows that a job has launched.
 pub const OUTPUT: u32 = WRITE | STDOUT | STDERR;
+pub const ALL: u32 = (IPC_RECEIVE << 1) - 1;

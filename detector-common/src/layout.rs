@@ -26,8 +26,6 @@ pub struct Layout {
     pub node_id: u32,
 
     pub files_table: u32,
-    /// The array inside `files_struct` that a process uses until it has a descriptor above 63.
-    pub files_first_array: u32,
     pub table_files: u32,
     pub file_inode: u32,
     pub file_mode: u32,

@@ -5,7 +5,7 @@ use detector_common::{CALLS_PER_ABI, Call, CallTable, Verb};
 
 use crate::event::Event;
 use crate::files::{File, Kind};
-use crate::kernel::{LAYOUT, Memory, Probed, Typed, at, current_task, read, read_user, supplied, typed_current_task};
+use crate::kernel::{LAYOUT, Memory, Probed, Typed, at, current_task, read, read_user, supplied};
 
 #[unsafe(no_mangle)]
 static CALLS: CallTable = [[Call::Other; 2]; CALLS_PER_ABI];
@@ -66,10 +66,9 @@ impl Meanings {
         describe(if registers.compat { self.0[1] } else { self.0[0] }, registers, result)
     }
 
-    /// Sorts the most frequent calls, given `Typed` registers. The rest are left to `describe`.
+    /// Sorts the most frequent calls, given `Typed` pointers. The rest are left to `describe`.
     #[inline(always)]
-    pub fn describe_quickly(self, registers: u64, result: i64) -> Option<Event> {
-        let task = typed_current_task();
+    pub fn describe_quickly(self, task: u64, registers: u64, result: i64) -> Option<Event> {
         let verb = match self.0[0] {
             _ if is_compat::<Typed>(task) => return None,
             Call::Other => return Some(Event::NOTHING),

@@ -1,15 +1,14 @@
 //! What a hook found out, and the shortcuts by which most events cost almost nothing.
 
 use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_get_current_comm};
-use detector_common::{Verb, slot_flag};
+use detector_common::{Verb, activity, slot_flag};
 
 use crate::jobs::stamp_task;
-use crate::kernel::{at, current_pid, current_task, pointer, tick};
+use crate::kernel::{Memory, Typed, at, current_pid, current_task, pointer, tick};
 use crate::maps::{SHORTCUTS, SLOTS};
-use crate::stamp::UNSETTLED;
-
 /// Odd, with well-spread bits: a product with it differs in all of its bits when the factor changes.
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+const ACTIVITY_BITS: u32 = u32::BITS - activity::ALL.leading_zeros();
 const MAX_ERRNO: i64 = 4095;
 const EINTR: i64 = 4;
 const EAGAIN: i64 = 11;
@@ -53,30 +52,39 @@ pub fn is_error(result: i64) -> bool {
     (-MAX_ERRNO..0).contains(&result)
 }
 
-/// Every hook's frame. Most events end at its one comparison, before `describe` has looked at anything.
+/// Every hook's frame. Most events end at its first comparison, before `describe` has looked at anything.
 #[inline(always)]
 pub fn observe(result: i64, describe: impl FnOnce() -> Event) {
+    // SAFETY: the helper takes no argument and cannot fail.
+    observe_in(|| unsafe { bpf_get_current_cgroup_id() }, result, describe);
+}
+
+/// The same, given the current task as a `Typed` pointer.
+#[inline(always)]
+pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event) {
+    let cgroup_id = || {
+        let cgroup: u64 = Typed::read(at!(Typed::read::<u64>(at!(task, task_cgroups)), css_set_unified));
+        Typed::read(at!(Typed::read::<u64>(at!(cgroup, cgroup_node)), node_id))
+    };
+    observe_in(cgroup_id, result, describe);
+}
+
+#[inline(always)]
+fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnce() -> Event) {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
-    let cgroups = current_cgroups();
+    // It is the same for tasks with the same jobs. The v2 ID is the cheaper, and is enough until a v1 cgroup is watched.
+    let watches_freezer = SLOTS.get(0).is_some_and(|node| node.flags & slot_flag::WATCHES_FREEZER != 0);
+    let cgroups = if watches_freezer { current_css_set() } else { cgroup_id() };
     // SAFETY: the lookup succeeded.
-    if unsafe { (*shortcuts).settled } == settled_token(cgroups, tick()) && result >= 0 {
+    let wanted = unsafe { (*shortcuts).wanted } ^ tick_token(cgroups);
+    if wanted == 0 && result >= 0 {
         return;
     }
     let event = describe();
-    if event.activity != 0 {
+    let is_unwanted = wanted >> ACTIVITY_BITS == 0 && wanted as u32 & event.activity == 0 && event.failure == 0;
+    if event.activity != 0 && !is_unwanted {
         record(cgroups, event.activity, event.failure);
     }
-}
-
-/// A number that is the same for tasks with the same jobs. The v2 ID is far cheaper to get than a read of kernel
-/// memory, and is enough until a v1 cgroup is watched.
-#[inline(always)]
-fn current_cgroups() -> u64 {
-    if SLOTS.get(0).is_some_and(|node| node.flags & slot_flag::WATCHES_FREEZER != 0) {
-        return current_css_set();
-    }
-    // SAFETY: the helper takes no argument and cannot fail.
-    unsafe { bpf_get_current_cgroup_id() }
 }
 
 #[inline(always)]
@@ -84,16 +92,17 @@ fn current_css_set() -> u64 {
     pointer(at!(current_task(), task_cgroups))
 }
 
+/// Stands for some cgroups during this tick, and leaves room for activities in its low bits.
 #[inline(always)]
-fn settled_token(cgroups: u64, tick: u64) -> u64 {
-    cgroups ^ tick.wrapping_mul(MIX)
+fn tick_token(cgroups: u64) -> u64 {
+    (cgroups ^ tick().wrapping_mul(MIX)) << ACTIVITY_BITS
 }
 
 /// Covers everything that decides whether an event counts, so one that does not cannot stand for one that does.
 #[inline(always)]
-fn handled_token(settled: u64, pid: u32, activity: u32, failure: u32) -> u64 {
+fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 {
     let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());
-    let mut token = settled;
+    let mut token = tick_token;
     for word in [u64::from(pid), (u64::from(activity) << 32) | u64::from(failure), name as u64, (name >> 64) as u64] {
         token = (token ^ word).wrapping_mul(MIX).rotate_left(32);
     }
@@ -106,15 +115,12 @@ extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return 0 };
     // SAFETY: the lookup succeeded, and each field is read or written as one word.
     let shortcuts = unsafe { &mut *shortcuts };
-    let settled = settled_token(cgroups, tick());
-    let handled = handled_token(settled, current_pid(), activity, failure);
+    let token = tick_token(cgroups);
+    let handled = handled_token(token, current_pid(), activity, failure);
     if shortcuts.handled == handled {
         return 0;
     }
-    let outcome = stamp_task(current_css_set(), activity, failure);
-    shortcuts.handled = handled;
-    if outcome & UNSETTLED == 0 {
-        shortcuts.settled = settled;
-    }
-    outcome
+    let wanted = stamp_task(current_css_set(), activity, failure);
+    (shortcuts.handled, shortcuts.wanted) = (handled, token | u64::from(wanted));
+    wanted
 }

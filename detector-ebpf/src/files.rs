@@ -1,7 +1,5 @@
 //! Is it progress? Sorts reads and writes by the kind of file and by the descriptor.
 
-use core::hint::black_box;
-
 use detector_common::OWN_SOCKET_FLAGS;
 use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
 
@@ -10,8 +8,6 @@ use crate::kernel::{Memory, Probed, Typed, at, current_task, pointer, read};
 const FMODE_CREATED: u32 = 1 << 20;
 
 const INWARD: u32 = READ | NET_RECEIVE | IPC_RECEIVE;
-/// The first array of a process's files has room for descriptors of this many bits.
-const FIRST_ARRAY_BITS: u32 = 6;
 
 /// A kind of file, as the activities of reading from it and of writing to it.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,18 +40,8 @@ impl Kind {
     pub fn of_descriptor(task: u64, descriptor: u32) -> Self {
         let files: u64 = Typed::read(at!(task, task_files));
         let array: u64 = Typed::read(at!(Typed::read::<u64>(at!(files, files_table)), table_files));
-        let mut entry = at!(files, files_first_array);
-        // Only `entry` is typed, so the compiler must not learn that it could use `array` instead.
-        if array != black_box(entry) || descriptor >> FIRST_ARRAY_BITS != 0 {
-            return Self(kind(pointer(array + u64::from(descriptor) * 8)));
-        }
-        // One branch for each bit makes the offset a constant on every path that the verifier follows.
-        for bit in 0..FIRST_ARRAY_BITS {
-            if descriptor & (1 << bit) != 0 {
-                entry += black_box(8 << bit);
-            }
-        }
-        Self::of::<Typed>(Typed::read(entry))
+        // The verifier knows no type for the array's entries.
+        Self::of::<Probed>(pointer(array + u64::from(descriptor) * 8))
     }
 
     #[inline(always)]

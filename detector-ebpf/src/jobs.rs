@@ -6,15 +6,15 @@ use crate::kernel::{LAYOUT, at, pointer, read, supplied};
 use crate::maps::CGROUPS;
 use crate::stamp::stamp;
 
-/// Stamps the jobs of a task, given its `css_set`. Returns what `stamp` reported for any of them.
+/// Stamps the jobs of a task, given its `css_set`. Returns the activities that any of them still wants.
 #[inline(always)]
 pub fn stamp_task(css_set: u64, activity: u32, failure: u32) -> u32 {
-    let mut outcome = stamp_cgroup(pointer(at!(css_set, css_set_unified)), 0, activity, failure);
+    let mut wanted = stamp_cgroup(pointer(at!(css_set, css_set_unified)), 0, activity, failure);
     if supplied(&LAYOUT.css_set_freezer) != u32::MAX {
         let state = pointer(at!(css_set, css_set_freezer));
-        outcome |= stamp_cgroup(pointer(at!(state, css_cgroup)), FREEZER_KEY_BIT, activity, failure);
+        wanted |= stamp_cgroup(pointer(at!(state, css_cgroup)), FREEZER_KEY_BIT, activity, failure);
     }
-    outcome
+    wanted
 }
 
 /// Walks down from the root, so that no depth of nesting below a job can hide it.
@@ -22,14 +22,14 @@ pub fn stamp_task(css_set: u64, activity: u32, failure: u32) -> u32 {
 #[inline(never)]
 pub extern "C" fn stamp_cgroup(cgroup: u64, key_bit: u64, activity: u32, failure: u32) -> u32 {
     let own_level: u32 = read(at!(cgroup, cgroup_level));
-    let mut outcome = 0;
+    let mut wanted = 0;
     for level in 1..MAX_CGROUP_LEVEL + 1 {
         if level > own_level {
             break;
         }
-        outcome |= stamp_ancestor(at!(cgroup, cgroup_ancestors) + u64::from(level) * 8, key_bit, activity, failure);
+        wanted |= stamp_ancestor(at!(cgroup, cgroup_ancestors) + u64::from(level) * 8, key_bit, activity, failure);
     }
-    outcome
+    wanted
 }
 
 #[unsafe(no_mangle)]

@@ -26,8 +26,8 @@ pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 
 /// What this core need not work out again during this tick. Each is one word, so preemption cannot tear it.
 #[repr(C)]
 pub struct Shortcuts {
-    /// Stands for cgroups whose jobs are all stamped, or which have none.
-    pub settled: u64,
+    /// Stands for some cgroups, with the activities that could still matter to their jobs.
+    pub wanted: u64,
     /// Stands for one kind of event from one process, which was just handled.
     pub handled: u64,
 }

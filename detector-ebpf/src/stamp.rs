@@ -10,9 +10,6 @@ use crate::maps::{FILTERS, NAMES, SLOTS};
 /// In place of an activity: the job has been thawed or continued.
 pub const RESUMED: u32 = 1 << 31;
 
-/// What `stamp` returns if another event in this tick could still matter to the job.
-pub const UNSETTLED: u32 = 1;
-
 const SHORT_BURST_TICKS: u64 = 32;
 
 /// An event with its cause.
@@ -25,6 +22,7 @@ struct Record {
     failure: u32,
 }
 
+/// Returns the activities that could still matter to the job in this tick.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
@@ -39,7 +37,7 @@ pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
     }
     if slot.flags & slot_flag::SELF_TEST != 0 {
         stamp_self_test(slot, &record);
-        return UNSETTLED;
+        return activity::ALL;
     }
     process_name(&mut record.name);
     if process_counts(slot, &record.name) {
@@ -50,7 +48,7 @@ pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
         }
     }
     let awaits_output = slot.flags & slot_flag::AWAITS_OUTPUT != 0 && slot.output_ns == 0;
-    if slot.tick != record.tick || awaits_output || yields_to_output(slot) { UNSETTLED } else { 0 }
+    if slot.tick != record.tick || awaits_output || yields_to_output(slot) { slot.counts | activity::OUTPUT } else { 0 }
 }
 
 /// A short program reads its libraries and writes its result within one tick, and people want to be told of the write.

@@ -34,7 +34,6 @@ routes_that_count! {
     fsync "write", fdatasync "write", msync "write", syncfs "write", sync_file_range "write",
     aio_write "write", uring_write "write", uring_sqpoll "write", uring_no_completion "write", mmap_write "write",
     read "read", readv "read", splice "read", aio_read "read", uring_read "read", mmap_read "read", listing "read",
-    high_descriptor "read",
     create "meta", mkdir "meta", rename "meta", remove "meta", truncate "meta", reopen_truncating "meta", touch "meta",
     stdout "stdout", stderr "stderr", socket "net", pipe "ipc", device "ipc",
 }
@@ -50,7 +49,6 @@ mod never {
     }
 
     routes_that_do_not!(socket pipe device pseudo notifications nothing_moved failing looking uring_no_file mmap_same_page);
-    routes_that_do_not!(pseudo_among_few_files pseudo_among_many_files);
 }
 
 #[test]
@@ -155,11 +153,11 @@ fn own_namespaces_with_tools() {
 }
 
 #[test]
-fn a_kernel_that_refuses_typed_reads_gets_a_slower_program_with_tools() {
+fn a_kernel_without_typed_tracepoints_gets_a_slower_program_with_tools() {
     const NOTE: &str = "using a slower program";
     assert!(!Node::shared().log().contains(NOTE), "this kernel should take the fast one");
     let node = Node::down("rest = false");
-    node.start_on_kernel_without("fd_array", &["--backend", "syscall"]);
+    node.start_on_kernel_without("btf_trace_sys_exit", &["--backend", "syscall"]);
     assert_has(&node.log(), NOTE);
     counts_in(&Job::on(&node), "exec workload write_among_noise", "default", Some("write"));
 }

@@ -88,11 +88,8 @@ pub fn install_check() -> Result<()> {
     let root = target_dir().join("install-check");
     let url = format!("file://{}", workspace().display());
     let mut install = Command::new("cargo");
-    // Without optimisation, since this checks the installation and not the compiler.
-    install
-        .current_dir("/")
-        .args(["install", "--locked", "--force", "--debug", "--git", &url, "iostall", "--root"])
-        .arg(&root);
+    // In this target folder, where the packages' build has left the dependencies.
+    install.current_dir("/").args(["install", "--locked", "--force", "--git", &url, "iostall", "--root"]).arg(&root);
     install.arg("--target-dir").arg(target_dir()).run()?;
     let mut run = as_root(root.join("bin/iostall"));
     let status =

@@ -5,8 +5,8 @@ use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
 use crate::calls::Meanings;
-use crate::event::{Event, observe};
-use crate::kernel::{Probed, Typed, pointer};
+use crate::event::{Event, observe, observe_task};
+use crate::kernel::{Probed, Typed, pointer, typed_current_task};
 
 #[btf_tracepoint]
 fn typed_sys_exit(context: BtfTracePointContext) {
@@ -14,7 +14,8 @@ fn typed_sys_exit(context: BtfTracePointContext) {
     let Some(call) = Meanings::of::<Typed>(registers) else { return };
     // Read through the helper, the same address is a plain number.
     let describe_slowly = || call.describe(pointer(context.as_ptr() as u64), result);
-    observe(result, || call.describe_quickly(registers, result).unwrap_or_else(describe_slowly));
+    let task = typed_current_task();
+    observe_task(task, result, || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly));
 }
 
 #[raw_tracepoint]

@@ -146,8 +146,11 @@ impl Cgroup {
     }
 
     pub(super) fn read(&self, file: &str) -> io::Result<String> {
-        let mut text = String::new();
-        File::from(openat(&self.dir, file, OFlag::O_CLOEXEC, Mode::empty())?).read_to_string(&mut text)?;
+        let mut text = String::with_capacity(256);
+        // Through `take`, which spares the two calls that would ask for the file's size.
+        File::from(openat(&self.dir, file, OFlag::O_CLOEXEC, Mode::empty())?)
+            .take(u64::MAX)
+            .read_to_string(&mut text)?;
         Ok(text)
     }
 

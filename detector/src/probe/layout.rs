@@ -71,8 +71,6 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         cgroup_node: at("cgroup.kn")?,
         node_id: at("kernfs_node.id")?,
         files_table: at("files_struct.fdt")?,
-        // Without it the kernel refuses the program that uses it, which has a substitute.
-        files_first_array: btf.offset("files_struct.fd_array").unwrap_or_default(),
         table_files: at("fdtable.fd")?,
         file_inode: at("file.f_inode")?,
         file_mode: at("file.f_mode")?,

@@ -265,7 +265,7 @@ impl Watch {
         let close = self.may_be_blocked() || in_grace;
         let spacing =
             if close { CLOSE_SAMPLE_SPACING } else { node.sample_spacing.max(self.sample_cost * SAMPLE_COST_FACTOR) };
-        let spacing = spacing.min(self.policy.timeout / 10).max(SHORTEST_SAMPLE_SPACING);
+        let spacing = spacing.min(self.policy.timeout / 5).max(SHORTEST_SAMPLE_SPACING);
         let quiet_since = match node.seeing_since {
             // A job with an excuse lets the hooks rest, so the end of its excuse must be looked for during rests.
             _ if in_grace || self.presence != Presence::Active => Moment::default(),

@@ -33,11 +33,7 @@ pub fn check(text: &str) -> Result<(), String> {
 
 /// Slurm hands options down through the environment, where they would beat the request of a job submitted from there.
 pub fn forget_enclosing_job() {
-    for name in [
-        "_SLURM_SPANK_OPTION_iostall_iostall",
-        "SLURM_SPANK__SLURM_SPANK_OPTION_iostall_iostall",
-        JOB_OPTION,
-    ] {
+    for name in ["_SLURM_SPANK_OPTION_iostall_iostall", "SLURM_SPANK__SLURM_SPANK_OPTION_iostall_iostall", JOB_OPTION] {
         // SAFETY: sbatch and salloc load their plugins before they start a thread.
         unsafe { std::env::remove_var(name) };
     }

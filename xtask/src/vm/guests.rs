@@ -37,8 +37,8 @@ pub struct Guest {
     pub slowdown: u32,
     pub threads: u32,
     pub tests: &'static [&'static str],
-    /// Added by `--full`.
-    pub more_tests: &'static [&'static str],
+    /// Those of them that run only with `--full`. If that is all, the guest boots only then.
+    pub full_only: &'static [&'static str],
     pub skips: &'static [&'static str],
 }
 
@@ -50,12 +50,13 @@ const LINUX_6_1: Guest = Guest {
     backend: "vfs",
     slowdown: 3,
     threads: 24,
-    tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::"],
-    more_tests: &["programs::", "run::"],
+    tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::"],
+    full_only: &["programs::", "run::"],
     skips: &[],
 };
 
-pub const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
+pub const LINUX_6_12: Guest =
+    Guest { name: "6.12", kernel: "linux-image-6.12-amd64", full_only: &["programs::open_mpi", "run::"], ..LINUX_6_1 };
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
@@ -63,31 +64,30 @@ const ARM64: Guest = Guest {
     processor: Processor::Arm64,
     kernel: "linux-image-6.12-arm64",
     tests: &["routes::"],
-    more_tests: &[],
     skips: &["with_tools"],
     ..LINUX_6_1
 };
 
-const SLURM: Guest =
-    Guest { name: "slurm", slowdown: 4, threads: 6, tests: &["guest::slurm::"], more_tests: &[], ..LINUX_6_1 };
+const SLURM: Guest = Guest {
+    name: "slurm",
+    slowdown: 4,
+    threads: 6,
+    tests: &["guest::slurm::"],
+    full_only: &["grace", "a_pause_or", "a_steps_longer", "the_library", "a_step_on_both", "does_not_inherit"],
+    ..LINUX_6_1
+};
+const TWO_NODES: &[&str] = &["guest::slurm::two_nodes::"];
 
 /// The one that takes longest starts first.
 pub const GUESTS: [Guest; 10] = [
     SLURM,
-    LINUX_6_1,
-    LINUX_6_12,
-    Guest { name: "v1", cgroups: "v1", backend: "syscall", more_tests: &["run::"], ..LINUX_6_1 },
-    Guest {
-        name: "systemd",
-        cgroups: "systemd",
-        threads: 1,
-        tests: &["guest::package::"],
-        more_tests: &[],
-        ..LINUX_6_12
-    },
-    Guest { name: "alone", threads: 1, tests: &["guest::alone::"], more_tests: &[], ..LINUX_6_12 },
-    Guest { name: "slurm-contain", tests: &[], more_tests: &["guest::slurm::two_nodes::"], ..SLURM },
+    Guest { name: "slurm-contain", tests: TWO_NODES, full_only: TWO_NODES, ..SLURM },
     Guest { name: "slurm-v1", cgroups: "v1", tests: &["guest::slurm::one_node::"], ..SLURM },
+    LINUX_6_12,
+    Guest { name: "systemd", cgroups: "systemd", threads: 1, tests: &["guest::package::"], ..LINUX_6_12 },
+    LINUX_6_1,
+    Guest { name: "v1", cgroups: "v1", backend: "syscall", ..LINUX_6_1 },
+    Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 },
     ARM64,
-    Guest { name: "arm64-syscall", backend: "syscall", ..ARM64 },
+    Guest { name: "arm64-syscall", backend: "syscall", full_only: ARM64.tests, ..ARM64 },
 ];

@@ -38,7 +38,7 @@ pub struct Options {
 
 pub fn test(options: &Options) -> Result<()> {
     let is_chosen = |guest: &&Guest| match options.guests.is_empty() {
-        true => options.full || !guest.tests.is_empty(),
+        true => options.full || guest.full_only != guest.tests,
         false => options.guests.iter().any(|name| name == guest.name),
     };
     let is_chosen = |guest: &&Guest| is_chosen(guest) && can_run(guest);
@@ -79,13 +79,10 @@ fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
 }
 
 fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
-    let own = if options.full || guest.tests.is_empty() {
-        [guest.tests, guest.more_tests].concat()
-    } else {
-        guest.tests.to_vec()
-    };
-    let filters = if options.filters.is_empty() { own.join(" ") } else { options.filters.join(" ") };
-    let skips: String = guest.skips.iter().map(|name| format!(" --skip {name}")).collect();
+    let filters = if options.filters.is_empty() { guest.tests.join(" ") } else { options.filters.join(" ") };
+    let runs_all = options.full || !options.filters.is_empty() || guest.full_only == guest.tests;
+    let left_out = if runs_all { &[] } else { guest.full_only };
+    let skips: String = guest.skips.iter().chain(left_out).map(|name| format!(" --skip {name}")).collect();
     let script =
         format!("/opt/bin/e2e --include-ignored --nocapture --test-threads={} {filters}{skips}", guest.threads);
     let output = boot(guest, kernel, &script, &[])?;

@@ -51,7 +51,7 @@ guest_tests! {
     fn the_signal_reaches_the_tasks_on_both_nodes() {
         Cluster::shared(|_| {
             let task = "trap \"touch saved-$SLURM_PROCID; exit 1\" USR1; while :; do sleep 1; done";
-            let job = sbatch("-N2 --export=NONE --iostall=signal=USR1,grace=1h", &format!("srun --export=ALL sh -c '{task}'"));
+            let job = sbatch("-N2 --export=NONE --iostall=signal=USR1,grace=1h", &format!("srun --export=ALL /bin/sh -c '{task}'"));
             job.is_killed();
             assert!(job.dir.has("saved-0") && job.dir.has("saved-1"), "{}", job.dir.read("out"));
         });

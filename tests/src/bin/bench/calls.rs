@@ -1,5 +1,6 @@
 //! What watching adds to a system call. Each round measures every way of watching, and ratios are taken within it.
 
+use std::array::from_fn;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,16 +11,23 @@ use iostall_tests::*;
 use crate::{quantile, spread, syscall_node, unwatch, watch};
 
 const ROUNDS: usize = 11;
+/// The machine can be slow for seconds at a time, so a round takes the best of several passes over all the ways.
+const PASSES: usize = 6;
 /// With the test's own cgroup, five levels.
 const JOB: &str = "a/b/c/d";
+/// Calls that do not count cost most in a job that makes no progress, so they have one of their own.
+const SILENT_JOB: &str = "e/f/g/h";
 const CASES: [(&str, &str, &str); 6] = [
     ("write", JOB, "write"),
-    ("/proc read", JOB, "proc"),
-    ("the same, 100 files", JOB, "proc_among_many"),
-    ("write to /dev/null", JOB, "null"),
-    ("sched_yield", JOB, "yield"),
+    ("/proc read", SILENT_JOB, "proc"),
+    ("/proc read, busy job", JOB, "proc_in_busy_job"),
+    ("write to /dev/null", SILENT_JOB, "null"),
+    ("sched_yield", SILENT_JOB, "yield"),
     ("unwatched write", "other", "write"),
 ];
+
+/// Nanoseconds for each case: bare, with the empty program, with iostall, with 1,000 jobs, and with bpftrace.
+type Times = [[f64; CASES.len()]; 5];
 
 const BPFTRACE: &str =
     "tracepoint:syscalls:sys_exit_pwrite64, tracepoint:syscalls:sys_exit_pread64 { @last[cgroup] = nsecs; }";
@@ -35,7 +43,9 @@ impl Caller {
         let mut command = job.command(below, "taskset");
         command.args(["-c", "0", "workload", "time", call]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = command.spawn().unwrap();
-        Self { answers: BufReader::new(process.stdout.take().unwrap()), process }
+        let mut caller = Self { answers: BufReader::new(process.stdout.take().unwrap()), process };
+        caller.time(1);
+        caller
     }
 
     fn time(&mut self, calls: u32) -> f64 {
@@ -44,11 +54,15 @@ impl Caller {
         self.answers.read_line(&mut line).unwrap();
         line.trim().parse().unwrap()
     }
+}
 
-    /// The median of short bursts, which passes over those that something interrupted.
-    fn typical(&mut self, calls: u32) -> f64 {
-        quantile(&[(); 9].map(|()| self.time(calls)), 0.5)
+/// The fastest of many short bursts, taken in turns. Whatever else the machine does only ever adds time.
+fn time_each<const N: usize>(callers: &mut [Caller; N], bursts: usize) -> [f64; N] {
+    let mut fastest = [f64::MAX; N];
+    for index in (0..N).cycle().take(N * bursts) {
+        fastest[index] = fastest[index].min(callers[index].time(1000));
     }
+    fastest
 }
 
 impl Drop for Caller {
@@ -63,6 +77,17 @@ fn while_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
     unwatch(&job.node, &job.name);
     wait_until("the hooks to detach", || job.node.attachments() == 0);
     result
+}
+
+/// The callers' answers are output, so that is left out.
+fn while_both_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
+    job.node
+        .cli(&["watch", "silent", "--cgroup", job.cgroup.make(SILENT_JOB).to_str().unwrap(), "--count", "write,read"])
+        .ok();
+    while_watched_beside(job, || {
+        let stamp = || job.node.status("silent")["last_io"].take();
+        (measure(), assert!(stamp().is_null(), "the silent job made progress: {}", stamp())).0
+    })
 }
 
 fn with_empty_program<T>(measure: impl FnOnce() -> T) -> T {
@@ -85,25 +110,28 @@ fn with_bpftrace<T>(measure: impl FnOnce() -> T) -> T {
 pub fn added_time() {
     let job = Job::on(&syscall_node("rest = false"));
     let mut callers = CASES.map(|(_, below, call)| Caller::start(&job, below, call));
-    let mut measure = || callers.each_mut().map(|caller| caller.typical(10_000));
+    let mut measure = || time_each(&mut callers, 15);
     let crowd: Vec<_> =
         (1..1000).map(|index| (index.to_string(), job.cgroup.make(&format!("crowd/{index}")))).collect();
-    let rounds: Vec<[[f64; CASES.len()]; 5]> = (0..ROUNDS)
-        .map(|_| {
-            let (none, empty) = (measure(), with_empty_program(&mut measure));
-            let (alone, crowded) = while_watched(&job, || {
-                let alone = measure();
-                crowd.iter().for_each(|(name, cgroup)| watch(&job.node, name, cgroup, "10m"));
-                let crowded = measure();
-                crowd.iter().for_each(|(name, _)| unwatch(&job.node, name));
-                (alone, crowded)
-            });
-            [none, empty, alone, crowded, with_bpftrace(&mut measure)]
-        })
-        .collect();
+    let mut pass = || {
+        let (none, empty) = (measure(), with_empty_program(&mut measure));
+        let (alone, crowded) = while_both_watched(&job, || {
+            let alone = measure();
+            crowd.iter().for_each(|(name, cgroup)| watch(&job.node, name, cgroup, "10m"));
+            let crowded = measure();
+            crowd.iter().for_each(|(name, _)| unwatch(&job.node, name));
+            (alone, crowded)
+        });
+        [none, empty, alone, crowded, with_bpftrace(&mut measure)]
+    };
+    let passes: Vec<Times> = (0..ROUNDS * PASSES).map(|_| pass()).collect();
+    let best = |round: usize, way: usize, case: usize| {
+        passes.iter().skip(round).step_by(ROUNDS).map(|pass| pass[way][case]).fold(f64::MAX, f64::min)
+    };
+    let rounds: Vec<Times> = (0..ROUNDS).map(|round| from_fn(|way| from_fn(|case| best(round, way, case)))).collect();
 
-    let each = |value: &dyn Fn(&[[f64; CASES.len()]; 5]) -> f64| rounds.iter().map(value).collect::<Vec<_>>();
-    let added = |round: &[[f64; CASES.len()]; 5], way: usize, case: usize| round[way][case] - round[0][case];
+    let each = |value: &dyn Fn(&Times) -> f64| rounds.iter().map(value).collect::<Vec<_>>();
+    let added = |round: &Times, way: usize, case: usize| round[way][case] - round[0][case];
     println!("nanoseconds for one call, as median [quartiles] of {ROUNDS} rounds");
     let rows = CASES.iter().enumerate().map(|(case, (name, ..))| (*name, 2, case)).chain([("write, 1,000 jobs", 3, 0)]);
     for (name, way, case) in rows {
@@ -145,19 +173,21 @@ pub fn resting() {
         watch(&job.node, "silent", &silent, "10m");
         costs.push(100.0 * (while_watched_beside(&job, || write_for(Duration::from_millis(200))).0 / bare - 1.0));
     }
-    let bare = write_for(Duration::from_secs(5)).0;
-    let (watched, share) =
-        while_watched(&job, || (write_for(Duration::from_secs(2)), write_for(Duration::from_secs(31))).1);
-    let bare = bare.midpoint(write_for(Duration::from_secs(5)).0);
+    let direct = [(); ROUNDS].map(|()| {
+        let bare = write_for(Duration::from_secs(1)).0;
+        let watched = while_watched(&job, || [1500, 1000].map(|ms| write_for(Duration::from_millis(ms)))[1].0);
+        100.0 * (watched / bare - 1.0)
+    });
+    let share = while_watched(&job, || [2, 31].map(|seconds| write_for(Duration::from_secs(seconds)))[1].1);
     println!(
         "beside a silent job, which keeps the hooks attached, a loop of 1-byte writes is slower by {} %",
         spread(&costs, 1)
     );
     println!("alone, the hooks are attached for {:.2} % of the time (target 1.5)", 100.0 * share);
     println!(
-        "slowdown as cost x share: {:.3} % (target 0.3); measured directly: {:+.1} %",
+        "slowdown as cost x share: {:.3} % (target 0.3); measured directly: {} %",
         quantile(&costs, 0.5) * share,
-        100.0 * (watched / bare - 1.0)
+        spread(&direct, 1)
     );
 }
 
@@ -174,7 +204,7 @@ pub fn fio() {
         finish(job.command(JOB, "fio").args(flags.split(' '))).ok().split(';').nth(48).unwrap().parse::<f64>().unwrap()
     };
     iops();
-    let slowdowns = [(); 7].map(|()| 100.0 * (iops() / while_watched(&job, iops) - 1.0));
+    let slowdowns = [(); 21].map(|()| 100.0 * (iops() / while_watched(&job, iops) - 1.0));
     println!(
         "4 KiB random writes to the page cache, with the hooks attached, are slower by {} %",
         spread(&slowdowns, 1)
@@ -188,8 +218,9 @@ pub fn instructions() {
         let job = Job::on(&Node::down("rest = false"));
         job.node.start(&["--backend", backend]);
         let mut callers = CASES.map(|(_, below, call)| Caller::start(&job, below, call));
-        let mut measure = || callers.each_mut().map(|caller| caller.typical(3000));
-        let (bare, empty, watched) = (measure(), with_empty_program(&mut measure), while_watched(&job, &mut measure));
+        let mut measure = || time_each(&mut callers, 10);
+        let (bare, empty, watched) =
+            (measure(), with_empty_program(&mut measure), while_both_watched(&job, &mut measure));
         for (case, (name, ..)) in CASES.iter().enumerate() {
             let (bare, empty, watched) = (bare[case], empty[case] - bare[case], watched[case] - bare[case]);
             println!("{name:20} bare {bare:.0}, empty sys_exit program adds {empty:.0}, {backend} adds {watched:.0}");

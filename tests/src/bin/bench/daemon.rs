@@ -7,8 +7,8 @@ use iostall_tests::*;
 
 use crate::{quantile, spread, syscall_node, watch};
 
-/// Silent jobs with a timeout of 10 minutes are each looked at once in this time.
-const WINDOW: Duration = Duration::from_secs(60);
+/// Silent jobs with a timeout of 10 minutes are each looked at once in this time: the count of them, and the seconds.
+const CROWDS: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
 
 pub fn lateness() {
     let node = syscall_node("");
@@ -56,7 +56,7 @@ fn cpu_time(pid: u32) -> Duration {
 pub fn scale() {
     let job = Job::on(&syscall_node(""));
     let mut sleepers = Vec::new();
-    for count in [1000, 10_000] {
+    for (count, seconds) in CROWDS {
         for index in sleepers.len()..count {
             let name = index.to_string();
             let sleeper = Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();
@@ -67,8 +67,8 @@ pub fn scale() {
             .for_each(|index| watch(&job.node, &index.to_string(), &job.cgroup.path.join(index.to_string()), "10m"));
         std::thread::sleep(Duration::from_secs(3));
         let (pid, before) = (job.node.pid(), cpu_time(job.node.pid()));
-        std::thread::sleep(WINDOW);
-        let share = 100.0 * (cpu_time(pid) - before).as_secs_f64() / WINDOW.as_secs_f64();
+        std::thread::sleep(Duration::from_secs(seconds));
+        let share = 100.0 * (cpu_time(pid) - before).as_secs_f64() / seconds as f64;
         println!(
             "{count} silent jobs: {:.1} MiB resident, {share:.2} % of a core (target for 1000: 25 and 0.3)",
             resident_kib(pid) as f64 / 1024.0

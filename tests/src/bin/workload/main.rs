@@ -89,16 +89,18 @@ fn crowd() {
 /// For each number on its input, makes a call that many times and prints the nanoseconds that one took.
 fn time_calls(call: &str) {
     let file = File::create("timed").unwrap();
-    let _others: Vec<_> = (0..if call == "proc_among_many" { 100 } else { 0 }).map(|_| file.try_clone()).collect();
     let (pseudo, null) = (File::open("/proc/sys/kernel/ostype").unwrap(), File::create("/dev/null").unwrap());
     let once: &dyn Fn() = match call {
         "write" => &|| assert_eq!(file.write_at(b"x", 0).unwrap(), 1),
-        "proc" | "proc_among_many" => &|| assert_eq!(pseudo.read_at(&mut [0], 0).unwrap(), 1),
+        "proc" | "proc_in_busy_job" => &|| assert_eq!(pseudo.read_at(&mut [0], 0).unwrap(), 1),
         "null" => &|| assert_eq!(null.write_at(b"x", 0).unwrap(), 1),
         "yield" => &|| nix::sched::sched_yield().unwrap(),
         _ => panic!("unknown call"),
     };
     for line in std::io::stdin().lines() {
+        if call == "proc_in_busy_job" {
+            file.write_at(b"x", 0).unwrap();
+        }
         let (count, start) = (line.unwrap().parse::<u32>().unwrap(), Instant::now());
         (0..count).for_each(|_| once());
         println!("{}", start.elapsed().as_nanos() as f64 / f64::from(count));

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::net::UdpSocket;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
@@ -43,10 +43,6 @@ pub fn step(route: &str) -> Step {
         "write" => each(move || (&data).write_all(b"x").unwrap()),
         "writev" => each(move || uio::pwritev(&data, &[IoSlice::new(b"x")], 0).unwrap()),
         "read" => each(move || data.read_exact_at(&mut [0], 0).unwrap()),
-        "high_descriptor" => {
-            let high = File::from(duplicate(&data, 200));
-            each(move || high.read_exact_at(&mut [0], 0).unwrap())
-        }
         "readv" => each(move || uio::preadv(&data, &mut [IoSliceMut::new(&mut [0])], 0).unwrap()),
         "sendfile" => each(move || nix::sys::sendfile::sendfile(&other, &data, Some(&mut 0), 1).unwrap()),
         "splice" => each(move || {
@@ -90,8 +86,6 @@ pub fn step(route: &str) -> Step {
         "pipe" => each(move || (to_pipe.write_all(b"x").unwrap(), from_pipe.read_exact(&mut [0]).unwrap())),
         "device" => each(|| fs::write("/dev/null", b"x").unwrap()),
         "pseudo" => each(look_at_pseudo_files),
-        "pseudo_among_few_files" => pseudo_among_files(data, 63),
-        "pseudo_among_many_files" => pseudo_among_files(data, 200),
         "notifications" => notifications(),
         "nothing_moved" => each(move || (data.read_at(&mut [0], 1 << 20).unwrap(), data.write_at(&[], 0).unwrap())),
         "failing" => {
@@ -122,26 +116,6 @@ fn look_at_pseudo_files() {
     fs::read("/sys/devices/system/cpu/online").unwrap();
     fs::read_dir("/proc/self/fd").unwrap().count();
     fs::write("/proc/self/comm", "workload").unwrap();
-}
-
-/// The lowest free descriptor from `least` on.
-fn duplicate(file: &File, least: i32) -> OwnedFd {
-    // SAFETY: the call returns a new descriptor, which nothing else owns.
-    unsafe { OwnedFd::from_raw_fd(fcntl::fcntl(file, fcntl::FcntlArg::F_DUPFD(least)).unwrap()) }
-}
-
-/// Reads `/proc` through each descriptor in turn while the others are a real file, so that a wrong lookup counts.
-fn pseudo_among_files(data: File, last: i32) -> Step {
-    let pseudo = File::open("/proc/sys/kernel/ostype").unwrap();
-    // One is left free, for the file `ready`.
-    let mut descriptors: Vec<OwnedFd> = (pseudo.as_raw_fd() + 2..=last).map(|it| duplicate(&data, it)).collect();
-    each(move || {
-        for descriptor in &mut descriptors {
-            nix::unistd::dup2(&pseudo, descriptor).unwrap();
-            assert_eq!(uio::pread(&descriptor, &mut [0], 0), Ok(1));
-            nix::unistd::dup2(&data, descriptor).unwrap();
-        }
-    })
 }
 
 fn notifications() -> Step {
