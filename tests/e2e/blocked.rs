@@ -59,7 +59,9 @@ fn a_target_that_waits_for_a_process_in_storage_is_blocked_too() {
     let fuse = Fuse::dead(&job.dir.join("dead"));
     job.start("sync dead/file 2> /dev/null; exec sleep 1000").start("exec workload beat 0 0");
     job.watch(&["--target", "workload"]).wait_for_state("blocked");
-    job.lives_for(1.5).dies_a_timeout_after(|| drop(fuse));
+    job.lives_for(1.5);
+    drop(fuse);
+    assert_eq!(job.is_killed()["reason"], "no-io");
 }
 
 #[test]

@@ -157,3 +157,15 @@ fn without_a_daemon_root_has_the_embedded_detector_and_a_user_is_told() {
     assert_nothing_left(&job);
     Job::on(&node).owned_by(ANN).finish("io-watchdog true").exits(1, "only root can do without one");
 }
+
+#[test]
+fn a_signal_for_the_guard_reaches_nobody_outside_the_run() {
+    let job = job();
+    job.start("exec workload signals > bystander");
+    job.dir.script("linger", "echo $PPID > guard; kill $IO_WATCHDOG_PID; until [ -e go ]; do sleep 0.1; done");
+    job.finish("io-watchdog -t 0.2 -a ./linger sleep 1000; exit $?").exits(143, "timeout");
+    wait_until("the run's cgroup to go", || job.cgroup.tree().len() == 1 && job.dir.read("bystander") == "ready\n");
+    job.finish(&format!("kill -USR1 {}", job.dir.pid_in("guard"))).ok();
+    wait_timeouts(0.5);
+    assert_eq!(job.dir.read("bystander"), "ready\n");
+}

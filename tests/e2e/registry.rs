@@ -46,6 +46,7 @@ fn a_cgroup_that_returns_gets_its_startup_again() {
     let job = Job::shared();
     job.start("exec workload write").watch(&["--wait", "--startup", &seconds(timeout() * 3)]).lives_for(3.0);
     job.cgroup.destroy();
+    wait_timeouts(3.0);
     job.start("exec sleep 1000").lives_for(2.0).is_killed();
 }
 

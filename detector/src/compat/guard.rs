@@ -75,8 +75,10 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     // Nobody knows this guard's PID, so a signal for it was meant for every process of the job.
     let mut pass_on_signals = || {
         while let Some(number) = signals::next_sent(&sent)? {
-            if !witness.also_got(number) {
-                witness.signal_neighbours(number).unwrap_or_else(|cause| say(&format!("a signal is lost: {cause:#}")));
+            let has_arrived = witness.also_got(number) || witness.signal_neighbours(number).is_ok();
+            if !has_arrived && !os::readable(&[Some(&command)], Some(Duration::ZERO))[0] {
+                // SAFETY: the call takes no pointer. The command was alive a moment ago, so the PID is still its own.
+                unsafe { libc::kill(command_pid as i32, number) };
             }
         }
         anyhow::Ok(())

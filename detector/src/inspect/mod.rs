@@ -71,6 +71,7 @@ impl Inspection {
             cost: std::time::Duration::ZERO,
             presence: Presence::Empty,
             in_storage: false,
+            waiter_counts: false,
             mapped_more: false,
             has_written: false,
             target_seen: false,
@@ -133,7 +134,7 @@ impl Look<'_> {
         if is_bystander(cgroup, &name) {
             // slurmstepd writes the output of tasks, which then wait for it in a pipe.
             if name == crate::slurm::STEP_DAEMON {
-                task::threads(pid).for_each(|thread| self.look_for_storage_wait(&thread));
+                task::threads(pid).for_each(|thread| self.look_for_storage_wait(&thread, true));
             }
             return;
         }
@@ -151,7 +152,7 @@ impl Look<'_> {
             self.found.trace.mapped_pages.insert(pid, pages);
         }
         for thread in task::threads(pid).take(MAX_THREADS - self.seen) {
-            self.thread(thread, is_ignored);
+            self.thread(thread, is_ignored, counts);
         }
     }
 
@@ -167,7 +168,7 @@ impl Look<'_> {
         matches
     }
 
-    fn thread(&mut self, thread: Thread, is_ignored: bool) {
+    fn thread(&mut self, thread: Thread, is_ignored: bool, counts: bool) {
         self.seen += 1;
         self.stopped += usize::from(thread.state == 'T');
         if thread.is_held() {
@@ -178,7 +179,7 @@ impl Look<'_> {
             let trace = ThreadTrace { cpu_ticks: thread.cpu_ticks, counters: None, was_in_storage: false };
             self.found.trace.threads.insert(thread.tid, trace);
         } else {
-            self.look_for_storage_wait(&thread);
+            self.look_for_storage_wait(&thread, counts);
         }
         if self.subject.wants_evidence {
             let elapsed = self.found.trace.taken.since(self.before.taken).as_secs_f64();
@@ -190,7 +191,7 @@ impl Look<'_> {
         }
     }
 
-    fn look_for_storage_wait(&mut self, thread: &Thread) {
+    fn look_for_storage_wait(&mut self, thread: &Thread, counts: bool) {
         let before = self.before.threads.get(&thread.tid);
         let wait = storage::wait_of(thread);
         let counters = (wait.is_some() || thread.state == 'R').then(|| thread.counters()).flatten();
@@ -202,6 +203,7 @@ impl Look<'_> {
         let is_retrying = calls_finish && before.is_some_and(|before| before.was_in_storage);
         if (wait.is_some() && !is_retrying) || in_long_call {
             self.found.sample.in_storage = true;
+            self.found.sample.waiter_counts |= counts;
             if self.found.mount.is_none() {
                 self.found.mount = wait.as_ref().and_then(|wait| wait.mount(thread));
             }

@@ -51,14 +51,19 @@ const OTHER_WAITS: [&str; 8] =
 
 /// Calls that wait for asynchronous requests.
 const COMPLETION_WAITS: [&str; 4] = ["io_getevents", "io_pgetevents", "io_pgetevents_time64", "io_uring_enter"];
-const MAX_DESCRIPTORS: usize = 1024;
+const MAX_DESCRIPTORS: usize = 4096;
 
 const PSEUDO_FILE_SYSTEMS: [&str; 7] = ["proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "mqueue"];
 
 /// What a call works on.
 enum Object {
     Descriptor(u64),
-    Path { directory: Option<u64>, address: u64 },
+    Path {
+        directory: Option<u64>,
+        address: u64,
+    },
+    /// One of more files than are looked through.
+    AnyOfMany,
     Unknown,
 }
 
@@ -92,15 +97,14 @@ pub fn wait_of(thread: &Thread) -> Option<Wait> {
     }
     let known = STORAGE_FRAMES.iter().find(|(start, _)| thread.stack.iter().any(|frame| frame.starts_with(start)));
     let object = match &thread.call {
-        Some(call) if COMPLETION_WAITS.contains(&call.name) => {
-            direct_file(thread).map_or(Object::Unknown, Object::Descriptor)
-        }
+        Some(call) if COMPLETION_WAITS.contains(&call.name) => direct_file(thread),
         call => call.as_ref().map_or(Object::Unknown, object_of),
     };
     let in_storage = known.is_some()
         || match object {
             Object::Descriptor(descriptor) => is_storage(thread, descriptor),
             Object::Path { .. } => thread.state == 'D',
+            Object::AnyOfMany => true,
             Object::Unknown => false,
         };
     in_storage.then(|| Wait { object, file_system: known.map_or("", |(_, file_system)| file_system) })
@@ -108,16 +112,17 @@ pub fn wait_of(thread: &Thread) -> Option<Wait> {
 
 /// No task waits inside a direct, asynchronous request, and `/proc` does not show what is in flight. So a wait for
 /// completions is taken to be on storage if the process has a file open with `O_DIRECT`.
-fn direct_file(thread: &Thread) -> Option<u64> {
+fn direct_file(thread: &Thread) -> Object {
     let is_direct = |descriptor: u64| {
         let info = thread.file(&format!("fdinfo/{descriptor}"))?;
         let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
         Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_DIRECT != 0)
     };
-    let entries = fs::read_dir(thread.path("fd")).ok()?.flatten().take(MAX_DESCRIPTORS);
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .find(|&descriptor| is_direct(descriptor) == Some(true) && is_storage(thread, descriptor))
+    let entries = fs::read_dir(thread.path("fd")).into_iter().flatten().flatten();
+    let mut descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let found =
+        descriptors.by_ref().take(MAX_DESCRIPTORS).find(|&it| is_direct(it) == Some(true) && is_storage(thread, it));
+    found.map(Object::Descriptor).or_else(|| descriptors.next().map(|_| Object::AnyOfMany)).unwrap_or(Object::Unknown)
 }
 
 fn is_storage(thread: &Thread, descriptor: u64) -> bool {
@@ -168,7 +173,7 @@ impl Wait {
         let named = match self.object {
             Object::Descriptor(descriptor) => mount_of_descriptor(thread, descriptor),
             Object::Path { directory, address } => mount_of_path(thread, directory, address),
-            Object::Unknown => None,
+            Object::AnyOfMany | Object::Unknown => None,
         };
         // A page fault names no file, and a link can lead off the mount that a path names.
         let only_of_its_type = || match &mounts(thread).into_iter().filter(fits).collect::<Vec<_>>()[..] {

@@ -33,6 +33,10 @@ pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+pub fn cgroup_name(job: &str) -> String {
+    format!("iostall-{job}")
+}
+
 fn say(text: &str) {
     os::say("iostall", text);
 }

@@ -25,6 +25,8 @@ pub struct Witness {
     process: Child,
     channel: UnixStream,
     questions: u8,
+    /// The run's, held from the start: a witness that has been killed or released shows some other cgroup.
+    cgroup: Option<Cgroup>,
 }
 
 impl Witness {
@@ -41,7 +43,8 @@ impl Witness {
         drop(command);
         channel.read_exact(&mut [0]).context("the run's witness did not start")?;
         channel.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self { process, channel, questions: 0 })
+        let cgroup = ticket.and_then(|ticket| cgroup_of_run(process.id(), &ticket.job));
+        Ok(Self { process, channel, questions: 0, cgroup })
     }
 
     /// Whether the witness has had this signal too. Asking uses that up.
@@ -58,17 +61,20 @@ impl Witness {
         false
     }
 
-    /// Signals every other process in the witness's cgroup, and below it.
+    /// Signals every other process of the run.
     pub fn signal_neighbours(&self, signal: i32) -> Result<()> {
-        let own = self.process.id();
-        let cgroups = Hierarchies::find()?.of_process(own)?;
-        let cgroup = Cgroup::open(cgroups.first().context("the run's cgroup is not mounted")?)?;
-        for pid in cgroup.processes().into_iter().filter(|&pid| pid != own) {
+        let cgroup = self.cgroup.as_ref().context("the run's cgroup cannot be seen from here")?;
+        for pid in cgroup.processes().into_iter().filter(|&pid| pid != self.process.id()) {
             // SAFETY: the call takes no pointer.
             unsafe { libc::kill(pid as i32, signal) };
         }
         Ok(())
     }
+}
+
+fn cgroup_of_run(member: u32, job: &str) -> Option<Cgroup> {
+    let paths = Hierarchies::find().ok()?.of_process(member).ok()?;
+    Cgroup::open(paths.iter().find(|path| path.ends_with(super::cgroup_name(job)))?).ok()
 }
 
 impl Drop for Witness {

@@ -48,6 +48,8 @@ pub struct Sample {
     pub cost: Duration,
     pub presence: Presence,
     pub in_storage: bool,
+    /// Among those that wait there is a process whose I/O would be progress.
+    pub waiter_counts: bool,
     /// A process has mapped in more pages of files since the sample before.
     pub mapped_more: bool,
     /// A process has written something, at any time in its life.

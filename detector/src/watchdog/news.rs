@@ -48,9 +48,16 @@ impl Watch {
     }
 
     /// What runs from now on is a new program: it gets its `startup`, and its `target` has to match again.
-    pub fn expect_new_program(&mut self, now: Moment) {
-        self.memory.first_process = self.has_processes().then_some(now);
-        self.memory.target_seen = false;
+    pub(super) fn expect_new_program(&mut self) {
+        (self.memory.first_process, self.memory.target_seen) = (None, false);
+    }
+
+    /// Whatever takes the cgroup's name is not what was judged.
+    pub fn lose_cgroup(&mut self, now: Moment) {
+        self.drop_verdict(now);
+        self.find(Presence::Empty, now);
+        self.last_stamp = now;
+        self.expect_new_program();
     }
 
     /// Returns whether the ping counted.
@@ -127,11 +134,26 @@ impl Watch {
             self.progress(now, now);
         } else if sample.in_storage && sample.presence == Presence::Active {
             if self.sightings == 0 {
-                self.first_sighting = now;
+                (self.first_sighting, self.waiter_counts) = (now, false);
             }
             self.sightings = self.sightings.saturating_add(1);
-        } else if std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED {
+            self.waiter_counts |= sample.waiter_counts;
+        } else {
+            if std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED {
+                self.leave_storage(now);
+            }
+            self.seen_outside_storage = now;
+        }
+    }
+
+    /// The wait of a process whose I/O is no progress only stops the clock. If it restarted it, a helper beside the
+    /// target could keep a hung job alive for ever.
+    fn leave_storage(&mut self, now: Moment) {
+        if self.waiter_counts || self.phase != Phase::Watching {
             self.watch_afresh(now);
+        } else {
+            let waited = now.since(self.clock.max(self.seen_outside_storage));
+            (self.clock, self.launch_clock) = (self.clock + waited, now);
         }
     }
 
@@ -182,7 +204,7 @@ impl Watch {
         if self.phase == Phase::Killing {
             self.phase = if survivors { Phase::Unkillable } else { Phase::Killed { at: now } };
             self.presence = if survivors { Presence::Active } else { Presence::Empty };
-            self.expect_new_program(now);
+            self.expect_new_program();
             self.last_stamp = now;
             self.sightings = 0;
         }
@@ -247,7 +269,7 @@ impl Watch {
             Phase::Killed { at } if now > at => self.phase = Phase::Watching,
             Phase::Unkillable if presence == Presence::Empty => {
                 self.phase = Phase::Killed { at: now };
-                self.expect_new_program(now);
+                self.expect_new_program();
             }
             _ => {}
         }

@@ -29,6 +29,7 @@ pub struct World {
     pub observation: Observation,
     pub presence: Presence,
     pub in_storage: bool,
+    waiter_counts: bool,
     pub has_written: bool,
     pub finding: Finding,
     actions_finish: bool,
@@ -48,6 +49,7 @@ impl World {
             observation: Observation::default(),
             presence: Presence::Active,
             in_storage: false,
+            waiter_counts: true,
             has_written: false,
             finding: Finding::Heard(Others::NONE),
             actions_finish: true,
@@ -107,6 +109,7 @@ impl World {
             cost: Duration::ZERO,
             presence: self.presence,
             in_storage: self.in_storage,
+            waiter_counts: self.waiter_counts,
             mapped_more: false,
             has_written: self.has_written,
             target_seen: false,
@@ -364,4 +367,20 @@ fn a_follower_passes_on_a_longer_launch_timeout_and_what_it_cannot_see() {
     watch.set_policy(policy("launch-timeout=1h"), now);
     watch.target_overflows();
     assert!(watch.memory().launched && watch.restrains_others(&node));
+}
+
+#[test]
+fn the_wait_of_a_process_that_does_not_count_only_stops_the_clock() {
+    let mut world = World::new("timeout=100", Role::Alone);
+    world.waiter_counts = false;
+    for _ in 0..4 {
+        world.pass(seconds(20));
+        world.in_storage = true;
+        world.pass(seconds(50));
+        world.in_storage = false;
+    }
+    world.pass(seconds(19));
+    assert!(world.verdicts().is_empty());
+    world.pass(seconds(11));
+    assert_eq!(world.watch.state(), State::Killed);
 }

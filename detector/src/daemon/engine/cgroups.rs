@@ -43,8 +43,8 @@ impl Engine {
         // A verdict was on the cgroup that has gone, and not on one that takes its name.
         if was_bound && job.slurm().is_none() && !job.watch.sigkill_is_sent() {
             job.verdict = None;
-            job.watch.drop_verdict(os::now());
-            context.expect_new_program(job);
+            context.table.forget_target(job.slot);
+            job.watch.lose_cgroup(os::now());
         }
         context.unbind(job);
         let found = context.find_cgroup(&job.places);

@@ -90,11 +90,6 @@ impl Context {
         self.amend(job, updated)
     }
 
-    pub(super) fn expect_new_program(&mut self, job: &mut Job) {
-        self.table.forget_target(job.slot);
-        job.watch.expect_new_program(os::now());
-    }
-
     pub(super) fn changed(&mut self, job: &mut Job) {
         let now = os::now();
         self.save(job);

@@ -13,7 +13,7 @@ use crate::cgroup::Cgroup;
 use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{JobRef, Origin, Registration};
 use crate::inspect::{credentials, is_bystander, process_name};
-use crate::run::keeper;
+use crate::run::{cgroup_name, keeper};
 
 const DISPOSE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -23,10 +23,10 @@ impl Engine {
         // With the user in it, a reused PID cannot replace someone else's report.
         let stem = format!("run-{}-{}", caller.uid, caller.pid);
         let mut name = stem.clone();
-        while self.jobs.contains_key(&name) || parent.join(format!("iostall-{name}")).exists() {
+        while self.jobs.contains_key(&name) || parent.join(cgroup_name(&name)).exists() {
             name = format!("{stem}-{}", self.context.next_serial());
         }
-        let path = self.context.hierarchies.resolve(&parent.join(format!("iostall-{name}")))?;
+        let path = self.context.hierarchies.resolve(&parent.join(cgroup_name(&name)))?;
         let origin = Origin::Run { path: path.clone() };
         let registration = Registration::new(name, caller.uid, &self.context.boot_id, origin, settings);
         if caller.uid != 0 {

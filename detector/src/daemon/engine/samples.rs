@@ -58,7 +58,10 @@ impl Context {
                     Err(_) if turn.take().is_some() => {}
                     Err(_) => engine.tell_job(&reference, |job, context| {
                         let nothing = Inspection::of_nothing(os::now()).sample;
-                        context.absorb(job, &Sample { presence: Presence::Active, in_storage: true, ..nothing });
+                        context.absorb(
+                            job,
+                            &Sample { presence: Presence::Active, in_storage: true, waiter_counts: true, ..nothing },
+                        );
                     }),
                 }
             };
