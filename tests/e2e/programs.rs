@@ -48,25 +48,26 @@ fn cp_cat_and_rm_keep_a_job_alive() {
     let cases = [("cp", "big copy", "write"), ("cat", "big > copy", "write"), ("rm", "-r tree", "meta")];
     let jobs = cases.map(|(program, arguments, count)| {
         let job = Job::shared();
-        job.dir.write("big", vec![1; 8 << 20]);
+        job.dir.write("big", vec![1; 1 << 18]);
         let step = format!("mkdir -p tree/a; {program} {arguments}");
         job.start(&format!("until [ -e stop ]; do {step}; touch ready; sleep 0.2; done; {step}; exec sleep 1000"));
         job.dir.wait_for("ready");
-        job.watch(&["--count", count, "--target", program]);
+        patient(&job, &["--count", count, "--target", program]);
         job
     });
-    for job in jobs {
-        job.lives_for(2.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
-    }
+    wait_timeouts(3.0);
+    jobs.iter().for_each(|job| _ = job.lives_for(0.0).dir.write("stop", ""));
+    jobs.iter().for_each(|job| _ = job.is_killed());
 }
 
 /// One `find` lasts for the whole time, so that only its listings count, and not what it reads to start.
 #[test]
 fn a_slow_find_keeps_a_job_alive() {
     let job = Job::shared();
-    (0..timeout().as_secs() * 15).for_each(|index| _ = job.dir.write(&format!("tree/{index}/file"), ""));
-    job.start("find tree -type d -exec sleep 0.2 ';' && touch finished; exec sleep 1000");
-    job.watch(&["--count", "read"]).is_killed();
+    (0..timeout().as_secs() * 6).for_each(|index| _ = job.dir.write(&format!("tree/{index}/file"), ""));
+    job.start("find tree -type d -exec sleep 0.5 ';' && touch finished; exec sleep 1000");
+    patient(&job, &["--count", "read"]);
+    job.is_killed();
     assert!(job.dir.has("finished"));
 }
 

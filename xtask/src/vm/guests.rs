@@ -49,14 +49,13 @@ const LINUX_6_1: Guest = Guest {
     cgroups: "v2",
     backend: "vfs",
     slowdown: 3,
-    threads: 24,
+    threads: 16,
     tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::"],
     full_only: &["programs::", "run::"],
     skips: &[],
 };
 
-pub const LINUX_6_12: Guest =
-    Guest { name: "6.12", kernel: "linux-image-6.12-amd64", full_only: &["programs::open_mpi", "run::"], ..LINUX_6_1 };
+pub const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {

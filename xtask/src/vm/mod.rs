@@ -20,7 +20,7 @@ use crate::{dist, packages};
 /// With addresses that are the same in every process, QEMU translates each library once.
 const KERNEL_FLAGS: &str = "panic=-1 quiet mitigations=off init_on_alloc=0 norandmaps";
 const PATIENCE: &str = "20m";
-/// The tests mostly wait, so two guests fit on two cores.
+/// One for each of two cores.
 const GUESTS_AT_ONCE: usize = 2;
 
 #[derive(Debug, Default, clap::Args)]
@@ -94,7 +94,7 @@ fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
 pub fn boot(guest: &Guest, kernel: &Kernel, script: &str, qemu_flags: &[&str]) -> Result<String> {
     let dir = share_of(guest);
     fs::write(dir.join("run"), run_script(guest, script))?;
-    let disk = dir.with_extension("disk");
+    let disk = dir.with_added_extension("disk");
     fs::File::create(&disk)?.set_len(4 << 30)?;
     Command::new("/sbin/mkfs.ext4")
         .args(["-q", "-E", "lazy_itable_init=0,assume_storage_prezeroed=1"])
@@ -106,11 +106,12 @@ pub fn boot(guest: &Guest, kernel: &Kernel, script: &str, qemu_flags: &[&str]) -
     let (qemu, machine, console) = guest.processor.qemu();
     let mut command = Command::new("timeout");
     command.args(["--foreground", PATIENCE, qemu]).args(machine).args(qemu_flags);
+    // One processor: with two, emulation can miss the kernel's patching of its own code, and the guest panics.
     command.args([
         "-accel",
         "tcg",
         "-smp",
-        "2",
+        "1",
         "-m",
         "4096",
         "-nodefaults",

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use iostall_tests::*;
@@ -140,6 +140,10 @@ impl Desk {
     }
 
     pub fn spawn(&self, script: &str) -> Running {
+        // Jobs that all start at once can keep each other silent for a whole timeout.
+        static QUEUE: Mutex<()> = Mutex::new(());
+        let _turn = QUEUE.lock();
+        std::thread::sleep(span(1.0));
         let mut command = Command::new("sh");
         command.args(["-c", script]).uid(ANN).gid(ANN).current_dir(self.0.path()).env("HOME", self.0.path());
         Running::start(

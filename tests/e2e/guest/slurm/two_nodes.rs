@@ -35,9 +35,10 @@ guest_tests! {
 
     fn a_job_lives_while_either_node_writes() {
         Cluster::shared(|_| {
-            for job in ["n1", "n2"].map(|node| sbatch("-N2 --iostall", &(only_on(node, "beat 2") + THEN_HANG))) {
+            let work = "(sleep $((L / 2)); cp out early) & beat 2; cp out late";
+            for job in ["n1", "n2"].map(|node| sbatch("-N2 --iostall", &(only_on(node, work) + THEN_HANG))) {
                 job.survives_until_it_hangs();
-                assert!(job.dir.read("out").matches("warning").count() <= 1, "the first node warned by itself");
+                assert_eq!(job.dir.read("early"), job.dir.read("late"), "the first node warned by itself");
             }
         });
     }
