@@ -92,8 +92,9 @@ fn monitors_timers_and_heartbeats_hide_no_hang_unless_net_counts() {
 fn open_mpi_lives_while_rank_0_prints_and_dies_in_a_mismatched_receive() {
     let job = Job::shared();
     job.dir.compile("mpicc", "deadlock_mpi.c", "solver", &[]);
-    job.start("exec nice mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca plm_rsh_agent false -n 2 ./solver $((3 * T)) > log");
-    patient(&job, &["--startup", &seconds(timeout() * 4)]);
+    job.start("exec nice mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca plm_rsh_agent false -n 2 ./solver $((4 * T)) > log");
+    wait_until("the ranks to start", || job.dir.read("log").contains("step 0"));
+    patient(&job, &[]);
     job.is_killed();
     assert_has(&job.dir.read("log"), "deadlocking 2 ranks");
     assert_has(&job.node.cli(&["report", &job.name]).ok(), "2 solver spinning");
