@@ -90,6 +90,8 @@ pub fn install_check() -> Result<()> {
     let mut install = Command::new("cargo");
     // In this target folder, where the packages' build has left the dependencies.
     install.current_dir("/").args(["install", "--locked", "--force", "--git", &url, "iostall", "--root"]).arg(&root);
+    // With a profile of its own, the program is compiled from the clone and not taken from that folder.
+    install.args(["--config", "profile.release.package.iostall.opt-level=0"]);
     install.arg("--target-dir").arg(target_dir()).run()?;
     let mut run = as_root(root.join("bin/iostall"));
     let status =
