@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use args::{Cli, Command};
 use clap::Parser;
-use detector_client::connection::{self};
+use detector_client::connection;
 use detector_client::protocol::{Reply, Request};
 use detector_client::text::printable;
 use tracing::level_filters::LevelFilter;

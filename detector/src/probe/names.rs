@@ -35,7 +35,8 @@ pub const DEFAULT_IGNORE: [&str; 27] = [
     "dcgmi",
 ];
 
-pub const NEVER_PROGRESS: [&str; 5] = ["iostall", crate::inspect::WITNESS_NAME, "io-watchdog", "slurmstepd", "slurmd"];
+pub const NEVER_PROGRESS: [&str; 5] =
+    ["iostall", crate::inspect::WITNESS_NAME, "io-watchdog", crate::slurm::STEP_DAEMON, "slurmd"];
 
 /// The kernel keeps this much of a name.
 const NAME_BYTES: usize = 15;

@@ -16,8 +16,6 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use crate::actions::{self, RunAs};
-use crate::os;
 use anyhow::{Context, Result};
 use detector_client::connection::SOCKET_VARIABLE;
 use detector_client::policy::Settings;
@@ -27,6 +25,9 @@ use detector_client::unbuffer;
 use link::{Link, Ticket};
 use nix::unistd::Pid;
 use signals::{Ending, Relay};
+
+use crate::actions::{self, RunAs};
+use crate::os;
 
 const STALLED: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;

@@ -24,18 +24,17 @@ pub enum Hooks {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
     pub shortest_timeout: Option<Duration>,
-    someone_is_unproven: bool,
+    someone_awaits_output: bool,
     /// When the longest silence began, among the jobs whose clocks run.
     oldest_progress: Option<Moment>,
 }
 
 impl Demand {
-    pub fn add(&mut self, watch: &Watch, seeing_since: Option<Moment>) {
+    pub fn add(&mut self, watch: &Watch) {
         let timeout = watch.policy.timeout.min(watch.policy.blocked_limit());
         self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
-        self.someone_is_unproven |= watch.awaits_output();
+        self.someone_awaits_output |= watch.awaits_output();
         if !watch.is_excused() && !matches!(watch.phase, Phase::Killed { .. } | Phase::Unkillable) {
-            self.someone_is_unproven |= seeing_since.is_none_or(|since| watch.last_progress < since);
             self.oldest_progress =
                 Some(self.oldest_progress.map_or(watch.last_progress, |it| it.min(watch.last_progress)));
         }
@@ -74,9 +73,10 @@ impl RestPlanner {
         }
         let rest = (shortest_timeout / TIMEOUTS_PER_REST).min(LONGEST_REST);
         let Some(since) = seeing_since.filter(|_| may_rest && rest >= SHORTEST_REST) else { return (Hooks::On, None) };
+        let someone_is_unproven = demand.someone_awaits_output || demand.oldest_progress.is_some_and(|it| it < since);
         let until = demand.oldest_progress.unwrap_or(now).min(now) + rest;
         // A job that was just registered is about to get its processes: let them be seen to start.
-        if demand.someone_is_unproven || until < now + rest / 2 || now < self.woken + SHORTEST_REST {
+        if someone_is_unproven || until < now + rest / 2 || now < self.woken + SHORTEST_REST {
             // Look again soon at first, and less often the longer a job stays silent.
             return (Hooks::On, Some(now + (now.since(since) / 2).max(SOONEST_LOOK)));
         }

@@ -76,7 +76,7 @@ impl World {
             self.now = self.now + TICK;
             while self.step() {}
             let mut demand = Demand::default();
-            [&self.watch].into_iter().chain(&self.neighbour).for_each(|it| demand.add(it, self.node.seeing_since));
+            [&self.watch].into_iter().chain(&self.neighbour).for_each(|it| demand.add(it));
             let (hooks, _) = self.planner.plan(demand, self.may_rest, self.node.seeing_since, self.now);
             self.node.seeing_since = (hooks == Hooks::On).then(|| self.node.seeing_since.unwrap_or(self.now));
         }

@@ -175,7 +175,7 @@ impl Watch {
         }
     }
 
-    /// And the kill has not reported back.
+    /// From SIGKILL until the kill has reported back.
     pub fn sigkill_is_sent(&self) -> bool {
         self.phase == Phase::Killing
     }

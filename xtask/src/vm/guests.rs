@@ -42,6 +42,12 @@ pub struct Guest {
     pub skips: &'static [&'static str],
 }
 
+impl Guest {
+    pub fn is_full_only(&self) -> bool {
+        self.full_only == self.tests
+    }
+}
+
 const LINUX_6_1: Guest = Guest {
     name: "6.1",
     processor: Processor::X86,

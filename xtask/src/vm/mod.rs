@@ -37,11 +37,11 @@ pub struct Options {
 }
 
 pub fn test(options: &Options) -> Result<()> {
-    let is_chosen = |guest: &&Guest| match options.guests.is_empty() {
-        true => options.full || guest.full_only != guest.tests,
+    let is_asked_for = |guest: &Guest| match options.guests.is_empty() {
+        true => options.full || !guest.is_full_only(),
         false => options.guests.iter().any(|name| name == guest.name),
     };
-    let is_chosen = |guest: &&Guest| is_chosen(guest) && can_run(guest);
+    let is_chosen = |guest: &&Guest| is_asked_for(guest) && can_run(guest);
     // Everything is built first, so that no compiler starves a guest.
     let prepared = GUESTS.iter().filter(is_chosen).map(|guest| Ok((guest, prepare(guest, &files_for(guest)?)?)));
     let waiting = Mutex::new(prepared.collect::<Result<Vec<_>>>()?.into_iter());
@@ -80,7 +80,7 @@ fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
 
 fn test_in(guest: &Guest, kernel: &Kernel, options: &Options) -> Result<()> {
     let filters = if options.filters.is_empty() { guest.tests.join(" ") } else { options.filters.join(" ") };
-    let runs_all = options.full || !options.filters.is_empty() || guest.full_only == guest.tests;
+    let runs_all = options.full || !options.filters.is_empty() || guest.is_full_only();
     let left_out = if runs_all { &[] } else { guest.full_only };
     let skips: String = guest.skips.iter().chain(left_out).map(|name| format!(" --skip {name}")).collect();
     let script =

@@ -35,7 +35,8 @@ impl Context {
         }
     }
 
-    /// Notes that the job may get frozen, and returns its cgroup, unless process 1 or this daemon has come into it since it was registered.
+    /// Notes that the job may get frozen, and returns its cgroup, unless process 1 or this daemon has come into it
+    /// since it was registered.
     fn prepare_to_signal(&mut self, job: &mut Job) -> Result<Option<Arc<Cgroup>>, ()> {
         if let Some(Err(cause)) = job.cgroup.as_ref().map(|cgroup| self.hierarchies.check_unprotected(cgroup.path())) {
             error!("job {} is not killed: {cause}", printable(job.name()));

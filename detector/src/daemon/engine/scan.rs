@@ -31,7 +31,7 @@ impl Engine {
         let mut due = None;
         for job in self.jobs.values_mut() {
             due = due.into_iter().chain(context.step_at(job, &node, now)).min();
-            demand.add(&job.watch, node.seeing_since);
+            demand.add(&job.watch);
         }
         let may_rest = context.config.rest && context.coverage.backend == Backend::Syscall;
         let (hooks, plan_again) = context.hooks.planner.plan(demand, may_rest, node.seeing_since, now);

@@ -26,8 +26,7 @@ impl Engine {
         Ok(jobs)
     }
 
-    fn changeable(&self, caller: &Caller, name: Option<String>) -> Result<Vec<JobRef>, Refusal> {
-        let mut jobs = self.addressed(caller, name)?;
+    fn changeable(caller: &Caller, mut jobs: Vec<&Job>) -> Result<Vec<JobRef>, Refusal> {
         jobs.retain(|job| job.is_visible_to(caller.uid));
         if jobs.is_empty() {
             return Err(RefusalKind::Denied
@@ -64,7 +63,7 @@ impl Engine {
     }
 
     fn innermost(&mut self, caller: &Caller, name: Option<String>) -> Result<(&mut Job, &mut Context), Refusal> {
-        let job = self.changeable(caller, name)?.swap_remove(0);
+        let job = Self::changeable(caller, self.addressed(caller, name)?)?.swap_remove(0);
         self.job_mut(&job).ok_or_else(|| no_such_job(&job.name))
     }
 
@@ -86,7 +85,8 @@ impl Engine {
         if caller.uid != 0 {
             self.context.config.limits.check_pause(length)?;
         }
-        let (around, own) = (self.addressed(caller, name.clone())?.len(), self.changeable(caller, name)?);
+        let addressed = self.addressed(caller, name)?;
+        let (around, own) = (addressed.len(), Self::changeable(caller, addressed)?);
         for job in &own {
             self.update(job, |job, _| job.watch.pause(os::now() + length, os::now()));
         }
@@ -95,7 +95,7 @@ impl Engine {
     }
 
     pub(super) fn resume(&mut self, caller: &Caller, name: Option<String>) -> Handled {
-        for job in self.changeable(caller, name)? {
+        for job in Self::changeable(caller, self.addressed(caller, name)?)? {
             self.update(&job, |job, _| job.watch.resume(os::now()));
         }
         Ok(self.context.once_stored(Vec::new()))
