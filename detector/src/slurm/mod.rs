@@ -4,6 +4,7 @@ mod comment;
 mod config;
 mod enquiries;
 pub mod hook;
+mod hostlist;
 mod job;
 mod messages;
 mod peers;
