@@ -21,8 +21,11 @@ pub enum DurationError {
 pub fn parse(text: &str) -> Result<Duration, DurationError> {
     let lower = text.trim().to_ascii_lowercase();
     let seconds = match lower.split(':').collect::<Vec<_>>()[..] {
+        // After a number of days, Slurm reads hours first.
+        [hours] if hours.contains('-') => clock(hours, "0", "0"),
+        [hours, minutes] if hours.contains('-') => clock(hours, minutes, "0"),
         [plain] => number(plain).or_else(|| with_units(plain)),
-        [first, second] if first.contains('-') || (number(first).is_some() && number(second).is_some()) => {
+        [first, second] if number(first).is_some() && number(second).is_some() => {
             return Err(DurationError::Ambiguous(quoted(text)));
         }
         [hours, minutes, seconds] => clock(hours, minutes, seconds),
@@ -111,6 +114,9 @@ mod tests {
             (" 2H ", 7200.0),
             ("01:30:00", 5400.0),
             ("1-00:00:00", 86400.0),
+            ("2-12", 216_000.0),
+            ("3-0:00", 259_200.0),
+            ("0-1:30", 5400.0),
             ("365d", 31_536_000.0),
         ];
         for (text, seconds) in forms {
@@ -120,7 +126,23 @@ mod tests {
 
     #[test]
     fn refuses_the_rest_and_says_why() {
-        for text in ["", "m", "-5s", "1h30", "1,5h", "1e3", "nan", "inf", "10 parsecs", "1:2:3:4", "1..2s"] {
+        for text in [
+            "",
+            "m",
+            "-5s",
+            "1h30",
+            "1,5h",
+            "1e3",
+            "nan",
+            "inf",
+            "10 parsecs",
+            "1:2:3:4",
+            "1..2s",
+            "2-",
+            "5-10m",
+            "1-2-3",
+            "-1:30",
+        ] {
             assert!(matches!(parse(text), Err(DurationError::Malformed(_))), "{text}");
         }
         assert!(matches!(parse("10:30"), Err(DurationError::Ambiguous(_))));

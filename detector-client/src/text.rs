@@ -27,6 +27,32 @@ pub fn quoted(text: &str) -> String {
     format!("'{}{}'", printable(&start), if start.len() < text.len() { "..." } else { "" })
 }
 
+/// The candidate that `word` is most likely a misspelling of. Case and punctuation count for nothing.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let letters = |text: &str| text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect::<Vec<_>>();
+    let word = letters(word);
+    let near = candidates.into_iter().filter_map(|candidate| {
+        let wanted = letters(candidate);
+        // Two edits turn one short word into another: `account` is not a misspelt `count`.
+        let allowed = if wanted.len() < 8 { 1 } else { 2 };
+        let edits = (word.len().abs_diff(wanted.len()) <= allowed).then(|| edits_between(&word, &wanted))?;
+        (edits <= allowed).then_some((edits, candidate))
+    });
+    near.min().map(|(_, candidate)| candidate)
+}
+
+/// One edit adds, drops or changes a letter, or swaps two neighbours.
+fn edits_between(from: &[char], to: &[char]) -> usize {
+    let mut table: Vec<Vec<usize>> = (0..=from.len()).map(|row| (row..=row + to.len()).collect()).collect();
+    for (i, j) in (0..from.len()).flat_map(|i| (0..to.len()).map(move |j| (i, j))) {
+        let is_swap = i > 0 && j > 0 && from[i] == to[j - 1] && from[i - 1] == to[j];
+        let changed = table[i][j] + usize::from(from[i] != to[j]);
+        let swapped = if is_swap { table[i - 1][j - 1] + 1 } else { changed };
+        table[i + 1][j + 1] = changed.min(swapped).min(table[i][j + 1] + 1).min(table[i + 1][j] + 1);
+    }
+    table[from.len()][to.len()]
+}
+
 /// Decodes a text file with or without a byte-order mark, and gives every line a plain `\n`.
 ///
 /// A line that is not UTF-8 is read as Latin-1, which keeps an accent in a comment from spoiling the file.
@@ -55,6 +81,16 @@ mod tests {
     fn control_characters_become_text() {
         assert_eq!(printable("a\n\x1b[2Jé\u{202e}"), "a\\n\\u{1b}[2Jé\\u{202e}");
         assert_eq!(quoted(&"x".repeat(81)), format!("'{}...'", "x".repeat(80)));
+    }
+
+    #[test]
+    fn a_misspelling_finds_its_word_and_another_word_does_not() {
+        let near = |word| nearest(word, ["count", "timeout", "on-stall", "launch-timeout"]);
+        for word in ["timout", "timeuot", "Time_Out", "timeouts", "tineout"] {
+            assert_eq!(near(word), Some("timeout"), "{word}");
+        }
+        assert_eq!((near("onstal"), near("lunchtimout")), (Some("on-stall"), Some("launch-timeout")));
+        assert_eq!((near("account"), near("time"), near("")), (None, None, None));
     }
 
     #[test]

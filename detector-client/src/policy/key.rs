@@ -46,6 +46,15 @@ impl Key {
         Self::ALL.iter().copied().find(|key| key.name() == name)
     }
 
+    /// The key that `name` is, or is a misspelling of.
+    pub fn nearest(name: &str) -> Option<Self> {
+        Self::named(crate::text::nearest(name, Self::ALL.iter().map(|key| key.name()))?)
+    }
+
+    pub const fn is_duration(self) -> bool {
+        matches!(self, Self::Timeout | Self::Startup | Self::LaunchTimeout | Self::BlockedTimeout | Self::Grace)
+    }
+
     pub const fn is_list(self) -> bool {
         matches!(self, Self::Count | Self::Ignore | Self::Target | Self::Action)
     }

@@ -16,8 +16,8 @@ pub struct Settings(BTreeMap<Key, Vec<String>>);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum SettingsError {
-    #[error("{name} is not a policy key: the keys are {}", key_names())]
-    UnknownKey { name: String },
+    #[error("{name} is not a policy key: {}", cure_for_key(*nearest))]
+    UnknownKey { name: String, nearest: Option<Key> },
     #[error("{}: {cause}", key.name())]
     Value { key: Key, cause: ValueError },
     #[error("{}: the value is longer than {MAX_VALUE_BYTES} bytes, which is the limit", .0.name())]
@@ -28,12 +28,15 @@ pub enum SettingsError {
     ActionWithoutProcess,
 }
 
-fn key_names() -> String {
-    Key::ALL.iter().map(|key| key.name()).collect::<Vec<_>>().join(", ")
+fn cure_for_key(nearest: Option<Key>) -> String {
+    match nearest {
+        Some(key) => format!("did you mean {}?", key.name()),
+        None => format!("the keys are {}", Key::ALL.iter().map(|key| key.name()).collect::<Vec<_>>().join(", ")),
+    }
 }
 
 fn key_named(name: &str) -> Result<Key, SettingsError> {
-    Key::named(name).ok_or_else(|| SettingsError::UnknownKey { name: quoted(name) })
+    Key::named(name).ok_or_else(|| SettingsError::UnknownKey { name: quoted(name), nearest: Key::nearest(name) })
 }
 
 impl Settings {
@@ -87,6 +90,17 @@ impl Settings {
     /// Whether a scheduler option opts out instead of giving a policy.
     pub fn is_off(text: &str) -> bool {
         text.trim().eq_ignore_ascii_case("off")
+    }
+
+    /// How values were read that their writer may have meant otherwise. To Slurm's `--time`, a bare number is minutes.
+    pub fn remarks(&self) -> Vec<String> {
+        let remark = |(key, values): (Key, &[String])| {
+            let value = values.concat();
+            let seconds = value.parse::<f64>().ok().filter(|&seconds| key.is_duration() && seconds > 0.0)?;
+            let unit = if seconds == 1.0 { "second" } else { "seconds" };
+            Some(format!("{}={value} was read as {value} {unit}: write {value}m for minutes", key.name()))
+        };
+        self.iter().filter_map(remark).collect()
     }
 
     /// Takes over the keys that `newer` has.
@@ -213,7 +227,8 @@ mod tests {
     #[test]
     fn mistakes_name_the_key_and_the_cure() {
         let mistakes = [
-            ("timout=1h", "'timout' is not a policy key: the keys are timeout, "),
+            ("timout=1h", "'timout' is not a policy key: did you mean timeout?"),
+            ("limit=1h", "'limit' is not a policy key: the keys are timeout, "),
             ("timeout=50ms", "timeout: '50ms' is shorter than 100ms"),
             ("timeout", "timeout needs a value"),
             ("count=", "count: '' is not valid"),
@@ -225,6 +240,14 @@ mod tests {
             let error = Settings::parse(text).unwrap_err().to_string();
             assert!(error.starts_with(message), "{error}");
         }
+    }
+
+    #[test]
+    fn only_a_duration_without_a_unit_is_remarked_on() {
+        let remarks = |text| Settings::parse(text).unwrap().remarks();
+        assert_eq!(remarks("30"), ["timeout=30 was read as 30 seconds: write 30m for minutes"]);
+        assert_eq!(remarks("timeout=9,startup=9,launch-timeout=9,blocked-timeout=9,grace=1.5").len(), 5);
+        assert_eq!(remarks("timeout=30s,startup=2-12,blocked-timeout=4x,grace=0,signal=15,ignore=7"), [""; 0]);
     }
 
     #[test]
