@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::{AccessFlags, access};
 
 use crate::watchdog::Moment;
 
@@ -107,10 +108,43 @@ pub fn set_name(name: &str) {
     }
 }
 
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+/// For io-watchdog's files, which have no stated encoding.
 pub fn read_text_file(path: &Path) -> io::Result<String> {
+    Ok(decode_file(&read_small_file(path)?))
+}
+
+/// Leaves out the byte-order mark that some editors add.
+pub fn read_utf8_file(path: &Path) -> io::Result<String> {
+    let bytes = read_small_file(path)?;
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        io::Error::new(io::ErrorKind::InvalidData, format!("line {line} is not UTF-8: save the file as UTF-8"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn read_small_file(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB, which is the limit"));
     }
-    Ok(decode_file(&bytes))
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_utf8_file_may_have_a_mark_and_no_other_encoding() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |bytes: &[u8]| std::fs::write(&file, bytes).and_then(|()| read_utf8_file(file.path()));
+        assert_eq!(read("\u{feff}# é\r\n".as_bytes()).unwrap(), "# é\r\n");
+        assert!(read(b"a\n# \xe9\n").unwrap_err().to_string().starts_with("line 2 is not UTF-8"));
+        assert!(read(b"\xff\xfea\0").unwrap_err().to_string().starts_with("line 1 is not UTF-8"));
+    }
 }

@@ -1,5 +1,6 @@
 //! Runs the programs that are named for a verdict, one after another, under one deadline.
 
+mod check;
 pub mod stacks;
 
 use std::fs::File;
@@ -9,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use check::check;
 use detector_client::protocol::{ActionResult, Report};
 use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use detector_client::connection::SOCKET_VARIABLE;
-use detector_client::policy::Settings;
+use detector_client::policy::{Policy, Settings};
 use detector_client::protocol::{Reply, Request};
 use detector_client::text::printable;
 use detector_client::unbuffer;
@@ -50,6 +50,7 @@ pub fn run(socket: &Path, settings: Settings, line_buffered: bool, words: &[OsSt
 }
 
 fn guard(socket: &Path, mut settings: Settings, line_buffered: bool, words: &[OsString]) -> Result<ExitCode> {
+    actions::check(&Policy::default().with(&settings).action, &RunAs::User(Vec::new()))?;
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
     command.envs(unbuffer::VARIABLES.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));

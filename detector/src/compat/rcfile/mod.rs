@@ -11,10 +11,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use detector_client::duration;
 use detector_client::policy::glob;
 use detector_client::text::{printable, quoted};
-use nix::unistd::{AccessFlags, access};
 use syntax::Statement;
 
-use crate::os::read_text_file;
+use crate::os::{is_executable, read_text_file};
 
 const SYSTEM_FILE: &str = "/etc/io-watchdog/io-watchdog.conf";
 const DEFAULT_SEARCH: [&str; 2] = ["/etc/io-watchdog/scripts", "/usr/share/io-watchdog/scripts"];
@@ -103,10 +102,6 @@ fn checked_glob(pattern: String) -> Result<String> {
 
 fn expand_home(path: &str) -> PathBuf {
     path.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| path.into(), |(rest, home)| home.join(rest))
-}
-
-fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
 impl Files {
