@@ -58,7 +58,7 @@ impl Context {
                 Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal).await,
                 None => cgroup.into_iter().collect(),
             };
-            let _ = tokio::task::spawn_blocking(move || victims.iter().for_each(|victim| victim.signal(signal))).await;
+            let _ = tokio::task::spawn_blocking(move || Cgroup::signal_all(&victims, signal)).await;
             engine.tell_job(&reference, Self::thawed);
         });
     }

@@ -1,5 +1,7 @@
 //! Signals, kills and removes a cgroup with everything below it. These calls wait, so the daemon runs them aside.
 
+mod recipients;
+
 use std::time::{Duration, Instant};
 
 use nix::fcntl::AtFlags;
@@ -16,23 +18,28 @@ impl Cgroup {
     /// Sends SIGKILL to every process, even to ones that are being forked.
     pub fn kill(&self) {
         if self.identity().version == Version::V1Freezer || self.write("cgroup.kill", "1").is_err() {
-            self.signal(Signal::SIGKILL);
+            Self::signal_all(&[self], Signal::SIGKILL);
         }
     }
 
+    /// Signals the processes of one job. A signal that means "save" spares those that it would only end.
+    ///
     /// Frozen processes can neither fork nor exit, so none is missed and no PID is reused between listing and signal.
-    pub fn signal(&self, signal: Signal) {
-        self.set_frozen(true);
-        wait_until(FREEZE_PATIENCE, || self.is_frozen() || !self.exists());
-        for pid in self.processes() {
+    pub fn signal_all<C: AsRef<Self>>(victims: &[C], signal: Signal) {
+        let victims = || victims.iter().map(AsRef::as_ref);
+        victims().for_each(|victim| victim.set_frozen(true));
+        wait_until(FREEZE_PATIENCE, || victims().all(|victim| victim.is_frozen() || !victim.exists()));
+        for pid in recipients::choose(victims().flat_map(Self::processes).collect(), signal) {
             // It may have exited, if it could not be frozen.
             let _ = kill(Pid::from_raw(pid as i32), signal);
         }
-        if signal == Signal::SIGKILL {
-            // On v1 a frozen task does not die, and the job may have frozen some of its own.
-            self.walk(&mut |cgroup| cgroup.set_frozen(false));
-        } else {
-            self.set_frozen(false);
+        for victim in victims() {
+            if signal == Signal::SIGKILL {
+                // On v1 a frozen task does not die, and the job may have frozen some of its own.
+                victim.walk(&mut |cgroup| cgroup.set_frozen(false));
+            } else {
+                victim.set_frozen(false);
+            }
         }
     }
 

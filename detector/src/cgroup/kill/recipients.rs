@@ -1,0 +1,73 @@
+//! Chooses who gets a job's first signal. USR1 asks a program to save its work, but it ends any process that does not
+//! handle it, such as the `tee` that the program writes to or the shell that waits for it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+
+use crate::inspect::{WITNESS_NAME, credentials, process_name};
+
+/// These block every signal. They must get it, to know that the job has had it too, but they save nothing.
+const OWN_PROCESSES: [&str; 3] = [WITNESS_NAME, "iostall", "io-watchdog"];
+
+pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
+    if is_for_everyone(signal) {
+        return pids;
+    }
+    let is_named = |pid: u32, names: &[&str]| process_name(pid).is_some_and(|name| names.contains(&name.as_str()));
+    let (own, handlers): (HashSet<u32>, HashSet<u32>) =
+        pids.iter().filter(|&&pid| handles(pid, signal)).partition(|&&pid| is_named(pid, &OWN_PROCESSES));
+    // A shell runs its trap only when the command that it waits for has ended.
+    let delays_a_trap =
+        |pid: u32| is_named(pid, &["sleep"]) && credentials(pid).is_some_and(|it| handlers.contains(&it.parent));
+    if !handlers.is_empty() {
+        pids.retain(|pid| handlers.contains(pid) || own.contains(pid) || delays_a_trap(*pid));
+    }
+    pids
+}
+
+/// Whether the signal's usual meaning is to end, to dump core, to stop or to continue.
+fn is_for_everyone(signal: Signal) -> bool {
+    use Signal::*;
+    matches!(signal, SIGTERM | SIGINT | SIGHUP | SIGKILL | SIGPIPE)
+        || matches!(signal, SIGQUIT | SIGABRT | SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGTRAP | SIGSYS)
+        || matches!(signal, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU | SIGCONT)
+}
+
+/// It has a handler, or takes the signal through `sigwait` or a signalfd. Those need every thread to block it: many
+/// libraries block all signals in their own threads, and the main thread would still die.
+fn handles(pid: u32, signal: Signal) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut is_blocked = false;
+    for thread in threads.map(|entry| entry.path()) {
+        let status = read(&thread, "status");
+        if has_signal(&status, "SigCgt:", signal) {
+            return true;
+        }
+        if status.is_empty() || status.contains("\nState:\tZ") {
+            continue;
+        }
+        if !has_signal(&status, "SigBlk:", signal) && !is_in_sigwait(&thread) {
+            return false;
+        }
+        is_blocked = true;
+    }
+    is_blocked
+}
+
+/// The kernel unblocks the awaited signals for as long as this call waits.
+fn is_in_sigwait(thread: &Path) -> bool {
+    ["wchan", "stack"].iter().any(|file| read(thread, file).contains("sigtimedwait"))
+}
+
+fn has_signal(status: &str, key: &str, signal: Signal) -> bool {
+    let mask = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix(key)?.trim(), 16).ok());
+    mask.is_some_and(|mask| (mask >> (signal as i32 - 1)) & 1 == 1)
+}
+
+/// Empty if the thread has gone. Its name need not be UTF-8.
+fn read(thread: &Path, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(thread.join(file)).unwrap_or_default()).into_owned()
+}
