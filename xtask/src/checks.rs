@@ -10,7 +10,7 @@ use crate::vm::{self, Processor};
 use crate::{ebpf, packages};
 
 /// The real programs that the tests run. Guests use this machine's copies.
-const TEST_PACKAGES: [&str; 19] = [
+pub const TEST_PACKAGES: [&str; 14] = [
     "default-jdk-headless",
     "fio",
     "gcc",
@@ -20,15 +20,10 @@ const TEST_PACKAGES: [&str; 19] = [
     "libc6-dev",
     "libopenmpi-dev",
     "libslurm-dev",
-    "munge",
     "openmpi-bin",
     "procps",
     "prometheus",
     "python3",
-    "slurm-client",
-    "slurmctld",
-    "slurmd",
-    "systemd",
     "xfsprogs",
 ];
 
@@ -37,22 +32,18 @@ const TEST_THREADS: &str = "--test-threads=8";
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Run every test that applies in each guest, instead of its share
-    #[arg(long)]
+    /// Also boot every guest, and run every test that applies to it
+    #[arg(long, conflicts_with = "filters")]
     full: bool,
-    /// Test only on this machine's kernel
+    /// Test only on this machine's kernel, which is the default
     #[arg(long, conflicts_with = "full")]
     no_guests: bool,
-    /// Run only the end-to-end tests whose names hold one of these, and only on this machine
+    /// Run only the end-to-end tests whose names hold one of these
     filters: Vec<String>,
 }
 
-pub fn install_test_packages() -> Result<()> {
-    packages::install(&TEST_PACKAGES)
-}
-
 pub fn test(options: &Options) -> Result<()> {
-    install_test_packages()?;
+    packages::install(&TEST_PACKAGES)?;
     let built = Built::for_tests(Processor::X86)?;
     if options.filters.is_empty() {
         cargo().args(["test", "--workspace", "--locked", "--lib"]).run()?;
@@ -60,10 +51,7 @@ pub fn test(options: &Options) -> Result<()> {
     let mut on_this_machine = as_root("env");
     on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display())).arg(&built.tests);
     on_this_machine.arg(TEST_THREADS).args(&options.filters).run()?;
-    if options.no_guests || !options.filters.is_empty() {
-        return Ok(());
-    }
-    vm::test(&vm::Options { full: options.full, ..vm::Options::default() })
+    if options.full { vm::test(&vm::Options { full: true, ..vm::Options::default() }) } else { Ok(()) }
 }
 
 pub fn lint() -> Result<()> {

@@ -1,5 +1,7 @@
 //! The project's tasks. Each installs what it needs.
 
+mod archive;
+mod cache;
 mod checks;
 mod dist;
 mod ebpf;
@@ -26,7 +28,7 @@ enum Task {
     },
     /// Show a healthy and a hung job side by side, and the verdict
     Demo,
-    /// Run the unit tests, and the end-to-end tests here and in guests
+    /// Run the unit tests, and the end-to-end tests that need no guest
     Test(checks::Options),
     /// Run the end-to-end tests in QEMU guests
     Vm(vm::Options),
@@ -64,7 +66,7 @@ fn main() -> Result<()> {
         Task::Run { flags } => Err(as_root(programs::release()?).arg("daemon").args(flags).exec().into()),
         Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release()?).run(),
         Task::Test(options) => checks::test(&options),
-        Task::Vm(options) => checks::install_test_packages().and_then(|()| vm::test(&options)),
+        Task::Vm(options) => vm::test(&options),
         Task::Lint => checks::lint(),
         Task::InstallCheck => checks::install_check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
@@ -77,9 +79,8 @@ fn main() -> Result<()> {
             let dir = programs::for_measuring()?;
             let files = programs::MEASURING.map(|name| dir.join(name));
             // The guest's clock then advances one nanosecond for each instruction.
-            let guest = &vm::LINUX_6_12;
-            vm::boot(guest, &vm::prepare(guest, &files)?, "bench instructions", &["-icount", "shift=0,sleep=off"])
-                .map(drop)
+            let counting = ["-icount", "shift=0,sleep=off"];
+            vm::Machine::prepare(&vm::LINUX_6_12, &files)?.boot("bench instructions", &counting).map(drop)
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Dist => dist::build().map(list),

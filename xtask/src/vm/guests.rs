@@ -1,38 +1,23 @@
 //! The guests, and each one's share of the tests. Emulation is slow, so no guest runs everything by default.
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Processor {
-    X86,
-    Arm64,
-}
-
-impl Processor {
-    pub fn debian_name(self) -> &'static str {
-        if self == Self::X86 { "amd64" } else { "arm64" }
-    }
-
-    pub fn qemu_package(self) -> &'static str {
-        if self == Self::X86 { "qemu-system-x86" } else { "qemu-system-arm" }
-    }
-
-    /// The program, its flags for the machine, and the console.
-    pub fn qemu(self) -> (&'static str, &'static [&'static str], &'static str) {
-        match self {
-            Self::X86 => ("qemu-system-x86_64", &["-cpu", "qemu64"], "ttyS0"),
-            Self::Arm64 => ("qemu-system-aarch64", &["-machine", "virt", "-cpu", "cortex-a72"], "ttyAMA0"),
-        }
-    }
-}
+use super::kernel::KernelPackage;
+use super::qemu::Processor;
+use super::root::Root;
 
 #[derive(Clone, Copy)]
 pub struct Guest {
     pub name: &'static str,
     pub processor: Processor,
-    /// Debian's meta-package.
-    pub kernel: &'static str,
+    pub kernel: KernelPackage,
+    /// Loaded besides those that every guest has.
+    pub modules: &'static [&'static str],
+    pub root: Root,
     /// `v2`, `v1`, or `systemd` to boot that.
     pub cgroups: &'static str,
-    pub backend: &'static str,
+    /// `None` leaves the choice to the daemon, as the default configuration does.
+    pub backend: Option<&'static str>,
+    /// The release that its root has.
+    pub slurm: Option<&'static str>,
     /// The tests' times are multiplied by this.
     pub slowdown: u32,
     pub threads: u32,
@@ -46,14 +31,21 @@ impl Guest {
     pub fn is_full_only(&self) -> bool {
         self.full_only == self.tests
     }
+
+    const fn only_in_full(self) -> Self {
+        Self { full_only: self.tests, ..self }
+    }
 }
 
 const LINUX_6_1: Guest = Guest {
     name: "6.1",
     processor: Processor::X86,
-    kernel: "linux-image-amd64",
+    kernel: KernelPackage { suite: "bookworm", name: "linux-image-amd64" },
+    modules: &[],
+    root: Root::Host(&[]),
     cgroups: "v2",
-    backend: "vfs",
+    backend: Some("vfs"),
+    slurm: None,
     slowdown: 3,
     threads: 16,
     tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::"],
@@ -61,38 +53,90 @@ const LINUX_6_1: Guest = Guest {
     skips: &[],
 };
 
-pub const LINUX_6_12: Guest = Guest { name: "6.12", kernel: "linux-image-6.12-amd64", ..LINUX_6_1 };
+const LINUX_5_10: Guest = Guest {
+    name: "5.10",
+    kernel: KernelPackage { suite: "bullseye-security", name: "linux-image-amd64" },
+    backend: None,
+    tests: &[
+        "routes::",
+        "kill::",
+        "suspension::",
+        "blocked::",
+        "doctor::",
+        "programs::",
+        "run::",
+        "guest::old_kernel::",
+    ],
+    ..LINUX_6_1
+};
+
+pub const LINUX_6_12: Guest = Guest {
+    name: "6.12",
+    kernel: KernelPackage { suite: "bookworm-security", name: "linux-image-6.12-amd64" },
+    ..LINUX_6_1
+};
+
+const LINUX_7_3: Guest =
+    Guest { name: "7.3", kernel: KernelPackage { suite: "trixie-backports", name: "linux-image-amd64" }, ..LINUX_6_1 };
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
     name: "arm64",
     processor: Processor::Arm64,
-    kernel: "linux-image-6.12-arm64",
+    kernel: KernelPackage { suite: "bookworm-security", name: "linux-image-6.12-arm64" },
+    root: Root::Busybox,
     tests: &["routes::"],
     skips: &["with_tools"],
     ..LINUX_6_1
 };
 
-const SLURM: Guest = Guest {
-    name: "slurm",
+const NFS: Guest = Guest {
+    name: "nfs",
+    modules: &["nfsd", "nfsv3", "nfsv4", "sch_netem"],
+    root: Root::Host(&["nfs-kernel-server", "nfs-common", "rpcbind", "sqlite3", "iproute2"]),
+    threads: 1,
+    tests: &["guest::nfs::"],
+    full_only: &["full_"],
+    ..LINUX_6_1
+};
+
+const SLURM_V1: Guest = Guest {
+    name: "slurm-v1",
+    root: Root::Host(&["iproute2", "munge", "slurm-client", "slurmctld", "slurmd"]),
+    cgroups: "v1",
+    slurm: Some("22.05"),
     slowdown: 4,
     threads: 6,
-    tests: &["guest::slurm::"],
+    tests: &["guest::slurm::one_node::"],
     full_only: &["grace", "a_pause_or", "a_steps_longer", "the_library", "a_step_on_both", "does_not_inherit"],
     ..LINUX_6_1
 };
-const TWO_NODES: &[&str] = &["guest::slurm::two_nodes::"];
+
+const SLURM: Guest = Guest { name: "slurm", cgroups: "v2", tests: &["guest::slurm::"], ..SLURM_V1 };
+
+const SYSTEMD: Guest = Guest {
+    name: "systemd",
+    root: Root::Host(&["systemd"]),
+    cgroups: "systemd",
+    threads: 1,
+    tests: &["guest::package::"],
+    ..LINUX_6_1
+};
 
 /// The one that takes longest starts first.
-pub const GUESTS: [Guest; 10] = [
+pub static GUESTS: [Guest; 14] = [
     SLURM,
-    Guest { name: "slurm-contain", tests: TWO_NODES, full_only: TWO_NODES, ..SLURM },
-    Guest { name: "slurm-v1", cgroups: "v1", tests: &["guest::slurm::one_node::"], ..SLURM },
-    LINUX_6_12,
-    Guest { name: "systemd", cgroups: "systemd", threads: 1, tests: &["guest::package::"], ..LINUX_6_12 },
-    LINUX_6_1,
-    Guest { name: "v1", cgroups: "v1", backend: "syscall", ..LINUX_6_1 },
-    Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 },
-    ARM64,
-    Guest { name: "arm64-syscall", backend: "syscall", full_only: ARM64.tests, ..ARM64 },
+    Guest { name: "slurm-contain", tests: &["guest::slurm::two_nodes::"], ..SLURM }.only_in_full(),
+    NFS,
+    SLURM_V1.only_in_full(),
+    LINUX_5_10,
+    LINUX_7_3,
+    LINUX_6_12.only_in_full(),
+    LINUX_6_1.only_in_full(),
+    Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 },
+    SYSTEMD,
+    Guest { name: "alone-6.1", threads: 1, tests: &["guest::blind::", "guest::memory::"], ..LINUX_6_1 },
+    Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
+    ARM64.only_in_full(),
+    Guest { name: "arm64-syscall", backend: Some("syscall"), ..ARM64 }.only_in_full(),
 ];

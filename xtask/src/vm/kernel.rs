@@ -4,78 +4,97 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::packages::Archive;
-use crate::shell::{Run, cache_dir, fresh_dir};
+use crate::archive::{Archive, HOST_SUITE};
+use crate::cache;
+use crate::shell::{Run, fresh_dir, workspace};
 
-const MODULES: [&str; 11] = [
-    "virtio_pci",
-    "9pnet_virtio",
-    "9p",
-    "overlay",
-    "virtio_blk",
-    "crc32c_generic",
-    "ext4",
-    "xfs",
-    "fuse",
-    "loop",
-    "autofs4",
-];
+/// Every guest loads these, or has them built in.
+const MODULES: [&str; 11] =
+    ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_blk", "crc32c", "ext4", "xfs", "fuse", "loop", "autofs4"];
 
+/// One of Debian's meta-packages.
+#[derive(Clone, Copy)]
+pub struct KernelPackage {
+    pub suite: &'static str,
+    pub name: &'static str,
+}
+
+/// An unpacked kernel with all its modules. It never changes, so checkouts that load different ones can share it.
 pub struct Kernel {
-    pub image: PathBuf,
-    pub initramfs: PathBuf,
+    dir: PathBuf,
+    release: String,
+    architecture: &'static str,
 }
 
-/// `meta_package` names the kernel, and `architecture` is Debian's word for its processor.
-pub fn prepare(meta_package: &str, architecture: &'static str) -> Result<Kernel> {
-    let dir = cache_dir()?.join(meta_package);
-    let (image, root) = (dir.join("vmlinuz"), dir.join("initramfs"));
-    if !image.exists() {
-        eprintln!("fetching {meta_package}");
-        fresh_dir(&dir)?;
-        let (archive, unpacked) = (Archive::open(architecture)?, dir.join("unpacked"));
-        archive.unpack(&archive.dependency(meta_package, "linux-image-")?, &unpacked)?;
-        archive.unpack("busybox-static", &unpacked)?;
-        fs::create_dir_all(root.join("modules"))?;
-        fs::copy(unpacked.join("bin/busybox"), root.join("busybox"))?;
-        let release = copy_modules(&unpacked, &root.join("modules"))?;
-        fs::rename(unpacked.join(format!("boot/vmlinuz-{release}")), &image)?;
-        fs::remove_dir_all(unpacked)?;
+impl Kernel {
+    pub fn fetch(package: KernelPackage, architecture: &'static str) -> Result<Self> {
+        let name = format!("{}-{}", package.suite, package.name);
+        let dir = cache::entry(&name, |dir| unpack(package, architecture, dir))?;
+        Ok(Self { release: release_in(&dir)?, dir, architecture })
     }
-    fs::copy(Path::new(env!("CARGO_MANIFEST_DIR")).join("guest/init"), root.join("init"))?;
-    let initramfs = dir.join("initramfs.cpio");
-    Command::new("sh")
-        .args(["-ec", "find . | cpio --quiet -o -H newc > ../new.cpio; mv ../new.cpio ../initramfs.cpio"])
-        .current_dir(&root)
-        .run()?;
-    Ok(Kernel { image, initramfs })
-}
 
-/// Copies the modules, numbered in the order in which they load. Returns the kernel's release.
-fn copy_modules(unpacked: &Path, to: &Path) -> Result<String> {
-    if !unpacked.join("lib").exists() {
-        std::os::unix::fs::symlink("usr/lib", unpacked.join("lib"))?;
+    pub fn image(&self) -> PathBuf {
+        self.dir.join(format!("boot/vmlinuz-{}", self.release))
     }
-    let release =
-        fs::read_dir(unpacked.join("lib/modules"))?.next().context("the package has no modules")??.file_name();
-    Command::new("/sbin/depmod").arg("--basedir").arg(unpacked).arg(&release).run()?;
-    let mut modprobe = Command::new("/sbin/modprobe");
-    modprobe
-        .args(["--all", "--show-depends", "--dirname"])
-        .arg(unpacked)
-        .arg("--set-version")
-        .arg(&release)
-        .args(MODULES);
-    let listed = modprobe.read()?;
-    let mut copied = Vec::new();
-    for path in listed.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
-        if !copied.contains(&path) {
-            let target = fs::File::create(to.join(format!("{:02}.ko", copied.len())))?;
-            Command::new("xz").args(["--decompress", "--force", "--stdout", path]).stdout(target).run()?;
-            copied.push(path);
+
+    /// What belongs in `/lib/modules`.
+    pub fn modules(&self) -> PathBuf {
+        self.dir.join("lib/modules").join(&self.release)
+    }
+
+    pub fn write_initramfs(&self, file: &Path) -> Result<()> {
+        let busybox = cache::entry(&format!("busybox-{}", self.architecture), |dir| {
+            fresh_dir(dir)?;
+            Archive::open(HOST_SUITE, self.architecture)?.unpack("busybox-static", dir)
+        })?;
+        let root = file.with_extension("files");
+        fresh_dir(&root)?;
+        fs::copy(busybox.join("bin/busybox"), root.join("busybox"))?;
+        fs::copy(workspace().join("xtask/guest/init"), root.join("init"))?;
+        self.copy_modules(&root.join("modules"))?;
+        let mut cpio = Command::new("sh");
+        cpio.args(["-ec", "find . | cpio --quiet -o -H newc"])
+            .current_dir(&root)
+            .stdout(fs::File::create(file)?)
+            .run()?;
+        Ok(fs::remove_dir_all(root)?)
+    }
+
+    /// Numbers them in the order in which they load.
+    fn copy_modules(&self, to: &Path) -> Result<()> {
+        fs::create_dir(to)?;
+        let mut modprobe = Command::new("/sbin/modprobe");
+        modprobe.args(["--all", "--show-depends", "--set-version", &self.release, "--dirname"]).arg(&self.dir);
+        let listed = modprobe.args(MODULES).read()?;
+        let mut copied = Vec::new();
+        for path in listed.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
+            if !copied.contains(&path) {
+                let target = fs::File::create(to.join(format!("{:02}.ko", copied.len())))?;
+                Command::new("xz").args(["--decompress", "--force", "--stdout", path]).stdout(target).run()?;
+                copied.push(path);
+            }
         }
+        Ok(())
     }
-    Ok(release.to_string_lossy().into_owned())
+}
+
+fn unpack(package: KernelPackage, architecture: &'static str, dir: &Path) -> Result<()> {
+    fresh_dir(dir)?;
+    let archive = Archive::open(package.suite, architecture)?;
+    let images = archive.dependencies(package.name, &["linux-image-"])?;
+    ensure!(!images.is_empty(), "Debian's {} has no {}", package.suite, package.name);
+    // From Linux 6.19 the image's package is nearly empty, and these have its contents.
+    let parts = archive.dependencies(&images[0], &["linux-binary-", "linux-modules-"])?;
+    images.iter().chain(&parts).try_for_each(|name| archive.unpack(name, dir))?;
+    if !dir.join("lib").exists() {
+        std::os::unix::fs::symlink("usr/lib", dir.join("lib"))?;
+    }
+    Command::new("/sbin/depmod").arg("--basedir").arg(dir).arg(release_in(dir)?).run()
+}
+
+fn release_in(dir: &Path) -> Result<String> {
+    let modules = fs::read_dir(dir.join("lib/modules"))?.next().context("the kernel has no modules")??;
+    Ok(modules.file_name().to_string_lossy().into_owned())
 }
