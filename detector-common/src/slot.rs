@@ -39,6 +39,8 @@ pub mod slot_flag {
     pub const SELF_TEST: u32 = 1 << 3;
     /// In slot 0: a cgroup of the v1 freezer has been watched.
     pub const WATCHES_FREEZER: u32 = 1 << 4;
+    /// In slot 0: the thread named in `last.comm` is proving the probes. Its events are stamped there and nowhere else.
+    pub const PROVING: u32 = 1 << 5;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

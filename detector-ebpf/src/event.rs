@@ -6,6 +6,10 @@ use detector_common::{Verb, activity, slot_flag};
 use crate::jobs::stamp_task;
 use crate::kernel::{Memory, Typed, at, current_pid, current_task, pointer, tick};
 use crate::maps::{SHORTCUTS, SLOTS};
+use crate::stamp::stamp;
+
+/// The cache key of the thread that proves the probes. No cgroup has it, and nothing is cached under it.
+const PROVER: u64 = 0;
 /// Odd, with well-spread bits: a product with it differs in all of its bits when the factor changes.
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 const ACTIVITY_BITS: u32 = u32::BITS - activity::ALL.leading_zeros();
@@ -72,9 +76,12 @@ pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event) {
 #[inline(always)]
 fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnce() -> Event) {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
-    // It is the same for tasks with the same jobs. The v2 ID is the cheaper, and is enough until a v1 cgroup is watched.
-    let watches_freezer = SLOTS.get(0).is_some_and(|node| node.flags & slot_flag::WATCHES_FREEZER != 0);
-    let cgroups = if watches_freezer { current_css_set() } else { cgroup_id() };
+    // Tasks with the same key have the same jobs. The v2 ID is the cheapest, and is enough until a v1 cgroup is watched.
+    let cgroups = match SLOTS.get(0).map_or(0, |node| node.flags) {
+        0 => cgroup_id(),
+        slot_flag::WATCHES_FREEZER => current_css_set(),
+        _ => key_during_proof(),
+    };
     // SAFETY: the lookup succeeded.
     let wanted = unsafe { (*shortcuts).wanted } ^ tick_token(cgroups);
     if wanted == 0 && result >= 0 {
@@ -92,7 +99,19 @@ fn current_css_set() -> u64 {
     pointer(at!(current_task(), task_cgroups))
 }
 
-/// Stands for some cgroups during this tick, and leaves room for activities in its low bits.
+/// The prover is known by its name, because the daemon may be in a PID namespace.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn key_during_proof() -> u64 {
+    let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());
+    if SLOTS.get(0).is_some_and(|node| u128::from_ne_bytes(node.last.comm) == name) {
+        PROVER
+    } else {
+        current_css_set()
+    }
+}
+
+/// Cache key: the task's cgroups and the current tick. The low bits are left for activities.
 #[inline(always)]
 fn tick_token(cgroups: u64) -> u64 {
     (cgroups ^ tick().wrapping_mul(MIX)) << ACTIVITY_BITS
@@ -112,6 +131,9 @@ fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
+    if cgroups == PROVER {
+        return stamp(0, activity, failure);
+    }
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return 0 };
     // SAFETY: the lookup succeeded, and each field is read or written as one word.
     let shortcuts = unsafe { &mut *shortcuts };

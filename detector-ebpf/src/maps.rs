@@ -9,7 +9,7 @@ use detector_common::{Comm, NameFilter, Slot};
 #[map]
 pub static CGROUPS: HashMap<u64, u32> = HashMap::with_max_entries(1, 0);
 
-/// Mapped into the daemon, so that a scan makes no system call. Slot 0 holds only the node's flags.
+/// Mapped into the daemon, so that a scan makes no system call. Slot 0 holds the node's flags and the proof.
 #[map]
 pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 

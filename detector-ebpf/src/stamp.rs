@@ -35,7 +35,7 @@ pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
         slot.resumed_ns = record.ns;
         return 0;
     }
-    if slot.flags & slot_flag::SELF_TEST != 0 {
+    if slot.flags & (slot_flag::SELF_TEST | slot_flag::PROVING) != 0 {
         stamp_self_test(slot, &record);
         return activity::ALL;
     }
@@ -59,7 +59,7 @@ fn yields_to_output(slot: &Slot) -> bool {
 
 #[inline(always)]
 fn stamp_self_test(slot: &mut Slot, record: &Record) {
-    if core::mem::replace(&mut slot.output_ns, record.ns) == 0 {
+    if slot.flags & slot_flag::SELF_TEST != 0 && core::mem::replace(&mut slot.output_ns, record.ns) == 0 {
         // aya-log asks for a context and does not use it.
         let context = RawTracePointContext::new(core::ptr::null_mut());
         info!(&context, "the kernel side sees the self-test, process {}", record.pid);

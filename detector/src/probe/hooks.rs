@@ -124,9 +124,20 @@ pub fn of(backend: Backend, btf: &Btf) -> Vec<Hook> {
             }
         }
     } else {
-        let route = Some(Route::ReadWrite);
-        hooks.push(Hook { program: "typed_sys_exit", name: SYS_EXIT.into(), route, target: Target::TypedTracepoint });
+        hooks.push(sys_exit());
     }
+    hooks.extend(shared(btf));
+    hooks
+}
+
+pub fn sys_exit() -> Hook {
+    let route = Some(Route::ReadWrite);
+    Hook { program: "typed_sys_exit", name: SYS_EXIT.into(), route, target: Target::TypedTracepoint }
+}
+
+/// The tracepoints of both back ends.
+pub fn shared(btf: &Btf) -> Vec<Hook> {
+    let mut hooks = Vec::new();
     if btf.offset("io_ring_ctx").is_some() {
         hooks.extend(io_uring(btf));
     }

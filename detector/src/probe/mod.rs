@@ -6,18 +6,23 @@ mod hooks;
 mod layout;
 mod names;
 mod programs;
+mod proof;
 mod self_test;
+mod slots;
 mod table;
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use calls::call_name;
 use detector_client::protocol::HookStatus;
 pub use hooks::Route;
+use programs::KernelTypes;
 pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
 use serde::Deserialize;
+#[expect(unused_imports, reason = "the daemon does not call it yet")]
+pub use table::check_globs;
 pub use table::{Filtering, SlotId, Table, TableError};
 use tracing::{info, warn};
 
@@ -66,11 +71,8 @@ impl Probe {
     pub fn load(backend: Backend, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
         check_privilege()?;
         check_lockdown()?;
-        let (btf, attach_types) = (btf::Btf::of_running_kernel()?, programs::AttachTypes::of_running_kernel());
-        let start = |backend| {
-            let loaded = Programs::load(backend, &btf, &attach_types, hierarchies.has(Version::V1Freezer), max_jobs);
-            Self::test(backend, loaded.with_context(|| format!("the {backend} back end does not load"))?, hierarchies)
-        };
+        let kernel = KernelTypes::read()?;
+        let start = |backend| Self::start(backend, &kernel, hierarchies, max_jobs);
         let probe = match backend {
             Backend::Auto => match start(Backend::Vfs) {
                 Ok(vfs) if vfs.coverage.unseen.is_empty() => vfs,
@@ -92,16 +94,14 @@ impl Probe {
         Ok(probe)
     }
 
-    fn test(backend: Backend, loaded: (Programs, Table, KernelLog), hierarchies: &Hierarchies) -> Result<Self> {
-        let (mut programs, mut table, mut log) = loaded;
+    fn start(backend: Backend, kernel: &KernelTypes, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
+        let (mut programs, mut table, mut log) =
+            Programs::load(backend, kernel, hierarchies.has(Version::V1Freezer), max_jobs)
+                .with_context(|| format!("the {backend} back end does not load"))?;
         let failed = self_test::run(&mut programs, &mut table, hierarchies)
             .with_context(|| format!("the {backend} back end fails its self-test"))?;
         log.flush();
-        let mut unseen = programs.unhooked_routes();
-        unseen.extend(failed);
-        unseen.sort();
-        unseen.dedup();
-        let coverage = Coverage { backend, fallback: None, hooks: programs.statuses(), unseen };
+        let coverage = programs.coverage(None, failed);
         Ok(Self { programs, table, log, coverage })
     }
 
@@ -109,6 +109,30 @@ impl Probe {
         info!("using the syscall back end instead of vfs: {reason}");
         self.coverage.fallback = Some(reason);
         self
+    }
+}
+
+impl Programs {
+    /// Changes from the vfs back end to syscall, and leaves the hooks attached. The maps stay, and with them the `Table`
+    /// and every job. On an error the old back end stays. It can take seconds.
+    pub fn fall_back(&mut self, why: String) -> Result<Coverage> {
+        ensure!(self.backend() == Backend::Vfs, "there is no back end after {}", self.backend());
+        let switched = KernelTypes::read().and_then(|kernel| {
+            // The self-test runs on maps of its own, because the table belongs to another thread and may be full.
+            let trial = Probe::start(Backend::Syscall, &kernel, &Hierarchies::find()?, 1)?.because(why);
+            self.switch_to_syscall(&kernel)?;
+            Ok(self.coverage(trial.coverage.fallback, trial.coverage.unseen))
+        });
+        crate::os::trim_memory();
+        switched
+    }
+
+    /// `failed` are the routes that failed the self-test.
+    fn coverage(&self, fallback: Option<String>, failed: Vec<Route>) -> Coverage {
+        let mut unseen = [self.unhooked_routes(), failed].concat();
+        unseen.sort();
+        unseen.dedup();
+        Coverage { backend: self.backend(), fallback, hooks: self.statuses(), unseen }
     }
 }
 

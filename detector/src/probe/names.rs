@@ -98,8 +98,11 @@ mod tests {
 
     #[test]
     fn too_many_globs_are_refused() {
-        let globs: Vec<String> = (0..13).map(|index| format!("fifteen-bytes{index:02}")).collect();
-        assert!(compile(&globs[..12], &[]).is_some() && compile(&globs, &[]).is_none());
+        // The figures in the message of `TableError::GlobsTooLong`.
+        for (room, length) in [(12, 15), (20, 10), (36, 5)] {
+            let globs: Vec<String> = (0..=room).map(|index| format!("{index:0length$}")).collect();
+            assert!(compile(&globs[..room], &[]).is_some() && compile(&globs[1..], &globs[..1]).is_none());
+        }
     }
 
     proptest! {

@@ -13,6 +13,7 @@ use tracing::{debug, info};
 
 use super::btf::Btf;
 use super::hooks::{self, Hook, Route, SYS_EXIT, Target};
+use super::proof::Prover;
 use super::table::{self, Table};
 use super::{Backend, calls, layout};
 use crate::watchdog::Hooks;
@@ -40,18 +41,23 @@ struct Loaded {
 pub struct Programs {
     ebpf: Ebpf,
     hooks: Vec<Loaded>,
+    prover: Prover,
 }
 
-/// The kernel's types as aya reads them. Only some programs need them, so a failure is kept for those.
-pub struct AttachTypes(Result<aya::Btf, aya::BtfError>);
+/// The running kernel's BTF. It is large, and so is kept only while programs are loaded.
+pub struct KernelTypes {
+    btf: Btf,
+    /// The same as aya reads it. Only some programs need that, so a failure is kept for those.
+    for_aya: Result<aya::Btf, aya::BtfError>,
+}
 
-impl AttachTypes {
-    pub fn of_running_kernel() -> Self {
-        Self(aya::Btf::from_sys_fs())
+impl KernelTypes {
+    pub fn read() -> Result<Self> {
+        Ok(Self { btf: Btf::of_running_kernel()?, for_aya: aya::Btf::from_sys_fs() })
     }
 
-    fn get(&self) -> Result<&aya::Btf> {
-        self.0.as_ref().map_err(|cause| anyhow!("aya cannot read this kernel's BTF: {cause}"))
+    fn for_aya(&self) -> Result<&aya::Btf> {
+        self.for_aya.as_ref().map_err(|cause| anyhow!("aya cannot read this kernel's BTF: {cause}"))
     }
 }
 
@@ -74,12 +80,11 @@ impl AsRawFd for KernelLog {
 impl Programs {
     pub(super) fn load(
         backend: Backend,
-        btf: &Btf,
-        attach_types: &AttachTypes,
+        kernel: &KernelTypes,
         has_freezer: bool,
         max_jobs: u32,
     ) -> Result<(Self, Table, KernelLog)> {
-        let hooks = hooks::of(backend, btf);
+        let hooks = hooks::of(backend, &kernel.btf);
         let mut arguments = [Arguments::default(); HOOK_PLACES];
         for hook in &hooks {
             if let (Target::Function(found), Some(place)) = (&hook.target, hook.place()) {
@@ -88,7 +93,7 @@ impl Programs {
         }
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .override_global("LAYOUT", &Plain(layout::layout(btf, has_freezer)?), true)
+            .override_global("LAYOUT", &Plain(layout::layout(&kernel.btf, has_freezer)?), true)
             .override_global("CALLS", &Plain(calls::table()), true)
             .override_global("ARGUMENTS", &Plain(arguments), true)
             .map_max_entries("CGROUPS", max_jobs)
@@ -100,42 +105,55 @@ impl Programs {
         let table = Table::take_from(&mut ebpf, max_jobs)?;
 
         let mut loaded: Vec<Loaded> = Vec::new();
-        for mut hook in hooks {
-            let mut result = load_program(&mut ebpf, &hook, attach_types);
-            if let (Err(cause), Some(substitute)) = (&result, hook.substitute()) {
-                info!("using a slower program on {}: {cause:#}", hook.name);
-                hook = substitute;
-                result = load_program(&mut ebpf, &hook, attach_types);
-            }
-            let problem = result.err().map(|error| format!("{error:#}"));
-            if let (Some(problem), true) = (&problem, loaded.is_empty()) {
-                bail!("{}: {problem}", hook.name);
-            }
-            loaded.push(Loaded { hook, problem, link: None });
+        for hook in hooks {
+            loaded.push(Loaded::load(&mut ebpf, hook, kernel));
+            loaded[0].check()?;
         }
-        Ok((Self { ebpf, hooks: loaded }, table, log))
+        let prover = Prover::new(table.slots().clone())?;
+        Ok((Self { ebpf, hooks: loaded, prover }, table, log))
+    }
+
+    pub(super) fn backend(&self) -> Backend {
+        if self.hooks[0].hook.name == SYS_EXIT { Backend::Syscall } else { Backend::Vfs }
+    }
+
+    /// Reads and writes, and checks that the attached programs stamped both. It takes microseconds unless it fails.
+    pub fn prove(&mut self) -> Result<()> {
+        self.prover.prove().with_context(|| format!("the {} back end fails its proof", self.backend()))
+    }
+
+    /// Attaches `sys_exit` before the fexit hooks go. The tracepoints that both back ends share stay as they are.
+    pub(super) fn switch_to_syscall(&mut self, kernel: &KernelTypes) -> Result<()> {
+        let mut sys_exit = Loaded::load(&mut self.ebpf, hooks::sys_exit(), kernel);
+        sys_exit.check()?;
+        sys_exit.link = Some(attach(&mut self.ebpf, &sys_exit.hook).context("cannot attach to sys_exit")?);
+        let shared = hooks::shared(&kernel.btf);
+        let is_shared = |loaded: &Loaded| shared.iter().any(|hook| hook.program == loaded.hook.program);
+        for loaded in self.hooks.iter_mut().filter(|loaded| is_shared(loaded)) {
+            loaded.attach(&mut self.ebpf)?;
+        }
+        self.hooks.retain(is_shared);
+        self.hooks.insert(0, sys_exit);
+        Ok(())
     }
 
     /// Attaches every hook that can be, and gives up for good on those that cannot.
     pub(super) fn attach_what_works(&mut self) -> Result<()> {
-        for loaded in self.hooks.iter_mut().filter(|loaded| loaded.problem.is_none()) {
-            match attach(&mut self.ebpf, &loaded.hook) {
-                Ok(link) => loaded.link = Some(link),
-                Err(error) => loaded.problem = Some(format!("{error:#}")),
+        for loaded in &mut self.hooks {
+            if let Err(error) = loaded.attach(&mut self.ebpf) {
+                loaded.problem = Some(format!("{error:#}"));
             }
         }
-        let first = &self.hooks[0];
-        first.problem.as_ref().map_or(Ok(()), |problem| Err(anyhow!("{}: {problem}", first.hook.name)))
+        self.hooks[0].check()
     }
 
     /// Detaching waits for the kernel, tens of milliseconds for each hook.
     pub fn set(&mut self, wanted: Hooks) -> Result<()> {
-        for loaded in self.hooks.iter_mut().filter(|loaded| loaded.problem.is_none()) {
+        for loaded in &mut self.hooks {
             if wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.name == SYS_EXIT) {
                 loaded.link = None;
-            } else if loaded.link.is_none() {
-                let link = attach(&mut self.ebpf, &loaded.hook);
-                loaded.link = Some(link.with_context(|| format!("cannot attach to {}", loaded.hook.name))?);
+            } else {
+                loaded.attach(&mut self.ebpf)?;
             }
         }
         Ok(())
@@ -163,6 +181,30 @@ impl Programs {
     }
 }
 
+impl Loaded {
+    fn load(ebpf: &mut Ebpf, mut hook: Hook, kernel: &KernelTypes) -> Self {
+        let mut result = load_program(ebpf, &hook, kernel);
+        if let (Err(cause), Some(substitute)) = (&result, hook.substitute()) {
+            info!("using a slower program on {}: {cause:#}", hook.name);
+            hook = substitute;
+            result = load_program(ebpf, &hook, kernel);
+        }
+        Self { hook, problem: result.err().map(|error| format!("{error:#}")), link: None }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.problem.as_ref().map_or(Ok(()), |problem| Err(anyhow!("{}: {problem}", self.hook.name)))
+    }
+
+    /// Does nothing if the hook is attached, or has been given up.
+    fn attach(&mut self, ebpf: &mut Ebpf) -> Result<()> {
+        if self.problem.is_none() && self.link.is_none() {
+            self.link = Some(attach(ebpf, &self.hook).with_context(|| format!("cannot attach to {}", self.hook.name))?);
+        }
+        Ok(())
+    }
+}
+
 fn program<'a, T>(ebpf: &'a mut Ebpf, hook: &Hook) -> Result<&'a mut T>
 where
     &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
@@ -170,12 +212,16 @@ where
     Ok(ebpf.program_mut(hook.program).with_context(|| format!("the object has no {}", hook.program))?.try_into()?)
 }
 
-fn load_program(ebpf: &mut Ebpf, hook: &Hook, types: &AttachTypes) -> Result<()> {
+fn load_program(ebpf: &mut Ebpf, hook: &Hook, kernel: &KernelTypes) -> Result<()> {
+    // An earlier attempt to change the back end may have loaded it.
+    if ebpf.program(hook.program).is_some_and(|program| program.fd().is_ok()) {
+        return Ok(());
+    }
     let loaded = match hook.target {
         Target::Missing(why) => bail!(why),
         Target::Tracepoint => program::<RawTracePoint>(ebpf, hook)?.load(),
-        Target::TypedTracepoint => program::<BtfTracePoint>(ebpf, hook)?.load(&hook.name, types.get()?),
-        Target::Function(_) => program::<FExit>(ebpf, hook)?.load(&hook.name, types.get()?),
+        Target::TypedTracepoint => program::<BtfTracePoint>(ebpf, hook)?.load(&hook.name, kernel.for_aya()?),
+        Target::Function(_) => program::<FExit>(ebpf, hook)?.load(&hook.name, kernel.for_aya()?),
     };
     loaded.map_err(|error| match error {
         ProgramError::LoadError { io_error, verifier_log } => {

@@ -139,7 +139,10 @@ pub(super) fn run(programs: &mut Programs, table: &mut Table, hierarchies: &Hier
     scratch.dispose(false, Duration::from_secs(5));
     table.unbind(scratch.identity())?;
     table.release(slot);
+    // The proof renames its thread. On the main one that would rename the process, which other daemons ignore by name.
+    let proved = std::thread::scope(|scope| scope.spawn(|| programs.prove()).join().expect("a proof does not panic"));
     programs.set(Hooks::Off)?;
+    proved?;
     let unseen = unseen?;
     ensure!(!unseen.contains(&Route::ReadWrite), "the hooks do not see a plain read or write");
     Ok(unseen)

@@ -1,23 +1,20 @@
 //! The daemon's side of the maps: gives each job a slot, ties cgroups to slots, and reads the stamps.
 
 use std::collections::{HashMap, VecDeque};
-use std::num::NonZeroUsize;
-use std::os::fd::AsFd;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya::maps::{Array, IterableMap, MapData, MapError};
+use aya::maps::{Array, MapData, MapError};
 use detector_client::policy::{Policy, Source};
 use detector_client::protocol::{Failure, LastIo};
 use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, name_class, slot_flag};
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::names::{self, DEFAULT_IGNORE, NEVER_PROGRESS};
 use super::programs::Plain;
+use super::slots::Slots;
 use crate::cgroup::{Identity, Version};
 use crate::watchdog::{Moment, Observation};
 
@@ -48,7 +45,10 @@ pub enum TableError {
         "your jobs on this node have {MAX_FILTERS_OF_A_USER} different ignore and target lists, which is the limit: use one of those"
     )]
     NoFilterLeftForUser,
-    #[error("the ignore and target globs are too long together: keep them under about 180 characters")]
+    #[error(
+        "the ignore and target globs do not fit together: there is room for 12 of 15 characters, 20 of 10 or 36 of 5. \
+         Shorten them, or cover several names with one *, which takes no room"
+    )]
     GlobsTooLong,
     #[error("cannot update the eBPF map: {0}")]
     Map(#[from] MapError),
@@ -93,18 +93,21 @@ pub struct Recorded(Slot);
 pub struct Table {
     cgroups: aya::maps::HashMap<MapData, u64, u32>,
     filters: Array<MapData, Plain<NameFilter>>,
-    slots: NonNull<Slot>,
+    slots: Arc<Slots>,
     capacity: u32,
     /// Oldest first, so that a late stamp for a job that has gone does not land on a new one.
     free: VecDeque<u32>,
     /// A filter is in use while a job holds its `Filtering`.
     compiled: HashMap<Globs, Compiled>,
-    /// The programs name these maps by descriptor when they are loaded.
-    _kept_open: (aya::maps::HashMap<MapData, Comm, u32>, Array<MapData, Plain<Slot>>),
+    /// The programs name this map by descriptor when they are loaded.
+    _kept_open: aya::maps::HashMap<MapData, Comm, u32>,
 }
 
-// SAFETY: `slots` points into a mapping that this table owns, and is not tied to a thread.
-unsafe impl Send for Table {}
+/// Whether a policy's `ignore` and `target` globs fit the kernel side's filter.
+#[expect(dead_code, reason = "the daemon does not call it yet")]
+pub fn check_globs(policy: &Policy) -> Result<(), TableError> {
+    names::compile(&policy.ignore, &policy.target).map(drop).ok_or(TableError::GlobsTooLong)
+}
 
 impl Table {
     pub(super) fn take_from(ebpf: &mut Ebpf, capacity: u32) -> Result<Self> {
@@ -115,25 +118,23 @@ impl Table {
         for (list, class) in lists {
             list.iter().try_for_each(|name| classes.insert(names::comm(name), class, 0))?;
         }
-        let slots: Array<_, Plain<Slot>> = take("SLOTS")?.try_into()?;
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new shared mapping at an address that the kernel chooses overlaps nothing.
-        let mapped =
-            unsafe { mmap(None, mapped_bytes(capacity), access, MapFlags::MAP_SHARED, slots.map().fd().as_fd(), 0) };
         Ok(Self {
             cgroups: take("CGROUPS")?.try_into()?,
             filters: take("FILTERS")?.try_into()?,
-            slots: mapped.context("cannot map the stamps")?.cast(),
+            slots: Slots::map(take("SLOTS")?.try_into()?)?.into(),
             capacity,
             free: (1..=capacity).collect(),
             compiled: HashMap::new(),
-            _kept_open: (classes, slots),
+            _kept_open: classes,
         })
     }
 
     fn slot(&self, id: SlotId) -> *mut Slot {
-        // SAFETY: no ID is above `capacity`, and slots 0 to `capacity` are mapped.
-        unsafe { self.slots.as_ptr().add(id.0 as usize) }
+        self.slots.get(id.0)
+    }
+
+    pub(super) fn slots(&self) -> &Arc<Slots> {
+        &self.slots
     }
 
     pub fn allocate(&mut self) -> Result<SlotId, TableError> {
@@ -149,7 +150,7 @@ impl Table {
 
     pub fn bind(&mut self, cgroup: Identity, id: SlotId) -> Result<(), TableError> {
         if cgroup.version == Version::V1Freezer {
-            self.set(SlotId(0), 0, slot_flag::WATCHES_FREEZER, 0);
+            self.slots.set_node_flag(slot_flag::WATCHES_FREEZER, true);
         }
         Ok(self.cgroups.insert(key(cgroup), id.0, 0)?)
     }
@@ -235,15 +236,7 @@ impl Table {
 
     /// The self-test's slot gathers activity bits. Returns them and starts again.
     pub(super) fn take_activity(&mut self, id: SlotId) -> u32 {
-        // SAFETY: the slot is mapped, and the self-test's process is waiting.
-        unsafe { (&raw mut (*self.slot(id)).last.activity).replace(0) }
-    }
-}
-
-impl Drop for Table {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `take_from`, and no pointer into it outlives the table.
-        let _ = unsafe { munmap(self.slots.cast(), mapped_bytes(self.capacity).get()) };
+        self.slots.take_activity(id.0)
     }
 }
 
@@ -267,10 +260,6 @@ impl Recorded {
             comm: name(&failure.comm),
         })
     }
-}
-
-fn mapped_bytes(capacity: u32) -> NonZeroUsize {
-    NonZeroUsize::MIN.saturating_add(size_of::<Slot>() * (capacity as usize + 1) - 1)
 }
 
 fn key(cgroup: Identity) -> u64 {
