@@ -44,7 +44,7 @@ pub struct Options {
 
 pub fn test(options: &Options) -> Result<()> {
     packages::install(&TEST_PACKAGES)?;
-    let built = Built::for_tests(Processor::X86)?;
+    let built = Built::for_tests(Processor::X86, None)?;
     if options.filters.is_empty() {
         cargo().args(["test", "--workspace", "--locked", "--lib"]).run()?;
     }

@@ -23,12 +23,14 @@ pub struct Built {
 }
 
 impl Built {
-    pub fn for_tests(processor: Processor) -> Result<Self> {
+    /// The plugin is for the `slurm` release, or else for this machine's.
+    pub fn for_tests(processor: Processor, slurm: Option<&str>) -> Result<Self> {
         let (mut command, dir) = match processor {
             Processor::X86 => {
                 packages::install(&["libslurm-dev"])?;
                 let mut command = cargo();
                 command.args(["build", "--workspace", "--bins", "--lib"]);
+                command.envs(slurm.map(|release| ("SLURM_RELEASE", release)));
                 (command, target_dir().join("debug"))
             }
             Processor::Arm64 => {
@@ -80,7 +82,8 @@ pub fn release() -> Result<PathBuf> {
 
 /// Lays out the release build beside the benchmark, the soak and their workload. Returns that folder.
 pub fn for_measuring() -> Result<PathBuf> {
-    let (product, tools, dir) = (release()?, Built::for_tests(Processor::X86)?.dir, target_dir().join("measuring"));
+    let (product, tools, dir) =
+        (release()?, Built::for_tests(Processor::X86, None)?.dir, target_dir().join("measuring"));
     fresh_dir(&dir)?;
     for name in MEASURING {
         let from = if name.starts_with("io") { product.with_file_name(name) } else { tools.join(name) };

@@ -112,7 +112,24 @@ const SLURM_V1: Guest = Guest {
     ..LINUX_6_1
 };
 
-const SLURM: Guest = Guest { name: "slurm", cgroups: "v2", tests: &["guest::slurm::"], ..SLURM_V1 };
+/// Runs without `PrologFlags`, as Slurm does by default. The other two have `Alloc,Contain`.
+const SLURM_24_11: Guest = Guest {
+    name: "slurm-24.11",
+    root: Root::Suite("trixie", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev libopenmpi-dev"),
+    cgroups: "v2",
+    slurm: Some("24.11"),
+    tests: &["guest::slurm::"],
+    ..SLURM_V1
+};
+
+/// Open MPI would nearly double its root.
+const SLURM_26_05: Guest = Guest {
+    name: "slurm-26.05",
+    root: Root::Suite("sid", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev"),
+    slurm: Some("26.05"),
+    skips: &["_mpi_"],
+    ..SLURM_24_11
+};
 
 const SYSTEMD: Guest = Guest {
     name: "systemd",
@@ -125,8 +142,8 @@ const SYSTEMD: Guest = Guest {
 
 /// The one that takes longest starts first.
 pub static GUESTS: [Guest; 14] = [
-    SLURM,
-    Guest { name: "slurm-contain", tests: &["guest::slurm::two_nodes::"], ..SLURM }.only_in_full(),
+    SLURM_24_11,
+    SLURM_26_05.only_in_full(),
     NFS,
     SLURM_V1.only_in_full(),
     LINUX_5_10,

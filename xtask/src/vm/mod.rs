@@ -38,10 +38,9 @@ pub fn test(options: &Options) -> Result<()> {
         true => options.full || !guest.is_full_only(),
         false => options.guests.iter().any(|name| name == guest.name),
     };
-    let is_chosen = |guest: &&Guest| is_asked_for(guest) && can_run(guest);
+    let chosen: Vec<&Guest> = GUESTS.iter().filter(|guest| is_asked_for(guest) && can_run(guest)).collect();
     // Everything is built first, so that no compiler starves a guest.
-    let prepared = GUESTS.iter().filter(is_chosen).map(|guest| Machine::prepare(guest, &files_for(guest)?));
-    let waiting = Mutex::new(prepared.collect::<Result<Vec<_>>>()?.into_iter());
+    let waiting = Mutex::new(prepare(&chosen)?.into_iter());
     let next = || waiting.lock().ok()?.next();
     let work = || -> Vec<&str> {
         let results = std::iter::from_fn(next).map(|machine| (machine.guest.name, test_in(&machine, options)));
@@ -61,6 +60,18 @@ pub fn test(options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// Making a root mostly waits for downloads, so it goes on beside the rest.
+fn prepare(guests: &[&'static Guest]) -> Result<Vec<Machine>> {
+    std::thread::scope(|scope| {
+        let roots = scope.spawn(|| guests.iter().try_for_each(|guest| guest.root.prepare().map(drop)));
+        // The guests with roots of their own come first in the list.
+        let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest)?));
+        let machines = machines.collect::<Result<Vec<_>>>();
+        roots.join().expect("it only runs programs")?;
+        Ok(machines?.into_iter().rev().collect())
+    })
+}
+
 /// In CI nothing is skipped, so there the guest fails instead.
 fn can_run(guest: &Guest) -> bool {
     let lacks_tool = guest.cgroups == "systemd" && !on_path("micromamba") && std::env::var_os("CI").is_none();
@@ -72,7 +83,7 @@ fn can_run(guest: &Guest) -> bool {
 
 fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
     let packages = if guest.cgroups == "systemd" { dist::build()? } else { Vec::new() };
-    Ok([Built::for_tests(guest.processor)?.files(), packages].concat())
+    Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages].concat())
 }
 
 fn test_in(machine: &Machine, options: &Options) -> Result<()> {

@@ -13,8 +13,8 @@ use crate::{archive, cache, checks, packages};
 pub enum Root {
     /// This machine's, with the tests' packages and these.
     Host(&'static [&'static str]),
-    /// Another Debian suite, with these packages.
-    Suite(&'static str, &'static [&'static str]),
+    /// Another Debian suite, with the packages named by these words.
+    Suite(&'static str, &'static str),
     Busybox,
 }
 
@@ -31,14 +31,14 @@ impl Root {
     }
 }
 
-fn bootstrap(suite: &str, contents: &[&str]) -> Result<PathBuf> {
-    let name = format!("root-{suite}-{}", hex::encode(&Sha256::digest(contents.join(" "))[..4]));
+fn bootstrap(suite: &str, contents: &str) -> Result<PathBuf> {
+    let name = format!("root-{suite}-{}", hex::encode(&Sha256::digest(contents)[..4]));
     let dir = cache::entry(&name, |dir| {
         packages::install(&["debootstrap"])?;
         std::fs::create_dir_all(dir)?;
         let log = dir.join("log");
         let mut command = as_root(workspace().join("xtask/guest/make-root"));
-        command.arg(dir.join("root")).args([suite, &archive::mirror(suite)?]).args(contents);
+        command.arg(dir.join("root")).args([suite, &archive::mirror(suite)?]).args(contents.split(' '));
         command.stdout(File::create(&log)?).run().with_context(|| format!("see {}", log.display()))
     })?;
     Ok(dir.join("root"))

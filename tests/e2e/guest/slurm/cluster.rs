@@ -39,6 +39,10 @@ PartitionName=main Nodes=n[1-2] Default=YES
 PartitionName=watched Nodes=n[1-2]
 ";
 
+/// Lets a test give one node a Prolog of the site's, which runs before iostall's.
+const SITE_PROLOG: &str =
+    "[ ! -e /run/slurm/prolog-$SLURMD_NODENAME ] || PATH=/usr/bin:/bin /bin/sh /run/slurm/prolog-$SLURMD_NODENAME";
+
 pub struct Cluster {
     pub nodes: [Arc<Node>; 2],
     /// Held for writing by a test that stops a daemon or looks at the whole cluster.
@@ -66,10 +70,19 @@ impl Cluster {
         test(Self::get());
     }
 
+    /// As in `24.11`.
+    pub fn release() -> String {
+        std::env::var("IOSTALL_TEST_SLURM").expect("this guest has no Slurm")
+    }
+
+    /// Without `PrologFlags=Alloc,Contain`, a prolog runs only when a step comes, and a job's cgroup lasts only as
+    /// long as its steps.
+    pub fn has_alloc_flag() -> bool {
+        Self::release() != "24.11"
+    }
+
     fn start() -> Self {
-        // Without flags, a prolog runs only when a step comes, and a job's cgroup lasts only as long as its steps.
-        let is_plain = std::env::var("IOSTALL_TEST_GUEST").is_ok_and(|guest| guest == "slurm");
-        let flags = if is_plain { "" } else { "PrologFlags=Alloc,Contain" };
+        let flags = if Self::has_alloc_flag() { "PrologFlags=Alloc,Contain" } else { "" };
         shell(&format!(
             "ip addr add 127.0.0.2/8 dev lo
              echo '127.0.0.1 localhost\n127.0.0.2 guest' > /etc/hosts
@@ -85,6 +98,7 @@ impl Cluster {
                  sed 's|/usr/bin/iostall|/opt/bin/iostall --socket /run/iostall-$SLURMD_NODENAME/socket|' {packaging}/$hook > $hook
                  chmod +x $hook
              done
+             sed -i '1a {SITE_PROLOG}' prolog
              echo IgnoreSystemd=yes > cgroup.conf
              if cd /sys/fs/cgroup && [ -e cgroup.controllers ]; then
                  mkdir system.slice
@@ -99,6 +113,7 @@ impl Cluster {
             [1, 2].map(|number| scope.spawn(move || Self::start_node(number))).map(|it| it.join().unwrap())
         });
         wait_until("idle nodes", Self::is_idle);
+        assert_has(&shell("slurmd -V"), &Self::release());
         Self { nodes, turn: RwLock::new(()) }
     }
 
@@ -160,6 +175,12 @@ impl Desk {
     }
 }
 
+/// The cgroups of all jobs, which Slurm 26.05 names by SLUID and older releases by ID.
+pub fn job_cgroups() -> String {
+    // A cgroup may vanish while it is listed.
+    shell("find /sys/fs/cgroup -type d -name 'job_*' -o -regex '.*slurmstepd.scope/s[0-9A-Z]*' || true")
+}
+
 pub fn sbatch(flags: &str, script: &str) -> Batch {
     Desk::new().sbatch(flags, script)
 }
@@ -172,6 +193,14 @@ pub struct Batch {
 impl Batch {
     pub fn show(&self) -> String {
         shell(&format!("scontrol show job {}", self.id))
+    }
+
+    /// Its cgroups that are left on any node.
+    pub fn cgroups(&self) -> Vec<String> {
+        let shown = self.show();
+        let sluid = shown.split_whitespace().find_map(|word| word.strip_prefix("SLUID="));
+        let is_its = |name: &str| name == format!("job_{}", self.id) || Some(name) == sluid;
+        job_cgroups().lines().filter(|path| path.rsplit('/').next().is_some_and(is_its)).map(String::from).collect()
     }
 
     /// Waits for every task or component to end, and returns their states.

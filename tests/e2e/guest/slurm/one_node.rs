@@ -16,7 +16,7 @@ guest_tests! {
             assert_has(&job.show(), "AdminComment=earlier; iostall: no I/O for");
             assert!(!job.dir.has("went-on") && !std::path::Path::new("/owned").exists());
             assert_eq!(cluster.nodes[0].wait_for_event(&job.id, "ended")["reason"], "epilog");
-            assert_eq!(shell(&format!("find /sys/fs/cgroup -name job_{} || true", job.id)), "");
+            wait_until("its cgroups to go", || job.cgroups().is_empty());
         });
     }
 
@@ -52,6 +52,7 @@ guest_tests! {
         Cluster::shared(|cluster| {
             let job = sbatch("-w n1 --iostall", &format!("touch ready; until [ -e resumed ]; do sleep 1; done{THEN_HANG}"));
             job.dir.wait_for("ready");
+            assert_eq!(job.cgroups().len(), 1, "{}", job.show());
             shell(&format!("scontrol suspend {}", job.id));
             cluster.nodes[0].wait_for_state(&job.id, "suspended");
             std::thread::sleep(limit().mul_f64(1.5));

@@ -3,7 +3,7 @@
 use iostall_tests::*;
 use nix::sys::signal::Signal;
 
-use super::cluster::{Cluster, Desk, THEN_HANG, sbatch};
+use super::cluster::{Cluster, Desk, THEN_HANG, job_cgroups, sbatch};
 use crate::guest::shell;
 
 /// A step on both nodes in which only `node` does something, while the other's task waits for it.
@@ -15,7 +15,7 @@ fn only_on(node: &str, work: &str) -> String {
 
 guest_tests! {
     fn a_deadlocked_mpi_job_ends_on_both_nodes_and_leaves_them_idle() {
-        Cluster::alone(|cluster| {
+        Cluster::alone(|_| {
             let desk = Desk::new();
             desk.0.compile("mpicc", "deadlock_mpi.c", "solver", &[]);
             let transport = "OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_pml=ob1 PMIX_MCA_gds=hash";
@@ -25,9 +25,15 @@ guest_tests! {
                 assert_has(&job.dir.read("out"), part);
             }
             wait_until("idle nodes", Cluster::is_idle);
-            assert_eq!(shell("find /sys/fs/cgroup -name 'job_*' -o -name 'iostall-*'"), "");
+            assert_eq!(job_cgroups() + &shell("find /sys/fs/cgroup -name 'iostall-*'"), "");
+        });
+    }
+
+    fn doctor_passes_the_hooks_the_plugin_and_the_peers() {
+        Cluster::alone(|cluster| {
+            let plugin = format!("for Slurm {}", Cluster::release());
             let doctor = cluster.nodes[0].cli(&["doctor", "--config", "iostall.toml"]).ok();
-            for finding in ["ok    Slurm Prolog", "ok    Slurm tracking", "for Slurm 22.05", "2 of the 2 nodes"] {
+            for finding in ["ok    Slurm Prolog", "ok    Slurm tracking", &plugin, "2 of the 2 nodes"] {
                 assert_has(&doctor, finding);
             }
         });
