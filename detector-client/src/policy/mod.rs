@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use key::Key;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
-pub use settings::{Settings, SettingsError};
+pub use settings::{Settings, SettingsError, resembles_program};
 pub use sources::{Source, Sources};
 
 use crate::duration::{self, DurationError};

@@ -5,7 +5,7 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Key, Policy, ValueError};
-use crate::text::quoted;
+use crate::text::{nearest, quoted};
 
 /// The most text that one key can hold.
 const MAX_VALUE_BYTES: usize = 4096;
@@ -18,6 +18,8 @@ pub struct Settings(BTreeMap<Key, Vec<String>>);
 pub enum SettingsError {
     #[error("{name} is not a policy key: {}", cure_for_key(*nearest))]
     UnknownKey { name: String, nearest: Option<Key> },
+    #[error("{0} cannot be read: in a comment, write it like iostall:timeout=10m")]
+    Unclear(String),
     #[error("{}: {cause}", key.name())]
     Value { key: Key, cause: ValueError },
     #[error("{}: the value is longer than {MAX_VALUE_BYTES} bytes, which is the limit", .0.name())]
@@ -33,6 +35,11 @@ fn cure_for_key(nearest: Option<Key>) -> String {
         Some(key) => format!("did you mean {}?", key.name()),
         None => format!("the keys are {}", Key::ALL.iter().map(|key| key.name()).collect::<Vec<_>>().join(", ")),
     }
+}
+
+/// Whether a word is `iostall`, perhaps misspelt. `install` is as near, but a word of its own.
+pub fn resembles_program(word: &str) -> bool {
+    nearest(word, ["iostall", "install"]) == Some("iostall")
 }
 
 fn key_named(name: &str) -> Result<Key, SettingsError> {
@@ -61,6 +68,10 @@ impl Settings {
 
     /// Reads a scheduler option such as `timeout=10m,count=write:read`. A bare duration first is the timeout.
     pub fn parse(text: &str) -> Result<Self, SettingsError> {
+        let mut words = text.split(|c: char| !c.is_alphabetic() && !"-_".contains(c));
+        if words.next().is_some_and(|it| resembles_program(it) || it.to_lowercase().starts_with("iostall")) {
+            return Err(SettingsError::Unclear(quoted(text)));
+        }
         let mut groups: Vec<(Key, Vec<&str>)> = Vec::new();
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             match (part.split_once('='), groups.last_mut()) {
