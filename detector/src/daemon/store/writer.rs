@@ -17,8 +17,14 @@ pub const REPORTS: &str = "reports";
 /// The older file first.
 pub const EVENT_FILES: [&str; 2] = ["events.1.jsonl", "events.jsonl"];
 pub const MAX_EVENTS: usize = 10_000;
-const MAX_REPORTS: usize = 1000;
-const MAX_UNWRITTEN_REPORTS: usize = 64;
+/// These newest reports are always kept. More are while they are recent and fit, as when a whole node's jobs stall.
+const KEPT_REPORTS: usize = 1000;
+const RECENT: Duration = Duration::from_hours(24);
+const MAX_REPORT_BYTES: u64 = 256 << 20;
+/// What a report counts for at least, which bounds their number too.
+const SMALLEST_REPORT_BYTES: u64 = 16 << 10;
+const PRUNE_EVERY: usize = 100;
+const MAX_UNWRITTEN_REPORT_BYTES: usize = 64 << 20;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -26,10 +32,34 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 struct Queue {
     /// `None` removes the file. A later write to a file replaces an earlier one.
     files: BTreeMap<PathBuf, Option<Arc<[u8]>>>,
+    /// The size of the reports among `files`.
+    report_bytes: usize,
     events: VecDeque<Vec<u8>>,
+    /// Reports and events that did not fit, and that the log does not mention yet.
+    dropped: u64,
     waiting: Vec<oneshot::Sender<Result<(), String>>>,
     has_news: bool,
     failures: u64,
+}
+
+impl Queue {
+    fn remove(&mut self, path: &Path) {
+        if let Some(content) = self.files.remove(path) {
+            self.report_bytes -= report_size(path, content.as_deref());
+        }
+    }
+
+    fn note_drop(&mut self, what: &str) {
+        if self.dropped == 0 {
+            error!("{what} is lost, because too much is waiting to be written to the state directory");
+        }
+        self.dropped += 1;
+        self.failures += 1;
+    }
+}
+
+fn report_size(path: &Path, content: Option<&[u8]>) -> usize {
+    content.filter(|_| path.starts_with(REPORTS)).map_or(0, <[u8]>::len)
 }
 
 struct Shared {
@@ -63,11 +93,12 @@ impl Writer {
 
     pub fn put(&self, path: PathBuf, content: Option<Vec<u8>>) {
         self.change(|queue| {
-            let reports = || queue.files.range(PathBuf::from(REPORTS)..).map(|(path, _)| path.clone());
-            if let Some(dropped) = path.starts_with(REPORTS).then(|| reports().nth(MAX_UNWRITTEN_REPORTS)).flatten() {
-                queue.files.remove(&dropped);
-                queue.failures += 1;
+            let size = report_size(&path, content.as_deref());
+            if queue.report_bytes + size > MAX_UNWRITTEN_REPORT_BYTES {
+                return queue.note_drop("a report");
             }
+            queue.remove(&path);
+            queue.report_bytes += size;
             queue.files.insert(path, content.map(Arc::from));
         });
     }
@@ -76,6 +107,7 @@ impl Writer {
         self.change(|queue| {
             if queue.events.len() >= MAX_EVENTS {
                 queue.events.pop_front();
+                queue.note_drop("an event");
             }
             queue.events.push_back(line);
         });
@@ -101,7 +133,7 @@ impl Writer {
     }
 
     fn work(&self, mut event_lines: usize) {
-        let mut failing = false;
+        let (mut failing, mut unpruned) = (false, PRUNE_EVERY);
         loop {
             let patience = if failing { RETRY_AFTER } else { Duration::from_secs(3600) };
             let woken = self.0.news.wait_timeout_while(self.queue(), patience, |queue| !queue.has_news);
@@ -110,7 +142,7 @@ impl Writer {
             let waiting = std::mem::take(&mut queue.waiting);
             drop(queue);
 
-            let result = self.write_files().and(self.write_events(&mut event_lines));
+            let result = self.write_files(&mut unpruned).and(self.write_events(&mut event_lines));
             let result = result.map_err(|cause| format!("cannot write to {}: {cause}", self.0.dir.display()));
             match (&result, std::mem::replace(&mut failing, result.is_err())) {
                 (Err(message), false) => error!("{message}. Jobs stay watched, but a restart now would forget changes"),
@@ -118,13 +150,18 @@ impl Writer {
                 _ => {}
             }
             self.queue().failures += u64::from(failing);
+            let dropped = if failing { 0 } else { std::mem::take(&mut self.queue().dropped) };
+            if dropped > 0 {
+                error!("{dropped} reports and events were lost while {} was full or slow", self.0.dir.display());
+            }
             for waiter in waiting {
                 let _ = waiter.send(result.clone());
             }
         }
     }
 
-    fn write_files(&self) -> io::Result<()> {
+    /// `unpruned` counts the reports that were written since the last pruning.
+    fn write_files(&self, unpruned: &mut usize) -> io::Result<()> {
         let files = self.queue().files.clone();
         let mut result = Ok(());
         for (name, content) in &files {
@@ -137,21 +174,15 @@ impl Writer {
             };
             let mut queue = self.queue();
             if written.is_ok() && queue.files.get(name) == Some(content) {
-                queue.files.remove(name);
+                queue.remove(name);
+                *unpruned += usize::from(name.starts_with(REPORTS));
             }
             result = result.and(written);
         }
-        if files.keys().any(|name| name.starts_with(REPORTS)) { result.and(self.prune_reports()) } else { result }
-    }
-
-    fn prune_reports(&self) -> io::Result<()> {
-        let mut reports: Vec<_> = fs::read_dir(self.0.dir.join(REPORTS))?.flatten().collect();
-        // Pruning a tenth at a time spares most writes the sorting.
-        if reports.len() > MAX_REPORTS {
-            reports.sort_by_cached_key(|entry| std::cmp::Reverse(entry.metadata().and_then(|it| it.modified()).ok()));
-            reports.drain(MAX_REPORTS * 9 / 10..).try_for_each(|entry| fs::remove_file(entry.path()))?;
+        if *unpruned >= PRUNE_EVERY {
+            result = result.and(prune_reports(&self.0.dir.join(REPORTS)).map(|()| *unpruned = 0));
         }
-        Ok(())
+        result
     }
 
     fn write_events(&self, lines: &mut usize) -> io::Result<()> {
@@ -171,6 +202,23 @@ impl Writer {
     }
 }
 
+fn prune_reports(dir: &Path) -> io::Result<()> {
+    let described = |entry: fs::DirEntry| {
+        let metadata = entry.metadata().ok()?;
+        Some((metadata.modified().ok()?.elapsed().unwrap_or_default(), metadata.len(), entry.path()))
+    };
+    let mut reports: Vec<_> = fs::read_dir(dir)?.flatten().filter_map(described).collect();
+    reports.sort();
+    let mut bytes = 0;
+    for (newer, (age, size, path)) in reports.into_iter().enumerate() {
+        bytes += size.max(SMALLEST_REPORT_BYTES);
+        if newer >= KEPT_REPORTS && (age > RECENT || bytes > MAX_REPORT_BYTES) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
 fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
     let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
     let (length, mut last) = (file.metadata()?.len(), *b"\n");
@@ -180,4 +228,39 @@ fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
     // A line that a crash tore must not take this one with it.
     let whole = if last == *b"\n" { line.to_vec() } else { [b"\n", line].concat() };
     file.write_all(&whole).inspect_err(|_| drop(file.set_len(length)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn unwritten_reports_are_bounded_by_size_and_a_loss_is_counted() {
+        let dir = tempfile::tempdir().unwrap();
+        let (queue, news, _lock) = (Mutex::default(), Condvar::new(), File::open(&dir).unwrap());
+        let writer = Writer(Arc::new(Shared { dir: dir.path().into(), queue, news, _lock }));
+        let put = |number: usize| writer.put(format!("{REPORTS}/{number}").into(), Some(vec![0; 64 << 10]));
+        (0..1000).chain(0..1024).for_each(put);
+        assert_eq!(writer.failures(), 0);
+        put(1024);
+        assert_eq!((writer.failures(), writer.queue().files.len()), (1, 1024));
+    }
+
+    #[test]
+    fn pruning_keeps_a_recent_burst_as_far_as_it_fits() {
+        let left_of = |count: usize, size: u64, age: Duration| {
+            let dir = tempfile::tempdir().unwrap();
+            for number in 0..count {
+                let file = File::create(dir.path().join(number.to_string())).unwrap();
+                file.set_len(size).and_then(|()| file.set_modified(SystemTime::now() - age)).unwrap();
+            }
+            prune_reports(dir.path()).unwrap();
+            fs::read_dir(&dir).unwrap().count()
+        };
+        assert_eq!(left_of(1100, 0, Duration::ZERO), 1100);
+        assert_eq!(left_of(1100, 256 << 10, Duration::ZERO), 1024);
+        assert_eq!(left_of(1100, 0, 2 * RECENT), 1000);
+    }
 }
