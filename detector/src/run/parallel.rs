@@ -4,8 +4,21 @@
 use anyhow::Result;
 use detector_client::policy::{Key, Policy, Scope, Settings};
 
-const RANKS: [&str; 5] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK", "SLURM_PROCID"];
-const SIZES: [&str; 8] = [
+use crate::os;
+
+/// The innermost launcher's come first.
+const RANKS: [&str; 9] = [
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "PALS_RANKID",
+    "RANK",
+    "JSM_NAMESPACE_RANK",
+    "FLUX_TASK_RANK",
+    "SLURM_PROCID",
+    "PBS_NODENUM",
+];
+const SIZES: [&str; 12] = [
     "SLURM_STEP_NUM_TASKS",
     "SLURM_JOB_NUM_NODES",
     "SLURM_NNODES",
@@ -14,7 +27,13 @@ const SIZES: [&str; 8] = [
     "PMI_SIZE",
     "WORLD_SIZE",
     "PBS_NUM_NODES",
+    "JSM_NAMESPACE_SIZE",
+    "FLUX_JOB_SIZE",
+    "FLUX_JOB_NNODES",
+    "NHOSTS",
 ];
+/// Files with a host at the start of each line: those of PBS, LSF, Grid Engine, OAR and Cobalt.
+const HOST_FILES: [&str; 5] = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE", "OAR_NODEFILE", "COBALT_NODEFILE"];
 
 #[derive(Debug, PartialEq)]
 pub enum Part {
@@ -25,7 +44,7 @@ pub enum Part {
 
 impl Part {
     pub fn from_environment() -> Self {
-        Self::of(|name| std::env::var(name).ok())
+        Self::of(|name| Some(std::env::var_os(name).filter(|it| !it.is_empty())?.to_string_lossy().into_owned()))
     }
 
     fn of(variable: impl Fn(&str) -> Option<String>) -> Self {
@@ -35,7 +54,7 @@ impl Part {
         let mut sizes = SIZES.into_iter().chain((!is_script).then_some("SLURM_NTASKS"));
         if RANKS.into_iter().find_map(number).is_some_and(|rank| rank > 0) {
             Self::Other
-        } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) {
+        } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {
             Self::First
         } else {
             Self::Whole
@@ -61,6 +80,23 @@ impl Part {
     }
 }
 
+/// For the schedulers that list a job's hosts without counting them. A list that cannot be read may hold several.
+fn may_have_other_hosts(variable: &impl Fn(&str) -> Option<String>) -> bool {
+    let file_has_one = |path: String| {
+        let text = os::read_text_file(path.as_ref()).unwrap_or_default();
+        is_one_host(text.lines().filter_map(|line| line.split_whitespace().next()))
+    };
+    !HOST_FILES.into_iter().filter_map(variable).all(file_has_one)
+        || variable("LSB_HOSTS").is_some_and(|hosts| !is_one_host(hosts.split_whitespace()))
+        || variable("LSB_MCPU_HOSTS").is_some_and(|pairs| !is_one_host(pairs.split_whitespace().step_by(2)))
+        // A Flux batch script is not told its size, and its tasks are started by the broker, outside the run.
+        || (variable("FLUX_URI").is_some() && variable("FLUX_JOB_SIZE").is_none())
+}
+
+fn is_one_host<'a>(mut hosts: impl Iterator<Item = &'a str>) -> bool {
+    hosts.next().is_some_and(|first| hosts.all(|host| host == first))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -73,10 +109,20 @@ mod tests {
             ("ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NNODES=2", Part::First),
             ("ENVIRONMENT=BATCH SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=8", Part::First),
             ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3", Part::Other),
+            ("PBS_NODEFILE=/no/such/file", Part::First),
+            ("PBS_NODEFILE=/dev/null", Part::First),
+            ("LSB_HOSTS=a,a LSB_MCPU_HOSTS=a,2", Part::Whole),
+            ("LSB_HOSTS=a,a,b", Part::First),
+            ("LSB_MCPU_HOSTS=a,2,b,2", Part::First),
+            ("NHOSTS=1", Part::Whole),
+            ("NHOSTS=2", Part::First),
+            ("FLUX_URI=local FLUX_JOB_SIZE=1 FLUX_JOB_NNODES=1 FLUX_TASK_RANK=0", Part::Whole),
+            ("FLUX_URI=local", Part::First),
+            ("FLUX_URI=local FLUX_JOB_SIZE=2 FLUX_TASK_RANK=1 SLURM_PROCID=0", Part::Other),
         ];
         for (environment, part) in cases {
             let variable = |name: &str| {
-                environment.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+                environment.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.replace(',', " ")))
             };
             assert_eq!(Part::of(variable), part, "{environment}");
         }
