@@ -7,8 +7,9 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
 use detector_client::duration;
-use detector_client::policy::{Key, Settings};
+use detector_client::policy::{Key, Policy, Settings};
 
+use crate::actions::{self, RunAs};
 use crate::daemon::ConfigSource;
 use crate::run::keeper::Charge;
 use crate::slurm::hook::Hook;
@@ -103,7 +104,7 @@ pub enum Command {
         #[arg(long)]
         uid: Option<u32>,
         #[command(flatten)]
-        policy: PolicyFlags,
+        policy: PolicyFlags<true>,
     },
     /// Stop watching a job
     Unwatch { job: String },
@@ -153,11 +154,11 @@ pub struct Addressed {
     pub job: Option<String>,
 }
 
-/// One flag for each policy key.
+/// One flag for each policy key. With `FOR_SITE` the daemon will run the actions, so they must be on its path.
 #[derive(Debug)]
-pub struct PolicyFlags(pub Settings);
+pub struct PolicyFlags<const FOR_SITE: bool = false>(pub Settings);
 
-impl Args for PolicyFlags {
+impl<const FOR_SITE: bool> Args for PolicyFlags<FOR_SITE> {
     fn augment_args(command: clap::Command) -> clap::Command {
         command.args(Key::ALL.iter().map(|&key| {
             Arg::new(key.name())
@@ -176,7 +177,7 @@ impl Args for PolicyFlags {
     }
 }
 
-impl FromArgMatches for PolicyFlags {
+impl<const FOR_SITE: bool> FromArgMatches for PolicyFlags<FOR_SITE> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut flags = Self(Settings::default());
         flags.update_from_arg_matches(matches).map(|()| flags)
@@ -192,6 +193,10 @@ impl FromArgMatches for PolicyFlags {
                     .set(key, values)
                     .map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, format!("--{cause}")))?;
             }
+        }
+        if FOR_SITE {
+            actions::check(&Policy::default().with(&self.0).action, &RunAs::Site)
+                .map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, cause))?;
         }
         Ok(())
     }

@@ -84,7 +84,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         anyhow::Ok(())
     };
     loop {
-        let (verdict, [has_ended, _]) = link.wait([&command, &sent]);
+        let (verdict, [has_ended, _]) = link.wait([&command, &sent], None);
         pass_on_signals()?;
         if has_ended {
             break;

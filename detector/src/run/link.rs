@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use detector_client::connection::{self, ClientError, Connection};
 use detector_client::policy::{Outcome, Settings};
-use detector_client::protocol::{Reply, Request};
+use detector_client::protocol::{JobStatus, Reply, Request};
 use detector_client::text::printable;
 
 use crate::os;
@@ -94,13 +94,32 @@ impl Link {
         }
     }
 
+    /// `None` if the detector does not answer. It is asked on another connection, since this one carries notices.
+    pub fn status(&self) -> Option<JobStatus> {
+        self.connection.as_ref()?;
+        let request = Request::Status { job: Some(self.ticket.job.clone()) };
+        match connection::call(&self.ticket.socket, PATIENCE, &request) {
+            Ok(Reply::Jobs { mut jobs }) => jobs.pop(),
+            _ => None,
+        }
+    }
+
+    /// Whether the detector has begun to kill the run, and has not called that off.
+    pub fn is_killing(&self) -> bool {
+        self.killing.is_some()
+    }
+
     /// Waits for the detector, or for one of `others` to be readable. Returns a verdict if one came, and which are.
-    pub fn wait<const N: usize>(&mut self, others: [&dyn AsFd; N]) -> (Option<Reply>, [bool; N]) {
+    pub fn wait<const N: usize>(
+        &mut self,
+        others: [&dyn AsFd; N],
+        limit: Option<Duration>,
+    ) -> (Option<Reply>, [bool; N]) {
         let has_unread = self.connection.as_ref().is_some_and(Connection::has_unread);
         let patience = match &self.connection {
             _ if has_unread => Some(Duration::ZERO),
-            None if !self.forgotten => Some(RECONNECT_EVERY),
-            _ => None,
+            None if !self.forgotten => Some(limit.map_or(RECONNECT_EVERY, |limit| limit.min(RECONNECT_EVERY))),
+            _ => limit,
         };
         let own = self.connection.as_ref().map(|it| it as &dyn AsFd);
         let ready = os::readable(&others.map(Some).into_iter().chain([own]).collect::<Vec<_>>(), patience);

@@ -3,10 +3,13 @@
 //! Three helpers take part. The `keeper` removes the child cgroup whatever happens to the guard, a `witness` shows
 //! who else has had a signal, and without a daemon the `link` starts an embedded detector.
 
+mod guard;
 pub mod keeper;
+mod leftovers;
 pub mod link;
 mod parallel;
 pub mod signals;
+mod usage;
 pub mod witness;
 
 use std::ffi::OsString;
@@ -14,14 +17,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use detector_client::connection::SOCKET_VARIABLE;
 use detector_client::policy::{Policy, Settings};
-use detector_client::protocol::{Reply, Request};
 use detector_client::text::printable;
 use detector_client::unbuffer;
+use guard::Guard;
 use link::{Link, Ticket};
 use nix::unistd::Pid;
 use signals::{Ending, Relay};
@@ -65,25 +67,19 @@ fn guard(socket: &Path, mut settings: Settings, line_buffered: bool, words: &[Os
     note.into_iter().for_each(speak);
 
     let inherited = signals::Inherited::take_over()?;
-    let mut link = Link::open(socket, settings, None, speak)?;
-    let mut relay = Relay::new(link.ticket())?;
-    let ending = match start(command, link.ticket(), inherited) {
-        Ok(child) => attend(&mut link, &mut relay, child, speak)?,
+    let timeout = Policy::default().with(&settings).timeout;
+    let link = Link::open(socket, settings, None, speak)?;
+    let mut guard = Guard { relay: Relay::new(link.ticket())?, link, speak };
+    let ending = match start(command, guard.link.ticket(), inherited) {
+        Ok(child) => guard.attend(child)?,
         Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Ending::Exited(OWN_FAILURE),
         Err(cause) => {
             say(&format!("cannot run {}: {cause}", printable(&words[0].to_string_lossy())));
             Ending::Exited(if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
         }
     };
-    drop(relay);
-    let closed = link.close(false);
-    if closed.was_killed {
-        return Ok(ExitCode::from(STALLED));
-    }
-    if closed.leftovers > 0 {
-        say(&format!("the command left {} of its processes running, and they were killed", closed.leftovers));
-    }
-    Ok(ending.imitate())
+    let has_stalled = guard.finish(&ending, timeout)?;
+    Ok(if has_stalled { ExitCode::from(STALLED) } else { ending.imitate() })
 }
 
 fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -> io::Result<Pid> {
@@ -102,25 +98,4 @@ fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -
         });
     }
     Ok(Pid::from_raw(command.spawn()?.id() as i32))
-}
-
-/// Passes on signals and the daemon's notices until the command ends.
-fn attend(link: &mut Link, relay: &mut Relay, child: Pid, speak: fn(&str)) -> Result<Ending> {
-    loop {
-        if let Some(Reply::Verdict { report, actions, deadline_seconds }) = link.wait([relay]).0 {
-            speak(&format!("job {} stalled: {}", report.job, report.message));
-            speak(&crate::explain::summarise_threads(&report));
-            if !actions.is_empty() {
-                let patience = Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default();
-                let results = actions::run(&actions, &report, &RunAs::User(Vec::new()), patience);
-                for failed in results.iter().filter(|it| it.result != "ok") {
-                    say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
-                }
-                link.send(&Request::ActionsDone { job: report.job, results });
-            }
-        }
-        if let Some(ending) = relay.pass_on_to(child)? {
-            return Ok(ending);
-        }
-    }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use nix::errno::Errno;
@@ -13,6 +14,7 @@ use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 
 use super::link::Ticket;
 use super::witness::Witness;
+use crate::cgroup::Cgroup;
 
 /// What the guard was started with, and the command is to start with.
 #[derive(Clone, Copy)]
@@ -92,12 +94,47 @@ pub struct Relay {
     asked_to_stop: bool,
     /// The signal that the command is stopped by.
     stopped_by: Option<i32>,
+    /// The last signal that was sent to the guard and to no other process.
+    sent_to_guard_alone: Option<i32>,
 }
 
 impl Relay {
     pub fn new(ticket: &Ticket) -> Result<Self> {
         let (beside_command, beside_guard) = (Witness::start(Some(ticket))?, Witness::start(None)?);
-        Ok(Self { signals: divert_all()?, beside_command, beside_guard, asked_to_stop: false, stopped_by: None })
+        Ok(Self {
+            signals: divert_all()?,
+            beside_command,
+            beside_guard,
+            asked_to_stop: false,
+            stopped_by: None,
+            sent_to_guard_alone: None,
+        })
+    }
+
+    pub fn cgroup(&self) -> Option<Arc<Cgroup>> {
+        self.beside_command.cgroup().cloned()
+    }
+
+    /// Whether the command died of a signal that the guard passed on, and that its other processes have not had.
+    pub fn has_caused(&self, ending: &Ending) -> bool {
+        matches!(ending, Ending::Signalled(number) if self.sent_to_guard_alone == Some(*number))
+    }
+
+    /// Handles the signals that have come since the command ended. Returns whether one asks the guard to end.
+    pub fn pass_on_to_leftovers(&mut self) -> Result<bool> {
+        while let Some(number) = next_sent(&self.signals)? {
+            let (inside, outside) = (self.beside_command.also_got(number), self.beside_guard.also_got(number));
+            if outside && !inside {
+                let _ = self.beside_command.signal_neighbours(number);
+            }
+            match number {
+                _ if is_ignored(number) => {}
+                libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => return Ok(true),
+                libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => suffer(number),
+                _ => {}
+            }
+        }
+        Ok(false)
     }
 
     /// Handles the signals that have come. Returns how the command ended, if it has.
@@ -109,6 +146,7 @@ impl Relay {
                 _ => {}
             }
             let (inside, outside) = (self.beside_command.also_got(number), self.beside_guard.also_got(number));
+            self.sent_to_guard_alone = (!inside && !outside).then_some(number);
             let has_arrived = if inside {
                 getpgid(Some(child)) == Ok(getpgrp())
             } else {
@@ -144,6 +182,15 @@ impl Relay {
                 _ => self.stopped_by = libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status)),
             }
         }
+    }
+}
+
+/// As SIGHUP is under `nohup`. The guard blocks every signal, and so reads even those.
+fn is_ignored(number: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills in the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(number, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,6 +19,7 @@ use crate::inspect::WITNESS_NAME;
 use crate::os;
 
 const PATIENCE: Duration = Duration::from_secs(1);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(30);
 /// A scheduler signals a cgroup's processes one after another, so the witness's turn may be yet to come.
 const STRAGGLE: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
@@ -26,7 +28,7 @@ pub struct Witness {
     channel: UnixStream,
     questions: u8,
     /// The run's, held from the start: a witness that has been killed or released shows some other cgroup.
-    cgroup: Option<Cgroup>,
+    cgroup: Option<Arc<Cgroup>>,
 }
 
 impl Witness {
@@ -43,8 +45,17 @@ impl Witness {
         drop(command);
         channel.read_exact(&mut [0]).context("the run's witness did not start")?;
         channel.set_read_timeout(Some(PATIENCE))?;
-        let cgroup = ticket.and_then(|ticket| cgroup_of_run(process.id(), &ticket.job));
+        let cgroup = ticket.and_then(|ticket| cgroup_of_run(process.id(), &ticket.job)).map(Arc::new);
         Ok(Self { process, channel, questions: 0, cgroup })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// The run's cgroup, if this witness has joined it and it can be seen from here.
+    pub fn cgroup(&self) -> Option<&Arc<Cgroup>> {
+        self.cgroup.as_ref()
     }
 
     /// Whether the witness has had this signal too. Asking uses that up.
@@ -89,7 +100,7 @@ impl Drop for Witness {
 pub fn testify(ticket: Option<Ticket>) -> Result<()> {
     os::set_name(WITNESS_NAME);
     let mut channel = UnixStream::from(std::os::fd::AsFd::as_fd(&std::io::stdin()).try_clone_to_owned()?);
-    ticket.map(|ticket| ticket.join(false)).transpose()?;
+    ticket.as_ref().map(|ticket| ticket.join(false)).transpose()?;
     channel.write_all(&[0])?;
     let mut question = [0; 2];
     while channel.read_exact(&mut question).is_ok() {
@@ -101,5 +112,17 @@ pub fn testify(ticket: Option<Ticket>) -> Result<()> {
         };
         channel.write_all(&[question[0], (taken > 0).into()])?;
     }
+    // A guard that ends in good order kills its witness first.
+    if let Some(ticket) = ticket {
+        tell_if_released(&ticket.job);
+    }
     Ok(())
+}
+
+/// After the guard has been killed, the keeper either kills this process with the run, or releases both.
+fn tell_if_released(job: &str) {
+    let is_in_run = || cgroup_of_run(std::process::id(), job).is_some();
+    if is_in_run() && os::wait_until(RELEASE_PATIENCE, || !is_in_run()) {
+        os::say("io-watchdog", "its guard process was killed, so the command goes on unwatched");
+    }
 }

@@ -34,11 +34,13 @@ impl Engine {
             let granted = self.context.base_policy(&registration.origin);
             self.context.config.limits.check_policy(&granted, &self.context.policy_of(&registration).0, false)?;
         }
+        // io-watchdog names its command, and kills nothing.
+        let release = command_pid.is_some();
         // A PID from another namespace names some other process here.
         let command_pid = command_pid.filter(|&pid| self.own_cgroup(caller.uid, pid).is_ok_and(|it| it == parent));
 
         let cgroup = Cgroup::create(&path)?;
-        let started = tokio::process::Command::from(keeper::command(&cgroup, caller.pid, command_pid))
+        let started = tokio::process::Command::from(keeper::command(&cgroup, caller.pid, release, command_pid))
             .spawn()
             .map_err(|cause| RefusalKind::Failed.because(format!("cannot start the run's keeper: {cause}")))
             .and_then(|keeper| Ok((keeper, self.register(registration, "run")?)));

@@ -1,0 +1,118 @@
+//! What `iostall run` does from the command's start until the run's cgroup is gone.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use detector_client::protocol::{Reply, Request, State};
+use detector_client::text::printable;
+use nix::unistd::Pid;
+
+use super::leftovers::{self, Leftover, Progress};
+use super::link::Link;
+use super::say;
+use super::signals::{Ending, Relay};
+use super::usage::Meter;
+use crate::actions::{self, RunAs};
+use crate::cgroup::Cgroup;
+
+const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+/// Most leftovers end sooner, and need no mention.
+const MENTION_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Guard {
+    // Dropped first: a link to an embedded detector waits for that to end.
+    pub relay: Relay,
+    pub link: Link,
+    pub speak: fn(&str),
+}
+
+impl Guard {
+    /// Passes on signals and the daemon's notices until the command ends.
+    pub fn attend(&mut self, child: Pid) -> Result<Ending> {
+        loop {
+            self.wait(None);
+            if let Some(ending) = self.relay.pass_on_to(child)? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    /// Waits for a signal or a notice, and acts on a verdict.
+    fn wait(&mut self, limit: Option<Duration>) {
+        let Some(Reply::Verdict { report, actions, deadline_seconds }) = self.link.wait([&self.relay], limit).0 else {
+            return;
+        };
+        (self.speak)(&format!("job {} stalled: {}", report.job, report.message));
+        (self.speak)(&crate::explain::summarise_threads(&report));
+        if !actions.is_empty() {
+            let patience = Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default();
+            let results = actions::run(&actions, &report, &RunAs::User(Vec::new()), patience);
+            for failed in results.iter().filter(|it| it.result != "ok") {
+                say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
+            }
+            self.link.send(&Request::ActionsDone { job: report.job, results });
+        }
+    }
+
+    /// Lets what the command has left behind finish, and ends the run. Returns whether the command was killed for a
+    /// stall.
+    pub fn finish(mut self, ending: &Ending, timeout: Duration) -> Result<bool> {
+        let cgroup = self.relay.cgroup();
+        let (mut ended_by_itself, mut killed) = (false, Vec::new());
+        if let Some(cgroup) = cgroup.as_ref().filter(|cgroup| !leftovers::find(cgroup).is_empty()) {
+            // The notice of a kill may still be on its way, so ask.
+            let is_killing = |state| matches!(state, State::Killing | State::Killed | State::Unkillable);
+            ended_by_itself = !self.link.status().map_or(self.link.is_killing(), |status| is_killing(status.state));
+            if ended_by_itself {
+                self.link.send(&Request::Ping { job: Some(self.link.ticket().job.clone()) });
+            }
+            killed = self.wait_for_leftovers(cgroup, ending, timeout, ended_by_itself)?;
+        }
+        drop(self.relay);
+        // Leftovers that cannot be seen from here cannot be judged, so they go on as they would without `run`.
+        let closed = self.link.close(cgroup.is_none());
+        if closed.was_killed && !ended_by_itself {
+            return Ok(true);
+        }
+        if !killed.is_empty() {
+            let (count, names) = (killed.len(), leftovers::describe(&killed));
+            say(&format!("the command left {count} of its processes running, and they were killed: {names}"));
+        } else if cgroup.is_none() && closed.leftovers > 0 {
+            say(&format!("the command left {} of its processes running, and they go on unwatched", closed.leftovers));
+        }
+        Ok(false)
+    }
+
+    /// Returns those that are to be killed, or that the detector has killed meanwhile.
+    fn wait_for_leftovers(
+        &mut self,
+        cgroup: &Cgroup,
+        ending: &Ending,
+        timeout: Duration,
+        mut to_mention: bool,
+    ) -> Result<Vec<Leftover>> {
+        let (start, mut left) = (Instant::now(), leftovers::find(cgroup));
+        let (mut progress, mut meter) = (Progress::new(timeout, start), Meter::default());
+        meter.read(left.iter().map(|it| it.pid));
+        // Whoever signalled the guard wants the run to end, and the leftovers have not been told.
+        let deadline = self.relay.has_caused(ending).then(|| start + progress.quiet_limit());
+        loop {
+            self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)));
+            let before = std::mem::replace(&mut left, leftovers::find(cgroup));
+            // One listing can miss a process that forks and exits while it is read.
+            if left.is_empty() && leftovers::find(cgroup).is_empty() {
+                return Ok(if self.link.is_killing() { before } else { left });
+            }
+            let now = Instant::now();
+            let is_given_up = now >= progress.next_look()
+                && !progress.goes_on(&meter.read(left.iter().map(|it| it.pid)), self.link.status().as_ref(), now);
+            if is_given_up || self.relay.pass_on_to_leftovers()? || deadline.is_some_and(|it| now >= it) {
+                return Ok(left);
+            }
+            if now - start >= MENTION_AFTER && std::mem::take(&mut to_mention) {
+                let names = leftovers::describe(&left);
+                (self.speak)(&format!("the command has ended; waiting while these make progress: {names}"));
+            }
+        }
+    }
+}
