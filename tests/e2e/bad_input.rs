@@ -16,6 +16,7 @@ fn a_bad_watch_is_refused_and_leaves_the_old_one() {
     let mistakes = [
         (&["--cgroup", own, "-t", "10:30"][..], 2, "could be minutes and seconds or hours and minutes"),
         (&["--cgroup", own, "-t", "-5"], 2, "is not a duration"),
+        (&["--cgroup", own, "--action", "stakcs"], 2, "did you mean stacks?"),
         (&["--cgroup", own, "--count", "cpu"], 2, "write, read, stdout"),
         (&["--cgroup", own, "-t", "1s", "--ignore", &many_globs], 1, "too long together"),
         (&["--cgroup", &missing], 1, "add --wait"),
@@ -31,6 +32,21 @@ fn a_bad_watch_is_refused_and_leaves_the_old_one() {
     job.node.cli(&["watch", "second", "--cgroup", own]).exits(1, "is already watched");
     job.node.cli(&["watch", &"n".repeat(257), "--cgroup", own]).exits(1, "1 to 256 bytes");
     assert_eq!((job.status()["timeout_seconds"].as_f64(), job.status()["cgroup"].as_str()), (Some(3600.0), Some(own)));
+}
+
+#[test]
+fn an_action_that_cannot_run_is_refused_before_the_command_starts() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("plain", "");
+    job.dir.script("save", "touch saved");
+    let mistakes =
+        [("stakcs", "did you mean stacks?"), ("./plain", "chmod +x"), ("./none", "not exist"), ("save", "'./save'")];
+    for (action, cure) in mistakes {
+        job.finish(&format!("iostall run --action {action} -- touch started")).exits(125, cure);
+    }
+    assert!(!job.dir.has("started"));
+    job.finish("PATH=.:$PATH iostall run -t $T --action save -- sleep 1000").exits(124, "stalled");
+    assert!(job.dir.has("saved"));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The `io-watchdog` program, row by row of its interface.
 
 use iostall_tests::*;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 /// Its `record` action appends its variables to `fired`, and its `end` action ends the command.
 fn job() -> Job {
@@ -168,4 +170,56 @@ fn a_signal_for_the_guard_reaches_nobody_outside_the_run() {
     job.finish(&format!("kill -USR1 {}", job.dir.pid_in("guard"))).ok();
     wait_timeouts(0.5);
     assert_eq!(job.dir.read("bystander"), "ready\n");
+}
+
+/// Starts a command that never writes, and returns it with its guard's PID once its slow action is running.
+fn in_slow_action(job: &Job) -> (Running, Pid) {
+    job.dir.script("slow", "echo $PPID > guard; until [ -e go ]; do sleep 0.1; done");
+    let command = job.spawn("exec io-watchdog -t $T -a ./slow sleep 1000");
+    (command, Pid::from_raw(job.dir.pid_in("guard") as i32))
+}
+
+#[track_caller]
+fn assert_released(job: &Job, command: &mut Running) {
+    job.dir.write("go", "");
+    wait_until("the helpers to go", || job.cgroup.tree().len() == 1 && job.cgroup.processes().len() <= 1);
+    assert!(!command.has_ended());
+    assert_eq!(job.cgroup.processes(), [command.pid()]);
+}
+
+#[test]
+fn the_command_is_released_if_the_daemon_stops_or_restarts_during_an_action() {
+    for returns in [false, true] {
+        let job = Job::on(&Node::with("")).owned_by(ANN);
+        let (mut command, _) = in_slow_action(&job);
+        if returns {
+            job.node.restart()
+        } else {
+            job.node.kill()
+        }
+        assert_released(&job, &mut command);
+    }
+}
+
+#[test]
+fn the_command_is_released_and_told_if_its_guard_is_killed() {
+    let job = job();
+    let (mut command, guard) = in_slow_action(&job);
+    kill(guard, Signal::SIGKILL).unwrap();
+    assert_released(&job, &mut command);
+    assert_has(&command.stderr(), "its guard process was killed, so the command goes on unwatched");
+}
+
+/// As Slurm before 25.05 does, which does not look into child cgroups.
+#[test]
+fn the_command_dies_when_the_scheduler_kills_the_original_cgroup() {
+    for node in [Node::shared(), Node::down("")] {
+        let job = Job::on(&node);
+        let (command, _) = in_slow_action(&job);
+        for pid in std::fs::read_to_string(job.cgroup.path.join("cgroup.procs")).unwrap().lines() {
+            let _ = kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL);
+        }
+        assert!(!command.finish().stderr.contains("unwatched"));
+        assert_nothing_left(&job);
+    }
 }

@@ -3,12 +3,16 @@
 mod actions;
 mod bad_input;
 mod blocked;
+mod comments;
 mod doctor;
 mod faults;
+mod first_signal;
 mod guest;
 mod io_watchdog;
 mod kill;
+mod leftovers;
 mod library;
+mod many_reports;
 mod monitoring;
 mod programs;
 mod registry;

@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 #[track_caller]
-fn assert_nothing_left(job: &Job) {
+pub fn assert_nothing_left(job: &Job) {
     wait_until("the run's cgroup and processes to go", || {
         job.cgroup.tree().len() == 1 && job.cgroup.processes().is_empty()
     });
@@ -117,13 +117,6 @@ fn nothing_is_left_when_the_scheduler_kills_only_the_original_cgroup() {
 }
 
 #[test]
-fn what_the_command_leaves_behind_is_killed_and_that_is_said() {
-    let job = Job::shared().owned_by(ANN);
-    job.finish("iostall run -- sh -c 'sleep 1000 &'").exits(0, "left 1 of its processes running");
-    assert_nothing_left(&job);
-}
-
-#[test]
 fn a_run_is_watched_again_after_the_daemon_restarts() {
     let job = Job::on(&Node::with("")).owned_by(ANN);
     let run = job.spawn("exec iostall run -t $T -- workload write");
@@ -162,6 +155,22 @@ fn one_task_of_several_is_only_reported_unless_it_leads() {
     first.finish().exits(0, "will only be reported");
     other.finish().ok();
     lead.finish().exits(124, "stalled");
+}
+
+#[test]
+fn a_job_of_another_scheduler_is_only_reported_unless_it_has_one_node() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("one", "n1\nn1\n");
+    job.dir.write("two", "n1\nn1\nn2\n");
+    let start = |variables: &str| job.spawn(&format!("{variables} iostall run -t $T -- sleep $((4 * T))"));
+    let several = ["PBS_NODEFILE=two", "PBS_NODEFILE=none", "LSB_MCPU_HOSTS='n1 2 n2 2'", "FLUX_URI=local", "NHOSTS=2"];
+    let (several, one) = (several.map(start), ["PBS_NODEFILE=one", "LSB_HOSTS='n1 n1'", "NHOSTS=1"].map(start));
+    for run in several {
+        run.finish().exits(0, "will only be reported");
+    }
+    for run in one {
+        run.finish().exits(124, "stalled");
+    }
 }
 
 #[test]
