@@ -19,6 +19,12 @@ const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::fr
 /// Most leftovers end sooner, and need no mention.
 const MENTION_AFTER: Duration = Duration::from_secs(1);
 
+enum Leftovers {
+    /// The last that were seen. They have ended by themselves, unless the detector has killed the run.
+    Gone(Vec<Leftover>),
+    GivenUp(Vec<Leftover>),
+}
+
 pub struct Guard {
     // Dropped first: a link to an embedded detector waits for that to end.
     pub relay: Relay,
@@ -58,7 +64,7 @@ impl Guard {
     /// stall.
     pub fn finish(mut self, ending: &Ending, timeout: Duration) -> Result<bool> {
         let cgroup = self.relay.cgroup();
-        let (mut ended_by_itself, mut killed) = (false, Vec::new());
+        let (mut ended_by_itself, mut outcome) = (false, Leftovers::Gone(Vec::new()));
         if let Some(cgroup) = cgroup.as_ref().filter(|cgroup| !leftovers::find(cgroup).is_empty()) {
             // The notice of a kill may still be on its way, so ask.
             let is_killing = |state| matches!(state, State::Killing | State::Killed | State::Unkillable);
@@ -66,7 +72,7 @@ impl Guard {
             if ended_by_itself {
                 self.link.send(&Request::Ping { job: Some(self.link.ticket().job.clone()) });
             }
-            killed = self.wait_for_leftovers(cgroup, ending, timeout, ended_by_itself)?;
+            outcome = self.wait_for_leftovers(cgroup, ending, timeout, ended_by_itself)?;
         }
         drop(self.relay);
         // Leftovers that cannot be seen from here cannot be judged, so they go on as they would without `run`.
@@ -74,6 +80,10 @@ impl Guard {
         if closed.was_killed && !ended_by_itself {
             return Ok(true);
         }
+        let killed = match outcome {
+            Leftovers::Gone(_) if !closed.was_killed => Vec::new(),
+            Leftovers::Gone(killed) | Leftovers::GivenUp(killed) => killed,
+        };
         if !killed.is_empty() {
             let (count, names) = (killed.len(), leftovers::describe(&killed));
             say(&format!("the command left {count} of its processes running, and they were killed: {names}"));
@@ -83,14 +93,13 @@ impl Guard {
         Ok(false)
     }
 
-    /// Returns those that are to be killed, or that the detector has killed meanwhile.
     fn wait_for_leftovers(
         &mut self,
         cgroup: &Cgroup,
         ending: &Ending,
         timeout: Duration,
         mut to_mention: bool,
-    ) -> Result<Vec<Leftover>> {
+    ) -> Result<Leftovers> {
         let (start, mut left) = (Instant::now(), leftovers::find(cgroup));
         let (mut progress, mut meter) = (Progress::new(timeout, start), Meter::default());
         meter.read(left.iter().map(|it| it.pid));
@@ -98,16 +107,15 @@ impl Guard {
         let deadline = self.relay.has_caused(ending).then(|| start + progress.quiet_limit());
         loop {
             self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)));
-            let before = std::mem::replace(&mut left, leftovers::find(cgroup));
-            // One listing can miss a process that forks and exits while it is read.
-            if left.is_empty() && leftovers::find(cgroup).is_empty() {
-                return Ok(if self.link.is_killing() { before } else { left });
+            match leftovers::find(cgroup) {
+                found if found.is_empty() => return Ok(Leftovers::Gone(left)),
+                found => left = found,
             }
             let now = Instant::now();
             let is_given_up = now >= progress.next_look()
                 && !progress.goes_on(&meter.read(left.iter().map(|it| it.pid)), self.link.status().as_ref(), now);
             if is_given_up || self.relay.pass_on_to_leftovers()? || deadline.is_some_and(|it| now >= it) {
-                return Ok(left);
+                return Ok(Leftovers::GivenUp(left));
             }
             if now - start >= MENTION_AFTER && std::mem::take(&mut to_mention) {
                 let names = leftovers::describe(&left);

@@ -24,8 +24,12 @@ pub struct Leftover {
 }
 
 pub fn find(cgroup: &Cgroup) -> Vec<Leftover> {
-    let named = cgroup.processes().into_iter().filter_map(|pid| Some(Leftover { pid, name: process_name(pid)? }));
-    named.filter(|it| !is_bystander(cgroup, &it.name)).collect()
+    let list = || -> Vec<Leftover> {
+        let named = cgroup.processes().into_iter().filter_map(|pid| Some(Leftover { pid, name: process_name(pid)? }));
+        named.filter(|it| !is_bystander(cgroup, &it.name)).collect()
+    };
+    // One listing misses both a process that forks and exits while it is read, and the child.
+    Some(list()).filter(|found| !found.is_empty()).unwrap_or_else(list)
 }
 
 pub fn describe(leftovers: &[Leftover]) -> String {
