@@ -19,11 +19,14 @@ pub struct Layout {
     pub css_set_freezer: u32,
     pub css_cgroup: u32,
     pub cgroup_level: u32,
+    /// Not an offset: one of `ancestry`.
+    pub ancestry: u32,
+    /// The array of ancestors, or for `ancestry::PARENTS` the pointer to the parent's `cgroup_subsys_state`.
     pub cgroup_ancestors: u32,
-    /// Not an offset: 1 if the ancestors are pointers (Linux 6.1 on), 0 if they are IDs.
-    pub ancestors_are_pointers: u32,
     pub cgroup_node: u32,
     pub node_id: u32,
+    /// Not an offset: 1 if only the ID's first 32 bits are the inode number, and the rest a generation.
+    pub node_id_is_narrow: u32,
 
     pub files_table: u32,
     pub table_files: u32,
@@ -50,6 +53,16 @@ pub struct Layout {
     pub request_flags: u32,
     pub request_result: u32,
     pub request_descriptor: u32,
+}
+
+/// How to get from a cgroup to the inode numbers of its ancestors.
+pub mod ancestry {
+    /// An array of pointers, from Linux 6.1.
+    pub const POINTERS: u32 = 0;
+    /// An array of the numbers themselves, from Linux 5.5.
+    pub const IDS: u32 = 1;
+    /// From parent to parent. Before 5.5, and in early RHEL 8, the array holds `int`s that user space never sees.
+    pub const PARENTS: u32 = 2;
 }
 
 /// Where one hooked kernel function has its arguments. Signatures change between releases.

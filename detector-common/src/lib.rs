@@ -8,7 +8,7 @@ mod names;
 mod slot;
 
 pub use calls::{CALLS_PER_ABI, Call, CallTable};
-pub use layout::{Arguments, HOOK_PLACES, Layout};
+pub use layout::{Arguments, HOOK_PLACES, Layout, ancestry};
 pub use names::{Comm, FILTER_WORDS, NameFilter, NameMatch, name_class};
 pub use slot::{Failure, Slot, Stamp, Verb, slot_flag};
 

@@ -6,7 +6,7 @@ use detector_common::{Verb, activity, slot_flag};
 use crate::jobs::stamp_task;
 use crate::kernel::{Memory, Typed, at, current_pid, current_task, pointer, tick};
 use crate::maps::{SHORTCUTS, SLOTS};
-use crate::stamp::stamp;
+use crate::stamp::{UNCACHED, stamp};
 
 /// The cache key of the thread that proves the probes. No cgroup has it, and nothing is cached under it.
 const PROVER: u64 = 0;
@@ -143,6 +143,8 @@ extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
         return 0;
     }
     let wanted = stamp_task(current_css_set(), activity, failure);
-    (shortcuts.handled, shortcuts.wanted) = (handled, token | u64::from(wanted));
+    if wanted & UNCACHED == 0 {
+        (shortcuts.handled, shortcuts.wanted) = (handled, token | u64::from(wanted));
+    }
     wanted
 }

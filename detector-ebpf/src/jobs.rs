@@ -1,10 +1,13 @@
 //! Whose is it? A process belongs to every watched cgroup that is its own or an ancestor.
 
-use detector_common::{FREEZER_KEY_BIT, MAX_CGROUP_LEVEL};
+use detector_common::{FREEZER_KEY_BIT, MAX_CGROUP_LEVEL, ancestry};
 
 use crate::kernel::{LAYOUT, at, pointer, read, supplied};
 use crate::maps::CGROUPS;
 use crate::stamp::stamp;
+
+/// Without an array of ancestors, a process nested deeper than this below its job's cgroup is not found.
+const MAX_PARENTS: u32 = 256;
 
 /// Stamps the jobs of a task, given its `css_set`. Returns the activities that any of them still wants.
 #[inline(always)]
@@ -21,8 +24,13 @@ pub fn stamp_task(css_set: u64, activity: u32, failure: u32) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn stamp_cgroup(cgroup: u64, key_bit: u64, activity: u32, failure: u32) -> u32 {
+    if supplied(&LAYOUT.ancestry) == ancestry::PARENTS {
+        return stamp_parents(cgroup, key_bit, activity, failure);
+    }
     let own_level: u32 = read(at!(cgroup, cgroup_level));
-    let mut wanted = 0;
+    // A root is never a job, but the self-test of a hybrid node may bind the freezer's.
+    let mut wanted =
+        if key_bit == 0 { 0 } else { stamp_ancestor(at!(cgroup, cgroup_ancestors), key_bit, activity, failure) };
     for level in 1..MAX_CGROUP_LEVEL + 1 {
         if level > own_level {
             break;
@@ -32,13 +40,41 @@ pub extern "C" fn stamp_cgroup(cgroup: u64, key_bit: u64, activity: u32, failure
     wanted
 }
 
+#[inline(always)]
+fn stamp_parents(mut cgroup: u64, key_bit: u64, activity: u32, failure: u32) -> u32 {
+    let mut wanted = 0;
+    for _ in 0..=MAX_PARENTS {
+        if cgroup == 0 {
+            break;
+        }
+        wanted |= stamp_ancestor(cgroup, key_bit, activity, failure);
+        cgroup = parent_of(cgroup);
+    }
+    wanted
+}
+
+/// Zero for a root, because the read through its null parent faults.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn parent_of(cgroup: u64) -> u64 {
+    pointer(at!(pointer(at!(cgroup, cgroup_ancestors)), css_cgroup))
+}
+
+/// `entry` is the address of an entry in the array of ancestors, or for `ancestry::PARENTS` of the cgroup.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn stamp_ancestor(entry: u64, key_bit: u64, activity: u32, failure: u32) -> u32 {
-    let mut id: u64 = read(entry);
-    if supplied(&LAYOUT.ancestors_are_pointers) != 0 {
-        id = read(at!(pointer(at!(id, cgroup_node)), node_id));
-    }
+    let id = match supplied(&LAYOUT.ancestry) {
+        ancestry::IDS => read(entry),
+        ancestry::POINTERS => inode_number(pointer(entry)),
+        _ => inode_number(entry),
+    };
     // SAFETY: the pointer comes from a lookup that succeeded.
     CGROUPS.get_ptr(id | key_bit).map_or(0, |slot| stamp(unsafe { *slot }, activity, failure))
+}
+
+#[inline(always)]
+fn inode_number(cgroup: u64) -> u64 {
+    let id: u64 = read(at!(pointer(at!(cgroup, cgroup_node)), node_id));
+    if supplied(&LAYOUT.node_id_is_narrow) != 0 { id & 0xffff_ffff } else { id }
 }

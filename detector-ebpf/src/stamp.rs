@@ -2,13 +2,16 @@
 
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::info;
-use detector_common::{Comm, Slot, activity, name_class, slot_flag};
+use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 
 use crate::kernel::{current_pid, now_ns, process_name, tick};
 use crate::maps::{FILTERS, NAMES, SLOTS};
 
 /// In place of an activity: the job has been thawed or continued.
 pub const RESUMED: u32 = 1 << 31;
+
+/// Among the activities that `stamp` returns: the next event must be stamped too, even if it is the same.
+pub const UNCACHED: u32 = 1 << 31;
 
 const SHORT_BURST_TICKS: u64 = 32;
 
@@ -37,7 +40,7 @@ pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
     }
     if slot.flags & (slot_flag::SELF_TEST | slot_flag::PROVING) != 0 {
         stamp_self_test(slot, &record);
-        return activity::ALL;
+        return UNCACHED;
     }
     process_name(&mut record.name);
     if process_counts(slot, &record.name) {
@@ -93,7 +96,7 @@ fn stamp_progress(slot: &mut Slot, record: &Record) {
 
 #[inline(always)]
 fn stamp_failure(slot: &mut Slot, record: &Record) {
-    if record.activity & (slot.counts | activity::OUTPUT | activity::READ) == 0 {
+    if record.activity & (slot.counts | activity::OUTPUT | activity::READ) == 0 || was_only_tried(record.failure) {
         return;
     }
     slot.failure.ns = record.ns;
@@ -101,6 +104,28 @@ fn stamp_failure(slot: &mut Slot, record: &Record) {
     slot.failure.errno = record.failure as u16;
     slot.failure.verb = (record.failure >> 16) as u16;
     slot.failure.comm = record.name;
+}
+
+/// Programs try the fastest call first, and take these errors to mean "not with this file": `cat` gets `EBADF` from
+/// `copy_file_range` when it appends, and then writes. Such an error must not hide, or pass for, the job's real one.
+#[inline(always)]
+fn was_only_tried(failure: u32) -> bool {
+    const EPERM: u16 = 1;
+    const EBADF: u16 = 9;
+    const EXDEV: u16 = 18;
+    const EINVAL: u16 = 22;
+    const ENOTTY: u16 = 25;
+    const ETXTBSY: u16 = 26;
+    const ESPIPE: u16 = 29;
+    const ENOSYS: u16 = 38;
+    const EOPNOTSUPP: u16 = 95;
+    let verb = (failure >> 16) as u16;
+    match failure as u16 {
+        ESPIPE | ENOSYS | EOPNOTSUPP => true,
+        EBADF | EINVAL => verb == Verb::Copy as u16 || verb == Verb::Sync as u16,
+        EPERM | EXDEV | ENOTTY | ETXTBSY => verb == Verb::Copy as u16,
+        _ => false,
+    }
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::process::Command;
 use iostall_tests::*;
 
 /// The job lives while it does this I/O, and dies a timeout after it stops.
-fn counts_in(job: &Job, script: &str, count: &str, source: Option<&str>) {
+pub fn counts_in(job: &Job, script: &str, count: &str, source: Option<&str>) {
     job.start(script).dir.wait_for("ready");
     job.watch(&["--count", count]).lives_for(2.0);
     if let Some(source) = source {
@@ -35,6 +35,7 @@ routes_that_count! {
     aio_write "write", uring_write "write", uring_sqpoll "write", uring_no_completion "write", mmap_write "write",
     read "read", readv "read", splice "read", aio_read "read", uring_read "read", mmap_read "read", listing "read",
     create "meta", mkdir "meta", rename "meta", remove "meta", truncate "meta", reopen_truncating "meta", touch "meta",
+    rmdir "meta", link "meta", symlink "meta",
     stdout "stdout", stderr "stderr", socket "net", pipe "ipc", device "ipc",
 }
 
@@ -48,12 +49,12 @@ mod never {
         };
     }
 
-    routes_that_do_not!(socket pipe device pseudo notifications nothing_moved failing looking uring_no_file mmap_same_page);
+    routes_that_do_not!(socket pipe device pseudo notifications nothing_moved failing looking mmap_same_page);
 }
 
 #[test]
 fn stdout_counts_when_it_is_a_pipe() {
-    for route in ["stdout", "vmsplice"] {
+    for route in ["stdout", "vmsplice", "tee"] {
         counts_in(
             &Job::shared(),
             &format!("ln -s $(command -v workload) top; workload {route} | ./top drain"),
@@ -95,6 +96,36 @@ fn pseudo_files_are_no_source_at_all() {
 #[test]
 fn io_uring_on_sockets_is_net() {
     counts_in(&Job::shared(), "exec workload uring_no_file", "net", Some("net"));
+}
+
+#[test]
+fn io_uring_without_a_file_counts_only_where_the_kernel_hides_the_request() {
+    let job = Job::shared();
+    let hooks = job.node.ask(&serde_json::json!({"request": "node"}))["hooks"].to_string();
+    // The tracepoint got this name after it got the request.
+    if hooks.contains("io_uring_complete") || hooks.contains("io_uring_submit_req") {
+        dies_while_busy("exec workload uring_no_file", &[]);
+    } else {
+        counts_in(&job, "exec workload uring_no_file", "default", None);
+    }
+}
+
+#[test]
+fn a_call_that_was_only_tried_is_not_the_last_failure() {
+    let job = Job::shared();
+    job.start("exec workload trying").dir.wait_for("ready");
+    job.watch(&[]).start("cat data >> log").is_killed();
+    assert_eq!(job.report()["last_failure"], serde_json::Value::Null);
+}
+
+#[test]
+fn a_copy_that_really_fails_is_the_last_failure() {
+    let job = Job::shared();
+    let _mounted = Mounted::tmpfs(&job.dir.join("mount"), "64k");
+    job.start("cd mount; exec workload copy_until_full").dir.wait_for("mount/ready");
+    job.watch(&[]).is_killed();
+    let failure = &job.report()["last_failure"];
+    assert!(failure["call"] == "copy" && failure["errno"] == libc::ENOSPC, "{failure}");
 }
 
 #[test]
@@ -160,6 +191,18 @@ fn a_kernel_without_typed_tracepoints_gets_a_slower_program_with_tools() {
     node.start_on_kernel_without("btf_trace_sys_exit", &["--backend", "syscall"]);
     assert_has(&node.log(), NOTE);
     counts_in(&Job::on(&node), "exec workload write_among_noise", "default", Some("write"));
+}
+
+/// Early RHEL 8 is such a kernel.
+#[test]
+fn a_kernel_without_a_usable_array_of_ancestors_finds_the_job_by_parents_with_tools() {
+    let btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
+    let has_ids = btf.windows(14).any(|name| name == b"\0ancestor_ids\0");
+    let node = Node::down("rest = false");
+    node.start_on_kernel_without(if has_ids { "ancestor_ids" } else { "ancestors" }, &[]);
+    let job = Job::on(&node);
+    job.start_in(&"below/".repeat(40), "exec workload write").dir.wait_for("ready");
+    job.watch(&[]).lives_for(2.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
 }
 
 #[test]

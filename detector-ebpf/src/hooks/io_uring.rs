@@ -1,10 +1,11 @@
 //! Hooks: the raw tracepoints `io_uring_complete` and `io_uring_submit_req`. They fire in the submitting task, its
-//! SQPOLL thread or its workers, which are all in the job's cgroup.
+//! SQPOLL thread or its workers, which are all in the job's cgroup. Where SQPOLL is a kernel thread instead (before Linux
+//! 5.12), the self-test finds the route unseen.
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use detector_common::Verb;
-use detector_common::activity::{META, READ, WRITE};
+use detector_common::activity::{ALL, META, READ, WRITE};
 
 use crate::event::{Event, observe};
 use crate::files::File;
@@ -83,4 +84,10 @@ fn io_uring_submit(context: RawTracePointContext) {
         (_, true) => Event::done(WRITE),
         (_, false) => describe(request, File::numbered(u64::from(read::<u32>(at!(request, request_descriptor)))), 1),
     });
+}
+
+/// Before Linux 6.0 the tracepoints do not say what a request works on, so each could be any kind of I/O.
+#[raw_tracepoint]
+fn io_uring_any(_context: RawTracePointContext) {
+    observe(0, || Event::done(ALL));
 }

@@ -9,7 +9,7 @@ use aya_ebpf::programs::FExitContext;
 use detector_common::activity::{META, WRITE};
 use detector_common::{Arguments, Call, HOOK_PLACES, Verb};
 
-use crate::calls::{Registers, copied, describe};
+use crate::calls::{Meanings, Registers, copied, describe};
 use crate::event::{Event, is_error, observe};
 use crate::files::{File, Kind, is_pseudo, standard_descriptor};
 use crate::kernel::{Probed, Typed, at, pointer, read, supplied};
@@ -123,4 +123,26 @@ programs! {
     aio_28 28 aio_29 29 => |call| call.system_call(Call::IoSubmit);
     vmsplice_30 30 vmsplice_31 31 => |call| call.system_call(Call::Write);
     tee_32 32 tee_33 33 => |call| call.system_call(Call::Tee);
+}
+
+/// Defines the programs for the entries of calls that the self-test finds unseen. Each serves any call.
+macro_rules! spares {
+    ($($name:ident)+) => {
+        $(#[fexit]
+        fn $name(context: FExitContext) -> i32 {
+            let [registers, result]: [u64; 2] = read(context.as_ptr() as u64);
+            call_returned(registers, result as i64);
+            0
+        })+
+    };
+}
+
+spares!(spare_a spare_b spare_c spare_d spare_e spare_f spare_g spare_h spare_i spare_j spare_k spare_l);
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn call_returned(registers: u64, result: i64) -> i64 {
+    observe(result, || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result)));
+    // A constant would let the compiler drop the return value, which the verifier requires.
+    result
 }

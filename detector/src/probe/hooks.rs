@@ -7,7 +7,7 @@ use super::Backend;
 use super::btf::Btf;
 use super::layout::IO_URING_MEMBERS;
 
-/// A way for a job to do I/O. While one is unseen the daemon only reports, unless the site waives it.
+/// A way for a job to do I/O. A job that may be using an unseen one is only reported, unless the site waives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Route {
@@ -102,6 +102,12 @@ const ENTRIES: [([&str; 2], &str, Route); 5] = [
     (["tee_32", "tee_33"], "tee", Route::Copy),
 ];
 
+/// Programs for the entries of calls whose VFS function is inlined only in some builds, such as `rmdir` in Debian's 5.10.
+pub const SPARES: [&str; 12] = [
+    "spare_a", "spare_b", "spare_c", "spare_d", "spare_e", "spare_f", "spare_g", "spare_h", "spare_i", "spare_j",
+    "spare_k", "spare_l",
+];
+
 #[cfg(target_arch = "x86_64")]
 const ENTRY_PREFIXES: [&[&str]; 2] = [&["__x64_sys_"], &["__ia32_compat_sys_", "__ia32_sys_"]];
 #[cfg(target_arch = "aarch64")]
@@ -116,18 +122,23 @@ pub fn of(backend: Backend, btf: &Btf) -> Vec<Hook> {
     if backend == Backend::Vfs {
         hooks.extend(FUNCTIONS.map(|(program, names, subject, route)| function(btf, program, names, subject, route)));
         for (programs, call, route) in ENTRIES {
-            for (program, prefixes) in programs.into_iter().zip(ENTRY_PREFIXES) {
-                let names: Vec<String> = prefixes.iter().map(|prefix| format!("{prefix}{call}")).collect();
-                // A kernel without the entry has no such call, or serves both kinds of process through one.
-                let hook = function(btf, program, &names, None, route);
-                hooks.extend(matches!(hook.target, Target::Function(_)).then_some(hook));
-            }
+            hooks.extend(entries(btf, call, route).zip(programs).map(|(hook, program)| Hook { program, ..hook }));
         }
     } else {
         hooks.push(sys_exit());
     }
     hooks.extend(shared(btf));
     hooks
+}
+
+/// A call's 64-bit and 32-bit entries, with no program yet. A kernel without one has no such call, or serves both kinds
+/// of process through the other.
+pub fn entries(btf: &Btf, call: &str, route: Route) -> impl Iterator<Item = Hook> {
+    let entry = move |prefixes: &[&str]| {
+        let names: Vec<String> = prefixes.iter().map(|prefix| format!("{prefix}{call}")).collect();
+        function(btf, "", &names, None, route)
+    };
+    ENTRY_PREFIXES.into_iter().map(entry).filter(|hook| matches!(hook.target, Target::Function(_)))
 }
 
 pub fn sys_exit() -> Hook {
@@ -150,20 +161,17 @@ pub fn shared(btf: &Btf) -> Vec<Hook> {
     hooks
 }
 
-fn io_uring(btf: &Btf) -> [Hook; 2] {
-    let mut hooks = [
-        tracepoint(btf, "io_uring_complete", &["io_uring_complete"], Some(Route::IoUring)),
-        tracepoint(btf, "io_uring_submit", &["io_uring_submit_req", "io_uring_submit_sqe"], Some(Route::IoUring)),
-    ];
-    let passes_request = btf.tracepoint(&hooks[1].name).is_some_and(|signature| {
+fn io_uring(btf: &Btf) -> Vec<Hook> {
+    let route = Some(Route::IoUring);
+    let submit = tracepoint(btf, "io_uring_submit", &["io_uring_submit_req", "io_uring_submit_sqe"], route);
+    let passes_request = btf.tracepoint(&submit.name).is_some_and(|signature| {
         signature.parameters.first().is_some_and(|first| first.as_deref() == Some("io_kiocb"))
     });
-    if !passes_request || IO_URING_MEMBERS.iter().any(|path| btf.offset(path).is_none()) {
-        for hook in &mut hooks {
-            hook.target = Target::Missing("this kernel's io_uring tracepoints do not pass the request");
-        }
+    if passes_request && IO_URING_MEMBERS.iter().all(|path| btf.offset(path).is_some()) {
+        vec![tracepoint(btf, "io_uring_complete", &["io_uring_complete"], route), submit]
+    } else {
+        vec![Hook { program: "io_uring_any", ..submit }]
     }
-    hooks
 }
 
 fn tracepoint(btf: &Btf, program: &'static str, names: &[&str], route: Option<Route>) -> Hook {

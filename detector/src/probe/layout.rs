@@ -1,7 +1,7 @@
 //! Works out, from BTF, where this kernel keeps what the programs read.
 
 use anyhow::{Context, Result};
-use detector_common::Layout;
+use detector_common::{Layout, ancestry};
 
 use super::btf::Btf;
 
@@ -52,6 +52,7 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
     // Without them the io_uring hooks are not loaded.
     let [request_file, request_opcode, request_flags, request_result, request_descriptor] =
         IO_URING_MEMBERS.map(|path| btf.offset(path).unwrap_or_default());
+    let (ancestry, cgroup_ancestors) = find_ancestors(btf).context("this kernel's BTF has no cgroup.self.parent")?;
 
     Ok(Layout {
         task_cgroups: at("task_struct.cgroups")?,
@@ -66,10 +67,11 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         css_set_freezer,
         css_cgroup: at("cgroup_subsys_state.cgroup")?,
         cgroup_level: at("cgroup.level")?,
-        cgroup_ancestors: any(&["cgroup.ancestors", "cgroup.ancestor_ids"])?,
-        ancestors_are_pointers: btf.offset("cgroup.ancestors").is_some().into(),
+        ancestry,
+        cgroup_ancestors,
         cgroup_node: at("cgroup.kn")?,
         node_id: at("kernfs_node.id")?,
+        node_id_is_narrow: node_id_is_narrow(btf).into(),
         files_table: at("files_struct.fdt")?,
         table_files: at("fdtable.fd")?,
         file_inode: at("file.f_inode")?,
@@ -94,4 +96,52 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         request_result,
         request_descriptor,
     })
+}
+
+/// One of `ancestry`, and the offset in `struct cgroup` that goes with it.
+fn find_ancestors(btf: &Btf) -> Option<(u32, u32)> {
+    let has_inode_numbers = btf.element_size("cgroup.ancestor_ids") == Some(8) && !node_id_is_narrow(btf);
+    match btf.offset("cgroup.ancestors") {
+        Some(offset) => Some((ancestry::POINTERS, offset)),
+        None if has_inode_numbers => Some((ancestry::IDS, btf.offset("cgroup.ancestor_ids")?)),
+        None => Some((ancestry::PARENTS, btf.offset("cgroup.self.parent")?)),
+    }
+}
+
+/// Before Linux 5.5 the ID is a union, whose first half is what `stat` shows.
+fn node_id_is_narrow(btf: &Btf) -> bool {
+    btf.offset("kernfs_node.id.ino").is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::btf::synthetic::Builder;
+    use super::*;
+
+    /// The cgroup structures with an array of this name and width, and the old or the new kind of ID.
+    fn kernel(array: &str, width: u32, has_union: bool) -> Btf {
+        let mut types = Builder::default();
+        let (int, long, element) = (types.integer(4), types.integer(8), types.integer(width));
+        let halves = types.structure("", &[("ino", int, 0), ("generation", int, 4)]);
+        let union = types.union("kernfs_node_id", &[("", halves, 0), ("id", long, 0)]);
+        types.structure("kernfs_node", &[("id", if has_union { union } else { long }, 104)]);
+        let state = types.structure("cgroup_subsys_state", &[("cgroup", long, 0), ("parent", long, 232)]);
+        let ancestors = types.array(element);
+        types.structure("cgroup", &[("self", state, 0), (array, ancestors, 2000)]);
+        types.finish()
+    }
+
+    #[test]
+    fn early_rhel_8_walks_the_parents_because_its_ids_are_not_inode_numbers() {
+        let btf = kernel("ancestor_ids", 4, true);
+        assert_eq!((find_ancestors(&btf), node_id_is_narrow(&btf)), (Some((ancestry::PARENTS, 232)), true));
+        assert_eq!(find_ancestors(&kernel("ancestor_ids", 4, false)), Some((ancestry::PARENTS, 232)));
+    }
+
+    #[test]
+    fn later_kernels_use_their_array() {
+        let btf = kernel("ancestor_ids", 8, false);
+        assert_eq!((find_ancestors(&btf), node_id_is_narrow(&btf)), (Some((ancestry::IDS, 2000)), false));
+        assert_eq!(find_ancestors(&kernel("ancestors", 8, false)), Some((ancestry::POINTERS, 2000)));
+    }
 }

@@ -98,7 +98,7 @@ impl Probe {
         let (mut programs, mut table, mut log) =
             Programs::load(backend, kernel, hierarchies.has(Version::V1Freezer), max_jobs)
                 .with_context(|| format!("the {backend} back end does not load"))?;
-        let failed = self_test::run(&mut programs, &mut table, hierarchies)
+        let failed = self_test::run(&mut programs, &mut table, hierarchies, kernel)
             .with_context(|| format!("the {backend} back end fails its self-test"))?;
         log.flush();
         let coverage = programs.coverage(None, failed);

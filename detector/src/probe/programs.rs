@@ -42,6 +42,8 @@ pub struct Programs {
     ebpf: Ebpf,
     hooks: Vec<Loaded>,
     prover: Prover,
+    /// Linux 5.10 to 5.12 let an fexit program be attached only once, so there they stay attached.
+    keeps_fexit: bool,
 }
 
 /// The running kernel's BTF. It is large, and so is kept only while programs are loaded.
@@ -110,7 +112,7 @@ impl Programs {
             loaded[0].check()?;
         }
         let prover = Prover::new(table.slots().clone())?;
-        Ok((Self { ebpf, hooks: loaded, prover }, table, log))
+        Ok((Self { ebpf, hooks: loaded, prover, keeps_fexit: false }, table, log))
     }
 
     pub(super) fn backend(&self) -> Backend {
@@ -137,6 +139,22 @@ impl Programs {
         Ok(())
     }
 
+    /// Adds hooks on the entries of some calls, all or none. Returns whether it did. Only vfs has a use for them.
+    pub(super) fn hook_entries(&mut self, calls: &[&str], route: Route, kernel: &KernelTypes) -> bool {
+        let is_new = |entry: &Hook| self.hooks.iter().all(|loaded| loaded.hook.name != entry.name);
+        let is_free = |spare: &&str| self.hooks.iter().all(|loaded| loaded.hook.program != *spare);
+        let entries: Vec<Hook> =
+            calls.iter().flat_map(|call| hooks::entries(&kernel.btf, call, route)).filter(is_new).collect();
+        let spares: Vec<&str> = hooks::SPARES.into_iter().filter(is_free).collect();
+        if self.backend() != Backend::Vfs || entries.is_empty() || entries.len() > spares.len() {
+            return false;
+        }
+        for (entry, program) in entries.into_iter().zip(spares) {
+            self.hooks.push(Loaded::load(&mut self.ebpf, Hook { program, ..entry }, kernel));
+        }
+        true
+    }
+
     /// Attaches every hook that can be, and gives up for good on those that cannot.
     pub(super) fn attach_what_works(&mut self) -> Result<()> {
         for loaded in &mut self.hooks {
@@ -144,13 +162,16 @@ impl Programs {
                 loaded.problem = Some(format!("{error:#}"));
             }
         }
-        self.hooks[0].check()
+        self.hooks[0].check()?;
+        self.keeps_fexit = self.backend() == Backend::Vfs && attaches_only_once(&mut self.ebpf, &self.hooks[0].hook);
+        Ok(())
     }
 
     /// Detaching waits for the kernel, tens of milliseconds for each hook.
     pub fn set(&mut self, wanted: Hooks) -> Result<()> {
         for loaded in &mut self.hooks {
-            if wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.name == SYS_EXIT) {
+            let stays = self.keeps_fexit && matches!(loaded.hook.target, Target::Function(_));
+            if !stays && (wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.name == SYS_EXIT)) {
                 loaded.link = None;
             } else {
                 loaded.attach(&mut self.ebpf)?;
@@ -251,4 +272,10 @@ fn attach(ebpf: &mut Ebpf, hook: &Hook) -> Result<Link> {
         Target::TypedTracepoint => link!(BtfTracePoint),
         Target::Function(_) => link!(FExit),
     }
+}
+
+/// Asks for a second attachment of an attached program. A kernel that still knows its function says `EBUSY`.
+fn attaches_only_once(ebpf: &mut Ebpf, hook: &Hook) -> bool {
+    let is_forgotten = |cause: &std::io::Error| cause.raw_os_error() == Some(libc::ENOENT);
+    attach(ebpf, hook).is_err_and(|error| error.chain().filter_map(|cause| cause.downcast_ref()).any(is_forgotten))
 }

@@ -14,6 +14,7 @@ macro_rules! guest_tests {
 }
 
 mod alone;
+mod old_kernel;
 mod package;
 mod slurm;
 

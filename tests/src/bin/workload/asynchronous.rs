@@ -27,10 +27,10 @@ pub fn step(route: &str, data: File) -> Step {
             submit(ring, vec![opcode::Write::new(Fixed(0), buffer, 1).build()])
         }
         "uring_no_completion" => {
-            let write = opcode::Write::new(Fd(file), buffer, 1)
-                .build()
-                .flags(squeue::Flags::SKIP_SUCCESS | squeue::Flags::IO_LINK);
-            submit(ring(), vec![write, opcode::Nop::new().build()])
+            // Before Linux 5.17 the flag is refused, and a program must take the completion.
+            let (ring, mut flags) = (ring(), squeue::Flags::IO_LINK);
+            flags.set(squeue::Flags::SKIP_SUCCESS, ring.params().is_feature_skip_cqe_on_success());
+            submit(ring, vec![opcode::Write::new(Fd(file), buffer, 1).build().flags(flags), opcode::Nop::new().build()])
         }
         "uring_no_file" => {
             let (near, far) = Box::leak(Box::new(UnixStream::pair().unwrap()));

@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 
+use nix::errno::Errno;
 use nix::fcntl::{self, PosixFadviseAdvice, SpliceFFlags};
 use nix::sys::eventfd::EventFd;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -65,6 +66,10 @@ pub fn step(route: &str) -> Step {
         "stdout" => each(|| println!("x")),
         "stderr" => each(|| eprintln!("x")),
         "vmsplice" => each(move || fcntl::vmsplice(std::io::stdout(), &[IoSlice::new(b"x")], flags).unwrap()),
+        "tee" => {
+            to_pipe.write_all(b"x").unwrap();
+            each(move || fcntl::tee(&from_pipe, std::io::stdout(), 1, flags).unwrap())
+        }
 
         "listing" => each(|| fs::read_dir(".").unwrap().count()),
         "create" => each(|| File::create_new(fastrand::u64(..).to_string()).unwrap()),
@@ -75,6 +80,13 @@ pub fn step(route: &str) -> Step {
             names.iter().for_each(|name| _ = File::create(name).unwrap());
             each(move || fs::remove_file(names.pop().unwrap()).unwrap())
         }
+        "rmdir" => {
+            let mut names: Vec<String> = (0..600).map(|index| format!("dir-{index}")).collect();
+            names.iter().for_each(|name| fs::create_dir(name).unwrap());
+            each(move || fs::remove_dir(names.pop().unwrap()).unwrap())
+        }
+        "link" => each(|| fs::hard_link("data", fastrand::u64(..).to_string()).unwrap()),
+        "symlink" => each(|| std::os::unix::fs::symlink("data", fastrand::u64(..).to_string()).unwrap()),
         "truncate" => each(move || data.set_len(0).unwrap()),
         "reopen_truncating" => each(|| File::create("data").unwrap()),
         "touch" => each(move || data.set_modified(std::time::SystemTime::now()).unwrap()),
@@ -98,6 +110,12 @@ pub fn step(route: &str) -> Step {
                 )
             })
         }
+        "trying" => each(move || try_fast_calls(&data)),
+        "copy_until_full" => each(move || {
+            let mut end = other.metadata().unwrap().len() as i64;
+            while fcntl::copy_file_range(&data, Some(&mut 0), &other, Some(&mut end), PAGE).is_ok() {}
+            try_fast_calls(&data);
+        }),
         "looking" => each(|| (fs::metadata("data").unwrap(), File::open("data").unwrap())),
         // The one write comes in the same tick as a crowd of events that do not count.
         "write_among_noise" => {
@@ -109,6 +127,15 @@ pub fn step(route: &str) -> Step {
         _ if route.starts_with("mmap") || route == "msync" => mapping(route, data),
         _ => asynchronous::step(route, data),
     }
+}
+
+/// Calls that programs try first, and whose failure only sends them to `read` and `write`.
+fn try_fast_calls(data: &File) {
+    let appending = File::options().append(true).open("other").unwrap();
+    let (socket, _peer) = UnixStream::pair().unwrap();
+    assert_eq!(fcntl::copy_file_range(data, Some(&mut 0), &appending, None, 1), Err(Errno::EBADF));
+    assert_eq!(nix::sys::sendfile::sendfile(&appending, data, Some(&mut 0), 1), Err(Errno::EINVAL));
+    assert_eq!(fcntl::splice(data, Some(&mut 0), &socket, None, 1, SpliceFFlags::empty()), Err(Errno::EINVAL));
 }
 
 fn look_at_pseudo_files() {

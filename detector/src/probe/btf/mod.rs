@@ -1,6 +1,9 @@
 //! Reads structure offsets and function signatures from the kernel's BTF. aya does not expose members, and the
 //! parsers on crates.io build every type in memory, where this one only indexes them.
 
+#[cfg(test)]
+pub mod synthetic;
+
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
@@ -128,13 +131,23 @@ impl Btf {
 
     /// The byte offset of a path such as `dentry.d_name.name`. Members of anonymous unions are found too.
     pub fn offset(&self, path: &str) -> Option<u32> {
+        Some(self.follow(path)?.0)
+    }
+
+    /// The size of one element, if the path leads to an array of integers.
+    pub fn element_size(&self, path: &str) -> Option<u32> {
+        let array = self.follow(path)?.1.filter(|it| it.kind == ARRAY)?;
+        Some(self.bare(self.word(array.body)?).filter(|it| it.kind == INT)?.detail)
+    }
+
+    fn follow(&self, path: &str) -> Option<(u32, Option<Type>)> {
         let mut names = path.split('.');
         let (mut offset, mut parent) = (0, self.find(STRUCT, names.next()?));
         for name in names {
             let (within, id) = self.member(parent?, name)?;
             (offset, parent) = (offset + within, self.bare(id));
         }
-        Some(offset)
+        Some((offset, parent))
     }
 
     fn member(&self, parent: Type, name: &str) -> Option<(u32, u32)> {

@@ -1,0 +1,102 @@
+//! The self-test's process, and the daemon's handle on it. An order is an exercise's name, and each gets one answer.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::exercises::{EXERCISES, Exercise};
+use super::kit::Kit;
+use crate::os;
+use crate::probe::Route;
+
+const ANSWER_SECONDS: u32 = 60;
+
+#[derive(Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Failed(String),
+    /// No job can do this here either, or there is no file system to try it on.
+    Excused(String),
+}
+
+pub struct Helper {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Helper {
+    pub fn start() -> Result<Self> {
+        let started =
+            os::helper("self-test").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+        let mut child = started.context("cannot start the helper")?;
+        let answers = BufReader::new(child.stdout.take().context("no pipe from the helper")?);
+        let mut helper = Self { child, answers };
+        // Its own start reads files, which must not pass for the first exercises.
+        match helper.answer().context("the helper did not start")? {
+            Outcome::Failed(error) => anyhow::bail!("the helper did not start: {error}"),
+            _ => Ok(helper),
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn perform(&mut self, exercise: &Exercise) -> Result<Outcome> {
+        let orders = self.child.stdin.as_mut().context("no pipe to the helper")?;
+        orders.write_all(format!("{}\n", exercise.name).as_bytes())?;
+        self.answer().with_context(|| format!("the helper did not finish its {}", exercise.name))
+    }
+
+    fn answer(&mut self) -> Result<Outcome> {
+        // In short waits, so that time in which both processes were frozen does not count.
+        let has_come = |_| os::readable(&[Some(self.answers.get_ref())], Some(Duration::from_secs(1)))[0];
+        ensure!((0..ANSWER_SECONDS).any(has_come), "no answer in {ANSWER_SECONDS} s");
+        let mut line = String::new();
+        ensure!(self.answers.read_line(&mut line)? > 0, "it ended early");
+        Ok(serde_json::from_str(&line)?)
+    }
+}
+
+impl Drop for Helper {
+    /// At the end of its input the helper cleans up and exits, unless it is stuck on a disk.
+    fn drop(&mut self) {
+        self.child.stdin = None;
+        if !os::wait_until(Duration::from_secs(30), || !matches!(self.child.try_wait(), Ok(None))) {
+            let _ = self.child.kill();
+        }
+    }
+}
+
+/// The helper's side.
+pub fn exercise_routes() -> Result<()> {
+    let answer = |outcome| anyhow::Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?);
+    let kit = match Kit::new() {
+        Ok(kit) => kit,
+        Err(error) => return answer(Outcome::Failed(error.to_string())),
+    };
+    answer(Outcome::Done)?;
+    for name in io::stdin().lines() {
+        let name = name?;
+        let exercise = EXERCISES.iter().find(|exercise| exercise.name == name).context("no such exercise")?;
+        answer((exercise.perform)(&kit).map_or_else(|error| judge(exercise.route, &error), |()| Outcome::Done))?;
+    }
+    Ok(())
+}
+
+/// An error that only this process gets, from seccomp, a limit or a security module, says nothing about jobs.
+fn judge(route: Route, error: &io::Error) -> Outcome {
+    let is_set =
+        |key: &str, value: &str| std::fs::read_to_string(key).is_ok_and(|it| it.lines().any(|line| line == value));
+    let is_excused = match error.raw_os_error() {
+        None => error.kind() == io::ErrorKind::Unsupported,
+        Some(libc::ENOSYS) => std::fs::read_to_string("/proc/self/status").is_ok_and(|it| !it.contains("Seccomp:\t2")),
+        Some(libc::EPERM) if route == Route::IoUring => is_set("/proc/sys/kernel/io_uring_disabled", "2"),
+        Some(libc::EAGAIN) if route == Route::Aio => is_set("/proc/sys/fs/aio-max-nr", "0"),
+        Some(_) => false,
+    };
+    if is_excused { Outcome::Excused(error.to_string()) } else { Outcome::Failed(error.to_string()) }
+}
