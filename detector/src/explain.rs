@@ -7,6 +7,7 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason, Report, ThreadGroup};
 use detector_client::text::printable;
 
+use crate::inspect::Resource;
 use crate::watchdog::Verdict;
 
 /// A verdict names this many nodes. The report has them all.
@@ -15,7 +16,7 @@ const GROUPS_IN_SUMMARY: usize = 6;
 
 /// Three times the longest gap, rounded up to a figure that someone would type.
 pub fn suggested_timeout(longest_gap: Duration) -> Duration {
-    let wanted = longest_gap * 3;
+    let wanted = longest_gap.min(duration::LONGEST) * 3;
     let mut steps = [1, 2, 5, 10, 15, 30, 60].into_iter().map(Duration::from_mins);
     let hours = Duration::from_hours(wanted.as_secs().div_ceil(3600));
     steps.find(|&step| step >= wanted).unwrap_or(hours.min(duration::LONGEST))
@@ -25,20 +26,27 @@ pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
     format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
 }
 
-fn finding(verdict: &Verdict, mount: Option<&str>) -> String {
+fn finding(verdict: &Verdict, resource: Option<&Resource>) -> String {
     let (silence, limit) = (format(verdict.silence), format(verdict.limit));
     match verdict.reason {
         Reason::NoIo => format!("no I/O for {silence} (timeout {limit})"),
         Reason::FailedToStart => format!("failed to start: no write or output in {silence} (launch-timeout {limit})"),
-        Reason::BlockedInStorage => format!("blocked in storage{} for {silence} (blocked-timeout {limit})", on(mount)),
+        Reason::BlockedInStorage => {
+            let place = if resource == Some(&Resource::Memory) { "" } else { " in storage" };
+            format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(resource))
+        }
     }
 }
 
-pub fn on(mount: Option<&str>) -> String {
-    mount.map_or_else(String::new, |mount| format!(" on {}", printable(mount)))
+pub fn on(resource: Option<&Resource>) -> String {
+    match resource {
+        Some(Resource::Mount(point)) => format!(" on {}", printable(point)),
+        Some(Resource::Memory) => " on memory (throttled at memory.high, or swapping)".into(),
+        None => String::new(),
+    }
 }
 
-pub fn warning(verdict: &Verdict, left: Duration, mount: Option<&str>) -> String {
+pub fn warning(verdict: &Verdict, left: Duration, resource: Option<&Resource>) -> String {
     let fate = match verdict.outcome {
         Outcome::Kill => "killed",
         Outcome::Requeue => "requeued",
@@ -49,19 +57,20 @@ pub fn warning(verdict: &Verdict, left: Duration, mount: Option<&str>) -> String
          unbuffer its output (PYTHONUNBUFFERED=1, GFORTRAN_UNBUFFERED_PRECONNECTED=y, stdbuf -oL), run `iostall ping` \
          for I/O that the kernel cannot see (RDMA, GPUDirect, user-space file systems, pages already mapped), or add \
          net to its count if it only talks to a server.",
-        finding(verdict, mount),
+        finding(verdict, resource),
         format(left)
     )
 }
 
 pub fn verdict(
     verdict: &Verdict,
-    mount: Option<&str>,
+    restraint: Option<&str>,
+    resource: Option<&Resource>,
     last_io: Option<&LastIo>,
     failure: Option<&Failure>,
     nodes: &[NodeSilence],
 ) -> String {
-    let mut sentences = vec![finding(verdict, mount)];
+    let mut sentences = vec![finding(verdict, resource)];
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {
@@ -69,8 +78,8 @@ pub fn verdict(
         named.extend((nodes.len() > NODES_NAMED).then(|| format!("and {} more", nodes.len() - NODES_NAMED)));
         sentences.push(format!("Nodes: {}", named.join(", ")));
     }
-    sentences.push(match (verdict.restraint, verdict.outcome) {
-        (Some(restraint), _) => format!("Only reported, because {}", restraint.explanation()),
+    sentences.push(match (restraint, verdict.outcome) {
+        (Some(restraint), _) => format!("Only reported, because {restraint}"),
         (None, Outcome::Requeue) => "Requeueing it".into(),
         (None, _) => "Killing it".into(),
     });

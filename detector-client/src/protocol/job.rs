@@ -62,6 +62,13 @@ pub struct JobStatus {
     pub report_only: Option<String>,
     /// The mount that a blocked job waits on.
     pub mount: Option<String>,
+    /// A blocked job is throttled or swapping, and waits on no mount.
+    #[serde(default)]
+    pub waits_for_memory: bool,
+    /// A fixed word for what cannot be seen, read or asked.
+    pub unknown: Option<String>,
+    /// The node that gives the verdict, if it is another.
+    pub decided_by: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -112,6 +119,12 @@ pub struct NodeStatus {
     pub armed: bool,
     pub dry_run: bool,
     pub hooks_attached: bool,
+    /// Why the probes are not attached, or how they missed known I/O.
+    pub probe_problem: Option<String>,
+    #[serde(default)]
+    pub unresponsive_mounts: Vec<String>,
+    /// Why the scheduler could not be asked, the last time that it was.
+    pub scheduler_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

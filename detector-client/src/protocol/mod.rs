@@ -79,6 +79,10 @@ pub enum Request {
         #[serde(default)]
         parent: bool,
     },
+    /// Marks a run as `doctor`'s trial, which the counts of verdicts and kills leave out.
+    Trial {
+        job: String,
+    },
     /// Takes up a run's notices again, after the daemon has restarted.
     Attach {
         job: String,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{CgroupError, Version};
 
 /// A walk holds one descriptor for each level. Deeper cgroups are still attributed, and killed by `cgroup.kill`.
-const MAX_WALK_DEPTH: usize = 256;
+const MAX_WALK_DEPTH: u32 = 256;
 
 /// Names one cgroup until the node reboots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,38 +82,69 @@ impl Cgroup {
         !matches!(nix::sys::stat::fstatat(&self.dir, "cgroup.procs", nix::fcntl::AtFlags::empty()), Err(Errno::ENOENT))
     }
 
-    /// The cgroups directly below. One that vanishes meanwhile is left out.
+    /// The cgroups directly below. One that vanishes meanwhile, or cannot be opened, is left out.
     pub fn children(&self) -> impl Iterator<Item = Self> {
+        self.child_names().unwrap_or_default().into_iter().filter_map(|name| self.child(name).ok())
+    }
+
+    fn child_names(&self) -> Result<Vec<PathBuf>, CgroupError> {
         // A directory has two links, and one more for each subdirectory. Most cgroups have none.
-        let is_leaf = fstat(&self.dir).is_ok_and(|stat| stat.st_nlink == 2);
-        let dir = (!is_leaf).then(|| Dir::openat(&self.dir, ".", DIRECTORY, Mode::empty()).ok()).flatten();
-        let names: Vec<PathBuf> = dir
-            .into_iter()
-            .flat_map(|dir| dir.into_iter().flatten())
+        if fstat(&self.dir).is_ok_and(|stat| stat.st_nlink == 2) {
+            return Ok(Vec::new());
+        }
+        let entries = Dir::openat(&self.dir, ".", DIRECTORY, Mode::empty()).and_then(|dir| dir.into_iter().collect());
+        let entries: Vec<nix::dir::Entry> = match entries {
+            Err(Errno::ENOENT | Errno::ENODEV) => Vec::new(),
+            entries => entries.map_err(|errno| CgroupError::io("list", &self.path, errno))?,
+        };
+        Ok(entries
+            .iter()
             .filter(|entry| entry.file_type() == Some(Type::Directory))
             .map(|entry| PathBuf::from(OsStr::from_bytes(entry.file_name().to_bytes())))
             .filter(|name| name.as_os_str() != "." && name.as_os_str() != "..")
-            .collect();
-        names.into_iter().filter_map(|name| self.child(name).ok())
+            .collect())
     }
 
-    /// Visits every cgroup below this one, children before their parents, and then this one.
+    /// Visits every cgroup below this one that can be reached, children before their parents, and then this one.
     pub fn walk(&self, visit: &mut dyn FnMut(&Self)) {
-        self.walk_within(MAX_WALK_DEPTH, visit);
+        let _ = self.try_walk(visit);
     }
 
-    fn walk_within(&self, levels: usize, visit: &mut dyn FnMut(&Self)) {
-        if levels > 0 {
-            self.children().for_each(|child| child.walk_within(levels - 1, visit));
-        }
+    /// The same, and says why if some cgroup was left out.
+    pub fn try_walk(&self, visit: &mut dyn FnMut(&Self)) -> Result<(), CgroupError> {
+        self.walk_within(MAX_WALK_DEPTH, visit)
+    }
+
+    fn walk_within(&self, levels: u32, visit: &mut dyn FnMut(&Self)) -> Result<(), CgroupError> {
+        let below = self.child_names().and_then(|names| {
+            let walk_child = |name| match self.child(name) {
+                Err(CgroupError::Missing(_)) => Ok(()),
+                Ok(child) if levels == 0 => Err(CgroupError::TooDeep { path: child.path, limit: MAX_WALK_DEPTH }),
+                child => child?.walk_within(levels - 1, visit),
+            };
+            // Not `try_for_each`: the siblings of one that fails must still be visited.
+            names.into_iter().map(walk_child).reduce(Result::and).unwrap_or(Ok(()))
+        });
         visit(self);
+        below
     }
 
     /// The processes in this cgroup itself. None if it is gone.
     pub fn own_processes(&self) -> Vec<u32> {
-        // A process outside the reader's PID namespace is listed as 0, and to `kill` 0 means the caller's own group.
-        let listed = self.read("cgroup.procs").unwrap_or_default();
-        listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
+        // To `kill`, 0 means the caller's own group.
+        self.try_own_processes().unwrap_or_default().into_iter().filter(|&pid| pid != 0).collect()
+    }
+
+    /// A process outside the reader's PID namespace is listed as 0.
+    pub fn try_own_processes(&self) -> Result<Vec<u32>, CgroupError> {
+        match self.read("cgroup.procs") {
+            Ok(listed) => Ok(listed.lines().filter_map(|line| line.parse().ok()).collect()),
+            // It is gone, or is threaded and has its processes listed further up.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP)) => {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(CgroupError::io("list the processes of", &self.path, error)),
+        }
     }
 
     pub fn processes(&self) -> Vec<u32> {

@@ -21,10 +21,22 @@ pub enum Version {
 #[derive(Clone, Debug)]
 pub struct Mount {
     pub id: u32,
+    /// The major and minor number, which all mounts of one file system share.
+    pub device: (u32, u32),
     pub root: PathBuf,
     pub point: PathBuf,
     pub file_system: String,
     pub options: String,
+}
+
+/// They show the kernel's state, and hold no data.
+const PSEUDO_FILE_SYSTEMS: &str = "proc sysfs cgroup cgroup2 debugfs tracefs mqueue securityfs bpf configfs resctrl \
+    pstore efivarfs selinuxfs binfmt_misc fusectl nsfs devpts rpc_pipefs nfsd";
+
+impl Mount {
+    pub fn is_pseudo(&self) -> bool {
+        PSEUDO_FILE_SYSTEMS.split(' ').any(|name| name == self.file_system)
+    }
 }
 
 pub fn read_mounts(process: &str) -> io::Result<Vec<Mount>> {
@@ -35,8 +47,11 @@ fn parse_mount(line: &[u8]) -> Option<Mount> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
     let dash = fields.iter().position(|field| *field == b"-")?;
     let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
+    let device = text(2)?;
+    let (major, minor) = device.split_once(':')?;
     Some(Mount {
         id: text(0)?.parse().ok()?,
+        device: (major.parse().ok()?, minor.parse().ok()?),
         root: unescape(fields.get(3)?),
         point: unescape(fields.get(4)?),
         file_system: text(dash + 1)?,

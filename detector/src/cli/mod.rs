@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod helpers;
+mod job_names;
 mod output;
 mod queries;
 
@@ -54,9 +55,10 @@ fn usage_error(error: &clap::Error) -> ExitCode {
     }
 }
 
-fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
+fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
     let named = socket.or_else(connection::socket_variable);
     let socket = named.clone().unwrap_or_else(connection::socket_from_environment);
+    job_names::resolve(&socket, &mut command);
     match command {
         Command::Run { policy, line_buffered, command } => {
             return Ok(run::run(&socket, policy.0, line_buffered, &command));
@@ -64,7 +66,11 @@ fn execute(Cli { socket, command }: Cli) -> Result<ExitCode> {
         Command::Doctor { config } => {
             return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() });
         }
-        Command::Daemon { source, check: true } => drop(source.load()?.cluster.map(slurm::Cluster::load).transpose()?),
+        Command::Daemon { source, check: true } => {
+            let config = source.load()?;
+            config.check_actions()?;
+            config.cluster.map(slurm::Cluster::load).transpose()?;
+        }
         Command::Daemon { source, check: false } => {
             start_log();
             daemon::run(&ConfigSource { socket: named, ..source })?;

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use detector_client::policy::{Policy, Settings};
-use detector_client::text::printable;
+use detector_client::policy::{Policy, SHORTEST_TIMEOUT, Settings, glob};
+use detector_client::text::{printable, quoted};
 use detector_client::{connection, duration};
 use serde::{Deserialize, Deserializer};
 
 use super::limits::Limits;
-use crate::probe::{Backend, Route};
+use crate::actions::{self, RunAs};
+use crate::probe::{self, Backend, Route};
 use crate::slurm::{ClusterConfig, SlurmConfig};
 
 pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
@@ -29,6 +30,9 @@ pub struct Config {
     pub waive: Vec<Route>,
     pub action_timeout: Span,
     pub kill_timeout: Span,
+    /// Globs for mount points whose outage holds off no kill.
+    pub disregard_mounts: Vec<String>,
+    pub mount_timeout: Span,
     pub policy: Settings,
     pub limits: Limits,
     pub slurm: SlurmConfig,
@@ -47,6 +51,8 @@ impl Default for Config {
             waive: Vec::new(),
             action_timeout: Span(Duration::from_secs(30)),
             kill_timeout: Span(Duration::from_secs(30)),
+            disregard_mounts: Vec::new(),
+            mount_timeout: Span(Duration::from_secs(10)),
             policy: Settings::default(),
             limits: Limits::default(),
             slurm: SlurmConfig::default(),
@@ -93,7 +99,7 @@ pub struct ConfigSource {
 impl ConfigSource {
     pub fn load(&self) -> Result<Config> {
         let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
-        let mut config = match crate::os::read_text_file(path) {
+        let mut config = match crate::os::read_utf8_file(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && self.config.is_none() => Config::default(),
             read => {
                 let name = printable(&path.to_string_lossy());
@@ -126,7 +132,33 @@ impl Config {
             let shown = duration::format(timeout);
             ensure!(timeout <= limit, "the default timeout, {shown}, is over limits.max-timeout: lower policy.timeout");
         }
-        Ok(())
+        if let Some(Span(limit)) = self.limits.min_timeout {
+            let shown = duration::format(timeout);
+            ensure!(
+                timeout >= limit,
+                "the default timeout, {shown}, is under limits.min-timeout: raise policy.timeout"
+            );
+        }
+        ensure!(self.mount_timeout.0 >= SHORTEST_TIMEOUT, "mount-timeout must be 100ms or more");
+        for pattern in &self.disregard_mounts {
+            glob::parse(pattern).context("disregard-mounts")?;
+            ensure!(
+                pattern.starts_with(['/', '*']),
+                "disregard-mounts: {} is not a mount point's path",
+                quoted(pattern)
+            );
+        }
+        self.policies().into_iter().try_for_each(|(place, policy)| probe::check_globs(&policy).context(place))
+    }
+
+    /// Apart from `check`, because a missing action must not keep the daemon from watching.
+    pub fn check_actions(&self) -> Result<()> {
+        let check = |(place, policy): (String, Policy)| actions::check(&policy.action, &RunAs::Site).context(place);
+        self.policies().into_iter().try_for_each(check)
+    }
+
+    fn policies(&self) -> Vec<(String, Policy)> {
+        [vec![("policy".to_owned(), self.site_policy())], self.slurm.policies(self.site_policy())].concat()
     }
 
     pub fn site_policy(&self) -> Policy {
@@ -153,8 +185,6 @@ impl Config {
 
 #[cfg(test)]
 mod tests {
-    use detector_client::text::decode_file;
-
     use super::*;
 
     const SAMPLE: &str =
@@ -164,16 +194,22 @@ mod tests {
     fn files_read_the_same_however_they_were_saved() {
         let clean = Config::parse(SAMPLE, "f").unwrap();
         assert_eq!(clean.site_policy().timeout, Duration::from_secs(600));
-        let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
         let texts = [
             format!("\u{feff}{SAMPLE}"),
             SAMPLE.replace('\n', "\r\n"),
             SAMPLE.replace(" = ", "\t=\t"),
             SAMPLE.trim_end().into(),
         ];
-        for saved in texts.map(String::into_bytes).into_iter().chain([latin1]) {
-            assert_eq!(Config::parse(&decode_file(&saved), "f").unwrap(), clean);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            ConfigSource { config: Some(file.path().into()), ..ConfigSource::default() }.load()
+        };
+        for saved in texts {
+            assert_eq!(load(saved.as_bytes()).unwrap(), clean);
         }
+        let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
+        assert!(format!("{:#}", load(&latin1).unwrap_err()).contains("line 1 is not UTF-8"));
     }
 
     #[test]
@@ -184,6 +220,8 @@ mod tests {
             ("[policy]\ngrace = 5\n\ntimeout = '10:30'", "f:4: timeout: '10:30' could be"),
             ("[limits]\nmax-pause = 'long'", "f:2: 'long' is not a duration"),
             ("[policy]\ntimeout = 10m", "f:2: "),
+            ("[limits]\nmin-timeout = '2h'", "f: the default timeout, 1h, is under"),
+            ("disregard-mounts = ['nfs']", "f: disregard-mounts: 'nfs' is not a mount point"),
             ("[limits]\nmax-timeout = '1m'", "f: the default timeout, 1h, is over"),
         ];
         for (text, start) in mistakes {

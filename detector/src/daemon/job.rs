@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use detector_client::policy::Settings;
-use detector_client::protocol::{Event, JobStatus, LastIo, Reason, Reply, Report, State};
+use detector_client::protocol::{ActionResult, Event, LastIo, Reason, Reply, Report, State};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -13,11 +13,11 @@ use super::front::Outbox;
 use super::tracker::DirectoryWatch;
 use crate::cgroup::{Cgroup, Identity};
 use crate::explain;
-use crate::inspect::{Evidence, Trace};
+use crate::inspect::{AsyncRoutes, Evidence, Resource, Trace};
 use crate::os;
 use crate::probe::{Filtering, SlotId, Table};
-use crate::slurm::{Answer, Enquiries, SlurmJob};
-use crate::watchdog::{Memory, Moment, Node, Restraint, Role, Watch};
+use crate::slurm::{Answer, BackOff, Enquiries, SlurmJob};
+use crate::watchdog::{Memory, Moment, Role, Watch};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Registration {
@@ -34,6 +34,9 @@ pub struct Registration {
     pub memory: Memory,
     /// The daemon may have frozen the job in order to signal it. One that finds this set thaws it.
     pub may_be_frozen: bool,
+    /// Slurm's record says that the job is being killed. A daemon that finds this set corrects it.
+    #[serde(default)]
+    pub kill_is_announced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,16 +73,42 @@ pub struct Job {
 
     /// `None` while a look at the processes is under way.
     pub trace: Option<Trace>,
-    pub evidence: Option<Evidence>,
-    pub mount: Option<String>,
+    pub seen: Seen,
     pub last_ping: Option<(Moment, LastIo)>,
     pub verdict: Option<Box<OpenVerdict>>,
     pub last_reason: Option<Reason>,
+    /// For the report of a verdict that does not run the actions again.
+    pub last_actions: Vec<ActionResult>,
+    pub is_trial: bool,
 
     pub guard: Guard,
     pub enquiries: Enquiries,
-    /// Other nodes' questions, which wait for the next look at the processes.
-    pub askers: Vec<oneshot::Sender<Answer>>,
+    /// Other nodes' questions and when they came. They wait for a look at the processes and a check of the node.
+    pub askers: Vec<(Moment, oneshot::Sender<Answer>)>,
+    pub notices: Notices,
+}
+
+/// The particulars of the last look at the processes.
+#[derive(Default)]
+pub struct Seen {
+    pub evidence: Option<Evidence>,
+    pub resource: Option<Resource>,
+    pub output_may_be_stuck: bool,
+    pub problem: Option<String>,
+    pub in_prolog: bool,
+    /// From all looks so far.
+    pub async_routes: AsyncRoutes,
+}
+
+/// What goes to a Slurm job's owner.
+#[derive(Default)]
+pub struct Notices {
+    pub back_off: BackOff,
+    /// A message that waits for the job's output to be writable.
+    pub held: Option<String>,
+    /// Held while a kill is announced, so that its retraction cannot overtake it.
+    pub comment_turn: Arc<tokio::sync::Mutex<()>>,
+    pub retraction: Option<tokio::task::AbortHandle>,
 }
 
 /// A verdict whose actions are running.
@@ -88,6 +117,7 @@ pub struct OpenVerdict {
     pub report: Report,
     pub awaits_daemon: bool,
     pub awaits_guard: bool,
+    pub any_ran: bool,
 }
 
 /// The processes that stand behind a run.
@@ -161,21 +191,8 @@ impl Job {
             .min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago))
     }
 
-    pub fn status(&self, table: &Table, node: &Node, now: Moment) -> JobStatus {
-        let longest_gap = self.watch.memory().longest_gap;
-        JobStatus {
-            job: self.name().to_owned(),
-            state: self.watch.state(),
-            cgroup: self.cgroup_name(),
-            uid: self.registration.uid,
-            timeout_seconds: self.watch.timeout().as_secs_f64(),
-            idle_seconds: self.watch.idle(now).as_secs_f64(),
-            longest_gap_seconds: longest_gap.as_secs_f64(),
-            suggested_timeout_seconds: explain::suggested_timeout(longest_gap).as_secs_f64(),
-            last_io: self.last_io(table, now),
-            report_only: self.watch.restraint(Reason::NoIo, node).map(Restraint::explanation).map(String::from),
-            mount: self.mount.clone().filter(|_| self.watch.is_blocked()),
-        }
+    pub fn mount(&self) -> Option<String> {
+        if let Some(Resource::Mount(point)) = &self.seen.resource { Some(point.clone()) } else { None }
     }
 }
 
@@ -191,6 +208,7 @@ impl Registration {
             cgroup: None,
             memory: Memory::default(),
             may_be_frozen: false,
+            kill_is_announced: false,
         }
     }
 

@@ -35,7 +35,7 @@ impl Journal {
         let line = printable(&format!("job {} {}: {}", event.job, event.event, event.message));
         match event.event.as_str() {
             "pending" | "running" => debug!("{line}"),
-            "stalled" | "killing" | "killed" | "unkillable" | "node-lost" => warn!("{line}"),
+            "stalled" | "killing" | "killed" | "unkillable" | "node-lost" | "unknown" => warn!("{line}"),
             _ => info!("{line}"),
         }
         self.store.append_event(&event);

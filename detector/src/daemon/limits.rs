@@ -14,6 +14,7 @@ use super::config::Span;
 pub struct Limits {
     pub max_jobs: u32,
     pub max_user_jobs: u32,
+    pub min_timeout: Option<Span>,
     pub max_timeout: Option<Span>,
     pub max_pause: Option<Span>,
     pub allow_opt_out: bool,
@@ -21,7 +22,14 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { max_jobs: 16_384, max_user_jobs: 256, max_timeout: None, max_pause: None, allow_opt_out: true }
+        Self {
+            max_jobs: 16_384,
+            max_user_jobs: 256,
+            min_timeout: None,
+            max_timeout: None,
+            max_pause: None,
+            allow_opt_out: true,
+        }
     }
 }
 
@@ -41,6 +49,19 @@ impl Limits {
         for ((name, wanted), (_, granted)) in times(wanted).into_iter().zip(times(granted)) {
             if wanted > granted {
                 within(name, wanted, self.max_timeout)?;
+            }
+        }
+        let limits = |policy: &Policy| {
+            let launch = policy.launch_timeout.unwrap_or(Duration::MAX);
+            [("timeout", policy.timeout), ("launch-timeout", launch), ("blocked-timeout", policy.blocked_limit())]
+        };
+        for ((name, wanted), (_, granted)) in limits(wanted).into_iter().zip(limits(granted)) {
+            if let Some(Span(least)) = self.min_timeout.filter(|least| wanted < granted && wanted < least.0) {
+                return Err(RefusalKind::Limit.because(format!(
+                    "a {name} of {} is under this site's limit: ask for at least {}",
+                    duration::format(wanted),
+                    duration::format(least)
+                )));
             }
         }
         let drops = |granted, wanted| granted != Outcome::Report && wanted == Outcome::Report;

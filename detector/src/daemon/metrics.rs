@@ -6,6 +6,8 @@ use std::time::Duration;
 use detector_client::protocol::{JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
 
+use crate::watchdog::Unknown;
+
 #[derive(Clone, Copy, Debug)]
 pub enum ErrorKind {
     State,
@@ -27,6 +29,9 @@ pub struct Counters {
     pub verdicts: [u64; Reason::ALL.len()],
     pub kills: [u64; Reason::ALL.len()],
     pub errors: [u64; ERROR_NAMES.len()],
+    pub unknowns: [u64; Unknown::ALL.len()],
+    pub scheduler_calls: u64,
+    pub scheduler_calls_skipped: u64,
     pub scans: u64,
     pub scan_time: Duration,
     pub attached_time: Duration,
@@ -42,7 +47,9 @@ pub struct Snapshot {
     pub node: NodeStatus,
     pub jobs: Vec<JobStatus>,
     pub counters: Counters,
-    pub hooks_failing: bool,
+    /// Whether each network mount answered, the last time that they were tried.
+    pub mounts: Vec<(String, bool)>,
+    pub unreadable_jobs: usize,
     pub lost_nodes: usize,
 }
 
@@ -98,8 +105,8 @@ impl Snapshot {
             ("hooks_attached", "1 while all hooks are attached; 0 with no job and during a rest.", node.hooks_attached),
             (
                 "blind",
-                "1 if an I/O route is unseen or the hooks cannot be attached.",
-                self.hooks_failing || !node.unseen_routes.is_empty(),
+                "1 if an I/O route is unseen, or the hooks cannot be attached or miss known I/O.",
+                node.probe_problem.is_some() || !node.unseen_routes.is_empty(),
             ),
         ];
         for (name, help, value) in flags {
@@ -116,6 +123,15 @@ impl Snapshot {
             .by("reason", reasons().zip(counters.verdicts));
         page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
+        page.family("unknown_total", "Verdicts that were only reported, and jobs not watched, for want of knowledge.")
+            .by("why", Unknown::ALL.map(Unknown::name).into_iter().zip(counters.unknowns));
+        page.family("mount_responsive", "0 while this network mount does not answer, which holds off every kill.")
+            .by("mount", self.mounts.iter().map(|(point, answers)| (point.as_str(), u8::from(*answers))));
+        page.family(
+            "scheduler_calls_total",
+            "Calls to the scheduler's controller, and those that its limits left out.",
+        )
+        .by("result", [("made", counters.scheduler_calls), ("skipped", counters.scheduler_calls_skipped)]);
         page.family("scans_total", "Scans of all jobs.").sample(&[], counters.scans);
         page.family("scan_seconds_total", "Time spent in scans.").sample(&[], counters.scan_time.as_secs_f64());
         page.family("lost_nodes", "Nodes that do not answer, of the jobs that this node leads.")
@@ -125,6 +141,12 @@ impl Snapshot {
     fn render_jobs(&self, page: &mut Page) {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
+        let affected = |unknown: Unknown| match unknown {
+            Unknown::Spool => self.unreadable_jobs,
+            _ => self.jobs.iter().filter(|job| job.unknown.as_deref() == Some(unknown.name())).count(),
+        };
+        page.family("jobs_unknown", "Jobs that cannot be killed, because of what cannot be seen, read or asked.")
+            .by("why", Unknown::ALL.map(|unknown| (unknown.name(), affected(unknown))));
 
         // Prometheus keeps the label `job` for the scrape target.
         let each = |value: fn(&JobStatus) -> f64| self.jobs.iter().map(move |job| (job.job.as_str(), value(job)));

@@ -8,6 +8,7 @@ mod job;
 mod journal;
 mod limits;
 mod metrics;
+mod mounts;
 mod service;
 mod store;
 mod tracker;

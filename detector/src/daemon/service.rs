@@ -32,6 +32,7 @@ const SPARE_THREADS: usize = 512;
 pub fn run(source: &ConfigSource) -> Result<()> {
     let config = source.load()?;
     probe::check_privilege()?;
+    config.check_actions().unwrap_or_else(|cause| warn!("{cause:#}"));
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
     Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -89,7 +90,7 @@ impl Service {
         info!("the {} back end passed its self-test, on cgroup {}", coverage.backend, hierarchies.mode());
         if !coverage.unseen.is_empty() {
             warn!(
-                "I/O routes that cannot be seen: {}. Nothing is killed unless they are in 'waive'",
+                "I/O routes that cannot be seen: {}. No job that may use them is killed, unless they are in 'waive'",
                 Route::list(&coverage.unseen)
             );
         }

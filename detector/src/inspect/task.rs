@@ -1,11 +1,12 @@
-//! What `/proc` says of one process or thread. One that has gone gives `None` or nothing.
+//! What `/proc` says of one process or thread. One that has gone gives `None` or nothing, and is no error.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 
 use crate::probe::call_name;
 
-const MAX_FRAMES: usize = 32;
+/// As many as the kernel gives.
+const MAX_FRAMES: usize = 64;
 
 pub struct Thread {
     pub pid: u32,
@@ -38,14 +39,26 @@ pub struct Credentials {
 }
 
 /// The kernel gives each of these files whole to one call, if there is room.
-fn read(path: String) -> Option<Vec<u8>> {
+fn read(path: &str) -> io::Result<Vec<u8>> {
     let mut bytes = [0; 4096];
-    let length = File::open(path).ok()?.read(&mut bytes).ok()?;
-    Some(bytes[..length].to_vec())
+    let length = File::open(path)?.read(&mut bytes)?;
+    Ok(bytes[..length].to_vec())
+}
+
+fn unless_gone<T>(path: &str, result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(None),
+        Err(error) => Err(io::Error::other(format!("cannot read {path}: {error}"))),
+        Ok(found) => Ok(Some(found)),
+    }
+}
+
+fn try_read_text(path: String) -> io::Result<Option<String>> {
+    unless_gone(&path, read(&path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 fn read_text(path: String) -> Option<String> {
-    Some(String::from_utf8_lossy(&read(path)?).into_owned())
+    try_read_text(path).ok()?
 }
 
 /// The first number on the line that starts with `key`.
@@ -54,9 +67,12 @@ pub fn field(text: &str, key: &str) -> Option<u64> {
 }
 
 pub fn process_name(pid: u32) -> Option<String> {
-    let mut name = read_text(format!("/proc/{pid}/comm"))?;
-    name.pop();
-    Some(name)
+    try_process_name(pid).ok()?
+}
+
+pub fn try_process_name(pid: u32) -> io::Result<Option<String>> {
+    let line = try_read_text(format!("/proc/{pid}/comm"))?;
+    Ok(line.map(|line| line.strip_suffix('\n').unwrap_or(&line).to_owned()))
 }
 
 pub fn credentials(pid: u32) -> Option<Credentials> {
@@ -67,7 +83,7 @@ pub fn credentials(pid: u32) -> Option<Credentials> {
 
 /// `argv[0]`.
 pub fn program(pid: u32) -> Vec<u8> {
-    read(format!("/proc/{pid}/cmdline")).unwrap_or_default().into_iter().take_while(|&byte| byte != 0).collect()
+    read(&format!("/proc/{pid}/cmdline")).unwrap_or_default().into_iter().take_while(|&byte| byte != 0).collect()
 }
 
 /// Without I/O accounting the answer is yes, which is the one that kills nothing.
@@ -84,23 +100,31 @@ pub fn mapped_pages(pid: u32) -> Option<u64> {
 }
 
 /// The living threads of a process.
-pub fn threads(pid: u32) -> impl Iterator<Item = Thread> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(move |entry| Thread::read(pid, entry.file_name().to_str()?.parse().ok()?))
+pub fn threads(pid: u32) -> impl Iterator<Item = io::Result<Thread>> {
+    let path = format!("/proc/{pid}/task");
+    let listed = fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let (names, failure) = match unless_gone::<Vec<std::ffi::OsString>>(&path, listed) {
+        Ok(names) => (names.unwrap_or_default(), None),
+        Err(error) => (Vec::new(), Some(Err(error))),
+    };
+    let read = move |name: std::ffi::OsString| Thread::read(pid, name.to_str()?.parse().ok()?).transpose();
+    names.into_iter().filter_map(read).chain(failure)
 }
 
 impl Thread {
-    fn read(pid: u32, tid: u32) -> Option<Self> {
-        let mut thread = Self::from_stat(pid, tid, &read_text(format!("/proc/{pid}/task/{tid}/stat"))?)?;
+    fn read(pid: u32, tid: u32) -> io::Result<Option<Self>> {
+        let stat = try_read_text(format!("/proc/{pid}/task/{tid}/stat"))?;
+        let living = stat.and_then(|stat| Self::from_stat(pid, tid, &stat)).filter(|it| !matches!(it.state, 'Z' | 'X'));
+        let Some(mut thread) = living else { return Ok(None) };
         if thread.state != 'R' {
-            thread.call = thread.file("syscall").and_then(|line| SystemCall::parse(&line));
+            thread.call = try_read_text(thread.path("syscall"))?.and_then(|line| SystemCall::parse(&line));
             thread.stack =
                 thread.file("stack").unwrap_or_default().lines().filter_map(frame).take(MAX_FRAMES).collect();
             if thread.stack.is_empty() {
                 thread.stack.extend(thread.file("wchan").filter(|channel| channel != "0"));
             }
         }
-        (!matches!(thread.state, 'Z' | 'X')).then_some(thread)
+        Ok(Some(thread))
     }
 
     fn from_stat(pid: u32, tid: u32, stat: &str) -> Option<Self> {

@@ -71,7 +71,9 @@ impl Progress {
         let state = status.map(|status| status.state);
         // A blocked job that has been reported shows as stalled.
         self.is_blocked = state == Some(State::Blocked) || (self.is_blocked && state == Some(State::Stalled));
-        let is_excused = self.is_blocked || matches!(state, Some(State::Suspended | State::Paused | State::Killing));
+        let is_unknown = status.is_some_and(|status| status.unknown.is_some());
+        let is_excused =
+            self.is_blocked || is_unknown || matches!(state, Some(State::Suspended | State::Paused | State::Killing));
         // A look that comes this late means that the guard was stopped or frozen, and the leftovers with it.
         if is_excused || elapsed >= self.quiet_limit() || (status.is_none() && usage.bytes_written > 0) {
             self.last_io = now;

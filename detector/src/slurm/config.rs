@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use detector_client::policy::{Outcome, Policy, Settings, glob};
@@ -9,11 +10,15 @@ use serde::Deserialize;
 
 use super::{Asked, SlurmJob};
 
+const CALLS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct SlurmConfig {
     pub watch: Which,
     pub max_requeues: u32,
+    /// This node's calls to the controller.
+    pub calls_per_minute: NonZeroU32,
     /// Where `scontrol`, `squeue` and `scancel` are, if not in the usual places.
     pub bin_dir: Option<PathBuf>,
     pub policy: Settings,
@@ -22,7 +27,14 @@ pub struct SlurmConfig {
 
 impl Default for SlurmConfig {
     fn default() -> Self {
-        Self { watch: Which::Asked, max_requeues: 3, bin_dir: None, policy: Settings::default(), rule: Vec::new() }
+        Self {
+            watch: Which::Asked,
+            max_requeues: 3,
+            calls_per_minute: CALLS_PER_MINUTE,
+            bin_dir: None,
+            policy: Settings::default(),
+            rule: Vec::new(),
+        }
     }
 }
 
@@ -66,6 +78,14 @@ impl SlurmConfig {
             (site.on_stall, site.on_blocked) = (Outcome::Report, Outcome::Report);
         }
         self.rule_for(job).map(|rule| &rule.policy).into_iter().fold(site.with(&self.policy), Policy::with)
+    }
+
+    /// Every policy that the site can give a Slurm job, with where it is set.
+    pub fn policies(&self, site: Policy) -> Vec<(String, Policy)> {
+        let common = site.with(&self.policy);
+        let rules =
+            self.rule.iter().zip(1..).map(|(it, n)| (format!("slurm.rule {n}"), common.clone().with(&it.policy)));
+        [("slurm.policy".to_owned(), common.clone())].into_iter().chain(rules).collect()
     }
 
     pub fn search_path(&self) -> String {

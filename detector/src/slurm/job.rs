@@ -8,11 +8,13 @@ use detector_client::policy::{Outcome, Scope};
 use serde::{Deserialize, Serialize};
 
 use super::comment::{self, Asked};
+use super::{Record, hostlist};
 use crate::cgroup::{Cgroup, Hierarchies, Version};
 use crate::watchdog::Role;
 
 pub const STEP_DAEMON: &str = "slurmstepd";
-const MAX_NODES: u64 = 65_536;
+/// The components of a heterogeneous step whose cgroups are looked for.
+const MAX_COMPONENTS: u32 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,6 +38,10 @@ pub struct SlurmJob {
     /// Without `PrologFlags=Alloc`, the prolog is told only the nodes of the step that first reaches this one. The
     /// controller then has to confirm the list before anything is decided.
     pub nodes_in_doubt: bool,
+    /// The node that runs the script, once that is known. `sbatch --batch` can make it another than the first.
+    pub batch_host: Option<String>,
+    /// This node's part of a heterogeneous step.
+    pub component: Option<u32>,
     pub comment: Option<String>,
     /// The text of `--iostall`.
     pub option: Option<String>,
@@ -54,25 +60,6 @@ pub enum StepKind {
 
 pub fn name(id: u32, step: Option<u32>) -> String {
     step.map_or_else(|| id.to_string(), |step| format!("{id}.{step}"))
-}
-
-/// Counts a host list without expanding it.
-fn most_hosts_in(list: &str) -> Option<u64> {
-    let (mut total, mut of_this_name) = (0u64, 1u64);
-    for (index, part) in list.split(['[', ']']).enumerate() {
-        if index % 2 == 1 {
-            let size = |range: &str| {
-                let (low, high) = range.split_once('-').unwrap_or((range, range));
-                Some(u64::from(high.trim().parse::<u32>().ok()?.abs_diff(low.trim().parse().ok()?)) + 1)
-            };
-            of_this_name = of_this_name.checked_mul(part.split(',').map(size).sum::<Option<u64>>()?)?;
-        } else {
-            for _ in part.matches(',') {
-                total = total.checked_add(std::mem::replace(&mut of_this_name, 1))?;
-            }
-        }
-    }
-    total.checked_add(of_this_name)
 }
 
 pub fn short_host_name() -> String {
@@ -103,8 +90,11 @@ impl SlurmJob {
         if self.nodes == self.node {
             return Some(vec![self.node.clone()]);
         }
-        let names = (most_hosts_in(&self.nodes)? <= MAX_NODES).then(|| hostlist_parser::parse(&self.nodes).ok())?;
-        names.filter(|names| names.contains(&self.node))
+        hostlist::expand(&self.nodes).ok().filter(|names| names.contains(&self.node))
+    }
+
+    pub fn spans_nodes(&self) -> bool {
+        self.component.is_some() || self.node_names().is_some_and(|names| names.len() > 1)
     }
 
     pub fn other_nodes(&self) -> Vec<String> {
@@ -115,8 +105,30 @@ impl SlurmJob {
         self.node_names().into_iter().flatten().collect()
     }
 
-    /// What to go by from now on, if the controller's host list for the job changes anything.
-    pub fn corrected_by(&self, allocated: &str) -> Option<Self> {
+    /// What to go by from now on, if the controller's record changes anything.
+    pub fn corrected_by(&self, record: &Record) -> Option<Self> {
+        let job = self.with_nodes(&record.nodes);
+        let latest = job.as_ref().unwrap_or(self);
+        match record.batch_host.clone().filter(|host| self.step.is_none() && Some(host) != latest.lead().as_ref()) {
+            Some(host) if latest.node_set().contains(&host) => Some(Self { batch_host: Some(host), ..latest.clone() }),
+            _ => job,
+        }
+    }
+
+    /// The same for what the cgroup shows, which costs no call: that the script runs here, or a step's component.
+    pub fn corrected_by_cgroup(&self, cgroup: &Cgroup) -> Option<Self> {
+        if self.step.is_some() {
+            let component = cgroup.name().split_once('+').and_then(|(_, number)| number.parse().ok());
+            return (component != self.component).then(|| Self { component, ..self.clone() });
+        }
+        let has_script = self.batch_host.is_none() && self.nodes != self.node && cgroup.child("step_batch").is_ok();
+        has_script.then(|| Self { batch_host: Some(self.node.clone()), ..self.clone() })
+    }
+
+    fn with_nodes(&self, allocated: &str) -> Option<Self> {
+        if !self.nodes_in_doubt && allocated == self.nodes {
+            return None;
+        }
         let whole = Self { nodes: allocated.to_owned(), nodes_in_doubt: false, ..self.clone() };
         if self.step.is_none() {
             // The controller may sort the list, so the same nodes in another order are no correction.
@@ -127,16 +139,21 @@ impl SlurmJob {
         self.nodes_in_doubt.then_some(Self { nodes, ..whole })
     }
 
-    pub fn is_first_node(&self) -> bool {
-        self.node_names().is_none_or(|names| names[0] == self.node)
+    /// The node that decides: the batch host, or else the first. `None` if the host list cannot be read.
+    pub fn lead(&self) -> Option<String> {
+        self.batch_host.clone().or_else(|| self.node_names()?.into_iter().next())
+    }
+
+    pub fn is_lead(&self) -> bool {
+        self.component.is_none_or(|component| component == 0) && self.lead().is_none_or(|lead| lead == self.node)
     }
 
     pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
         match self.node_names().as_deref() {
             None => Role::Isolated,
-            Some([first, ..]) if *first != self.node => Role::Follower,
+            _ if !self.is_lead() => Role::Follower,
             _ if scope == Scope::Lead => Role::Scheduled,
-            _ if self.heterogeneous => Role::Isolated,
+            _ if self.heterogeneous || self.component.is_some() => Role::Isolated,
             Some([_]) if !self.nodes_in_doubt => Role::Scheduled,
             _ if can_ask_peers => Role::Lead,
             _ => Role::Isolated,
@@ -164,7 +181,9 @@ impl SlurmJob {
             }
         }
         if let Some(step) = self.step {
-            places.iter_mut().for_each(|place| place.push(format!("step_{step}")));
+            let components = (0..MAX_COMPONENTS).map(|component| format!("step_{step}+{component}"));
+            let names: Vec<String> = [format!("step_{step}")].into_iter().chain(components).collect();
+            return names.iter().flat_map(|name| places.iter().map(move |job| job.join(name))).collect();
         }
         places
     }
@@ -229,7 +248,7 @@ mod tests {
     fn the_controller_corrects_a_host_list_that_was_a_steps() {
         let role_after = |step, nodes: &str, nodes_in_doubt, allocated| {
             let job = SlurmJob { step, node: "n2".into(), nodes: nodes.into(), nodes_in_doubt, ..SlurmJob::default() };
-            job.corrected_by(allocated).map(|job| job.role(Scope::Job, true))
+            job.with_nodes(allocated).map(|job| job.role(Scope::Job, true))
         };
         assert_eq!(role_after(None, "n2", true, "n[1-2]"), Some(Role::Follower));
         assert_eq!(role_after(None, "n2", false, "n[2-3]"), Some(Role::Lead));

@@ -15,12 +15,14 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use super::SlurmJob;
+use super::strays::{self, Stray};
 use crate::cgroup::Hierarchies;
 use crate::os;
 
 pub const QUESTION_PATH: &str = "/v1/question";
 pub const SIGNATURE_HEADER: &str = "iostall-signature";
 pub const MAX_MESSAGE_BYTES: usize = 4096;
+const MAX_UNKNOWN_CHARACTERS: usize = 400;
 const KEY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,11 +47,13 @@ pub struct Answer {
     pub timeout_ms: u64,
     pub last_io_ms_ago: Option<u64>,
     pub has_processes: bool,
-    /// Blocked, suspended, paused, starting up or blind.
+    /// Blocked, suspended, paused, starting up, in its Prolog, or unobserved while the hooks rest.
     pub holds_off: bool,
     pub only_reports: bool,
     pub launched: bool,
     pub target_seen: bool,
+    /// What the node cannot see, read or ask. It comes with `only_reports`, which older nodes go by.
+    pub unknown: Option<String>,
 }
 
 impl Question {
@@ -81,7 +85,12 @@ impl Question {
             node: node.clone(),
             ..SlurmJob::default()
         };
-        Answer::unknown(node, job.has_processes(hierarchies))
+        let answer = Answer::unknown(node, job.has_processes(hierarchies));
+        match (!answer.has_processes).then(|| strays::find(&job, false)).flatten() {
+            Some(Stray::Prolog) => Answer { holds_off: true, ..answer },
+            Some(Stray::Process(description)) => answer.not_knowing(&description),
+            None => answer,
+        }
     }
 }
 
@@ -98,7 +107,12 @@ impl Answer {
             only_reports: has_processes,
             launched: false,
             target_seen: false,
+            unknown: has_processes.then(|| "the job has processes there, and is not watched".into()),
         }
+    }
+
+    pub fn not_knowing(self, what: &str) -> Self {
+        Self { only_reports: true, unknown: Some(what.chars().take(MAX_UNKNOWN_CHARACTERS).collect()), ..self }
     }
 }
 

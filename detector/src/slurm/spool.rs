@@ -51,8 +51,14 @@ impl Spool {
         }
     }
 
-    pub fn jobs(&self) -> Vec<u32> {
-        let names = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        names.filter_map(|name| name.to_str()?.strip_suffix(".json")?.parse().ok()).collect()
+    pub fn jobs(&self) -> Result<Vec<u32>> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot list {}", self.0.display()))?,
+        };
+        Ok(entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".json")?.parse().ok())
+            .collect())
     }
 }

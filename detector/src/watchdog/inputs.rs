@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Moment, Restraint};
+use super::{Moment, Restraint, Unknown};
 
 pub(super) const TOLERATED_LAPSE: Duration = Duration::from_secs(1);
 
@@ -12,11 +12,29 @@ pub struct Node {
     /// How much later than planned this scan is: the daemon, or the whole machine, stood still.
     pub lapse: Duration,
     pub restraint: Option<Restraint>,
+    pub unknown: Option<Unknown>,
+    /// When the probes and the mounts last came back from being unknown.
+    pub known_since: Moment,
+    /// When the newest finished check of the probes and the mounts began.
+    pub checked: Moment,
+    pub slowest_mount: SlowAnswer,
     /// The time between samples of a silent job, unless its timeout needs them sooner.
     pub sample_spacing: Duration,
 }
 
+/// A mount that answered the newest check, but kept it waiting.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SlowAnswer {
+    pub took: Duration,
+    pub came: Moment,
+}
+
 impl Node {
+    /// What holds off every kill, even one that has begun.
+    pub fn brake(&self) -> Option<Restraint> {
+        self.restraint.or(self.unknown.map(Restraint::Unknown))
+    }
+
     /// Whether the lapse restarts the clock of a job with this timeout.
     pub fn has_lapsed_for(&self, timeout: Duration) -> bool {
         self.lapse > TOLERATED_LAPSE.min(timeout / 2)
@@ -57,6 +75,9 @@ pub struct Sample {
     pub target_seen: bool,
     /// The job hands work to processes that are outside its cgroup.
     pub delegates: bool,
+    pub has_remote_shell: bool,
+    /// Some processes could not be found or read, so "none waits on storage" is not known.
+    pub incomplete: bool,
 }
 
 /// This node's part in a job.
@@ -82,7 +103,7 @@ pub struct Consultation {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Finding {
-    /// Something excuses the silence: a pause elsewhere, or a controller that the job may be waiting for.
+    /// Something excuses the silence: a pause elsewhere, or a Prolog that is still running.
     Excused,
     /// A node did not answer, and is worth asking again.
     Unanswered,
@@ -97,6 +118,7 @@ pub struct Others {
     /// The longest timeout among them.
     pub timeout: Duration,
     pub have_processes: bool,
+    pub one_has_no_process: bool,
     pub launched: bool,
     pub target_seen: bool,
     pub restraint: Option<Restraint>,
@@ -107,6 +129,7 @@ impl Others {
         silence: Duration::MAX,
         timeout: Duration::ZERO,
         have_processes: false,
+        one_has_no_process: false,
         launched: false,
         target_seen: false,
         restraint: None,

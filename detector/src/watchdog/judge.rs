@@ -5,9 +5,9 @@ use std::time::Duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
-use super::inputs::TOLERATED_LAPSE;
-use super::watch::{Phase, SIGHTINGS_FOR_BLOCKED};
-use super::{Moment, Node, Observation, Order, Presence, Restraint, Role, Verdict, Watch};
+use super::confirm::Suspicion;
+use super::watch::{Acting, Phase, SIGHTINGS_FOR_BLOCKED};
+use super::{Moment, Node, Observation, Order, Presence, Role, Verdict, Watch};
 
 /// The kernel side stamps once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms,
 /// and a virtual machine can deliver one late.
@@ -18,7 +18,8 @@ const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_millis(25);
 const CLOSE_SAMPLE_SPACING: Duration = Duration::from_millis(200);
 /// Sampling a large job takes at most this share of a core, unless its timeout needs more.
 const SAMPLE_COST_FACTOR: u32 = 200;
-const LONGEST_WAIT_TO_ASK_AGAIN: Duration = Duration::from_secs(10);
+/// A mount that takes longer than this share of a job's timeout to answer may have caused its silence.
+const SLOW_MOUNTS_PER_TIMEOUT: u32 = 4;
 
 #[derive(Clone, Copy)]
 struct Deadline {
@@ -61,6 +62,13 @@ impl Watch {
         if node.has_lapsed_for(self.policy.timeout) || self.is_excused() {
             self.restart(now);
         }
+        if self.is_idle_by_right() {
+            self.gap_start = now;
+        }
+        self.restart(node.known_since);
+        if node.slowest_mount.took > self.policy.timeout / SLOW_MOUNTS_PER_TIMEOUT {
+            self.restart(node.slowest_mount.came);
+        }
         if let Some(since) = node.seeing_since {
             if self.awaits_output() && (was_blind || since > self.launch_clock) {
                 self.missed_something(since);
@@ -69,9 +77,9 @@ impl Watch {
         }
     }
 
-    /// Arming the daemon shortens every deadline from never, so the clock restarts.
+    /// Restart the clock when a restraint ends, as on `arm`, or silence from before would kill at once.
     fn restart_if_now_lethal(&mut self, node: &Node, now: Moment) {
-        if matches!(self.phase, Phase::Acting { .. }) {
+        if matches!(self.phase, Phase::Acting(_)) {
             return;
         }
         let lethal = [Reason::NoIo, Reason::BlockedInStorage].map(|reason| self.restraint(reason, node).is_none());
@@ -81,7 +89,7 @@ impl Watch {
     }
 
     fn notice_recovery(&mut self, orders: &mut Vec<Order>) {
-        if matches!(self.phase, Phase::Acting { .. }) {
+        if matches!(self.phase, Phase::Acting(_)) {
             return;
         }
         let progressed = std::mem::take(&mut self.progressed);
@@ -123,13 +131,20 @@ impl Watch {
             return None;
         }
         let deadline = self.deadline();
+        let suspicion = |due: Moment| Suspicion {
+            reason: deadline.reason,
+            due,
+            silence: due.since(deadline.start).min(deadline.limit),
+            is_final: due == deadline.at,
+        };
         if now >= deadline.at {
-            if !self.is_confirmed(deadline, deadline.at, node, now, orders) {
+            if !self.is_confirmed(suspicion(deadline.at), node, now, orders) {
                 return self.next_consultation();
             }
             let verdict = self.verdict(deadline, node, now);
-            self.memory.launched |= deadline.reason == Reason::FailedToStart;
-            self.phase = Phase::Acting { verdict, done: false };
+            // A failure to start is reported once.
+            self.memory.launched |= deadline.reason == Reason::FailedToStart && verdict.outcome == Outcome::Report;
+            self.phase = Phase::Acting(Acting { verdict, since: now, done: None, any_ran: false, reprieve: None });
             self.announced = State::Stalled;
             self.warned_of = None;
             orders.push(Order::Verdict(verdict));
@@ -139,7 +154,7 @@ impl Watch {
         // Another node's longer timeout may be shortened again, and only asking shows that.
         let own = self.policy.timeout;
         if self.others_timeout > own && now >= self.consultation.answered + own {
-            self.consult(own, orders);
+            self.consult(own, false, orders);
         }
 
         let share_left = self.policy.warn_at.filter(|_| self.warned_of.is_none()).map(|share| 1.0 - share);
@@ -149,113 +164,30 @@ impl Watch {
         if now < warn_at {
             return Some(warn_at);
         }
-        if self.is_confirmed(deadline, warn_at, node, now, orders) {
+        if self.is_confirmed(suspicion(warn_at), node, now, orders) {
             self.warned_of = Some(deadline.at);
             orders.push(Order::Warn { verdict: self.verdict(deadline, node, now), left: deadline.at.since(now) });
         }
         Some(deadline.at)
     }
 
-    /// Nothing is concluded from old news: the others are asked, and then the processes looked at, both after `due`.
-    fn is_confirmed(
-        &mut self,
-        deadline: Deadline,
-        due: Moment,
-        node: &Node,
-        now: Moment,
-        orders: &mut Vec<Order>,
-    ) -> bool {
-        let mut fresh_after = due;
-        if self.must_consult(deadline.reason, node) {
-            if self.others.is_none() || self.consultation.asked < due {
-                let was_unanswered = self.consultation.asked >= due;
-                if !was_unanswered || self.next_consultation().is_some_and(|next| now >= next) {
-                    let silence = due.since(deadline.start).min(deadline.limit);
-                    self.consult(if deadline.reason == Reason::NoIo { silence } else { Duration::ZERO }, orders);
-                }
-                return false;
-            }
-            fresh_after = self.consultation.answered;
-        }
-        let doubts_launch = deadline.reason == Reason::FailedToStart && self.launch_in_doubt.is_some();
-        if self.sample.asked < fresh_after || doubts_launch {
-            self.take_sample(due == deadline.at, orders);
-            return false;
-        }
-        !self.may_be_blocked()
-    }
-
-    fn must_consult(&self, reason: Reason, node: &Node) -> bool {
-        // That this node waits on storage is worth reporting whatever the others do.
-        let local_report = reason == Reason::BlockedInStorage && self.restraint(reason, node).is_some();
-        matches!(self.role, Role::Scheduled | Role::Lead | Role::Isolated) && !local_report
-    }
-
-    fn next_consultation(&self) -> Option<Moment> {
-        let waiting = !self.consultation.open && self.others.is_none() && self.consultation.answered > self.clock;
-        waiting.then(|| self.consultation.answered + (self.policy.timeout / 10).min(LONGEST_WAIT_TO_ASK_AGAIN))
-    }
-
-    fn consult(&mut self, silence: Duration, orders: &mut Vec<Order>) {
-        if !std::mem::replace(&mut self.consultation.open, true) {
-            orders.push(Order::Consult { silence });
-        }
-    }
-
     fn verdict(&self, deadline: Deadline, node: &Node, now: Moment) -> Verdict {
-        let restraint = self.restraint(deadline.reason, node).or(self.others.and_then(|others| others.restraint));
+        let restraint = self.restraint_of_verdict(deadline.reason, node);
         Verdict {
             reason: deadline.reason,
             outcome: if restraint.is_some() { Outcome::Report } else { self.outcome_asked(deadline.reason) },
             restraint,
             silence: now.since(deadline.start),
             limit: deadline.limit,
+            runs_actions: restraint.is_some() || self.withdrawn_after_actions.is_none(),
         }
     }
 
-    fn carry_out(&mut self, node: &Node, now: Moment, orders: &mut Vec<Order>) -> Option<Moment> {
-        let lapsed = node.lapse > TOLERATED_LAPSE && matches!(self.phase, Phase::Acting { .. });
-        let brake = node.restraint.or(lapsed.then_some(Restraint::DaemonLapsed));
-        match (self.phase, brake) {
-            (Phase::Acting { verdict, .. } | Phase::Grace { verdict, .. }, Some(brake)) if self.is_condemned() => {
-                self.phase = Phase::Reported(Verdict { outcome: Outcome::Report, restraint: Some(brake), ..verdict });
-                orders.push(Order::Withdrawn(brake));
-                // So that the brake's release is noticed, however soon it comes.
-                self.was_lethal = Some([false; 2]);
-                if node.restraint.is_none() {
-                    self.watch_afresh(now);
-                }
-            }
-            (Phase::Acting { verdict, done: true }, _) => match (verdict.outcome, self.policy.signal) {
-                (Outcome::Report, _) => self.phase = Phase::Reported(verdict),
-                (outcome, signal) => {
-                    self.announced = State::Killing;
-                    orders.extend([Order::Entered(State::Killing), signal.map_or(Order::End(outcome), Order::Signal)]);
-                    self.phase = match signal {
-                        Some(_) => Phase::Grace { verdict, until: now + self.policy.grace },
-                        None => Phase::Killing,
-                    };
-                }
-            },
-            // The lead cannot tell from here whether the other nodes have finished their checkpoint.
-            (Phase::Grace { verdict, until }, _)
-                if now >= until || (!self.has_processes() && self.role != Role::Lead) =>
-            {
-                self.phase = Phase::Killing;
-                orders.push(Order::End(verdict.outcome));
-            }
-            // Only the other nodes know whether the job has recovered.
-            (Phase::Reported(_), _)
-                if self.role == Role::Lead && now >= self.consultation.answered + self.policy.timeout / 2 =>
-            {
-                self.consult(Duration::MAX, orders);
-            }
-            _ => {}
-        }
-        if let Phase::Grace { until, .. } = self.phase { Some(until) } else { None }
+    pub(super) fn is_running_actions(&self) -> bool {
+        matches!(self.phase, Phase::Acting(Acting { done: None, .. }))
     }
 
-    fn may_be_blocked(&self) -> bool {
+    pub(super) fn may_be_blocked(&self) -> bool {
         (1..SIGHTINGS_FOR_BLOCKED).contains(&self.sightings)
     }
 
@@ -273,13 +205,13 @@ impl Watch {
             None => now,
         };
         let due = quiet_since.max(self.sample.answered) + spacing;
-        if (self.wants_sample || now >= due) && !matches!(self.phase, Phase::Acting { .. } | Phase::Killing) {
+        if (self.wants_sample || now >= due) && !self.is_running_actions() && self.phase != Phase::Killing {
             self.take_sample(self.phase == Phase::Watching && now >= self.deadline().at, orders);
         }
         (close && !self.sample.open).then_some(due)
     }
 
-    fn take_sample(&mut self, evidence: bool, orders: &mut Vec<Order>) {
+    pub(super) fn take_sample(&mut self, evidence: bool, orders: &mut Vec<Order>) {
         if !std::mem::replace(&mut self.sample.open, true) {
             self.wants_sample = false;
             orders.push(Order::Sample { evidence });

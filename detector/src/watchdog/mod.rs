@@ -2,6 +2,8 @@
 //!
 //! A `Watch` is one job. It is told what happened (`inputs`), and each `step` says what to do (`orders`).
 
+mod confirm;
+mod enforce;
 mod inputs;
 mod judge;
 mod moment;
@@ -12,10 +14,14 @@ mod properties;
 mod rest;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_doubt;
+mod unknown;
 mod watch;
 
-pub use inputs::{Consultation, Finding, Node, Observation, Others, Presence, Role, Sample};
+pub use inputs::{Consultation, Finding, Node, Observation, Others, Presence, Role, Sample, SlowAnswer};
 pub use moment::Moment;
 pub use orders::{Order, Restraint, Verdict};
 pub use rest::{Demand, Hooks, RestPlanner};
+pub use unknown::Unknown;
 pub use watch::{Memory, Watch};

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Source};
+use detector_client::protocol::Reason;
 
 use super::watch::{Enquiry, Phase, SIGHTINGS_FOR_BLOCKED};
-use super::{Consultation, Finding, Moment, Observation, Presence, Restraint, Role, Sample, Verdict, Watch};
+use super::{Consultation, Finding, Moment, Observation, Presence, Restraint, Role, Sample, Unknown, Verdict, Watch};
 
 impl Watch {
     /// A new policy. If it could bring a verdict sooner, or counts other things, the clock restarts.
@@ -28,13 +29,18 @@ impl Watch {
         if counts_other_things || sooner {
             self.missed_something(now);
         }
-        if changed && matches!(self.phase, Phase::Reported(_)) {
+        if changed && matches!(self.phase, Phase::Reported(_) | Phase::Acting(_)) {
             self.watch_afresh(now);
         }
     }
 
     pub fn set_role(&mut self, role: Role, now: Moment) {
-        if std::mem::replace(&mut self.role, role) != role && role != Role::Follower {
+        if std::mem::replace(&mut self.role, role) == role {
+            return;
+        }
+        self.others = None;
+        self.reprieve(Restraint::ClockRestarted, now);
+        if role != Role::Follower {
             self.restart(now);
         }
     }
@@ -50,6 +56,7 @@ impl Watch {
     /// What runs from now on is a new program: it gets its `startup`, and its `target` has to match again.
     pub(super) fn expect_new_program(&mut self) {
         (self.memory.first_process, self.memory.target_seen) = (None, false);
+        self.withdrawn_after_actions = None;
     }
 
     /// Whatever takes the cgroup's name is not what was judged.
@@ -71,12 +78,14 @@ impl Watch {
     }
 
     pub fn pause(&mut self, until: Moment, now: Moment) {
+        self.close_gap(now);
         self.memory.paused_until = Some(until);
         self.watch_afresh(now);
     }
 
     pub fn resume(&mut self, now: Moment) {
         if self.memory.paused_until.take().is_some() {
+            self.gap_start = now;
             self.restart(now);
         }
     }
@@ -90,7 +99,7 @@ impl Watch {
 
     /// The verdict that is being carried out no longer applies, or cannot be. The job is judged anew.
     pub fn drop_verdict(&mut self, now: Moment) {
-        if matches!(self.phase, Phase::Acting { .. } | Phase::Grace { .. } | Phase::Killing) {
+        if matches!(self.phase, Phase::Acting(_) | Phase::Grace { .. } | Phase::Killing) {
             self.phase = Phase::Watching;
         }
         self.watch_afresh(now);
@@ -116,17 +125,18 @@ impl Watch {
     }
 
     pub fn sampled(&mut self, sample: &Sample, now: Moment) {
-        // Growth since a sample from before the last stamp may be older than that stamp.
-        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp;
+        // Growth since a sample from before the last stamp may be older than that stamp. A debugger maps pages in too.
+        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp.max(self.actions_ended);
         self.sample = Enquiry { open: false, asked: sample.started, answered: now };
         self.sample_cost = sample.cost;
         self.memory.target_seen |= sample.target_seen;
         self.memory.delegates |= sample.delegates;
+        (self.sample_incomplete, self.has_remote_shell) = (sample.incomplete, sample.has_remote_shell);
         if self.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
             self.memory.launched |= sample.has_written;
         }
         // A debugger that an action attached is no suspension.
-        if sample.started < self.last_stamp || matches!(self.phase, Phase::Acting { .. }) {
+        if sample.started < self.last_stamp.max(self.actions_ended) || self.is_running_actions() {
             return;
         }
         self.find(sample.presence, now);
@@ -159,7 +169,7 @@ impl Watch {
 
     pub fn consulted(&mut self, consultation: &Consultation, now: Moment) {
         self.consultation = Enquiry { open: false, asked: consultation.asked, answered: now };
-        self.others = None;
+        let before = self.others.take().and_then(|others| others.restraint);
         match consultation.finding {
             Finding::Unanswered => {}
             Finding::Excused => self.restart(now),
@@ -172,13 +182,18 @@ impl Watch {
                 let their_progress = now - others.silence;
                 if their_progress > self.clock + now.since(consultation.asked) {
                     self.progressed = true;
+                    self.reprieve(Restraint::Recovered, now);
                 }
                 self.clock = self.clock.max(their_progress);
-                let was_held_by_others = matches!(
-                    self.phase,
-                    Phase::Reported(Verdict { restraint: Some(Restraint::NodeLost | Restraint::NodeRestrained), .. })
-                );
-                let found_again = was_held_by_others && others.restraint.is_none();
+                self.gap_start = self.gap_start.max(their_progress);
+                if self.acted_on_limit().is_some_and(|limit| others.timeout > limit || others.silence < limit) {
+                    self.reprieve(Restraint::ClockRestarted, now);
+                }
+                let was_held_by_others =
+                    matches!(self.phase, Phase::Reported(Verdict { restraint: Some(Restraint::NodeRestrained), .. }));
+                // The job may have been waiting for the controller too.
+                let missed_scheduler = before == Some(Restraint::Unknown(Unknown::Scheduler));
+                let found_again = (was_held_by_others || missed_scheduler) && others.restraint.is_none();
                 // With no process here, the job's time only counts once it is known to have had some elsewhere.
                 let had_processes = std::mem::replace(&mut self.others_had_processes, others.have_processes);
                 let was_running = self.has_processes() || (had_processes && others.have_processes);
@@ -189,15 +204,10 @@ impl Watch {
         }
     }
 
-    pub fn actions_done(&mut self, any_ran: bool, now: Moment) {
-        if let Phase::Acting { done, .. } = &mut self.phase {
-            *done = true;
-            // What the actions did inside the job is not the job's progress.
-            if any_ran {
-                self.last_stamp = now;
-                self.progressed = false;
-            }
-        }
+    /// The timeout behind a verdict of silence that is being carried out.
+    fn acted_on_limit(&self) -> Option<Duration> {
+        let Phase::Acting(acting) = self.phase else { return None };
+        (acting.verdict.reason == Reason::NoIo).then_some(acting.verdict.limit)
     }
 
     pub fn kill_done(&mut self, survivors: bool, now: Moment) {
@@ -216,9 +226,9 @@ impl Watch {
         self.close_gap(now);
     }
 
-    /// A last silence that drew no verdict is one that the job's timeout has to allow.
+    /// A silence that the job outlived is one that its timeout has to allow, even if no I/O ended it.
     fn close_gap(&mut self, now: Moment) {
-        if self.phase == Phase::Watching && self.presence == Presence::Active {
+        if self.presence == Presence::Active {
             self.note_gap(now);
         }
     }
@@ -245,12 +255,17 @@ impl Watch {
         }
         self.clock = self.clock.max(last);
         self.last_progress = self.last_progress.max(last);
+        self.gap_start = self.gap_start.max(last);
         self.progressed = true;
+        self.reprieve(Restraint::Recovered, Moment(u64::MAX));
+        // An action's echo is over well within a timeout.
+        self.withdrawn_after_actions.take_if(|withdrawn| last > *withdrawn + self.policy.timeout);
     }
 
     fn note_gap(&mut self, end: Moment) {
-        if matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting { .. }) {
-            self.memory.longest_gap = self.memory.longest_gap.max(end.since(self.clock));
+        let is_judged = matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting(_));
+        if is_judged && self.memory.paused_until.is_none() {
+            self.memory.longest_gap = self.memory.longest_gap.max(end.since(self.gap_start));
         }
     }
 
@@ -258,9 +273,9 @@ impl Watch {
         if presence == self.presence {
             return;
         }
-        if presence == Presence::Empty {
-            self.close_gap(now);
-        } else {
+        self.close_gap(now);
+        self.gap_start = now;
+        if presence != Presence::Empty {
             self.memory.first_process.get_or_insert(now);
         }
         self.presence = presence;
@@ -286,6 +301,7 @@ impl Watch {
 
     /// A reported stall goes on until there is real progress, so its clock keeps running.
     pub(super) fn restart(&mut self, at: Moment) {
+        self.reprieve(Restraint::ClockRestarted, at);
         if self.phase == Phase::Watching {
             self.clock = self.clock.max(at);
             self.launch_clock = self.launch_clock.max(at);

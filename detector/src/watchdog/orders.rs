@@ -4,6 +4,8 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 use nix::sys::signal::Signal;
 
+use super::{Moment, Unknown};
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
     /// Look at the job's processes and call `Watch::sampled`. With `evidence`, keep what was seen for a report.
@@ -14,6 +16,12 @@ pub enum Order {
     /// The scheduler need only be asked if the nodes have all been silent for `silence`.
     Consult {
         silence: Duration,
+        /// Without a kill at stake, the scheduler may be spared the question.
+        before_kill: bool,
+    },
+    /// Prove the probes and try the mounts, unless a check that began at `after` or later is under way.
+    CheckNode {
+        after: Moment,
     },
     Entered(State),
     /// Progress has ended a warning or a reported stall.
@@ -39,6 +47,8 @@ pub struct Verdict {
     pub restraint: Option<Restraint>,
     pub silence: Duration,
     pub limit: Duration,
+    /// False when they ran for the verdict before, and may have provoked the I/O that withdrew it.
+    pub runs_actions: bool,
 }
 
 /// A reason to report a job instead of ending it.
@@ -47,30 +57,36 @@ pub enum Restraint {
     Policy,
     DryRun,
     Disarmed,
-    UnseenRoute,
+    Unknown(Unknown),
     TargetUnmatched,
     PartOfJob,
-    NodeLost,
     NodeRestrained,
     DaemonLapsed,
     SchedulerFailed,
     TargetOverflows,
+    Recovered,
+    ClockRestarted,
 }
 
 impl Restraint {
+    pub const fn unknown(self) -> Option<Unknown> {
+        if let Self::Unknown(unknown) = self { Some(unknown) } else { None }
+    }
+
     pub const fn explanation(self) -> &'static str {
         match self {
             Self::Policy => "its policy says to report",
             Self::DryRun => "the daemon is in a dry run",
             Self::Disarmed => "the daemon is disarmed",
-            Self::UnseenRoute => "this node cannot see every kind of I/O (see iostall doctor)",
+            Self::Unknown(unknown) => unknown.explanation(),
             Self::TargetUnmatched => "no process has matched its target",
             Self::PartOfJob => "only part of the job can be seen from here (scope=lead judges it by that part)",
-            Self::NodeLost => "one of its nodes does not answer",
             Self::NodeRestrained => "another of its nodes does not watch it, or would only report it",
             Self::SchedulerFailed => "the scheduler did not end it; it is judged again after another timeout",
             Self::TargetOverflows => "its target matches too many names by their full path: match the short names",
             Self::DaemonLapsed => "the daemon was held up before it could act",
+            Self::Recovered => "it has made progress since the verdict",
+            Self::ClockRestarted => "it has been paused, changed, suspended or blocked since the verdict, or has ended",
         }
     }
 }

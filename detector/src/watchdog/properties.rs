@@ -36,6 +36,7 @@ enum Happening {
     Disarm(bool),
     PeerWrites,
     PeerExcuses(u64),
+    NodeInDoubt(Unknown, u64),
 }
 
 fn happening() -> impl Strategy<Value = Happening> {
@@ -52,6 +53,8 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => (30..100u64).prop_map(Happening::SetTimeout),
         1 => any::<bool>().prop_map(Happening::Disarm),
         1 => Just(Happening::PeerWrites),
+        1 => (prop::sample::select(&[Unknown::Mount, Unknown::Probes][..]), 1..150u64)
+            .prop_map(|(unknown, time)| Happening::NodeInDoubt(unknown, time)),
         1 => (1..30u64).prop_map(Happening::PeerExcuses),
     ]
 }
@@ -113,7 +116,7 @@ impl Model {
                     Reason::BlockedInStorage => (self.block_began, self.timeout),
                 };
                 assert!(at.since(since) >= limit, "{verdict:?} after {:?} of {limit:?}", at.since(since));
-                assert!(self.world.node.restraint.is_none() && !peer_excuses);
+                assert!(self.world.node.brake().is_none() && !peer_excuses);
                 assert!(verdict.reason != Reason::FailedToStart || !self.has_launched);
                 assert!(verdict.reason != Reason::BlockedInStorage || self.world.in_storage);
             }
@@ -174,6 +177,11 @@ impl Model {
             Happening::Disarm(disarm) => {
                 world.node.restraint = disarm.then_some(Restraint::Disarmed);
                 self.pass(1, false, false);
+            }
+            Happening::NodeInDoubt(unknown, time) => {
+                world.node.unknown = Some(unknown);
+                self.pass(time, true, false);
+                (self.world.node.unknown, self.world.node.known_since) = (None, self.world.now);
             }
             Happening::PeerWrites if is_lead => (self.peer_wrote, self.innocent_at) = (now, now),
             Happening::PeerExcuses(time) if is_lead => self.pass(time, false, true),

@@ -30,6 +30,11 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// Whether any job whose clock runs has shown no progress since `time`.
+    pub fn is_any_silent_since(&self, time: Moment) -> bool {
+        self.oldest_progress.is_some_and(|progress| progress <= time)
+    }
+
     pub fn add(&mut self, watch: &Watch) {
         let timeout = watch.policy.timeout.min(watch.policy.blocked_limit());
         self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));

@@ -32,7 +32,10 @@ pub struct World {
     waiter_counts: bool,
     pub has_written: bool,
     pub finding: Finding,
-    actions_finish: bool,
+    pub actions_finish: bool,
+    pub checks_finish: bool,
+    pub incomplete: bool,
+    pub has_remote_shell: bool,
     pub log: Vec<(Moment, Order)>,
 }
 
@@ -42,7 +45,16 @@ impl World {
         Self {
             watch: Watch::new(policy(text), role, Memory::default(), Presence::Active, now),
             now,
-            node: Node { seeing_since: Some(now), lapse: Duration::ZERO, restraint: None, sample_spacing: seconds(1) },
+            node: Node {
+                seeing_since: Some(now),
+                lapse: Duration::ZERO,
+                restraint: None,
+                unknown: None,
+                known_since: Moment::default(),
+                checked: Moment::default(),
+                slowest_mount: SlowAnswer::default(),
+                sample_spacing: seconds(1),
+            },
             planner: RestPlanner::default(),
             may_rest: false,
             neighbour: None,
@@ -53,6 +65,9 @@ impl World {
             has_written: false,
             finding: Finding::Heard(Others::NONE),
             actions_finish: true,
+            checks_finish: true,
+            incomplete: false,
+            has_remote_shell: false,
             log: Vec::new(),
         }
     }
@@ -87,10 +102,12 @@ impl World {
         self.watch.step(&self.observation, &self.node, now, &mut orders);
         self.observation.first_progress = None;
         self.node.lapse = Duration::ZERO;
+        orders.retain(|order| self.checks_finish || !matches!(order, Order::CheckNode { .. }));
         for &order in &orders {
             match order {
                 Order::Sample { .. } => self.watch.sampled(&self.sample(), now),
                 Order::Consult { .. } => self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now),
+                Order::CheckNode { .. } => self.node.checked = now,
                 Order::Verdict(_) if self.actions_finish => self.watch.actions_done(false, now),
                 Order::End(_) => {
                     self.presence = Presence::Empty;
@@ -114,6 +131,8 @@ impl World {
             has_written: self.has_written,
             target_seen: false,
             delegates: false,
+            has_remote_shell: self.has_remote_shell,
+            incomplete: self.incomplete,
         }
     }
 
@@ -127,7 +146,7 @@ impl World {
 
     /// The job has no verdict for nearly `time`, and is killed just after it.
     #[track_caller]
-    fn is_killed_after(&mut self, time: Duration) {
+    pub fn is_killed_after(&mut self, time: Duration) {
         let before = self.verdicts().len();
         self.pass(time - TICK);
         assert_eq!(self.verdicts().len(), before, "too early");
@@ -255,7 +274,7 @@ fn a_lost_node_means_a_report_until_it_answers_again() {
     world.finding = Finding::Unanswered;
     world.pass(seconds(30));
     assert!(world.verdicts().is_empty());
-    world.finding = Finding::Heard(Others { restraint: Some(Restraint::NodeLost), ..Others::NONE });
+    world.finding = Finding::Heard(Others { restraint: Some(Restraint::Unknown(Unknown::NodeLost)), ..Others::NONE });
     world.pass(seconds(30));
     assert_eq!((world.verdicts().len(), world.watch.state()), (1, State::Stalled));
     world.finding = Finding::Heard(Others::NONE);

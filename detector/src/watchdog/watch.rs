@@ -6,7 +6,7 @@ use detector_client::policy::{Outcome, Policy, Scope};
 use detector_client::protocol::{Reason, State};
 use serde::{Deserialize, Serialize};
 
-use super::{Moment, Node, Others, Presence, Restraint, Role, Verdict};
+use super::{Moment, Node, Others, Presence, Restraint, Role, Unknown, Verdict};
 
 /// A task must be seen waiting in storage this many times in a row, so that a passing call does not excuse a hang.
 pub(super) const SIGHTINGS_FOR_BLOCKED: u32 = 3;
@@ -26,12 +26,23 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Phase {
     Watching,
-    Acting { verdict: Verdict, done: bool },
+    Acting(Acting),
     Reported(Verdict),
     Grace { verdict: Verdict, until: Moment },
     Killing,
     Killed { at: Moment },
     Unkillable,
+}
+
+/// From a verdict to its first signal.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Acting {
+    pub verdict: Verdict,
+    pub since: Moment,
+    /// When the actions finished, and the owner had been told.
+    pub done: Option<Moment>,
+    pub any_ran: bool,
+    pub reprieve: Option<Restraint>,
 }
 
 /// A question to the outside, and when the last one was put and answered.
@@ -56,6 +67,8 @@ pub struct Watch {
     pub(super) launch_clock: Moment,
     /// The first output may have come unseen before this time.
     pub(super) launch_in_doubt: Option<Moment>,
+    /// When the present gap began. Unobserved time does not move it, and so rounds a gap up.
+    pub(super) gap_start: Moment,
     pub(super) last_progress: Moment,
     pub(super) last_stamp: Moment,
     pub(super) progressed: bool,
@@ -64,6 +77,10 @@ pub struct Watch {
     pub(super) warned_of: Option<Moment>,
     /// Whether a stall, and a block, would have ended the job at the last step.
     pub(super) was_lethal: Option<[bool; 2]>,
+    pub(super) actions_ended: Moment,
+    /// When a kill was withdrawn after its actions had run, if the job has not clearly recovered since.
+    pub(super) withdrawn_after_actions: Option<Moment>,
+    pub(super) node_check: Enquiry,
 
     pub(super) presence: Presence,
     pub(super) sightings: u32,
@@ -73,6 +90,8 @@ pub struct Watch {
     pub(super) sample: Enquiry,
     pub(super) sample_cost: Duration,
     pub(super) wants_sample: bool,
+    pub(super) sample_incomplete: bool,
+    pub(super) has_remote_shell: bool,
 
     pub(super) consultation: Enquiry,
     /// `None` unless the last consultation got an answer from everyone who is not lost.
@@ -95,12 +114,16 @@ impl Watch {
             clock: now,
             launch_clock: now,
             launch_in_doubt: Some(now),
+            gap_start: now,
             last_progress: Moment::default(),
             last_stamp: Moment::default(),
             progressed: false,
             blind: false,
             warned_of: None,
             was_lethal: None,
+            actions_ended: Moment::default(),
+            withdrawn_after_actions: None,
+            node_check: Enquiry::default(),
             presence: Presence::Empty,
             sightings: 0,
             first_sighting: now,
@@ -109,6 +132,8 @@ impl Watch {
             sample: Enquiry::default(),
             sample_cost: Duration::ZERO,
             wants_sample: true,
+            sample_incomplete: false,
+            has_remote_shell: false,
             consultation: Enquiry::default(),
             others: None,
             others_timeout: Duration::ZERO,
@@ -141,7 +166,7 @@ impl Watch {
 
     pub fn state(&self) -> State {
         match self.phase {
-            Phase::Acting { .. } | Phase::Reported(_) => State::Stalled,
+            Phase::Acting(_) | Phase::Reported(_) => State::Stalled,
             Phase::Grace { .. } | Phase::Killing => State::Killing,
             Phase::Killed { .. } => State::Killed,
             Phase::Unkillable => State::Unkillable,
@@ -169,10 +194,15 @@ impl Watch {
     /// A verdict that ends the job is being carried out.
     pub fn is_condemned(&self) -> bool {
         match self.phase {
-            Phase::Acting { verdict, .. } => verdict.outcome != Outcome::Report,
+            Phase::Acting(acting) => acting.verdict.outcome != Outcome::Report,
             Phase::Grace { .. } | Phase::Killing => true,
             _ => false,
         }
+    }
+
+    /// From the first signal on, nothing that the job or its owner does can save it.
+    pub fn is_signalled(&self) -> bool {
+        matches!(self.phase, Phase::Grace { .. } | Phase::Killing)
     }
 
     /// From SIGKILL until the kill has reported back.
@@ -191,7 +221,36 @@ impl Watch {
 
     /// Whether the job's first node must report it at most, on this node's account.
     pub fn restrains_others(&self, node: &Node) -> bool {
-        node.restraint.is_some() || self.policy.on_stall == Outcome::Report || self.target_overflows
+        node.restraint.is_some()
+            || self.unknown_here(node).is_some()
+            || self.policy.on_stall == Outcome::Report
+            || self.target_overflows
+    }
+
+    pub fn unknown_here(&self, node: &Node) -> Option<Unknown> {
+        node.unknown.or(self.sample_incomplete.then_some(Unknown::Processes))
+    }
+
+    /// What is unknown about the job, here or at the last consultation.
+    pub fn unknown(&self, node: &Node) -> Option<Unknown> {
+        let may_run_elsewhere = self.has_remote_shell && self.others.is_some_and(|others| others.one_has_no_process);
+        self.unknown_here(node)
+            .or(self.restraint_of_others().and_then(Restraint::unknown))
+            .or(may_run_elsewhere.then_some(Unknown::RemoteProcesses))
+    }
+
+    /// When the last look at the processes began.
+    pub fn sampled_at(&self) -> Moment {
+        self.sample.asked
+    }
+
+    pub(super) fn restraint_of_others(&self) -> Option<Restraint> {
+        self.others.and_then(|others| others.restraint)
+    }
+
+    /// Like `restraint`, with the latest readings too. What is unknown comes first, since it casts doubt on the verdict.
+    pub fn restraint_of_verdict(&self, reason: Reason, node: &Node) -> Option<Restraint> {
+        self.unknown(node).map(Restraint::Unknown).or(self.restraint(reason, node)).or(self.restraint_of_others())
     }
 
     /// Why a verdict for `reason` would only be reported.
@@ -200,8 +259,8 @@ impl Watch {
             || (self.memory.delegates && self.policy.scope == Scope::Job);
         if self.outcome_asked(reason) == Outcome::Report {
             Some(Restraint::Policy)
-        } else if node.restraint.is_some() {
-            node.restraint
+        } else if node.brake().is_some() {
+            node.brake()
         } else if !self.policy.target.is_empty() && !self.memory.target_seen {
             Some(Restraint::TargetUnmatched)
         } else if self.target_overflows {
@@ -214,10 +273,13 @@ impl Watch {
     }
 
     pub(super) fn is_excused(&self) -> bool {
+        self.blind || self.is_idle_by_right()
+    }
+
+    pub(super) fn is_idle_by_right(&self) -> bool {
         // A job on several nodes may well have no process on this one.
         let spans_nodes = matches!(self.role, Role::Lead | Role::Follower);
-        self.blind
-            || self.memory.paused_until.is_some()
+        self.memory.paused_until.is_some()
             || self.presence == Presence::Suspended
             || (self.presence == Presence::Empty && !spans_nodes)
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use detector_client::connection;
 use detector_client::policy::Settings;
-use detector_client::protocol::{NodeStatus, Reply, Request, State};
+use detector_client::protocol::{JobStatus, NodeStatus, Reply, Request, State};
 use detector_client::text::printable;
 
 use super::output::Palette;
@@ -64,7 +64,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
 
     let loaded = source.load();
     let config = loaded.as_ref().map_or_else(|_| Config::default(), Config::clone);
-    findings.check("configuration", loaded.map(|_| "valid".into()));
+    findings.check("configuration", loaded.and_then(|config| config.check_actions()).map(|()| "valid".into()));
     let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
 
     let daemon = node_status(&socket);
@@ -102,7 +102,7 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
         "hooks",
         match node.unseen_routes.join(", ").as_str() {
             "" => Ok(format!("{in_use} of {} in use", node.hooks.len())),
-            unseen => Err(anyhow!("nothing is killed, since I/O by {unseen} is not seen: try the other back end or a newer kernel, or list what no job here relies on in 'waive'")),
+            unseen => Err(anyhow!("I/O by {unseen} is not seen, so no job that may use it is killed: try the other back end or a newer kernel, or list what no job here relies on in 'waive'")),
         },
     );
     if node.dry_run || !node.armed {
@@ -111,15 +111,35 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
             if node.armed { "a dry run: nothing is killed" } else { "disarmed: nothing is killed until `iostall arm`" },
         );
     }
-    let kills = node.armed && !node.dry_run && node.unseen_routes.is_empty();
-    findings.check("trial", trial(&link, kills));
+    findings.check("trial", trial(&link));
+
+    // The trial has made the daemon check these.
+    let node = node_status(&link.ticket().socket)?;
+    findings.check(
+        "probes",
+        node.probe_problem.map_or(Ok("they see known I/O".into()), |problem| {
+            Err(anyhow!("nothing is killed: {problem}. Set kernel.ftrace_enabled=1, or backend = \"auto\" and restart"))
+        }),
+    );
+    findings.check(
+        "mounts",
+        match node.unresponsive_mounts.join(", ").as_str() {
+            "" => Ok("the network mounts answer".into()),
+            mounts => Err(anyhow!("nothing is killed until {mounts} answers: mend it, or list it in disregard-mounts")),
+        },
+    );
+    node.scheduler_problem
+        .iter()
+        .for_each(|it| findings.note("scheduler", &format!("at the daemon's last call, {it}")));
     link.close(false);
     Ok(())
 }
 
 /// A scratch job writes a line, and hangs.
-fn trial(link: &Link, kills: bool) -> Result<String> {
+fn trial(link: &Link) -> Result<String> {
     let ticket = link.ticket().clone();
+    // An older daemon refuses this, as any does for a user, and then counts the trial.
+    let _ = connection::call(&ticket.socket, PATIENCE, &Request::Trial { job: ticket.job.clone() });
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "echo trial; read never"]).stdin(Stdio::piped()).stdout(Stdio::null());
     // SAFETY: this process has one thread, so its child may allocate and use the socket before the exec.
@@ -127,15 +147,16 @@ fn trial(link: &Link, kills: bool) -> Result<String> {
 
     let ticket = link.ticket();
     let mut status = None;
-    let wanted = if kills { State::Killed } else { State::Stalled };
+    let wanted = |status: &JobStatus| if status.report_only.is_none() { State::Killed } else { State::Stalled };
     let reached = os::wait_until(TRIAL_PATIENCE, || {
         if let Ok(Reply::Jobs { mut jobs }) =
             connection::call(&ticket.socket, PATIENCE, &Request::Status { job: Some(ticket.job.clone()) })
         {
             status = jobs.pop();
         }
-        status.as_ref().is_some_and(|status| status.state == wanted)
+        status.as_ref().is_some_and(|status| status.state == wanted(status))
     });
+    let kills = status.as_ref().is_some_and(|status| status.report_only.is_none());
     let died = kills && reached && os::wait_until(PATIENCE, || matches!(job.try_wait(), Ok(Some(_))));
     job.kill().and_then(|()| job.wait())?;
 
@@ -144,7 +165,12 @@ fn trial(link: &Link, kills: bool) -> Result<String> {
         status.last_io.is_some(),
         "the scratch job's write was not seen: see that policy.ignore does not match 'sh'"
     );
-    ensure!(reached, "the scratch job is {} and not {}: read the daemon's log", status.state.name(), wanted.name());
+    ensure!(
+        reached,
+        "the scratch job is {} and not {}: read the daemon's log",
+        status.state.name(),
+        wanted(&status).name()
+    );
     ensure!(died || !kills, "the scratch job outlived its kill: read the daemon's log");
     Ok(format!("a scratch job was seen, stalled and was {}", if kills { "killed" } else { "reported" }))
 }

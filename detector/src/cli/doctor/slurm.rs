@@ -10,15 +10,21 @@ use detector_client::policy::glob;
 
 use super::Findings;
 use crate::daemon::Config;
-use crate::slurm::{Cluster, ClusterConfig, SlurmJob};
+use crate::slurm::{Cluster, ClusterConfig, SlurmJob, record};
 
 /// Enough to show that nodes reach each other, without a storm when every node is checked at once.
 const PEERS_TRIED: usize = 16;
+const NOT_FOUND: i32 = 127;
+/// Where a configless node keeps its copy of the controller's files.
+const CACHED_CONF: &str = "/run/slurm/conf/slurm.conf";
 
 pub(super) fn examine(config: &Config, findings: &mut Findings) {
-    let path = format!("{}:{}", config.slurm.search_path(), std::env::var("PATH").unwrap_or_default());
+    // As the daemon runs them: what is only on root's PATH is of no use to it.
     let slurm = |words: &[&str]| {
-        let output = Command::new("timeout").arg("20").args(words).env("PATH", &path).output()?;
+        let mut command = Command::new("timeout");
+        command.arg("20").args(words).env_clear().env("PATH", config.slurm.search_path());
+        let output = command.envs(std::env::var_os("SLURM_CONF").map(|conf| ("SLURM_CONF", conf))).output()?;
+        ensure!(output.status.code() != Some(NOT_FOUND), "the daemon cannot find {}: set slurm.bin-dir", words[0]);
         ensure!(
             output.status.success(),
             "`{}` fails: see that the controller is up, and set slurm.bin-dir if need be",
@@ -28,7 +34,8 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) {
     };
     let is_set_up = std::env::var_os("SLURM_CONF").is_some()
         || config.slurm.bin_dir.is_some()
-        || ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"].iter().any(|path| Path::new(path).exists());
+        || ["/etc/slurm/slurm.conf", CACHED_CONF].iter().any(|path| Path::new(path).exists())
+        || Path::new(&config.socket.with_added_extension("jobs")).exists();
     if !is_set_up {
         return findings.note("Slurm", "not configured on this node");
     }
@@ -37,6 +44,17 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) {
         Err(cause) => return findings.check("Slurm", Err(cause)),
     };
 
+    // Root's jobs are few, and the heading has every field even when there is none.
+    findings.check(
+        "Slurm squeue",
+        slurm(&["squeue", "--user=root", record::FORMAT]).and_then(|output| {
+            ensure!(
+                record::rows(&output).next().is_some(),
+                "its output cannot be read, so no job is killed: point slurm.bin-dir at Slurm's own squeue"
+            );
+            Ok("the daemon can run it and read its output".into())
+        }),
+    );
     for hook in ["Prolog", "Epilog"] {
         findings.check(&format!("Slurm {hook}"), check_hook(&settings, hook));
     }
@@ -110,9 +128,11 @@ fn check_hook(settings: &ShownConfig, hook: &str) -> Result<String> {
 }
 
 fn find_plugin(settings: &ShownConfig) -> Option<PathBuf> {
-    let conf = Path::new(settings.value("SLURM_CONF"));
+    // `scontrol` shows the controller's path, which this node need not have.
+    let local = std::env::var_os("SLURM_CONF").map(PathBuf::from);
+    let places = [settings.value("SLURM_CONF"), "/etc/slurm/slurm.conf", CACHED_CONF].map(PathBuf::from);
     let stack = Some(settings.value("PlugStackConfig")).filter(|it| !it.is_empty()).unwrap_or("plugstack.conf");
-    let named = plugin_in(&conf.with_file_name("").join(stack), 4)?;
+    let named = local.into_iter().chain(places).find_map(|conf| plugin_in(&conf.with_file_name("").join(stack), 4))?;
     let in_plugin_dir =
         settings.value("PluginDir").split(':').map(|dir| Path::new(dir).join(&named)).find(|it| it.exists());
     Some(in_plugin_dir.unwrap_or(named))

@@ -23,10 +23,11 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
         text.extend(cells);
     }
     for job in jobs {
-        if let Some(mount) = &job.mount {
-            text += &printable(&format!("{}: waiting on {mount}", job.job));
-            text.push('\n');
-        }
+        let place = job.mount.as_deref().or(job.waits_for_memory.then_some("memory"));
+        let notes = place.map(|place| format!("waiting on {place}")).into_iter();
+        let notes =
+            notes.chain(job.decided_by.iter().map(|node| format!("{node} decides, from all of the job's nodes")));
+        text.extend(notes.map(|note| printable(&format!("{}: {note}", job.job)) + "\n"));
     }
     let mut reasons: Vec<&str> = jobs.iter().filter_map(|job| job.report_only.as_deref()).collect();
     reasons.sort_unstable();

@@ -1,28 +1,42 @@
-//! Attaches and detaches the hooks on a thread of its own, and knows since when they have missed nothing.
+//! Attaches, detaches and proves the hooks on a thread of its own, and knows since when they have missed nothing.
 
 use std::sync::mpsc;
 use std::time::Duration;
 
-use tokio::sync::watch;
-use tracing::error;
+use tokio::sync::{oneshot, watch};
+use tracing::{error, warn};
 
 use super::{Engine, EngineHandle};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::probe::Programs;
+use crate::probe::{Coverage, Programs};
 use crate::watchdog::{Hooks, Moment, RestPlanner};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const ATTACH_PATIENCE: Duration = Duration::from_secs(25);
 
+enum Task {
+    Set(u64, Hooks),
+    Prove { may_fall_back: bool, reply: oneshot::Sender<Proof> },
+}
+
+pub enum Proof {
+    NotAttached,
+    Passed,
+    Failed(String),
+    /// `vfs` has failed, and `syscall` has taken its place and passed.
+    FellBack(Coverage),
+}
+
 pub struct HookControl {
     pub planner: RestPlanner,
     pub seeing_since: Option<Moment>,
-    pub failing: bool,
+    /// Since when, and why, the hooks cannot be attached.
+    pub failure: Option<(Moment, String)>,
     wanted: Hooks,
     /// Counts the orders, so that the answer to an outdated one is known for that.
     order: u64,
-    orders: mpsc::Sender<(u64, Hooks)>,
+    orders: mpsc::Sender<Task>,
     attached: watch::Sender<bool>,
     attached_at: Moment,
     attached_before: Duration,
@@ -31,11 +45,11 @@ pub struct HookControl {
 impl HookControl {
     pub fn start(programs: Programs, engine: EngineHandle) -> std::io::Result<Self> {
         let (orders, received) = mpsc::channel();
-        std::thread::Builder::new().name("hooks".into()).spawn(move || obey(programs, &received, &engine))?;
+        std::thread::Builder::new().name("hooks".into()).spawn(move || attach_loop(programs, &received, &engine))?;
         Ok(Self {
             planner: RestPlanner::default(),
             seeing_since: None,
-            failing: false,
+            failure: None,
             wanted: Hooks::Off,
             order: 0,
             orders,
@@ -52,7 +66,17 @@ impl HookControl {
             self.seeing_since = None;
             self.attached.send_replace(false);
             self.order += 1;
-            let _ = self.orders.send((self.order, hooks));
+            let _ = self.orders.send(Task::Set(self.order, hooks));
+        }
+    }
+
+    /// The proof is made when the result is awaited.
+    pub fn prover(&self, may_fall_back: bool) -> impl Future<Output = Proof> + use<> {
+        let orders = self.orders.clone();
+        async move {
+            let (reply, proof) = oneshot::channel();
+            let _ = orders.send(Task::Prove { may_fall_back, reply });
+            proof.await.unwrap_or(Proof::NotAttached)
         }
     }
 
@@ -76,23 +100,57 @@ impl HookControl {
     }
 }
 
-fn obey(mut programs: Programs, orders: &mpsc::Receiver<(u64, Hooks)>, engine: &EngineHandle) {
-    let mut unfinished = None;
-    while let Some(first) =
-        if unfinished.is_some() { orders.recv_timeout(RETRY_AFTER).ok().or(unfinished) } else { orders.recv().ok() }
-    {
-        let (order, hooks) = orders.try_iter().last().unwrap_or(first);
-        let result = programs.set(hooks);
-        unfinished = result.is_err().then_some((order, hooks));
-        let done_at = os::now();
-        engine.tell(move |engine| engine.hooks_set(order, result.map(|()| done_at)));
+fn attach_loop(mut programs: Programs, tasks: &mpsc::Receiver<Task>, engine: &EngineHandle) {
+    let (mut wanted, mut retry_at) = ((0, Hooks::Off), None::<Moment>);
+    loop {
+        let first = match tasks.recv_timeout(retry_at.map_or(Duration::MAX, |at| at.since(os::now()))) {
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            task => task.ok(),
+        };
+        let (mut is_due, mut provers) = (retry_at.is_some_and(|at| os::now() >= at), Vec::new());
+        for task in first.into_iter().chain(tasks.try_iter()) {
+            match task {
+                Task::Set(order, hooks) => (wanted, is_due) = ((order, hooks), true),
+                Task::Prove { may_fall_back, reply } => provers.push((may_fall_back, reply)),
+            }
+        }
+        if is_due {
+            let (order, result) = (wanted.0, programs.set(wanted.1));
+            let done_at = os::now();
+            retry_at = result.is_err().then_some(done_at + RETRY_AFTER);
+            engine.tell(move |engine| engine.hooks_set(order, result.map(|()| done_at)));
+        }
+        for (may_fall_back, reply) in provers {
+            let proof = if wanted.1 == Hooks::On { prove(&mut programs, may_fall_back) } else { Proof::NotAttached };
+            if matches!(proof, Proof::FellBack(_)) {
+                retry_at = retry_at.map(|_| os::now());
+            }
+            let _ = reply.send(proof);
+        }
+    }
+}
+
+fn prove(programs: &mut Programs, may_fall_back: bool) -> Proof {
+    let why = match programs.prove() {
+        Ok(()) => return Proof::Passed,
+        Err(cause) => format!("{cause:#}"),
+    };
+    if !may_fall_back {
+        return Proof::Failed(why);
+    }
+    match programs.fall_back(why.clone()) {
+        Ok(coverage) => {
+            warn!("the vfs back end has gone blind, so syscall takes over and clocks restart: {why}");
+            Proof::FellBack(coverage)
+        }
+        Err(cause) => Proof::Failed(format!("{why}; and the syscall back end cannot take over: {cause:#}")),
     }
 }
 
 impl Engine {
     fn hooks_set(&mut self, order: u64, result: anyhow::Result<Moment>) {
         let hooks = &mut self.context.hooks;
-        hooks.failing = result.is_err();
+        let failing_since = hooks.failure.take().map(|(since, _)| since);
         match result {
             Ok(done_at) if order == hooks.order && hooks.wanted == Hooks::On => {
                 (hooks.seeing_since, hooks.attached_at) = (Some(done_at), done_at);
@@ -101,7 +159,10 @@ impl Engine {
             }
             Ok(_) => {}
             Err(cause) => {
-                error!("{cause:#}. No job is judged until that works");
+                if failing_since.is_none() {
+                    error!("{cause:#}. Nothing is killed until that works");
+                }
+                hooks.failure = Some((failing_since.unwrap_or_else(os::now), format!("{cause:#}")));
                 self.context.counters.error(ErrorKind::Hooks);
             }
         }

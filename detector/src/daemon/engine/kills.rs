@@ -1,11 +1,12 @@
 //! Sends the first signal and SIGKILL, through the scheduler where there is one.
 
-use super::Context;
+use super::{Context, EngineHandle};
 use crate::cgroup::{Cgroup, Version};
-use crate::daemon::job::{Job, Origin, Registration};
+use crate::daemon::job::{Job, JobRef, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::watchdog::Restraint;
+use crate::slurm::LastCheck;
+use crate::watchdog::{Moment, Restraint};
 use detector_client::duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, Reply};
@@ -20,6 +21,26 @@ pub(super) fn victims(registration: &Registration, cgroup: &Arc<Cgroup>) -> Vec<
     match &registration.origin {
         Origin::Slurm(job) => job.user_cgroups(cgroup).into_iter().map(|(_, cgroup)| cgroup).collect(),
         _ => vec![cgroup.clone()],
+    }
+}
+
+/// The scheduler can keep a kill waiting, and the job can recover meanwhile.
+struct StillStalled {
+    engine: EngineHandle,
+    job: JobRef,
+    ordered: Moment,
+}
+
+impl LastCheck for StillStalled {
+    async fn passes(&self) -> Result<(), Restraint> {
+        let (reference, ordered) = (self.job.clone(), self.ordered);
+        let reprieve = self.engine.ask(move |engine| {
+            let Some((job, context)) = engine.job_mut(&reference) else { return Some(Restraint::ClockRestarted) };
+            context.step(job);
+            let node = context.node_for(job, &context.node(os::now()));
+            job.watch.last_reprieve(job.last_reason.unwrap_or(Reason::NoIo), ordered, &node)
+        });
+        reprieve.await.map_or(Ok(()), Err)
     }
 }
 
@@ -67,15 +88,16 @@ impl Context {
         let target = self.prepare_to_signal(job);
         let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
         let (engine, reference, registration) = (self.handle.clone(), job.reference(), job.registration.clone());
-        let (patience, record) = (self.config.kill_timeout.0, job.enquiries.record.clone());
+        let patience = self.config.kill_timeout.0;
+        let check = StillStalled { engine: engine.clone(), job: reference.clone(), ordered: os::now() };
         self.work.spawn(async move {
             let is_carried_out = target.is_ok();
             let mut all_dead = is_carried_out;
             if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target)
-                && !scheduler.end(cgroup.as_ref(), outcome, record.as_ref()).await
+                && let Err(restraint) = scheduler.end(cgroup.as_ref(), outcome, &check).await
             {
-                return engine.tell_job(&reference, |job, context| {
-                    context.withdraw(job, Restraint::SchedulerFailed);
+                return engine.tell_job(&reference, move |job, context| {
+                    context.withdraw(job, restraint);
                     job.watch.drop_verdict(os::now());
                     Self::thawed(job, context);
                 });
@@ -88,7 +110,9 @@ impl Context {
                 all_dead &= tokio::task::spawn_blocking(kill).await.unwrap_or(false);
             }
             engine.tell_job(&reference, move |job, context| {
-                context.counters.kills[job.last_reason.unwrap_or(Reason::NoIo) as usize] += u64::from(is_carried_out);
+                let counts = is_carried_out && !job.is_trial;
+                context.counters.kills[job.last_reason.unwrap_or(Reason::NoIo) as usize] += u64::from(counts);
+                job.registration.kill_is_announced = false;
                 context.table.forget_target(job.slot);
                 job.watch.kill_done(!all_dead, os::now());
                 Self::thawed(job, context);

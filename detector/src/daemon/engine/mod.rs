@@ -1,8 +1,10 @@
 //! The one thread that owns the jobs. Everything reaches it as a message, and it waits for nothing but the next one.
 
 mod cgroups;
+mod checks;
 mod hooks;
 mod kills;
+mod owner;
 mod peers;
 mod policy;
 mod queries;
@@ -101,6 +103,7 @@ struct Context {
     table: Table,
     coverage: Coverage,
     hooks: HookControl,
+    checks: checks::Checks,
     sampler: Sampler,
     tracker: Tracker,
     store: Store,
@@ -137,6 +140,7 @@ impl Engine {
             table,
             coverage,
             hooks: HookControl::start(programs, handle.clone())?,
+            checks: checks::Checks::default(),
             sampler: Sampler::default(),
             tracker: Tracker::start(handle.clone())?,
             journal: Journal::new(saved.events, store.clone()),

@@ -3,10 +3,14 @@
 use super::Context;
 use crate::daemon::front::Caller;
 use crate::daemon::job::{Job, Origin, Registration};
+use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::watchdog::{Restraint, Role};
+use crate::watchdog::{Restraint, Role, Unknown};
 use detector_client::policy::{Key, Outcome, Policy, Scope};
 use detector_client::protocol::{Reason, Refusal};
+
+/// gdb runs `iconv` as it starts.
+const DEBUGGERS: [&str; 3] = ["gdb", "iconv", "py-spy"];
 
 impl Context {
     /// The site's policy for a job, before the job's own settings.
@@ -31,6 +35,13 @@ impl Context {
         let mut base = self.base_policy(&registration.origin);
         let site_actions = std::mem::take(&mut base.action);
         let mut policy = base.with(&registration.settings);
+        if !matches!(registration.origin, Origin::Slurm(_)) {
+            for outcome in
+                [&mut policy.on_stall, &mut policy.on_blocked].into_iter().filter(|it| **it == Outcome::Requeue)
+            {
+                *outcome = Outcome::Kill;
+            }
+        }
         if let Some(asked) = registration.library_timeout {
             // A program written for io-watchdog expects no kill, so it may not bring one nearer.
             let kills = policy.on_stall != Outcome::Report || policy.on_blocked != Outcome::Report;
@@ -44,15 +55,30 @@ impl Context {
         if policy.target != job.watch.policy().target {
             job.more_targets.clear();
         }
-        let Registration { uid, origin, settings, .. } = &job.registration;
-        let has_users_globs = *uid != 0
-            && !matches!(origin, Origin::Watch { .. })
-            && (settings.has(Key::Ignore) || settings.has(Key::Target));
-        job.filtering = self.table.configure(job.slot, &policy, &job.more_targets, has_users_globs.then_some(*uid))?;
+        self.set_filter(job, &policy)?;
         job.site_actions = site_actions;
         self.assign_role(job, policy.scope);
         job.watch.set_policy(policy, os::now());
         Ok(())
+    }
+
+    fn set_filter(&mut self, job: &mut Job, policy: &Policy) -> Result<(), Refusal> {
+        let Registration { uid, origin, settings, .. } = &job.registration;
+        let has_users_globs = *uid != 0
+            && !matches!(origin, Origin::Watch { .. })
+            && (settings.has(Key::Ignore) || settings.has(Key::Target));
+        job.filtering = self.table.configure(job.slot, policy, &job.more_targets, has_users_globs.then_some(*uid))?;
+        Ok(())
+    }
+
+    /// The debuggers of `stacks` run inside the job's cgroup, where their I/O would pass for its recovery.
+    pub(super) fn ignore_debuggers(&mut self, job: &mut Job, ignored: bool) {
+        let mut policy = job.watch.policy().clone();
+        policy.ignore.extend(DEBUGGERS.into_iter().filter(|_| ignored).map(String::from));
+        // With no room for these names the kill is withdrawn once, and the next verdict makes it.
+        if self.set_filter(job, &policy).is_err() && !ignored {
+            self.counters.error(ErrorKind::Hooks);
+        }
     }
 
     pub(super) fn assign_role(&self, job: &mut Job, scope: Scope) {
@@ -100,12 +126,18 @@ impl Context {
 
     /// What someone who registers or changes a job should know and might not expect.
     pub(super) fn notes_on(&self, job: &Job) -> Vec<String> {
-        let (policy, mut notes) = (job.watch.policy(), Vec::new());
-        let restraint = job.watch.restraint(Reason::NoIo, &self.node(os::now()));
-        if let Some(restraint) = restraint.filter(|it| !matches!(it, Restraint::Policy | Restraint::TargetUnmatched)) {
-            notes.push(format!("a stall will only be reported, because {}", restraint.explanation()));
+        let mut notes = Vec::new();
+        let restraint = job.watch.restraint(Reason::NoIo, &self.node_for(job, &self.node(os::now())));
+        // An outage will be over before the note could be written to a Slurm job's output.
+        let is_expected = |it: &Restraint| match it {
+            Restraint::Unknown(Unknown::Mount) => job.slurm().is_some(),
+            _ => matches!(it, Restraint::Policy | Restraint::TargetUnmatched),
+        };
+        if let Some(restraint) = restraint.filter(|it| !is_expected(it) && job.watch.role() != Role::Follower) {
+            notes.push(format!("a stall will only be reported, because {}", self.explain(job, restraint)));
         }
-        if policy.on_stall == Outcome::Requeue && job.slurm().is_none() {
+        let asked = self.base_policy(&job.registration.origin).with(&job.registration.settings);
+        if asked.on_stall == Outcome::Requeue && job.slurm().is_none() {
             notes.push("only a Slurm batch job can be requeued, so a stall will kill this one".into());
         }
         notes

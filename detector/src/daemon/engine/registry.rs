@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use detector_client::duration::LONGEST;
+use detector_client::policy::SHORTEST_TIMEOUT;
 use detector_client::protocol::{Reason, Refusal, RefusalKind, State};
 use detector_client::text::{printable, quoted};
 
@@ -53,15 +55,17 @@ impl Engine {
             cgroup: None,
             directory_watches: Vec::new(),
             trace: Some(Trace::default()),
-            evidence: None,
-            mount: None,
+            seen: Default::default(),
             last_ping: None,
             verdict: None,
             last_reason: None,
+            last_actions: Vec::new(),
+            is_trial: false,
             cgroup_due: None,
             guard: Default::default(),
             enquiries: Default::default(),
             askers: Vec::new(),
+            notices: Default::default(),
         });
         let prepared = context.configure(&mut job).and_then(|()| found.map_or(Ok(()), |it| context.bind(&mut job, it)));
         prepared.inspect_err(|_| context.table.release(job.slot))?;
@@ -69,6 +73,7 @@ impl Engine {
         let timeout = detector_client::duration::format(job.watch.policy().timeout);
         context.journal.record(job.event("watched", why, format!("with a timeout of {timeout}")));
         context.job_count += 1;
+        context.retract_kill(&mut job, "the daemon has restarted".into());
         context.changed(&mut job);
         let reference = job.reference();
         self.places.extend(job.places.iter().map(|place| (place.clone(), reference.name.clone())));
@@ -94,6 +99,9 @@ impl Engine {
     }
 
     pub(super) fn restore(&mut self, mut registration: Registration) {
+        // No stored figure may overflow a deadline, or the daemon would abort at every start.
+        registration.library_timeout = registration.library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
+        registration.memory.longest_gap = registration.memory.longest_gap.min(LONGEST);
         let found = self.context.find_cgroup(&self.context.places_of(&registration)).ok().flatten();
         let is_same = found.as_ref().is_some_and(|found| Some(found.identity()) == registration.cgroup);
         let ending = if registration.boot_id != self.context.boot_id {
@@ -121,13 +129,16 @@ impl Engine {
         // A scheduler can remove the cgroup before the kill has reported back.
         if job.watch.state() == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
             let reason = job.last_reason.unwrap_or(Reason::NoIo);
-            context.counters.kills[reason as usize] += 1;
+            context.counters.kills[reason as usize] += u64::from(!job.is_trial);
             context.journal.record(job.event(State::Killed.name(), reason.name(), "its processes are gone".into()));
         }
         // The job has made its checkpoint and exited within the grace time.
         if let Some(slurm) = job.slurm().filter(|_| job.watch.awaits_requeue() && reason == "epilog") {
-            let (scheduler, record) = (context.scheduler(slurm), job.enquiries.record.clone());
-            context.work.spawn(async move { scheduler.requeue(record.as_ref()).await });
+            let scheduler = context.scheduler(slurm);
+            context.work.spawn(async move { scheduler.requeue(&()).await });
+        }
+        if job.watch.state() == State::Stalled {
+            context.retract_kill(&mut job, "the job ended before it was signalled".into());
         }
         job.watch.finish(&context.table.observe(job.slot), now);
         job.registration.memory = job.watch.memory().clone();

@@ -23,6 +23,7 @@ impl Engine {
             request,
             Request::Watch { .. }
                 | Request::Unwatch { .. }
+                | Request::Trial { .. }
                 | Request::Arm
                 | Request::Disarm
                 | Request::SlurmSync { .. }
@@ -62,6 +63,10 @@ impl Engine {
 
             Request::Run { policy, command_pid } => self.start_run(caller, policy, command_pid),
             Request::Join { job, parent } => self.join_run(caller, &job, parent),
+            Request::Trial { job } => {
+                self.update(&self.own_run(caller, &job)?, |job, _| job.is_trial = true);
+                DONE
+            }
             Request::Attach { job } => {
                 self.update(&self.own_run(caller, &job)?, |job, _| job.guard.outbox = Some(caller.outbox.clone()));
                 DONE

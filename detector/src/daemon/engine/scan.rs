@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use detector_client::duration;
+use detector_client::policy::Source;
 use detector_client::protocol::State;
 use tracing::warn;
 
@@ -10,9 +11,10 @@ use super::{Context, Engine};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::ErrorKind;
 use crate::explain;
+use crate::inspect::Resource;
 use crate::os;
-use crate::probe::Backend;
-use crate::watchdog::{Demand, Memory, Moment, Node, Order, Restraint};
+use crate::probe::{Backend, Route};
+use crate::watchdog::{Demand, Memory, Moment, Node, Order, Restraint, Unknown};
 
 const LONGEST_SCAN_SPACING: Duration = Duration::from_secs(1);
 pub(super) const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
@@ -33,6 +35,7 @@ impl Engine {
             due = due.into_iter().chain(context.step_at(job, &node, now)).min();
             demand.add(&job.watch);
         }
+        context.check_routinely(&demand, now);
         let may_rest = context.config.rest && context.coverage.backend == Backend::Syscall;
         let (hooks, plan_again) = context.hooks.planner.plan(demand, may_rest, node.seeing_since, now);
         context.hooks.want(hooks, now);
@@ -56,21 +59,40 @@ impl Engine {
 
 impl Context {
     pub(super) fn node(&self, now: Moment) -> Node {
-        let restraints = [
-            (self.config.dry_run, Restraint::DryRun),
-            (self.disarmed, Restraint::Disarmed),
-            (self.unseen_routes().next().is_some(), Restraint::UnseenRoute),
-        ];
+        let restraints = [(self.config.dry_run, Restraint::DryRun), (self.disarmed, Restraint::Disarmed)];
         Node {
-            seeing_since: self.hooks.seeing_since,
+            // Hooks that cannot be attached must lead to reports, and not restart the clocks for ever.
+            seeing_since: self.hooks.seeing_since.or(self.hooks.failure.as_ref().map(|(since, _)| *since)),
+            unknown: self.unknown(),
+            known_since: self.checks.known_since,
+            checked: self.checks.checked,
+            slowest_mount: self.checks.slowest_mount,
             lapse: now.since(self.next_scan),
             restraint: restraints.into_iter().find_map(|(applies, restraint)| applies.then_some(restraint)),
             sample_spacing: (SAMPLE_SPACING_PER_JOB * self.job_count as u32).max(SHORTEST_SAMPLE_SPACING),
         }
     }
 
-    pub(super) fn unseen_routes(&self) -> impl Iterator<Item = &'static str> {
-        self.coverage.unseen.iter().filter(|route| !self.config.waive.contains(route)).map(|route| route.name())
+    /// The node as one job finds it.
+    pub(super) fn node_for(&self, job: &Job, node: &Node) -> Node {
+        Node { unknown: node.unknown.or(self.unseen_routes_of(job).next().map(|_| Unknown::Route)), ..*node }
+    }
+
+    pub(super) fn unseen_routes(&self) -> impl Iterator<Item = Route> {
+        self.coverage.unseen.iter().copied().filter(|route| !self.config.waive.contains(route))
+    }
+
+    /// Those by which the job could make progress. AIO and io_uring have to be set up first, and that can be seen.
+    pub(super) fn unseen_routes_of(&self, job: &Job) -> impl Iterator<Item = Route> {
+        let counts = |source| job.watch.policy().count.contains(source);
+        self.unseen_routes().filter(move |route| match route {
+            Route::Aio => job.seen.async_routes.aio,
+            Route::IoUring => job.seen.async_routes.io_uring,
+            Route::Net => counts(Source::NetSend) || counts(Source::NetReceive),
+            Route::Meta => counts(Source::Meta),
+            Route::Listing => counts(Source::Read),
+            _ => true,
+        })
     }
 
     /// Brings the next scan forward.
@@ -88,14 +110,16 @@ impl Context {
 
     fn step_at(&mut self, job: &mut Job, node: &Node, now: Moment) -> Option<Moment> {
         let mut orders = Vec::new();
-        let due = job.watch.step(&self.table.observe(job.slot), node, now, &mut orders);
+        let node = self.node_for(job, node);
+        let due = job.watch.step(&self.table.observe(job.slot), &node, now, &mut orders);
         for order in orders {
             self.perform(job, order, now);
         }
         if is_worth_saving(job.watch.memory(), &job.registration.memory) {
             self.save(job);
         }
-        due
+        self.send_held_notice(job);
+        due.into_iter().chain(self.answer_askers(job, &node, now)).min()
     }
 
     pub(super) fn save(&mut self, job: &mut Job) {
@@ -106,7 +130,8 @@ impl Context {
     fn perform(&mut self, job: &mut Job, order: Order, now: Moment) {
         match order {
             Order::Sample { evidence } => self.take_sample(job, evidence, now),
-            Order::Consult { silence } => self.consult(job, silence, now),
+            Order::Consult { silence, before_kill } => self.consult(job, silence, before_kill, now),
+            Order::CheckNode { after } => self.check_node(after),
             Order::Entered(state) => self.announce(job, state),
             Order::Recovered => self.journal.record(job.event("recovered", "progress", "it is doing I/O again".into())),
             Order::Warn { verdict, left } => self.warn(job, &verdict, left),
@@ -119,6 +144,7 @@ impl Context {
 
     fn announce(&mut self, job: &mut Job, state: State) {
         let verdict_reason = job.last_reason.map_or("", |reason| reason.name());
+        let place = explain::on(job.seen.resource.as_ref());
         let (reason, message) = match state {
             // These come with the warning and the verdict, which say more.
             State::Questionable | State::Stalled => return,
@@ -126,14 +152,13 @@ impl Context {
             State::Running => ("active", "its clock is running".into()),
             State::Suspended => ("frozen-or-stopped", "it is frozen, stopped or held by a debugger".into()),
             State::Paused => ("paused-by-owner", "its owner has paused the watch".into()),
-            State::Blocked => {
-                ("blocked-in-storage", format!("it is waiting inside storage I/O{}", explain::on(job.mount.as_deref())))
+            State::Blocked if job.seen.resource == Some(Resource::Memory) => {
+                ("blocked-in-storage", format!("it is waiting{place}"))
             }
+            State::Blocked => ("blocked-in-storage", format!("it is waiting inside storage I/O{place}")),
             State::Killing => (verdict_reason, self.begin_kill(job)),
             State::Killed => (verdict_reason, "its processes are gone".into()),
-            State::Unkillable => {
-                (verdict_reason, format!("processes outlived SIGKILL{}", explain::on(job.mount.as_deref())))
-            }
+            State::Unkillable => (verdict_reason, format!("processes outlived SIGKILL{place}")),
         };
         self.journal.record(job.event(state.name(), reason, message));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Settings};
-use detector_client::protocol::{Reason, Refusal, RefusalKind, Reply};
+use detector_client::protocol::{Event, Reason, Refusal, RefusalKind, Reply};
 use detector_client::text::printable;
 use tracing::{error, warn};
 
@@ -12,8 +12,8 @@ use super::{Context, Engine};
 use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::{Asked, Scheduler, SlurmJob, Spool};
-use crate::watchdog::{Moment, Restraint};
+use crate::slurm::{Asked, Scheduler, SharedRateLimit, SlurmJob, Spool};
+use crate::watchdog::{Moment, Restraint, Unknown};
 
 /// A site's own prolog can take this long, and the job gets its cgroup only after that.
 const SHORTEST_WAIT_FOR_CGROUP: Duration = Duration::from_secs(60);
@@ -24,26 +24,57 @@ pub struct Known {
     pub passed_over: HashMap<u32, String>,
     /// What Slurm calls this node, once a prolog has said.
     pub node: Option<String>,
+    /// The jobs whose files in the spool cannot be read.
+    pub unreadable: BTreeSet<u32>,
+    pub rate_limit: SharedRateLimit,
 }
 
 impl Engine {
     /// Picks up the jobs that started, and drops those that ended, while the hooks could not reach the daemon.
     pub fn sync_spool(&mut self) {
         let known = self.jobs.values().filter_map(|job| Some(job.slurm()?.id));
-        let ids: BTreeSet<u32> = Spool::beside(&self.context.config.socket).jobs().into_iter().chain(known).collect();
+        let spooled = Spool::beside(&self.context.config.socket).jobs().unwrap_or_else(|cause| {
+            error!("Slurm jobs that started while the daemon was away are not watched: {cause:#}");
+            self.context.counters.error(ErrorKind::Scheduler);
+            self.context.counters.unknowns[Unknown::Spool as usize] += 1;
+            Vec::new()
+        });
+        let ids: BTreeSet<u32> =
+            spooled.into_iter().chain(known).chain(self.context.slurm.unreadable.clone()).collect();
         ids.into_iter().for_each(|id| self.sync_slurm_job(id));
     }
 
-    fn spooled(&mut self, id: u32) -> Option<SlurmJob> {
-        Spool::beside(&self.context.config.socket).read(id).unwrap_or_else(|cause| {
-            error!("Slurm job {id} is not watched: {cause:#}");
-            self.context.counters.error(ErrorKind::Scheduler);
-            None
-        })
+    fn spooled(&mut self, id: u32) -> Result<Option<SlurmJob>, ()> {
+        let context = &mut self.context;
+        let cause = match Spool::beside(&context.config.socket).read(id) {
+            Ok(job) => {
+                context.slurm.unreadable.remove(&id);
+                return Ok(job);
+            }
+            Err(cause) => cause,
+        };
+        if context.slurm.unreadable.insert(id) {
+            let known = self.jobs.get(&id.to_string());
+            let fate = if known.is_some() { "is watched as it was" } else { "is not watched" };
+            context.counters.error(ErrorKind::Scheduler);
+            context.counters.unknowns[Unknown::Spool as usize] += 1;
+            context.journal.record(Event {
+                time: os::timestamp(),
+                job: id.to_string(),
+                event: "unknown".into(),
+                reason: Unknown::Spool.name().into(),
+                message: printable(&format!("{}, so it {fate}: {cause:#}", Unknown::Spool.explanation())),
+                uid: known.map_or(0, |job| job.registration.uid),
+                longest_gap_seconds: None,
+                suggested_timeout_seconds: None,
+            });
+        }
+        Err(())
     }
 
     pub(super) fn sync_slurm_job(&mut self, id: u32) {
-        let spooled = self.spooled(id);
+        // A file that cannot be read does not say that the job has ended.
+        let Ok(spooled) = self.spooled(id) else { return };
         let run = spooled.as_ref().map(|job| job.run.as_str());
         let is_wanted = |job: &SlurmJob| job.asked || self.context.site_watches(job);
         let named =
@@ -95,12 +126,10 @@ impl Engine {
             notes.push("the job is not watched".into());
             self.context.slurm.passed_over.insert(job.id, job.run.clone());
         }
-        if !notes.is_empty() && job.is_first_node() {
+        if !notes.is_empty() && job.is_lead() {
             let text = notes.join("; ");
             warn!("Slurm job {}: {text}", job.id);
-            let (scheduler, hierarchies) = (self.context.scheduler(&job), self.context.hierarchies.clone());
-            let spool = Spool::beside(&self.context.config.socket);
-            self.context.work.spawn(async move { scheduler.notify_once_started(&text, &hierarchies, &spool).await });
+            self.context.notify_once_started(&job, text);
         }
     }
 
@@ -110,7 +139,7 @@ impl Engine {
         if self.jobs.contains_key(&job.name()) {
             return Err(RefusalKind::Invalid.because("another job on this node has its name"));
         }
-        let origin = Origin::Slurm(Box::new(job.clone()));
+        let (origin, remarks) = (Origin::Slurm(Box::new(job.clone())), settings.remarks());
         let registration = Registration::new(job.name(), job.uid, &self.context.boot_id, origin, settings);
         let (config, wanted) = (&self.context.config, self.context.policy_of(&registration).0);
         let unasked = SlurmJob { asked: false, ..job.clone() };
@@ -118,18 +147,17 @@ impl Engine {
         config.limits.check_policy(&config.slurm.policy_for(&unasked, config.site_policy()), &wanted, imposed)?;
         let reference = self.register(registration, if job.asked { "slurm-asked" } else { "slurm-site" })?;
         let Some((watched, context)) = self.job_mut(&reference) else { return Ok(Vec::new()) };
-        watched.cgroup_due = job.is_first_node().then(|| os::now() + wanted.timeout.max(SHORTEST_WAIT_FOR_CGROUP));
-        Ok(context.notes_on(watched))
+        watched.cgroup_due = job.is_lead().then(|| os::now() + wanted.timeout.max(SHORTEST_WAIT_FOR_CGROUP));
+        Ok([remarks, context.notes_on(watched)].concat())
     }
 
     pub(super) fn slurm_step(&mut self, id: u32, step: Option<u32>, option: Option<String>, nodes: String) -> Reply {
-        let Some(job) = self.spooled(id) else {
-            let note = "this job is not watched: the node's Prolog does not run `iostall slurm prolog`";
-            return Reply::Step {
-                watched: false,
-                notes: option.map(|_| note.to_owned()).into_iter().collect(),
-                job_option: None,
-            };
+        let spooled = self.spooled(id);
+        let Ok(Some(job)) = spooled else {
+            let cause = spooled
+                .map_or(Unknown::Spool.explanation(), |_| "the node's Prolog does not run `iostall slurm prolog`");
+            let note = format!("this job is not watched: {cause}");
+            return Reply::Step { watched: false, notes: option.map(|_| note).into_iter().collect(), job_option: None };
         };
         self.sync_slurm_job(id);
         let job_option = job.option.clone();
@@ -154,7 +182,7 @@ impl Engine {
             false => self.watch_slurm(&step, &text),
         };
         match result {
-            Ok(notes) => reply(true, if step.is_first_node() { notes } else { Vec::new() }),
+            Ok(notes) => reply(true, if step.is_lead() { notes } else { Vec::new() }),
             Err(refusal) => reply(false, vec![format!("this step is not watched: {refusal}")]),
         }
     }
@@ -183,8 +211,23 @@ impl Context {
         self.config.slurm.watches(job, self.config.limits.allow_opt_out)
     }
 
-    fn miss_cgroup(&mut self, job: &Job) {
-        let Some(slurm) = job.slurm() else { return };
+    pub(super) fn correct(&mut self, job: &mut Job, corrected: SlurmJob) {
+        job.registration.origin = Origin::Slurm(Box::new(corrected));
+        self.assign_role(job, job.watch.policy().scope);
+        self.save(job);
+    }
+
+    pub(super) fn learn_from_cgroup(&mut self, job: &mut Job) {
+        if let Some(corrected) =
+            job.slurm().zip(job.cgroup.as_ref()).and_then(|(it, cgroup)| it.corrected_by_cgroup(cgroup))
+        {
+            self.correct(job, corrected);
+        }
+    }
+
+    fn miss_cgroup(&mut self, job: &mut Job) {
+        // On one of several nodes, a job may well have no step.
+        let Some(slurm) = job.slurm().filter(|slurm| slurm.is_lead()) else { return };
         let text = printable(&format!(
             "no cgroup of this job has appeared on {}, so anything that runs there is not watched: `iostall doctor` checks the node",
             slurm.node
@@ -196,6 +239,8 @@ impl Context {
 
     pub(super) fn scheduler(&self, job: &SlurmJob) -> Scheduler {
         let engine = self.handle.clone();
-        Scheduler::new(job.clone(), &self.config.slurm, move || engine.count_error(ErrorKind::Scheduler))
+        Scheduler::new(job.clone(), &self.config.slurm, self.slurm.rate_limit.clone(), move || {
+            engine.count_error(ErrorKind::Scheduler)
+        })
     }
 }

@@ -32,7 +32,7 @@ impl Engine {
             return Err(RefusalKind::Denied
                 .because("this job belongs to another user: root names the owner with `watch --uid`"));
         }
-        if jobs.iter().any(|job| job.watch.is_condemned()) {
+        if jobs.iter().any(|job| job.watch.is_signalled()) {
             return Err(
                 RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why")
             );

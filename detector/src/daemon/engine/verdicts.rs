@@ -5,6 +5,7 @@ use std::time::Duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{ActionResult, Reason, Reply, Report, State};
 use detector_client::text::printable;
+use tokio::task::AbortHandle;
 use tracing::{info, warn};
 
 use super::Context;
@@ -22,64 +23,90 @@ const MAX_USER_ACTIONS: usize = 32;
 
 impl Context {
     pub(super) fn warn(&mut self, job: &mut Job, verdict: &Verdict, left: Duration) {
-        let text = explain::warning(verdict, left, job.mount.as_deref());
+        let text = explain::warning(verdict, left, job.seen.resource.as_ref());
         if verdict.reason != Reason::BlockedInStorage {
             self.journal.record(job.event(State::Questionable.name(), verdict.reason.name(), text.clone()));
         } else if verdict.outcome == Outcome::Report {
             return;
         }
-        self.tell_owner(job, format!("warning: {text}"), verdict.outcome);
+        // What is unknown tends to be so for many jobs at once, and each gets one message: its verdict.
+        if job.slurm().is_none() || verdict.restraint.and_then(Restraint::unknown).is_none() {
+            self.tell_owner(job, format!("warning: {text}"), verdict.outcome);
+        }
     }
 
     pub(super) fn withdraw(&mut self, job: &mut Job, restraint: Restraint) {
-        let text = format!("the job is not killed after all, because {}", restraint.explanation());
+        let text = format!("the job is not killed after all, because {}", self.explain(job, restraint));
         self.journal.record(job.event("withdrawn", job.last_reason.unwrap_or(Reason::NoIo).name(), text.clone()));
-        self.tell_owner(job, text, Outcome::Kill);
+        self.note_unknown(job, Some(restraint));
+        self.tell_owner(job, text.clone(), Outcome::Kill);
+        self.retract_kill(job, text);
         job.tell_guard(Reply::Spared);
-        (job.verdict, job.guard.awaits_kill) = (None, None);
+        job.guard.awaits_kill = None;
+        if job.verdict.take().is_some() {
+            self.ignore_debuggers(job, false);
+        }
     }
 
-    pub(super) fn tell_owner(&mut self, job: &Job, text: String, outcome: Outcome) {
-        if let Some(slurm) = job.slurm().filter(|slurm| slurm.wants_to_hear(outcome)).cloned() {
-            let scheduler = self.scheduler(&slurm);
-            self.work.spawn(async move { scheduler.notify(&text).await });
-        } else {
-            job.tell_guard(Reply::Notice { text });
+    fn note_unknown(&mut self, job: &Job, restraint: Option<Restraint>) {
+        if let Some((restraint, unknown)) = restraint.zip(restraint.and_then(Restraint::unknown)) {
+            self.counters.unknowns[unknown as usize] += u64::from(!job.is_trial);
+            self.journal.record(job.event("unknown", unknown.name(), self.explain(job, restraint)));
         }
+    }
+
+    /// Tells Slurm of a verdict. For a kill, the result ends when the owner has had time to get the message.
+    fn announce_to_slurm(&mut self, job: &mut Job, report: &Report) -> Option<impl Future<Output = ()> + use<>> {
+        let scheduler = self.scheduler(job.slurm()?);
+        if report.outcome == Outcome::Report {
+            self.tell_owner(job, report.message.clone(), report.outcome);
+            return None;
+        }
+        job.notices.retraction.take().inspect(AbortHandle::abort);
+        job.registration.kill_is_announced = true;
+        self.save(job);
+        let (message, to_output) = (report.message.clone(), !self.output_may_be_stuck(job));
+        let (record, turn) = (job.enquiries.record.clone(), job.notices.comment_turn.clone());
+        Some(async move {
+            let _turn = turn.lock().await;
+            scheduler.announce_kill(&message, to_output, record.as_ref()).await;
+        })
     }
 
     pub(super) fn open_verdict(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) {
         let report = self.report(job, verdict, now);
         job.last_reason = Some(verdict.reason);
-        self.counters.verdicts[verdict.reason as usize] += 1;
+        self.counters.verdicts[verdict.reason as usize] += u64::from(!job.is_trial);
+        self.note_unknown(job, verdict.restraint);
         self.journal.record(job.event(State::Stalled.name(), verdict.reason.name(), report.message.clone()));
-        self.keep_report(report.clone());
+        self.keep_report(job, report.clone());
 
         let patience = self.config.action_timeout.0;
         // Only root can give actions to a job that has no guard.
         let own_actions = job.watch.policy().action.clone();
         let (daemon_actions, guard_actions) = match job.is_run() {
+            _ if !verdict.runs_actions => (Vec::new(), Vec::new()),
             true => (job.site_actions.clone(), own_actions),
             false => ([job.site_actions.as_slice(), &own_actions].concat(), Vec::new()),
         };
+        if daemon_actions.iter().chain(&guard_actions).any(|action| action == actions::STACKS) {
+            self.ignore_debuggers(job, true);
+        }
         let has_guard_actions = !guard_actions.is_empty();
         let told = job.tell_guard(Reply::Verdict {
             report: Box::new(report.clone()),
             actions: guard_actions,
             deadline_seconds: patience.as_secs_f64(),
         });
-        let scheduler = job.slurm().filter(|it| it.wants_to_hear(verdict.outcome)).map(|it| self.scheduler(it));
-        let awaits_daemon = !daemon_actions.is_empty() || scheduler.is_some();
+        let announcement = self.announce_to_slurm(job, &report);
         let number = self.next_serial();
-        let open =
-            OpenVerdict { number, report: report.clone(), awaits_daemon, awaits_guard: told && has_guard_actions };
+        let awaits_guard = told && has_guard_actions;
+        let open = OpenVerdict { number, report: report.clone(), awaits_daemon: true, awaits_guard, any_ran: false };
         job.verdict = Some(Box::new(open));
 
-        let (engine, reference, record) = (self.handle.clone(), job.reference(), job.enquiries.record.clone());
-        let awaits_guard = told && has_guard_actions;
+        let (engine, reference) = (self.handle.clone(), job.reference());
         self.work.spawn(async move {
             let deadline = tokio::time::Instant::now() + patience + ACTION_MARGIN;
-            let (message, outcome) = (report.message.clone(), report.outcome);
             let run = async {
                 if daemon_actions.is_empty() {
                     return Vec::new();
@@ -89,8 +116,8 @@ impl Context {
                 tokio::time::timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
             };
             let announce = async {
-                if let Some(scheduler) = scheduler {
-                    scheduler.announce_verdict(&message, outcome, record.as_ref()).await;
+                if let Some(announcement) = announcement {
+                    announcement.await;
                 }
             };
             let (results, ()) = tokio::join!(run, announce);
@@ -107,11 +134,12 @@ impl Context {
     }
 
     fn report(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) -> Report {
-        let evidence = job.evidence.take();
+        let evidence = job.seen.evidence.take();
         let truncated = evidence.as_ref().map_or(job.cgroup.is_some(), |evidence| evidence.truncated);
         let evidence = evidence.unwrap_or_default();
         let (last_io, last_failure) = (job.last_io(&self.table, now), self.table.recorded(job.slot).last_failure(now));
-        let mount = job.mount.clone().filter(|_| verdict.reason == Reason::BlockedInStorage);
+        let mount = job.mount().filter(|_| verdict.reason == Reason::BlockedInStorage);
+        let restraint = verdict.restraint.map(|restraint| self.explain(job, restraint));
         let nodes = job
             .slurm()
             .map(|slurm| job.enquiries.nodes(slurm, job.watch.state(), last_io.as_ref()))
@@ -126,7 +154,14 @@ impl Context {
             cgroup: job.cgroup_name(),
             reason: verdict.reason,
             outcome: verdict.outcome,
-            message: explain::verdict(verdict, mount.as_deref(), last_io.as_ref(), failure, &nodes),
+            message: explain::verdict(
+                verdict,
+                restraint.as_deref(),
+                job.seen.resource.as_ref(),
+                last_io.as_ref(),
+                failure,
+                &nodes,
+            ),
             idle_seconds: verdict.silence.as_secs_f64(),
             timeout_seconds: verdict.limit.as_secs_f64(),
             last_io,
@@ -136,12 +171,18 @@ impl Context {
             threads: evidence.threads,
             truncated,
             nodes,
-            actions: Vec::new(),
+            actions: Some(std::mem::take(&mut job.last_actions)).filter(|_| !verdict.runs_actions).unwrap_or_default(),
         }
     }
 
-    fn keep_report(&mut self, report: Report) {
-        self.store.save_report(&report);
+    fn keep_report(&mut self, job: &Job, report: Report) {
+        self.store.save_report(&report.job, &report);
+        // The owner of an array's task knows it as `5_0`, and Slurm soon forgets which job that was.
+        if let Some((slurm, record)) =
+            job.slurm().zip(job.enquiries.record.as_ref()).filter(|(_, it)| it.handle.contains('_'))
+        {
+            self.store.save_report(&report.job.replacen(&slurm.id.to_string(), &record.handle, 1), &report);
+        }
         self.reports.retain(|kept| kept.job != report.job);
         self.reports.truncate(REPORTS_IN_MEMORY - 1);
         self.reports.push_front(report);
@@ -176,15 +217,18 @@ impl Context {
 
     fn actions_done(&mut self, job: &mut Job, results: Vec<ActionResult>) {
         let Some(mut open) = job.verdict.take() else { return };
+        open.any_ran |= !results.is_empty();
         open.report.actions.extend(results);
         if open.awaits_daemon || open.awaits_guard {
             job.verdict = Some(open);
             return;
         }
-        let any_ran = !open.report.actions.is_empty();
-        job.watch.actions_done(any_ran, os::now());
-        if any_ran {
-            self.keep_report(open.report);
+        self.step(job);
+        job.watch.actions_done(open.any_ran, os::now());
+        if open.any_ran {
+            self.ignore_debuggers(job, false);
+            job.last_actions = open.report.actions.clone();
+            self.keep_report(job, open.report);
         }
     }
 }

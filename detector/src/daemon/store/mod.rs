@@ -78,8 +78,8 @@ impl Store {
         self.put(DISARMED.into(), disarmed.then(|| encode(serde_json::json!({ "since": crate::os::timestamp() }))));
     }
 
-    pub fn save_report(&self, report: &Report) {
-        self.put(file_for(REPORTS, &report.job), Some(encode(report)));
+    pub fn save_report(&self, name: &str, report: &Report) {
+        self.put(file_for(REPORTS, name), Some(encode(report)));
     }
 
     pub fn append_event(&self, event: &Event) {

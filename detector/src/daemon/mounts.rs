@@ -1,0 +1,78 @@
+//! Finds out whether the node's network mounts answer. `statfs` goes to the server, and changes nothing there.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use detector_client::policy::glob;
+use nix::errno::Errno;
+
+use crate::cgroup::{Mount, read_mounts};
+
+/// Any other type may have a server.
+const LOCAL_FILE_SYSTEMS: &str = "ext2 ext3 ext4 xfs btrfs zfs f2fs vfat exfat tmpfs ramfs rootfs devtmpfs hugetlbfs \
+    squashfs erofs iso9660 overlay autofs";
+
+/// What a soft mount, or a client that has lost its server, fails with. Any other error is an answer.
+const NO_ANSWER: [Errno; 9] = [
+    Errno::EIO,
+    Errno::ETIMEDOUT,
+    Errno::ENOTCONN,
+    Errno::ESHUTDOWN,
+    Errno::ECONNREFUSED,
+    Errno::EHOSTDOWN,
+    Errno::EHOSTUNREACH,
+    Errno::ENETUNREACH,
+    Errno::ECOMM,
+];
+
+pub type Device = (u32, u32);
+
+/// One mount point for each file system.
+pub fn network_mounts(disregarded: &[String]) -> io::Result<BTreeMap<Device, PathBuf>> {
+    let mounts = read_mounts("self")?.into_iter().rev().filter(|mount| is_the_nodes(mount, disregarded));
+    Ok(mounts.map(|mount| (mount.device, mount.point)).collect())
+}
+
+/// A user's own FUSE mount is left out, or anyone could stop all kills on the node.
+fn is_the_nodes(mount: &Mount, disregarded: &[String]) -> bool {
+    let owner = mount.options.split(',').find_map(|option| option.strip_prefix("user_id="));
+    !mount.is_pseudo()
+        && !LOCAL_FILE_SYSTEMS.split(' ').any(|name| name == mount.file_system)
+        && owner.is_none_or(|uid| uid == "0")
+        && !disregarded.iter().any(|pattern| glob::matches(pattern, mount.point.as_os_str().as_encoded_bytes()))
+}
+
+/// Returns how long the answer took. On a hard mount it does not return until there is one.
+pub fn try_mount(point: &Path) -> Result<Duration, Errno> {
+    let start = Instant::now();
+    match nix::sys::statfs::statfs(point) {
+        Err(errno) if NO_ANSWER.contains(&errno) => Err(errno),
+        _ => Ok(start.elapsed()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mount_that_may_have_a_server_is_tried_but_a_users_own() {
+        let cases = [
+            ("nfs4", "/home", "rw,hard", true),
+            ("newfs", "/scratch", "rw", true),
+            ("fuse.glusterfs", "/data", "rw,user_id=0,group_id=0", true),
+            ("fuse.sshfs", "/home/ann/far", "rw,user_id=1000,group_id=0", false),
+            ("nfs", "/archive/2019", "rw", false),
+            ("xfs", "/", "rw", false),
+            ("autofs", "/net", "rw", false),
+            ("nfsd", "/proc/fs/nfsd", "rw", false),
+        ];
+        for (file_system, point, options, is_tried) in cases {
+            let (file_system, options) = (file_system.into(), options.into());
+            let mount = Mount { id: 1, device: (0, 1), root: "/".into(), point: point.into(), file_system, options };
+            assert_eq!(is_the_nodes(&mount, &["/archive/*".into()]), is_tried, "{point}");
+        }
+    }
+}

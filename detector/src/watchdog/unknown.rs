@@ -1,0 +1,67 @@
+//! What could not be seen, read or asked. It is neither silence nor progress: the clock runs on, no kill is made, and
+//! a verdict is given as a report that names it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unknown {
+    /// The job can be doing I/O by a route that this kernel's probes do not see.
+    Route,
+    /// The probes are not attached, or have missed known I/O.
+    Probes,
+    /// A network mount does not answer, and any job may be waiting for it through some other process.
+    Mount,
+    /// Not all of the job's processes on this node could be looked at.
+    Processes,
+    /// The job may have started processes on its other nodes, outside its cgroups.
+    RemoteProcesses,
+    Scheduler,
+    NodeLost,
+    /// One of these holds on another of the job's nodes.
+    OtherNode,
+    /// The prolog's file for the job cannot be read.
+    Spool,
+}
+
+impl Unknown {
+    pub const ALL: [Self; 9] = [
+        Self::Route,
+        Self::Probes,
+        Self::Mount,
+        Self::Processes,
+        Self::RemoteProcesses,
+        Self::Scheduler,
+        Self::NodeLost,
+        Self::OtherNode,
+        Self::Spool,
+    ];
+
+    /// The word in events and metrics.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Route => "route",
+            Self::Probes => "probes",
+            Self::Mount => "mount",
+            Self::Processes => "processes",
+            Self::RemoteProcesses => "remote-processes",
+            Self::Scheduler => "scheduler",
+            Self::NodeLost => "node-lost",
+            Self::OtherNode => "other-node",
+            Self::Spool => "spool",
+        }
+    }
+
+    pub const fn explanation(self) -> &'static str {
+        match self {
+            Self::Route => "this node cannot see every kind of I/O that the job may use",
+            Self::Probes => "this node's probes do not see I/O",
+            Self::Mount => "a mount of this node does not answer",
+            Self::Processes => "not all of its processes can be seen",
+            Self::RemoteProcesses => {
+                "it runs a remote shell, and may have processes outside its cgroups on other nodes"
+            }
+            Self::Scheduler => "the scheduler cannot confirm that the job is running",
+            Self::NodeLost => "one of its nodes does not answer",
+            Self::OtherNode => "another of its nodes cannot tell what it is doing",
+            Self::Spool => "the prolog's record of it cannot be read",
+        }
+    }
+}
