@@ -12,12 +12,12 @@ tests:
           - exp_labels: {severity: info, instance: n1, reason: no-io}
             exp_annotations: {summary: "A job on n1 was killed: no-io"}
   - input_series:
-      - {series: 'iostall_job_state{instance="n1",job_id="7",state="unkillable"}', values: 1x10}
+      - {series: 'iostall_job_state{instance="n1",job_id="7",state="unkillable"}', values: _ 1 stale}
     interval: 1m
     alert_rule_test:
       - {alertname: IostallJobUnkillable, eval_time: 0m}
       - alertname: IostallJobUnkillable
-        eval_time: 2m
+        eval_time: 5m
         exp_alerts:
           - exp_labels: {severity: critical, instance: n1, job_id: "7", state: unkillable}
             exp_annotations: {summary: "Job 7 on n1 outlived SIGKILL"}
@@ -76,4 +76,27 @@ tests:
         eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: warning, instance: n1}
-            exp_annotations: {summary: "iostall on n1 cannot see all I/O, and kills nothing"}
+            exp_annotations: {summary: "iostall on n1 cannot see all I/O, and spares the jobs that this concerns"}
+  - input_series:
+      - {series: 'iostall_mount_responsive{instance="n1",mount="/home"}', values: 1x4 0x10}
+      - {series: 'iostall_mount_responsive{instance="n2",mount="/home"}', values: 1x4 0x10}
+      - {series: 'iostall_mount_responsive{instance="n2",mount="/scratch"}', values: 1x15}
+    interval: 1m
+    alert_rule_test:
+      - {alertname: IostallMountDown, eval_time: 4m}
+      - alertname: IostallMountDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, mount: /home}
+            exp_annotations: {summary: "/home does not answer on 2 nodes, which kill nothing meanwhile"}
+  - input_series:
+      - {series: 'iostall_jobs_unknown{instance="n1",why="scheduler"}', values: 0x4 3x10}
+      - {series: 'iostall_jobs_unknown{instance="n1",why="mount"}', values: 3x15}
+    interval: 1m
+    alert_rule_test:
+      - {alertname: IostallCannotJudge, eval_time: 9m}
+      - alertname: IostallCannotJudge
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, why: scheduler}
+            exp_annotations: {summary: "3 jobs on n1 cannot be judged: scheduler"}

@@ -8,8 +8,8 @@ groups:
         annotations:
           summary: "A job on {{ $labels.instance }} was killed: {{ $labels.reason }}"
       - alert: IostallJobUnkillable
-        expr: iostall_job_state{state="unkillable"} == 1
-        for: 1m
+        # Slurm gives up on such a job within a minute, and its series goes with it.
+        expr: max_over_time(iostall_job_state{state="unkillable"}[15m]) == 1
         labels: {severity: critical}
         annotations:
           summary: "Job {{ $labels.job_id }} on {{ $labels.instance }} outlived SIGKILL"
@@ -19,6 +19,19 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} jobs are waiting on {{ $labels.mount }}"
+      - alert: IostallMountDown
+        expr: count by (mount) (iostall_mount_responsive == 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.mount }} does not answer on {{ $value }} nodes, which kill nothing meanwhile"
+      - alert: IostallCannotJudge
+        # The other causes have alerts of their own.
+        expr: iostall_jobs_unknown{why!~"mount|probes|node-lost|other-node"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs on {{ $labels.instance }} cannot be judged: {{ $labels.why }}"
       - alert: IostallNodeLost
         expr: iostall_lost_nodes > 0
         for: 1m
@@ -42,4 +55,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "iostall on {{ $labels.instance }} cannot see all I/O, and kills nothing"
+          summary: "iostall on {{ $labels.instance }} cannot see all I/O, and spares the jobs that this concerns"
