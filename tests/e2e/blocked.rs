@@ -71,3 +71,14 @@ fn waiting_for_a_lock_a_pipe_or_a_completion_without_a_file_is_a_hang() {
     job.start("mkfifo fifo; cat fifo & flock lock flock lock true & sleep 1000 | cat").watch(&[]);
     assert_eq!(job.is_killed()["reason"], "no-io");
 }
+
+#[test]
+fn an_ignored_process_that_waits_on_storage_stops_the_clock() {
+    let job = Job::shared();
+    let fuse = Fuse::dead(&job.dir.join("dead"));
+    job.start("ln -s /bin/sync nvidia-smi; ./nvidia-smi dead/file 2> /dev/null; exec sleep 1000");
+    job.watch(&[]).wait_for_state("blocked");
+    job.lives_for(1.5);
+    drop(fuse);
+    assert_eq!(job.is_killed()["reason"], "no-io");
+}

@@ -81,9 +81,11 @@ fn queries_in(value: &Value, found: &mut Vec<String>) {
 
 #[test]
 fn every_query_of_the_dashboard_and_the_rules_runs_against_a_scrape() {
+    unshare_mounts();
     let (port, web) = (free_port(), free_port());
     let node = Node::with(&format!("listen = '127.0.0.1:{port}'"));
     let (hung, blocked) = (Job::on(&node), Job::on(&node));
+    let _nodes_mount = Fuse::of_node(&node.dir.join("network"));
     let _fuse = Fuse::dead(&blocked.dir.join("dead"));
     blocked.start("echo > dead/file").watch(&[]).wait_for_state("blocked");
     hung.start("exec sleep 1000").watch(&[]).is_killed();

@@ -1,10 +1,11 @@
-//! The hooks and the nodes' protocol, on real cgroup trees in each of Slurm's shapes. Slurm's commands are scripts that
-//! record their arguments. `guest::slurm` tests with Slurm itself.
+//! The hooks and the nodes' protocol, on real cgroup trees in each of Slurm's shapes. `guest::slurm` tests
+//! with Slurm itself.
 
 use std::io::{Read, Write};
-use std::sync::Arc;
 
 use iostall_tests::*;
+
+use crate::slurm_site::Site;
 
 /// Returns what the hook complained of.
 pub fn hook(node: &Node, which: &str, id: u32, more: &[(&str, &str)]) -> String {
@@ -16,60 +17,6 @@ pub fn hook(node: &Node, which: &str, id: u32, more: &[(&str, &str)]) -> String 
         .env("SLURMD_NODENAME", "n1")
         .env("SLURM_NODELIST", "n1");
     finish(command.envs(more.iter().copied())).exits(0, "").stderr
-}
-
-/// A node whose `system.slice` is the job's own cgroup.
-struct Site {
-    job: Job,
-    commands: Scratch,
-}
-
-impl Site {
-    fn new(more_config: impl FnOnce(&Scratch) -> String) -> Self {
-        let commands = Scratch::default();
-        let log = format!("echo \"${{0##*/}} $*\" >> {}/calls", commands.path().display());
-        commands.write("nodes", "n1");
-        commands.write("state", "RUNNING");
-        let row = "${1#*=}|x|$(cat state)|1|N/A|$(cat nodes)|earlier|iostall-end";
-        commands
-            .script("squeue", &format!("{log}; cd {}; test ! -e down && echo \"{row}\"", commands.path().display()));
-        commands.script("scontrol", &log);
-        commands.script("scancel", &log);
-        let config = format!(
-            "policy.timeout = {}\n[slurm]\nbin-dir = '{}'\n{}",
-            seconds(timeout()),
-            commands.path().display(),
-            more_config(&commands)
-        );
-        let job = Job::on(&Node::with(&config));
-        commands.write("cgroup.conf", format!("CgroupSlice={}\n", job.cgroup.path.file_name().unwrap().display()));
-        Self { job, commands }
-    }
-
-    fn node(&self) -> &Arc<Node> {
-        &self.job.node
-    }
-
-    fn prolog(&self, id: u32, more: &[(&str, &str)]) -> String {
-        let conf = self.commands.join("slurm.conf").display().to_string();
-        hook(
-            self.node(),
-            "prolog",
-            id,
-            &[&[("SLURM_CONF", conf.as_str()), ("SLURM_JOB_COMMENT", "iostall")], more].concat(),
-        )
-    }
-
-    fn is_populated(&self, below: &str) -> bool {
-        !std::fs::read_to_string(self.job.cgroup.path.join(below).join("cgroup.procs")).unwrap().is_empty()
-    }
-
-    fn start_stepd(&self, job: &str) {
-        self.job.start_in(
-            &format!("{job}/step_batch/slurm"),
-            "d=$(mktemp -d -p .); cd $d; ln -s $(command -v workload) slurmstepd; exec ./slurmstepd write",
-        );
-    }
 }
 
 #[test]
@@ -112,18 +59,6 @@ fn ranks_adopted_into_the_extern_step_keep_the_job_alive() {
 }
 
 #[test]
-fn a_controller_that_does_not_answer_restarts_the_clock() {
-    let site = Site::new(|_| String::new());
-    site.commands.write("down", "");
-    site.prolog(1, &[]);
-    site.job.start_in("slurmstepd.scope/job_1/step_batch/user/task_0", "exec sleep 1000");
-    wait_until("three questions", || site.commands.read("calls").matches("squeue").count() >= 3);
-    assert!(site.node().events("1", "stalled").is_empty());
-    std::fs::remove_file(site.commands.join("down")).unwrap();
-    site.node().wait_for_event("1", "killed");
-}
-
-#[test]
 fn hooks_succeed_whatever_is_wrong_and_a_returning_daemon_catches_up() {
     let site = Site::new(|_| String::new());
     let node = site.node();
@@ -160,7 +95,7 @@ fn watching_all_jobs_only_reports_until_a_rule_says_kill() {
 #[test]
 fn a_node_that_was_told_only_its_steps_nodes_does_not_take_itself_for_the_first() {
     let site = Site::new(|_| String::new());
-    site.commands.write("nodes", "n[0-1]");
+    site.commands.write("NodeList", "n[0-1]");
     for (id, comment) in [(1, "iostall"), (2, "iostall:scope=lead")] {
         site.prolog(id, &[("SLURM_JOB_NUM_NODES", "2"), ("SLURM_JOB_COMMENT", comment)]);
         site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_0/user/task_0"), "exec sleep 1000");
@@ -169,7 +104,7 @@ fn a_node_that_was_told_only_its_steps_nodes_does_not_take_itself_for_the_first(
     wait_timeouts(2.0);
     assert!(["1", "2"].iter().all(|id| site.node().events(id, "stalled").is_empty()));
 
-    site.commands.write("nodes", "n[1-2]");
+    site.commands.write("NodeList", "n[1-2]");
     site.prolog(3, &[("SLURM_JOB_NUM_NODES", "2"), ("SLURM_JOB_COMMENT", "iostall:scope=lead")]);
     site.job.start_in("slurmstepd.scope/job_3/step_0/user/task_0", "exec sleep 1000");
     site.node().wait_for_event("3", "killed");
@@ -179,11 +114,11 @@ fn a_node_that_was_told_only_its_steps_nodes_does_not_take_itself_for_the_first(
 fn a_job_that_is_cancelled_in_its_grace_time_is_not_requeued() {
     let site = Site::new(|_| String::new());
     for (id, state) in [(1, "CANCELLED"), (2, "FAILED")] {
-        site.commands.write("state", "RUNNING");
+        site.commands.write("State", "RUNNING");
         site.prolog(id, &[("SLURM_JOB_COMMENT", "iostall:on-stall=requeue,signal=URG,grace=1h")]);
         site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");
         site.node().wait_for_state(&id.to_string(), "killing");
-        site.commands.write("state", state);
+        site.commands.write("State", state);
         let questions = || site.commands.read("calls").matches("squeue").count();
         let before = questions();
         hook(site.node(), "epilog", id, &[]);
@@ -271,7 +206,7 @@ fn an_impostor_that_claims_silence_causes_no_kill() {
             dir.cluster_key()
         )
     });
-    site.commands.write("nodes", "n[1-2]");
+    site.commands.write("NodeList", "n[1-2]");
     for (id, comment) in [(1, "iostall"), (2, "iostall:scope=lead")] {
         site.prolog(id, &[("SLURM_NODELIST", "n[1-2]"), ("SLURM_JOB_COMMENT", comment)]);
         site.job.start_in(&format!("slurmstepd.scope/job_{id}/step_batch/user/task_0"), "exec sleep 1000");

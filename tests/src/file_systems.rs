@@ -51,10 +51,18 @@ impl Drop for Mounted {
     }
 }
 
-/// A FUSE file system in which every name is a file. Writes, syncs, and looking up `slow` take `delay`.
+/// Gives this thread, and what it starts, mounts of its own. Other tests' daemons then do not see a node's mount fail.
+pub fn unshare_mounts() {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+}
+
+/// A FUSE file system in which every name is a file. Writes, syncs, looking up `slow`, and reading or closing `cached`
+/// take `delay`.
 pub struct Fuse {
     pub mounted: Mounted,
     stop: Arc<AtomicBool>,
+    is_down: Arc<AtomicBool>,
     server: Option<JoinHandle<()>>,
 }
 
@@ -64,22 +72,41 @@ const FORGET: u32 = 2;
 const GETATTR: u32 = 3;
 const SETATTR: u32 = 4;
 const OPEN: u32 = 14;
+const READ: u32 = 15;
 const WRITE: u32 = 16;
 const FSYNC: u32 = 20;
+const FLUSH: u32 = 25;
 const INIT: u32 = 26;
 const INTERRUPT: u32 = 36;
 const BATCH_FORGET: u32 = 42;
 const ASYNC_DIRECT_IO: u32 = 1 << 15;
+const CACHED_NODE: u32 = 3;
 const FILE_BYTES: u32 = 1 << 20;
 const HEADER_BYTES: usize = 40;
 
 impl Fuse {
+    /// A user's own.
     pub fn slow(path: &Path, delay: Duration) -> Self {
+        Self::start(path, delay, crate::ANN)
+    }
+
+    /// Root's, and so the node's. Call `unshare_mounts` first.
+    pub fn of_node(path: &Path) -> Self {
+        Self::start(path, Duration::ZERO, 0)
+    }
+
+    /// While it is down it answers nothing at all.
+    pub fn set_down(&self, is_down: bool) {
+        self.is_down.store(is_down, Ordering::Relaxed);
+    }
+
+    fn start(path: &Path, delay: Duration, owner: u32) -> Self {
         let device = File::options().read(true).write(true).open("/dev/fuse").unwrap();
-        let options = format!("fd={},rootmode=40777,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+        let options = format!("fd={},rootmode=40777,user_id={owner},group_id=0,allow_other", device.as_raw_fd());
         let (mounted, stop) = (Mounted::new(path, "fuse", &options), Arc::new(AtomicBool::new(false)));
-        let stopped = stop.clone();
-        Self { mounted, stop, server: Some(std::thread::spawn(move || serve(device, delay, &stopped))) }
+        let is_down = Arc::new(AtomicBool::new(false));
+        let (stopped, down) = (stop.clone(), is_down.clone());
+        Self { mounted, stop, is_down, server: Some(std::thread::spawn(move || serve(device, delay, &stopped, &down))) }
     }
 
     pub fn dead(path: &Path) -> Self {
@@ -95,11 +122,12 @@ impl Drop for Fuse {
     }
 }
 
-fn serve(mut device: File, delay: Duration, stop: &AtomicBool) {
+fn serve(mut device: File, delay: Duration, stop: &AtomicBool, is_down: &AtomicBool) {
     let mut request = vec![0; 1 << 20];
     let mut replies: Vec<(Instant, Vec<u8>)> = Vec::new();
     while !stop.load(Ordering::Relaxed) {
-        for (_, reply) in replies.extract_if(.., |(due, _)| *due <= Instant::now()) {
+        for (_, reply) in replies.extract_if(.., |(due, _)| *due <= Instant::now() && !is_down.load(Ordering::Relaxed))
+        {
             let _ = device.write(&reply);
         }
         if poll(&mut [PollFd::new(device.as_fd(), PollFlags::POLLIN)], 20u8) != Ok(1) {
@@ -113,16 +141,20 @@ fn serve(mut device: File, delay: Duration, stop: &AtomicBool) {
         let (errno, body): (i32, Vec<u32>) = match opcode {
             FORGET | BATCH_FORGET | INTERRUPT => continue,
             INIT => (0, [&[7, 31, 0, ASYNC_DIRECT_IO, 0, 4096][..], &[0; 10]].concat()),
+            LOOKUP if &request[HEADER_BYTES..length] == b"cached\0" => {
+                (0, [&[CACHED_NODE][..], &[0; 9], &attributes(CACHED_NODE)].concat())
+            }
             LOOKUP => (0, [&[2][..], &[0; 9], &attributes(2)].concat()),
             GETATTR | SETATTR => (0, [&[0; 4][..], &attributes(node)].concat()),
             // Direct I/O, so that a write waits for its answer.
-            OPEN => (0, vec![0, 0, 1, 0]),
+            OPEN => (0, vec![0, 0, u32::from(node != CACHED_NODE), 0]),
             WRITE => (0, vec![word(HEADER_BYTES + 16), 0]),
-            FSYNC => (0, Vec::new()),
+            FSYNC | FLUSH => (0, Vec::new()),
             _ => (libc::ENOSYS, Vec::new()),
         };
-        let is_slow =
-            matches!(opcode, WRITE | FSYNC) || (opcode == LOOKUP && &request[HEADER_BYTES..length] == b"slow\0");
+        let is_slow = matches!(opcode, WRITE | FSYNC)
+            || (matches!(opcode, READ | FLUSH) && node == CACHED_NODE)
+            || (opcode == LOOKUP && &request[HEADER_BYTES..length] == b"slow\0");
         let header = [16 + 4 * body.len() as u32, (-errno) as u32, word(8), word(12)];
         let reply = header.iter().chain(&body).flat_map(|word| word.to_ne_bytes()).collect();
         replies.push((Instant::now() + if is_slow { delay } else { Duration::ZERO }, reply));

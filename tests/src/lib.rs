@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use cgroup::TestCgroup;
-pub use file_systems::{Fuse, Mounted};
+pub use file_systems::{Fuse, Mounted, unshare_mounts};
 pub use job::Job;
 pub use node::{Node, free_port};
 pub use process::{Finished, Running, Scratch, become_user_in_this_thread, finish, is_alive, resident_kib};

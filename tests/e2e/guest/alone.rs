@@ -16,11 +16,13 @@ guest_tests! {
         busy.lives_for(1.0);
     }
 
-    fn a_kernel_with_an_unseen_route_only_reports_until_the_site_waives_it() {
+    fn a_job_that_may_use_an_unseen_route_is_only_reported_until_the_site_waives_it() {
         let node = Node::down("");
         node.start_on_kernel_without("btf_trace_io_uring_complete", &[]);
         let job = Job::on(&node);
-        job.start("exec sleep 1000").watch(&[]);
+        job.start("exec workload uring_write").dir.wait_for("ready");
+        job.watch(&[]);
+        Job::on(&node).start("exec sleep 1000").watch(&[]).is_killed();
         assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "cannot see every kind of I/O");
         assert_has(&node.cli(&["doctor"]).exits(1, "").stdout, "io_uring_complete (io-uring): this kernel has no such tracepoint");
         assert_eq!(node.metric("iostall_hook_available{hook=\"io_uring_complete\",route=\"io-uring\"}"), Some(0.0));

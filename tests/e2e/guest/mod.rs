@@ -14,6 +14,9 @@ macro_rules! guest_tests {
 }
 
 mod alone;
+mod blind;
+mod memory;
+mod nfs;
 mod old_kernel;
 mod package;
 mod slurm;

@@ -2,4 +2,5 @@
 
 mod cluster;
 mod one_node;
+mod runs;
 mod two_nodes;

@@ -1,0 +1,178 @@
+//! What the controller says of a job on one node, and what the job is told.
+
+use iostall_tests::*;
+use serde_json::json;
+
+use crate::slurm_site::Site;
+
+#[test]
+fn a_registration_is_for_one_run() {
+    let site = Site::new(|_| String::new());
+    let stale = [(1, "RestartCnt", "1"), (2, "NodeList", "n2"), (3, "State", "NODE_FAIL")];
+    for (id, field, value) in stale {
+        site.commands.write(&format!("{field}-{id}"), value);
+        site.hang(id, "iostall:on-stall=requeue");
+    }
+    site.hang(4, "iostall:on-stall=requeue");
+    wait_until("the requeue", || site.calls("scontrol requeue 4") == 1);
+    for (id, ..) in stale {
+        assert_eq!(site.calls(&format!("requeue {id}")) + site.calls(&format!("notify {id}")), 0);
+        assert_eq!(site.node().wait_for_event(&id.to_string(), "ended")["reason"], "stale");
+    }
+}
+
+#[test]
+fn a_run_that_began_during_the_grace_time_is_not_requeued() {
+    let site = Site::new(|_| String::new());
+    site.hang(1, "iostall:on-stall=requeue,signal=URG,grace=3s");
+    site.node().wait_for_state("1", "killing");
+    site.commands.write("RestartCnt", "1");
+    site.node().wait_for_event("1", "killed");
+    assert_eq!(site.calls("requeue 1") + site.calls("scancel"), 0);
+}
+
+#[test]
+fn a_prolog_that_still_runs_excuses_the_job() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("Reason", "Prolog");
+    site.hang(1, "iostall");
+    wait_timeouts(3.0);
+    assert!(site.node().events("1", "stalled").is_empty());
+    site.commands.write("Reason", "None");
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn a_controller_that_cannot_be_asked_is_reported_and_fails_doctor() {
+    for (squeue, cause) in
+        [("echo down >&2; exit 1", "squeue failed: down"), ("echo JOBID USER", "cannot read its output")]
+    {
+        let site = Site::new(|_| String::new());
+        site.commands.write("instead", squeue);
+        site.hang(1, "iostall");
+        site.reports(1, "scheduler", cause);
+        assert_eq!(site.node().metric("iostall_jobs_unknown{why=\"scheduler\"}"), Some(1.0));
+        wait_until("the message", || site.calls(cause) == 1);
+        assert_has(&site.node().cli(&["doctor", "--config", "iostall.toml"]).exits(1, "").stdout, "FAIL  Slurm squeue");
+        std::fs::remove_file(site.commands.join("instead")).unwrap();
+        site.node().wait_for_event("1", "killed");
+    }
+}
+
+#[test]
+fn doctor_looks_for_slurms_commands_where_the_daemon_does() {
+    let node = Node::with("");
+    node.dir.script("bin/scontrol", "echo ProctrackType = proctrack/cgroup");
+    let mut doctor = node.command("iostall");
+    // The system's own scontrol is used, and fails on this empty file.
+    doctor.args(["doctor", "--config", "iostall.toml"]).env("SLURM_CONF", node.dir.write("slurm.conf", ""));
+    assert_has(&finish(&mut doctor).exits(1, "").stdout, "slurm.bin-dir");
+}
+
+#[test]
+fn progress_during_the_notice_withdraws_the_kill_and_corrects_the_record() {
+    let site = Site::new(|_| String::new());
+    site.prolog(1, &[]);
+    let record = site.commands.join("admin_comment-1");
+    site.start_step(1, "batch", &format!("until [ -e {} ]; do sleep 0.1; done; exec workload write", record.display()));
+    site.node().wait_for_event("1", "withdrawn");
+    wait_until("the correction", || site.commands.read("admin_comment-1").ends_with("withdrawn.\n"));
+    let comment = site.commands.read("admin_comment-1");
+    assert!(
+        comment.starts_with("earlier; iostall: the job is not killed") && !comment.contains("Killing"),
+        "{comment}"
+    );
+    site.job.dir.write("stop", "");
+    site.node().wait_for_event("1", "killed");
+    assert!(!site.commands.read("admin_comment-1").contains("withdrawn"));
+}
+
+#[test]
+fn a_restart_of_the_daemon_corrects_the_record_too() {
+    let site = Site::new(|_| String::new());
+    site.hang(1, "iostall:signal=URG,grace=1h");
+    site.node().wait_for_state("1", "killing");
+    site.node().cli(&["disarm"]).ok();
+    wait_until("the correction", || site.calls("disarmed. The kill was withdrawn") == 1);
+    site.node().cli(&["arm"]).ok();
+    site.node().wait_for_state("1", "killing");
+    site.node().restart();
+    wait_until("the correction", || site.calls("restarted. The kill was withdrawn") == 1);
+}
+
+#[test]
+fn progress_while_a_refused_requeue_is_announced_saves_the_job() {
+    let site = Site::new(|_| "max-requeues = 0".into());
+    site.prolog(1, &[("SLURM_JOB_COMMENT", "iostall:on-stall=requeue")]);
+    site.start_step(1, "batch", "until [ -e go ]; do sleep 0.1; done; exec workload write");
+    wait_until("the message", || site.calls("killing the job instead") == 1);
+    site.job.dir.write("go", "");
+    site.node().wait_for_event("1", "withdrawn");
+    site.job.dir.write("stop", "");
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn a_spool_file_that_cannot_be_read_is_told_and_ends_no_watch() {
+    let site = Site::new(|_| String::new());
+    site.prolog(1, &[]);
+    for id in [1, 2] {
+        site.node().dir.write(&format!("socket.jobs/{id}.json"), "{\"format\":1,");
+    }
+    site.node().restart();
+    assert_eq!(site.node().wait_for_event("2", "unknown")["reason"], "spool");
+    assert_eq!(site.node().metric("iostall_jobs_unknown{why=\"spool\"}"), Some(2.0));
+    site.start_step(1, "batch", "exec sleep 1000");
+    site.node().wait_for_event("1", "killed");
+}
+
+#[test]
+fn no_host_list_stops_the_daemon_or_its_next_start() {
+    let site = Site::new(|_| String::new());
+    let lists = [
+        "n".repeat(30_000) + "[1-65000]",
+        "n1".to_owned() + &"[1]".repeat(30_000),
+        format!("n[{}1-2]", "0".repeat(70_000)),
+    ];
+    for (id, list) in (1..).zip(&lists) {
+        site.prolog(id, &[("SLURM_NODELIST", list)]);
+    }
+    site.node().restart();
+    assert_has(site.node().status("1")["report_only"].as_str().unwrap(), "only part of the job");
+    site.hang(4, "iostall");
+    site.node().wait_for_event("4", "killed");
+}
+
+#[test]
+fn a_bare_number_is_seconds_and_the_job_is_told_so() {
+    let site = Site::new(|_| String::new());
+    site.hang(1, "iostall:timeout=30");
+    wait_until("the remark", || site.calls("30 seconds") == 1);
+    assert_eq!(site.node().status("1")["timeout_seconds"], 30.0);
+}
+
+#[test]
+fn an_arrays_task_is_found_by_the_name_that_its_owner_knows() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("JobArrayID", "5_0");
+    site.node().dir.script("bin/squeue", "[ $1 = --jobs=5_0 ] && echo 6");
+    site.hang(6, "iostall");
+    assert_has(&site.node().cli_as(ANN, &["status", "5_0", "--json"]).ok(), "\"job\":\"6\"");
+    site.node().cli_as(ANN, &["status", "5_1"]).exits(1, "you have no job '5_1'");
+    site.node().wait_for_event("6", "killed");
+    site.node().dir.script("bin/squeue", "exit 1");
+    assert_has(&site.node().cli_as(ANN, &["report", "5_0"]).ok(), "Job 6 stalled");
+    site.node().cli_as(BOB, &["report", "5_0"]).exits(1, "you have no report");
+}
+
+#[test]
+fn a_component_of_a_heterogeneous_step_is_found_and_is_only_part_of_it() {
+    let site = Site::new(|_| String::new());
+    for (id, option) in [(1, ""), (2, "scope=lead")] {
+        site.prolog(id, &[("SLURM_JOB_COMMENT", "")]);
+        site.start_step(id, "0+0", "exec sleep 1000");
+        site.node().ask(&json!({"request": "slurm-step", "job": id, "step": 0, "option": option, "nodes": "n1"}));
+    }
+    assert_has(site.node().wait_for_event("1.0", "stalled")["message"].as_str().unwrap(), "only part of the job");
+    site.node().wait_for_event("2.0", "killed");
+}
