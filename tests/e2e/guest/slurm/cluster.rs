@@ -88,6 +88,8 @@ impl Cluster {
              echo '127.0.0.1 localhost\n127.0.0.2 guest' > /etc/hosts
              echo ann:x:{ANN}:{ANN}::/scratch:/bin/sh >> /etc/passwd
              echo ann:x:{ANN}: >> /etc/group
+             # For --export=NONE, Slurm gets the environment through su.
+             echo 'ann:*:20000::::::' >> /etc/shadow
              mkdir -p /etc/slurm /run/slurm/state /run/slurm/n1 /run/slurm/n2 /run/munge
              mkdir -m 1777 /scratch/n1 /scratch/n2
              cd /etc/slurm
@@ -197,9 +199,11 @@ impl Batch {
 
     /// Its cgroups that are left on any node.
     pub fn cgroups(&self) -> Vec<String> {
-        let shown = self.show();
-        let sluid = shown.split_whitespace().find_map(|word| word.strip_prefix("SLUID="));
-        let is_its = |name: &str| name == format!("job_{}", self.id) || Some(name) == sluid;
+        // `scontrol show job` leaves the SLUID out.
+        let log = std::fs::read_to_string("/share/slurmctld.log").unwrap();
+        let is_its = |name: &str| {
+            name == format!("job_{}", self.id) || log.contains(&format!("JobId={} SLUID={name} ", self.id))
+        };
         job_cgroups().lines().filter(|path| path.rsplit('/').next().is_some_and(is_its)).map(String::from).collect()
     }
 

@@ -30,7 +30,7 @@ guest_tests! {
     }
 
     fn doctor_passes_the_hooks_the_plugin_and_the_peers() {
-        Cluster::alone(|cluster| {
+        Cluster::shared(|cluster| {
             let plugin = format!("for Slurm {}", Cluster::release());
             let doctor = cluster.nodes[0].cli(&["doctor", "--config", "iostall.toml"]).ok();
             for finding in ["ok    Slurm Prolog", "ok    Slurm tracking", &plugin, "2 of the 2 nodes"] {
