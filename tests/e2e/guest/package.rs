@@ -4,7 +4,50 @@ use iostall_tests::*;
 
 use super::shell;
 
+/// A package database of its own keeps this machine's Slurm out of a test, and spares apt from reading every package.
+const BARE_NODE: &str = r#"
+    mkdir -p /scratch/node/info /scratch/node/updates; cd /scratch/node; touch status
+    echo "Dir::Etc \"$PWD\"; Dir::State::Lists \"$PWD\"; Dir::State::Status \"$PWD/status\";" > apt.conf
+    export DPKG_ADMINDIR=$PWD APT_CONFIG=$PWD/apt.conf PATH=/usr/sbin:/usr/bin:/sbin:/bin"#;
+
+fn on_bare_node(script: &str) -> String {
+    shell(&format!("{BARE_NODE}; ({script}) 2>&1"))
+}
+
+/// Installs a package that has Slurm's name and folder, and returns what dpkg printed.
+fn install_packaged_slurm(version: &str) -> String {
+    let fields = "Package: slurm-wlm-basic-plugins\nArchitecture: all\nMaintainer: nobody\nDescription: nothing";
+    on_bare_node(&format!(
+        "mkdir -p slurm/DEBIAN slurm/usr/lib/x86_64-linux-gnu/slurm-wlm
+         echo '{fields}\nVersion: {version}' > slurm/DEBIAN/control
+         dpkg-deb -Znone --build slurm slurm.deb; dpkg -i slurm.deb"
+    ))
+}
+
+fn install_slurm_from_source(version: &str) {
+    shell(&format!("cd /usr/local/sbin; echo '#!/bin/sh\necho slurm {version}' > slurmd; chmod +x slurmd"));
+}
+
+const MISMATCH: &str = "this plugin is for Slurm 22.05, but this node has Slurm 24.11.5";
+
 guest_tests! {
+    fn the_plugin_is_refused_beside_another_slurm() {
+        let apt = "apt-get install --yes /opt/bin/iostall-spank_*.deb";
+        install_packaged_slurm("24.11.5-4");
+        assert_has(&on_bare_node(&format!("! {apt}")), MISMATCH);
+        assert_has(&on_bare_node("dpkg --status slurm-wlm-basic-plugins"), "install ok installed");
+        on_bare_node("dpkg --purge slurm-wlm-basic-plugins");
+
+        install_slurm_from_source("24.11.5");
+        assert_has(&on_bare_node("! dpkg -i /opt/bin/iostall-spank_*.deb"), MISMATCH);
+        assert_has(&on_bare_node("! rpm --install --nodeps /opt/bin/iostall-spank-*.rpm"), MISMATCH);
+        install_slurm_from_source("22.05.11");
+        on_bare_node(&format!("{apt}; test -e /usr/lib/x86_64-linux-gnu/slurm-wlm/iostall.so; rm /usr/local/sbin/slurmd"));
+
+        assert_has(&install_packaged_slurm("24.11.5-4"), MISMATCH);
+        on_bare_node("dpkg --purge iostall-spank slurm-wlm-basic-plugins");
+    }
+
     fn the_package_installs_serves_upgrades_and_goes() {
         let installed = |script: &str| shell(&format!("PATH=/usr/sbin:/usr/bin:/sbin:/bin; {script}"));
         let install = "rm -f /usr/sbin/policy-rc.d; dpkg --force-unsafe-io --no-triggers -i /opt/bin/iostall_*.deb /opt/bin/iostall-spank_*.deb";
@@ -23,7 +66,7 @@ guest_tests! {
         wait_until("the next sign of life", || reassured() != first);
         let daemon = || installed("systemctl show iostall -p MainPID --value");
         let before = daemon();
-        installed("systemctl reload iostall");
+        installed("rm -f /bin/kill /usr/bin/kill; systemctl reload iostall");
         assert_eq!(installed(&format!("cat /proc/{}/oom_score_adj", before.trim())), "-1000\n");
         installed(&format!("echo \"backend = 'syscall'\" > /etc/iostall/iostall.toml; {install}"));
         assert_has(&installed("iostall metrics"), "backend=\"syscall\"");

@@ -1,11 +1,14 @@
 //! Packs a tree of files as a .deb and as an .rpm.
 
-use crate::shell::{Run, fresh_dir, target_dir, workspace};
-use anyhow::{Context, Result};
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::scripts::Scripts;
+use crate::shell::{Run, fresh_dir, target_dir, workspace};
 
 pub const CONFIG: &str = "etc/iostall/iostall.toml";
 
@@ -19,11 +22,10 @@ pub struct Package {
     pub name: &'static str,
     pub version: String,
     pub summary: String,
-    /// In the syntax of each format.
+    /// Lines for the control file, and for the head of the spec file.
     pub deb_relations: String,
     pub rpm_relations: String,
-    /// It has the unit, its configuration, and the scripts that go with them.
-    pub has_service: bool,
+    pub scripts: Scripts,
 }
 
 /// A package's files, laid out as they are to be installed.
@@ -88,9 +90,10 @@ fn deb(package: &Package, tree: &Tree) -> Result<PathBuf> {
          Maintainer: The iostall developers\n{deb_relations}\nDescription: {summary}\n"
     );
     fs::write(control.join("control"), fields)?;
-    if package.has_service {
-        fs::write(control.join("conffiles"), format!("/{CONFIG}\n"))?;
-        tree.add_all(&workspace().join("packaging/debian"), "", "DEBIAN")?;
+    for (name, text) in &package.scripts.deb {
+        fs::write(control.join(name), text)?;
+        let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
+        fs::set_permissions(control.join(name), fs::Permissions::from_mode(mode))?;
     }
     let file = target_dir().join(format!("dist/{name}_{version}_amd64.deb"));
     Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).arg(&tree.root).arg(&file).read()?;
@@ -104,11 +107,7 @@ fn rpm(package: &Package, tree: &Tree) -> Result<PathBuf> {
     let own_dirs = [".", "-type", "d", "-path", "*iostall*", "-printf", "%%dir /%P\\n"];
     let files = files + "\n" + &Command::new("find").args(own_dirs).current_dir(&tree.root).read()?;
     let files = files.replace(&format!("/{CONFIG}"), &format!("%config(noreplace) /{CONFIG}"));
-    let scripts = if package.has_service {
-        fs::read_to_string(workspace().join("packaging/rpm-scriptlets"))?
-    } else {
-        String::new()
-    };
+    let scripts = &package.scripts.rpm;
     let (dist, spec) = (target_dir().join("dist"), tree.root.with_extension("spec"));
     let text = format!(
         "Name: {name}\nVersion: {version}\nRelease: 1\nSummary: {summary}\nLicense: MIT OR Apache-2.0\n{rpm_relations}\n\

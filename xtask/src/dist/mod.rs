@@ -1,11 +1,12 @@
 //! What goes into the packages. It is built for glibc 2.28, so that it runs on RHEL 8.
 
 mod formats;
+mod scripts;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use formats::{CONFIG, Format, Package, Tree, pack};
 
 use crate::packages;
@@ -36,7 +37,7 @@ pub fn build() -> Result<Vec<PathBuf>> {
             "Depends: libc6 (>= 2.{OLDEST_GLIBC}), libgcc-s1\nProvides: io-watchdog\nConflicts: io-watchdog"
         ),
         rpm_relations: "Provides: io-watchdog\nObsoletes: io-watchdog < 1".into(),
-        has_service: true,
+        scripts: scripts::for_service()?,
     };
     Ok([pack(&package, |tree| lay_out(tree, &built, &manuals))?, plugin].concat())
 }
@@ -67,18 +68,19 @@ fn lay_out(tree: &Tree, built: &Path, manuals: &Path) -> Result<()> {
 }
 
 pub fn spank(release: &str) -> Result<Vec<PathBuf>> {
-    let (year, month) = release.split_once('.').context("name a Slurm release, such as 24.11")?;
-    let next = format!("{year}.{:02}", month.parse::<u8>().context("name a Slurm release, such as 24.11")? + 1);
+    let is_release = release.split_once('.').is_some_and(|(year, month)| {
+        [year, month].iter().all(|part| part.len() == 2 && part.bytes().all(|byte| byte.is_ascii_digit()))
+    });
+    ensure!(is_release, "name a Slurm release, such as 24.11");
     let plugin = compile(&["iostall-spank"], "libiostall_spank.so", Some(release))?;
     let package = Package {
         name: "iostall-spank",
         version: format!("{VERSION}+slurm{release}"),
         summary: format!("The --iostall and --io-watchdog options for Slurm {release}"),
-        deb_relations: format!(
-            "Breaks: slurm-wlm-basic-plugins (<< {release}), slurm-wlm-basic-plugins (>= {next}), slurm-smd (<< {release}), slurm-smd (>= {next})"
-        ),
-        rpm_relations: format!("Conflicts: slurm < {release}\nConflicts: slurm >= {next}"),
-        has_service: false,
+        deb_relations: "Enhances: slurmd, slurm-smd".into(),
+        // In one transaction Slurm goes first, so that the check sees the new release.
+        rpm_relations: "OrderWithRequires: slurm".into(),
+        scripts: scripts::for_plugin(release)?,
     };
     pack(&package, |tree| {
         let plugins =
