@@ -108,7 +108,18 @@ const SLURM_V1: Guest = Guest {
     slowdown: 4,
     threads: 6,
     tests: &["guest::slurm::one_node::"],
-    full_only: &["grace", "a_pause_or", "a_steps_longer", "the_library", "a_step_on_both", "does_not_inherit"],
+    full_only: &[
+        "grace",
+        "a_pause_or",
+        "a_steps_longer",
+        "the_library",
+        "a_step_on_both",
+        "does_not_inherit",
+        "steps_come_and_go",
+        "silent_ranks",
+        "suspend_and_scancel",
+        "full_",
+    ],
     ..LINUX_6_1
 };
 
