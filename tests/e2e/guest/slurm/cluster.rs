@@ -124,6 +124,7 @@ impl Cluster {
             "policy.timeout = {}
              [slurm]
              max-requeues = 1
+             calls-per-minute = 6000
              rule = [{{ partition = ['watched'], policy.on-stall = 'kill' }}]
              [cluster]
              key-file = '/run/key'
