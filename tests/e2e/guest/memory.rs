@@ -8,9 +8,9 @@ guest_tests! {
     fn a_job_throttled_at_memory_high_is_blocked_until_it_is_let_go() {
         let job = Job::shared();
         let high = format!("{}/memory.high", job.cgroup.name());
-        // Run once outside the job, so that it is not the one to read the program from the disk.
-        shell(&format!("dd --version; echo +memory > /sys/fs/cgroup/cgroup.subtree_control; echo 12M > {high}"));
-        job.start("dd if=/dev/zero of=/dev/null bs=100M count=1 && echo > finished; exec sleep 1000");
+        // Run once outside the job, so that it is not the one to read the programs from the disk.
+        shell(&format!("head --version; tail --version; echo +memory > /sys/fs/cgroup/cgroup.subtree_control; echo 12M > {high}"));
+        job.start("head -c 60M /dev/zero | tail -n 1 > /dev/null && echo > finished; exec sleep 1000");
         job.watch(&["--blocked-timeout", "2x"]);
         let verdict = job.wait_for_event("stalled");
         assert_has(verdict["message"].as_str().unwrap(), "blocked on memory");
