@@ -21,9 +21,7 @@ use programs::KernelTypes;
 pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
 use serde::Deserialize;
-#[expect(unused_imports, reason = "the daemon does not call it yet")]
-pub use table::check_globs;
-pub use table::{Filtering, SlotId, Table, TableError};
+pub use table::{Filtering, SlotId, Table, TableError, check_globs};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};

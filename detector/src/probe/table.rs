@@ -104,7 +104,6 @@ pub struct Table {
 }
 
 /// Whether a policy's `ignore` and `target` globs fit the kernel side's filter.
-#[expect(dead_code, reason = "the daemon does not call it yet")]
 pub fn check_globs(policy: &Policy) -> Result<(), TableError> {
     names::compile(&policy.ignore, &policy.target).map(drop).ok_or(TableError::GlobsTooLong)
 }
