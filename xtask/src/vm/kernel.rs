@@ -36,7 +36,9 @@ impl Kernel {
     }
 
     pub fn image(&self) -> PathBuf {
-        self.dir.join(format!("boot/vmlinuz-{}", self.release))
+        // Newer packages keep it beside the modules, and copy it to /boot as they are installed.
+        let in_boot = self.dir.join(format!("boot/vmlinuz-{}", self.release));
+        if in_boot.exists() { in_boot } else { self.modules().join("vmlinuz") }
     }
 
     /// What belongs in `/lib/modules`.
@@ -86,7 +88,7 @@ fn unpack(package: KernelPackage, architecture: &'static str, dir: &Path) -> Res
     let images = archive.dependencies(package.name, &["linux-image-"])?;
     ensure!(!images.is_empty(), "Debian's {} has no {}", package.suite, package.name);
     // From Linux 6.19 the image's package is nearly empty, and these have its contents.
-    let parts = archive.dependencies(&images[0], &["linux-binary-", "linux-modules-"])?;
+    let parts = archive.dependencies(&images[0], &["linux-base-", "linux-binary-", "linux-modules-"])?;
     images.iter().chain(&parts).try_for_each(|name| archive.unpack(name, dir))?;
     if !dir.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", dir.join("lib"))?;
