@@ -43,3 +43,12 @@ fn everyone_gets_a_signal_that_nobody_handles_or_that_means_end() {
         run.finish().exits(124, "stalled");
     }
 }
+
+#[test]
+fn a_shell_that_would_only_clean_up_and_die_is_spared() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("train.py", TRAIN);
+    job.dir.write("script", "trap 'rm train.py' EXIT; python3 train.py | tee log; cp train.py kept");
+    job.finish("iostall run -t $T --signal USR1 --grace 1h -- bash script").exits(124, "");
+    assert!(job.dir.has("kept") && job.dir.read("log") == "saved\n");
+}

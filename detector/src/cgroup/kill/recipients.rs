@@ -17,8 +17,12 @@ pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
         return pids;
     }
     let is_named = |pid: u32, names: &[&str]| process_name(pid).is_some_and(|name| names.contains(&name.as_str()));
-    let (own, handlers): (HashSet<u32>, HashSet<u32>) =
+    let (own, mut handlers): (HashSet<u32>, HashSet<u32>) =
         pids.iter().filter(|&&pid| handles(pid, signal)).partition(|&&pid| is_named(pid, &OWN_PROCESSES));
+    let is_only_tidying = |pid: u32| is_shell(pid) && catches_every_fatal_signal(pid);
+    if !handlers.iter().all(|&pid| is_only_tidying(pid)) {
+        handlers.retain(|&pid| !is_only_tidying(pid));
+    }
     // A shell runs its trap only when the command that it waits for has ended.
     let delays_a_trap =
         |pid: u32| is_named(pid, &["sleep"]) && credentials(pid).is_some_and(|it| handlers.contains(&it.parent));
@@ -55,6 +59,28 @@ fn handles(pid: u32, signal: Signal) -> bool {
         is_blocked = true;
     }
     is_blocked
+}
+
+/// A script's process has the script's name.
+fn is_shell(pid: u32) -> bool {
+    fs::read_link(format!("/proc/{pid}/exe"))
+        .is_ok_and(|program| program.as_os_str().as_encoded_bytes().ends_with(b"sh"))
+}
+
+/// bash does so once it has an EXIT trap, in order to run that and die.
+fn catches_every_fatal_signal(pid: u32) -> bool {
+    let status = read(Path::new(&format!("/proc/{pid}")), "status");
+    [
+        Signal::SIGILL,
+        Signal::SIGSYS,
+        Signal::SIGXCPU,
+        Signal::SIGXFSZ,
+        Signal::SIGVTALRM,
+        Signal::SIGUSR1,
+        Signal::SIGUSR2,
+    ]
+    .into_iter()
+    .all(|signal| has_signal(&status, "SigCgt:", signal))
 }
 
 /// The kernel unblocks the awaited signals for as long as this call waits.
