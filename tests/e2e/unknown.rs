@@ -16,8 +16,9 @@ fn an_outage_holds_every_kill_on_the_node_and_clocks_restart_after_it() {
     let (waiting, server, hung) = (Job::on(&node), Job::on(&node), Job::on(&node));
     let fuse = Fuse::of_node(&server.dir.join("network"));
     let mount = fuse.mounted.0.to_str().unwrap();
-    server
-        .start("mkfifo replies; exec 3<> replies; echo > ready; while sync network/file; do echo >&3; sleep 0.2; done");
+    server.start(
+        "mkfifo replies; exec 3<> replies; echo > ready; cd network; while sync file; do echo >&3; sleep 0.2; done",
+    );
     server.dir.wait_for("ready");
     waiting.start(&format!("while read -r reply; do echo >> log; done < {}", server.dir.join("replies").display()));
     waiting.watch(&[]);
@@ -33,6 +34,7 @@ fn an_outage_holds_every_kill_on_the_node_and_clocks_restart_after_it() {
     }
     assert_eq!(node.metric(&format!("iostall_mount_responsive{{mount=\"{mount}\"}}")), Some(0.0));
     assert_has(&node.cli(&["doctor"]).exits(1, "").stdout, &format!("nothing is killed until {mount} answers"));
+    nix::mount::umount2(mount, nix::mount::MntFlags::MNT_DETACH).unwrap();
     wait_timeouts(2.0);
     assert_eq!((stuck_probes(&node), node.metric("iostall_unknown_total{why=\"mount\"}")), (1, Some(2.0)));
 
@@ -104,6 +106,18 @@ fn a_run_whose_launcher_starts_ranks_elsewhere_is_only_reported() {
     job.dir.script("mpirun", "./ssh $((2 * T)); true");
     job.finish("ln -s /bin/sleep ssh; iostall run -t $T -- ./mpirun").exits(0, "only part of the job");
     job.finish("iostall run -t $T -- ./ssh 1000").exits(124, "Killing it");
+}
+
+#[test]
+fn what_a_command_leaves_waiting_on_storage_is_not_given_up_on_a_crowded_node() {
+    let job = Job::on(&Node::with("rest = false")).owned_by(ANN);
+    for index in 0..200 {
+        let place = job.cgroup.path.join(index.to_string());
+        job.node.ask(&serde_json::json!({"request": "watch", "job": index.to_string(), "cgroup": place, "wait": true}));
+    }
+    let _fuse = Fuse::slow(&job.dir.join("slow"), span(12.0));
+    job.finish("iostall run -- sh -c '(echo > slow/file && echo > finished) &'").ok();
+    assert!(job.dir.has("finished"));
 }
 
 #[test]

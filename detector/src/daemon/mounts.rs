@@ -41,7 +41,11 @@ fn is_the_nodes(mount: &Mount, disregarded: &[String]) -> bool {
     !mount.is_pseudo()
         && !LOCAL_FILE_SYSTEMS.split(' ').any(|name| name == mount.file_system)
         && owner.is_none_or(|uid| uid == "0")
-        && !disregarded.iter().any(|pattern| glob::matches(pattern, mount.point.as_os_str().as_encoded_bytes()))
+        && !is_disregarded(&mount.point, disregarded)
+}
+
+pub fn is_disregarded(point: &Path, disregarded: &[String]) -> bool {
+    disregarded.iter().any(|pattern| glob::matches(pattern, point.as_os_str().as_encoded_bytes()))
 }
 
 /// Returns how long the answer took. On a hard mount it does not return until there is one.

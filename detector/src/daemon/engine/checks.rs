@@ -1,6 +1,6 @@
 //! Checks that the node can tell silence at all: its probes see known I/O, and its network mounts answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ pub struct Checks {
     /// Whether each network mount answered.
     pub mounts: BTreeMap<PathBuf, bool>,
     /// Those whose `statfs` has not returned. They get no second one.
-    stuck: BTreeSet<Device>,
+    stuck: BTreeMap<Device, PathBuf>,
     pub probe_problem: Option<String>,
 }
 
@@ -43,7 +43,7 @@ pub struct Checks {
 struct Tried {
     mounts: BTreeMap<PathBuf, bool>,
     slowest: Duration,
-    overdue: Vec<(Device, JoinHandle<Result<Duration, nix::errno::Errno>>)>,
+    overdue: Vec<(Device, PathBuf, JoinHandle<Result<Duration, nix::errno::Errno>>)>,
 }
 
 impl Checks {
@@ -110,8 +110,8 @@ impl Context {
         }
         self.checks.mounts = tried.mounts;
         self.checks.slowest_mount = SlowAnswer { took: tried.slowest, came: now };
-        for (device, answer) in tried.overdue {
-            self.checks.stuck.insert(device);
+        for (device, point, answer) in tried.overdue {
+            self.checks.stuck.insert(device, point);
             self.work.spawn(await_late_answer(device, answer, self.handle.clone()));
         }
     }
@@ -154,23 +154,25 @@ impl Engine {
     }
 }
 
-async fn try_mounts(disregarded: &[String], stuck: &BTreeSet<Device>, deadline: Duration) -> Tried {
+async fn try_mounts(disregarded: &[String], stuck: &BTreeMap<Device, PathBuf>, deadline: Duration) -> Tried {
     let mut tried = Tried::default();
-    let Ok(mounts) = mounts::network_mounts(disregarded) else {
+    let Ok(mut mounts) = mounts::network_mounts(disregarded) else {
         tried.mounts.insert("/proc/self/mountinfo".into(), false);
         return tried;
     };
+    // `umount -l` takes a mount off the list, and frees none of those who wait for it.
+    mounts.extend(stuck.clone().into_iter().filter(|(_, point)| !mounts::is_disregarded(point, disregarded)));
     let deadline = Instant::now() + deadline;
     let start = |(device, point): (Device, PathBuf)| {
         let path = point.clone();
-        (device, point, (!stuck.contains(&device)).then(|| spawn_blocking(move || mounts::try_mount(&path))))
+        (device, point, (!stuck.contains_key(&device)).then(|| spawn_blocking(move || mounts::try_mount(&path))))
     };
     for (device, point, answer) in mounts.into_iter().map(start).collect::<Vec<_>>() {
         let mut took = None;
         if let Some(mut answer) = answer {
             match timeout_at(deadline, &mut answer).await {
                 Ok(answer) => took = answer.ok().and_then(Result::ok),
-                Err(_) => tried.overdue.push((device, answer)),
+                Err(_) => tried.overdue.push((device, point.clone(), answer)),
             }
         }
         tried.slowest = tried.slowest.max(took.unwrap_or_default());
