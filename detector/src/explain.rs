@@ -62,9 +62,10 @@ pub fn warning(verdict: &Verdict, left: Duration, resource: Option<&Resource>) -
     )
 }
 
+/// `why_not` is the reason that the outcome is not the one that the policy asks for.
 pub fn verdict(
     verdict: &Verdict,
-    restraint: Option<&str>,
+    why_not: Option<&str>,
     resource: Option<&Resource>,
     last_io: Option<&LastIo>,
     failure: Option<&Failure>,
@@ -78,8 +79,9 @@ pub fn verdict(
         named.extend((nodes.len() > NODES_NAMED).then(|| format!("and {} more", nodes.len() - NODES_NAMED)));
         sentences.push(format!("Nodes: {}", named.join(", ")));
     }
-    sentences.push(match (restraint, verdict.outcome) {
-        (Some(restraint), _) => format!("Only reported, because {restraint}"),
+    sentences.push(match (why_not, verdict.outcome) {
+        (Some(why), Outcome::Report) => format!("Only reported, because {why}"),
+        (Some(why), _) => format!("Not requeued, because {why}. Killing it"),
         (None, Outcome::Requeue) => "Requeueing it".into(),
         (None, _) => "Killing it".into(),
     });

@@ -59,3 +59,13 @@ fn a_run_that_recovers_keeps_its_exit_status() {
     job.finish(&format!("iostall run -t $T --action 'touch go; sleep $T' -- sh -c '{command}'"))
         .exits(5, "not killed after all");
 }
+
+#[test]
+fn progress_that_only_a_sample_shows_withdraws_the_kill_too() {
+    let job = Job::on(&Node::with("action-timeout = '10m'"));
+    let code = "import mmap, os, time\npages = mmap.mmap(-1, 1 << 26)\nopen('ready', 'w')\n\
+                while not os.path.exists('go'): time.sleep(0.1)\npages.write(bytes(1 << 26))\ntime.sleep(1000)";
+    job.start(&format!("exec python3 {}", job.dir.write("maps.py", code))).dir.wait_for("ready");
+    job.watch(&["--action", &format!("touch {}; sleep 3", job.dir.join("go").display())]).is_killed();
+    assert_eq!(job.events("withdrawn").len(), 1);
+}

@@ -130,3 +130,30 @@ fn a_blocked_follower_tells_slurm_nothing() {
     drop(fuse);
     first.node().wait_for_event(&id.to_string(), "killed");
 }
+
+#[test]
+fn a_job_that_recovers_while_the_controller_is_slow_gets_neither_signal_nor_requeue() {
+    for comment in ["iostall:signal=USR1,grace=1s", "iostall:on-stall=requeue"] {
+        let (sites @ [first, second], id) = (&pair(), new_id());
+        // The first query after the notice starts the job's work, and takes its time.
+        first.commands.write("before", format!("[ ! -e admin_comment-{id} ] || [ -e go ] || {{ touch go; sleep 4; }}"));
+        allocate(sites, id, BOTH, comment);
+        let go = first.commands.join("go");
+        second.start_step(id, "0", &format!("until [ -e {} ]; do sleep 0.1; done; exec workload write", go.display()));
+        first.start_step(id, "batch", "exec sleep 1000");
+        first.node().wait_for_event(&id.to_string(), "withdrawn");
+        assert_eq!(first.calls("scancel") + first.calls("scontrol requeue"), 0);
+        second.job.dir.write("stop", "");
+        first.node().wait_for_event(&id.to_string(), "killed");
+    }
+}
+
+#[test]
+fn the_grace_time_starts_when_the_signal_has_been_delivered() {
+    let (sites @ [first, _], id) = (&pair(), new_id());
+    first.commands.script("scancel", "sleep 4");
+    allocate(sites, id, BOTH, "iostall:signal=USR1,grace=3s");
+    first.start_step(id, "batch", "trap 'echo > saved' USR1; while :; do sleep 0.1; done");
+    first.node().wait_for_event(&id.to_string(), "killed");
+    assert!(first.job.dir.has("saved"));
+}

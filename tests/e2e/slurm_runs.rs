@@ -101,15 +101,22 @@ fn a_restart_of_the_daemon_corrects_the_record_too() {
 }
 
 #[test]
-fn progress_while_a_refused_requeue_is_announced_saves_the_job() {
-    let site = Site::new(|_| "max-requeues = 0".into());
-    site.prolog(1, &[("SLURM_JOB_COMMENT", "iostall:on-stall=requeue")]);
-    site.start_step(1, "batch", "until [ -e go ]; do sleep 0.1; done; exec workload write");
-    wait_until("the message", || site.calls("killing the job instead") == 1);
-    site.job.dir.write("go", "");
-    site.node().wait_for_event("1", "withdrawn");
-    site.job.dir.write("stop", "");
-    site.node().wait_for_event("1", "killed");
+fn a_requeue_that_cannot_be_is_announced_as_a_kill_and_one_that_fails_is_judged_again() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("Requeue-1", "0");
+    site.commands.write("requeue-fails", "");
+    for (id, cause, withdrawals) in
+        [(1, "Slurm does not requeue it (--no-requeue)", 0), (2, "Slurm has failed to requeue it", 1)]
+    {
+        site.hang(id, "iostall:on-stall=requeue");
+        site.node().wait_for_event(&id.to_string(), "killed");
+        let report = site.node().report(&id.to_string());
+        assert_has(report["message"].as_str().unwrap(), &format!("Not requeued, because {cause}. Killing it."));
+        assert_eq!(
+            (report["outcome"].as_str(), site.node().events(&id.to_string(), "withdrawn").len()),
+            (Some("kill"), withdrawals)
+        );
+    }
 }
 
 #[test]
@@ -166,7 +173,7 @@ fn an_arrays_task_is_found_by_the_name_that_its_owner_knows() {
 }
 
 #[test]
-fn a_component_of_a_heterogeneous_step_is_found_and_is_only_part_of_it() {
+fn a_heterogeneous_step_is_found_and_with_only_one_node_named_is_seen_in_part() {
     let site = Site::new(|_| String::new());
     for (id, option) in [(1, ""), (2, "scope=lead")] {
         site.prolog(id, &[("SLURM_JOB_COMMENT", "")]);

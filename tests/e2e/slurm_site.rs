@@ -10,6 +10,7 @@ use crate::slurm_hooks::hook;
 const LOG: &str = r#"cd "${0%/*}"; echo "${0##*/} $*" >> calls"#;
 const SQUEUE: &str = r#"
 [ ! -e instead ] || exec sh instead
+[ ! -e before ] || sh before
 for word; do case $word in --jobs=*) id=${word#*=};; --Format=*) format=${word#*=};; esac; done
 IFS=,
 for field in $format; do
@@ -18,8 +19,9 @@ for field in $format; do
     printf %s "$value${field#*:}"
 done
 echo"#;
-const SCONTROL: &str = r#"[ "$1" != update ] || echo "${3#*=}" > "admin_comment-${2#*=}""#;
-const FIELDS: [(&str, &str); 9] = [
+const SCONTROL: &str =
+    r#"[ ! -e "$1-fails" ] || exit 1; [ "$1" != update ] || echo "${3#*=}" > "admin_comment-${2#*=}""#;
+const FIELDS: [(&str, &str); 10] = [
     ("JobArrayID", "x"),
     ("State", "RUNNING"),
     ("BatchFlag", "1"),
@@ -28,6 +30,7 @@ const FIELDS: [(&str, &str); 9] = [
     ("RestartCnt", "0"),
     ("BatchHost", "n/a"),
     ("Reason", "None"),
+    ("Requeue", "1"),
     ("admin_comment", "earlier"),
 ];
 

@@ -80,6 +80,9 @@ pub struct Job {
     /// For the report of a verdict that does not run the actions again.
     pub last_actions: Vec<ActionResult>,
     pub is_trial: bool,
+    /// Why the last verdict kills the job, though its policy is to requeue it.
+    pub cannot_requeue: Option<String>,
+    pub requeue_has_failed: bool,
 
     pub guard: Guard,
     pub enquiries: Enquiries,

@@ -46,7 +46,7 @@ pub enum TableError {
     )]
     NoFilterLeftForUser,
     #[error(
-        "the ignore and target globs do not fit together: there is room for 12 of 15 characters, 20 of 10 or 36 of 5. \
+        "the ignore and target globs are too long together: there is room for 12 of 15 characters, 20 of 10 or 36 of 5. \
          Shorten them, or cover several names with one *, which takes no room"
     )]
     GlobsTooLong,

@@ -78,7 +78,12 @@ impl Scheduler {
         wait.is_some()
     }
 
-    /// The caller has waited for its turn.
+    /// For the call that begins a kill, which must follow its confirmation at once. Later calls wait for it instead.
+    pub(super) fn skip_queue(&self) {
+        self.limit.lock().reserve(self.calls_per_minute, Duration::MAX, os::now());
+    }
+
+    /// The caller has had its turn.
     pub(super) async fn execute(&self, program: &str, arguments: &[&str]) -> Result<String> {
         let mut command = tokio::process::Command::new(program);
         command.args(arguments).env_clear().env("PATH", &self.search_path).stdin(Stdio::null()).kill_on_drop(true);

@@ -89,7 +89,6 @@ fn job_from_environment(id: u32) -> Result<SlurmJob> {
             .unwrap_or_default(),
         nodes_in_doubt: false,
         batch_host: None,
-        component: None,
         node,
         comment: users_text("SLURM_JOB_COMMENT"),
         option: users_text("SPANK_IOSTALL"),

@@ -14,7 +14,7 @@ use crate::watchdog::Role;
 
 pub const STEP_DAEMON: &str = "slurmstepd";
 /// The components of a heterogeneous step whose cgroups are looked for.
-const MAX_COMPONENTS: u32 = 16;
+pub(super) const MAX_COMPONENTS: u32 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,8 +40,6 @@ pub struct SlurmJob {
     pub nodes_in_doubt: bool,
     /// The node that runs the script, once that is known. `sbatch --batch` can make it another than the first.
     pub batch_host: Option<String>,
-    /// This node's part of a heterogeneous step.
-    pub component: Option<u32>,
     pub comment: Option<String>,
     /// The text of `--iostall`.
     pub option: Option<String>,
@@ -94,7 +92,7 @@ impl SlurmJob {
     }
 
     pub fn spans_nodes(&self) -> bool {
-        self.component.is_some() || self.node_names().is_some_and(|names| names.len() > 1)
+        self.node_names().is_some_and(|names| names.len() > 1)
     }
 
     pub fn other_nodes(&self) -> Vec<String> {
@@ -115,11 +113,12 @@ impl SlurmJob {
         }
     }
 
-    /// The same for what the cgroup shows, which costs no call: that the script runs here, or a step's component.
+    /// The same for what the cgroup shows, which costs no call: that the script runs here, or that a step
+    /// has components on nodes that its host list leaves out.
     pub fn corrected_by_cgroup(&self, cgroup: &Cgroup) -> Option<Self> {
         if self.step.is_some() {
-            let component = cgroup.name().split_once('+').and_then(|(_, number)| number.parse().ok());
-            return (component != self.component).then(|| Self { component, ..self.clone() });
+            let is_part = cgroup.name().contains('+') && self.nodes == self.node && !self.heterogeneous;
+            return is_part.then(|| Self { heterogeneous: true, ..self.clone() });
         }
         let has_script = self.batch_host.is_none() && self.nodes != self.node && cgroup.child("step_batch").is_ok();
         has_script.then(|| Self { batch_host: Some(self.node.clone()), ..self.clone() })
@@ -145,7 +144,7 @@ impl SlurmJob {
     }
 
     pub fn is_lead(&self) -> bool {
-        self.component.is_none_or(|component| component == 0) && self.lead().is_none_or(|lead| lead == self.node)
+        self.lead().is_none_or(|lead| lead == self.node)
     }
 
     pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
@@ -153,7 +152,7 @@ impl SlurmJob {
             None => Role::Isolated,
             _ if !self.is_lead() => Role::Follower,
             _ if scope == Scope::Lead => Role::Scheduled,
-            _ if self.heterogeneous || self.component.is_some() => Role::Isolated,
+            _ if self.heterogeneous => Role::Isolated,
             Some([_]) if !self.nodes_in_doubt => Role::Scheduled,
             _ if can_ask_peers => Role::Lead,
             _ => Role::Isolated,

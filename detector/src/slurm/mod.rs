@@ -19,7 +19,6 @@ pub mod strays;
 pub use commands::{Controller, Scheduler, SharedRateLimit};
 pub use comment::Asked;
 pub use config::{ClusterConfig, SlurmConfig};
-pub use ending::LastCheck;
 pub use enquiries::{Enquiries, Round};
 pub use job::{STEP_DAEMON, SlurmJob, is_own_process, short_host_name};
 pub use messages::{Answer, ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER};

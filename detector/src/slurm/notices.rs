@@ -10,7 +10,7 @@ use super::{Record, Spool};
 use crate::cgroup::Hierarchies;
 
 /// `scontrol notify` returns before the message has reached the job's output, which a kill would close.
-pub(super) const NOTIFY_DELAY: Duration = Duration::from_secs(3);
+const NOTIFY_DELAY: Duration = Duration::from_secs(3);
 const START_POLL: Duration = Duration::from_millis(500);
 /// The first node may never get a process, if the script runs on another.
 const START_QUERY_EVERY: Duration = Duration::from_mins(1);

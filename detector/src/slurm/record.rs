@@ -3,8 +3,8 @@
 use super::{SlurmJob, hostlist};
 
 pub const FORMAT: &str = "--Format=JobID:|,JobArrayID:|,State:|,BatchFlag:|,HetJobID:|,NodeList:|,RestartCnt:|,\
-                          BatchHost:|,Reason:|,admin_comment:|iostall-end";
-const FIELDS: usize = 10;
+                          BatchHost:|,Reason:|,Requeue:|,admin_comment:|iostall-end";
+const FIELDS: usize = 11;
 const ENDED: [&str; 9] =
     ["COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"];
 
@@ -15,6 +15,7 @@ pub struct Record {
     pub state: String,
     pub nodes: String,
     pub is_batch: bool,
+    pub may_requeue: bool,
     pub is_heterogeneous: bool,
     /// It is not heterogeneous, or is the first component.
     pub leads: bool,
@@ -34,7 +35,8 @@ pub fn rows(output: &str) -> impl Iterator<Item = [&str; FIELDS]> {
 impl Record {
     pub fn parse(id: u32, output: &str) -> Option<Self> {
         let row = rows(output).find(|row| row[0].trim() == id.to_string())?;
-        let [_, array_id, state, batch_flag, leader, nodes, restarts, batch_host, reason, _] = row.map(str::trim);
+        let [_, array_id, state, batch_flag, leader, nodes, restarts, batch_host, reason, requeue, _] =
+            row.map(str::trim);
         let is_task = array_id.split_once('_').is_some_and(|(_, task)| task.parse::<u32>().is_ok());
         let leader = leader.parse::<u32>().ok().filter(|&leader| leader != 0);
         let is_batch = batch_flag.parse::<u32>().ok()? != 0;
@@ -44,6 +46,7 @@ impl Record {
             state: Some(state).filter(is_word)?.to_owned(),
             nodes: nodes.to_owned(),
             is_batch,
+            may_requeue: requeue != "0",
             is_heterogeneous: leader.is_some(),
             leads: leader.is_none_or(|leader| leader == id),
             batch_host: (is_batch && !["", "n/a", "(null)"].contains(&batch_host)).then(|| batch_host.to_owned()),
@@ -75,19 +78,21 @@ mod tests {
 
     #[test]
     fn the_task_with_the_arrays_own_id_is_named_alone() {
-        let output = "8|7_0|RUNNING|1|N/A|n1|0|n1|None|(null)|iostall-end\n\
-                      7|7_1|RUNNING|1|N/A|n[1-2]|0|n2|None|a|b\nc|iostall-end\n";
+        let output = "8|7_0|RUNNING|1|N/A|n1|0|n1|None|1|(null)|iostall-end\n\
+                      7|7_1|RUNNING|1|N/A|n[1-2]|0|n2|None|1|a|b\nc|iostall-end\n";
         let record = Record::parse(7, output).unwrap();
         assert_eq!((record.handle.as_str(), record.admin_comment.as_str()), ("7_1", "a|b\nc"));
         assert!(record.is_running() && record.nodes == "n[1-2]" && record.is_batch && !record.is_heterogeneous);
         assert_eq!(Record::parse(9, output), None);
-        let component = Record::parse(8, "8|8|RUNNING|1|7|n1|0|n1|None|(null)|iostall-end\n").unwrap();
+        let component = Record::parse(8, "8|8|RUNNING|1|7|n1|0|n1|None|1|(null)|iostall-end\n").unwrap();
         assert!(record.leads && component.is_heterogeneous && !component.leads);
     }
 
     #[test]
     fn a_row_with_a_field_that_makes_no_sense_is_no_record() {
-        for row in ["7|7||1|N/A|n1|0|n1|None|", "7|7|RUNNING|yes|N/A|n1|0|n1|None|", "7|7|RUNNING|1|N/A|n1||n1|None|"] {
+        for row in
+            ["7|7||1|N/A|n1|0|n1|None|1|", "7|7|RUNNING|yes|N/A|n1|0|n1|None|1|", "7|7|RUNNING|1|N/A|n1||n1|None|1|"]
+        {
             assert_eq!(Record::parse(7, &format!("{row}|iostall-end\n")), None, "{row}");
         }
     }

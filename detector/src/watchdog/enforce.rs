@@ -82,7 +82,7 @@ impl Watch {
         self.announced = State::Killing;
         let signal = self.policy.signal;
         orders.extend([Order::Entered(State::Killing), signal.map_or(Order::End(verdict.outcome), Order::Signal)]);
-        self.phase = signal.map_or(Phase::Killing, |_| Phase::Grace { verdict, until: now + self.policy.grace });
+        self.phase = signal.map_or(Phase::Killing, |_| Phase::Grace { verdict, until: Moment::NEVER });
         true
     }
 
@@ -130,10 +130,15 @@ impl Watch {
         }
     }
 
-    /// Why SIGKILL, ordered at `ordered` and delayed by the scheduler since, must not be sent after all.
-    pub fn last_reprieve(&self, reason: Reason, ordered: Moment, node: &Node) -> Option<Restraint> {
-        let is_first_signal = self.policy.signal.is_none();
-        let has_recovered = is_first_signal && reason != Reason::FailedToStart && self.last_progress > ordered;
-        node.brake().or(has_recovered.then_some(Restraint::Recovered))
+    /// A debugger maps pages into its subject, so their growth until now says nothing.
+    pub fn debugger_left(&mut self, now: Moment) {
+        self.debugger_left = now;
+    }
+
+    /// The grace time starts only now, since the scheduler can take long to deliver a signal.
+    pub fn signal_sent(&mut self, now: Moment) {
+        if let Phase::Grace { until, .. } = &mut self.phase {
+            *until = now + self.policy.grace;
+        }
     }
 }

@@ -125,8 +125,8 @@ impl Watch {
     }
 
     pub fn sampled(&mut self, sample: &Sample, now: Moment) {
-        // Growth since a sample from before the last stamp may be older than that stamp. A debugger maps pages in too.
-        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp.max(self.actions_ended);
+        // Growth since a sample from before the last stamp may be older than that stamp.
+        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp.max(self.debugger_left);
         self.sample = Enquiry { open: false, asked: sample.started, answered: now };
         self.sample_cost = sample.cost;
         self.memory.target_seen |= sample.target_seen;
@@ -257,7 +257,7 @@ impl Watch {
         self.last_progress = self.last_progress.max(last);
         self.gap_start = self.gap_start.max(last);
         self.progressed = true;
-        self.reprieve(Restraint::Recovered, Moment(u64::MAX));
+        self.reprieve(Restraint::Recovered, Moment::NEVER);
         // An action's echo is over well within a timeout.
         self.withdrawn_after_actions.take_if(|withdrawn| last > *withdrawn + self.policy.timeout);
     }

@@ -34,6 +34,7 @@ pub enum Order {
     Verdict(Verdict),
     /// A verdict that was to end the job will not do so after all.
     Withdrawn(Restraint),
+    /// Send the first signal, and call `Watch::signal_sent`.
     Signal(Signal),
     /// Kill or requeue the job, and call `Watch::kill_done`.
     End(Outcome),

@@ -109,6 +109,7 @@ impl World {
                 Order::Consult { .. } => self.watch.consulted(&Consultation { asked: now, finding: self.finding }, now),
                 Order::CheckNode { .. } => self.node.checked = now,
                 Order::Verdict(_) if self.actions_finish => self.watch.actions_done(false, now),
+                Order::Signal(_) => self.watch.signal_sent(now),
                 Order::End(_) => {
                     self.presence = Presence::Empty;
                     self.watch.kill_done(false, now);

@@ -78,6 +78,7 @@ pub struct Watch {
     /// Whether a stall, and a block, would have ended the job at the last step.
     pub(super) was_lethal: Option<[bool; 2]>,
     pub(super) actions_ended: Moment,
+    pub(super) debugger_left: Moment,
     /// When a kill was withdrawn after its actions had run, if the job has not clearly recovered since.
     pub(super) withdrawn_after_actions: Option<Moment>,
     pub(super) node_check: Enquiry,
@@ -122,6 +123,7 @@ impl Watch {
             warned_of: None,
             was_lethal: None,
             actions_ended: Moment::default(),
+            debugger_left: Moment::default(),
             withdrawn_after_actions: None,
             node_check: Enquiry::default(),
             presence: Presence::Empty,

@@ -2,11 +2,11 @@
 
 use super::{Context, EngineHandle};
 use crate::cgroup::{Cgroup, Version};
-use crate::daemon::job::{Job, JobRef, Origin, Registration};
+use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::LastCheck;
-use crate::watchdog::{Moment, Restraint};
+use crate::slurm::{Record, Scheduler};
+use crate::watchdog::Restraint;
 use detector_client::duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, Reply};
@@ -24,23 +24,33 @@ pub(super) fn victims(registration: &Registration, cgroup: &Arc<Cgroup>) -> Vec<
     }
 }
 
-/// The scheduler can keep a kill waiting, and the job can recover meanwhile.
-struct StillStalled {
-    engine: EngineHandle,
-    job: JobRef,
-    ordered: Moment,
-}
-
-impl LastCheck for StillStalled {
-    async fn passes(&self) -> Result<(), Restraint> {
-        let (reference, ordered) = (self.job.clone(), self.ordered);
-        let reprieve = self.engine.ask(move |engine| {
-            let Some((job, context)) = engine.job_mut(&reference) else { return Some(Restraint::ClockRestarted) };
-            context.step(job);
-            let node = context.node_for(job, &context.node(os::now()));
-            job.watch.last_reprieve(job.last_reason.unwrap_or(Reason::NoIo), ordered, &node)
-        });
-        reprieve.await.map_or(Ok(()), Err)
+/// Does what the kill on this node cannot. On an error the job goes on.
+async fn end_through_slurm(
+    scheduler: Scheduler,
+    cgroup: Option<&Arc<Cgroup>>,
+    outcome: Outcome,
+    fresh: Option<Record>,
+    engine: &EngineHandle,
+) -> Result<(), Restraint> {
+    if outcome != Outcome::Requeue && !scheduler.needs_cancelling(cgroup) {
+        return Ok(());
+    }
+    let record = match fresh {
+        Some(record) => Some(record),
+        None => {
+            let record = scheduler.record_after_grace().await?;
+            // That may have taken minutes.
+            engine.ask(|engine| engine.context.node(os::now()).brake()).await.map_or(Ok(record), Err)?
+        }
+    };
+    match (record, outcome) {
+        (Some(record), Outcome::Requeue) => scheduler.requeue(&record).await,
+        (Some(record), _) => {
+            scheduler.cancel(&record).await?;
+            tokio::spawn(async move { scheduler.cancel_other_components(&record).await });
+            Ok(())
+        }
+        (None, _) => Ok(()),
     }
 }
 
@@ -70,17 +80,21 @@ impl Context {
     }
 
     pub(super) fn send_signal(&mut self, job: &mut Job, signal: Signal) {
-        let Ok(cgroup) = self.prepare_to_signal(job) else { return };
+        let Ok(cgroup) = self.prepare_to_signal(job) else { return job.watch.signal_sent(os::now()) };
+        let record = job.enquiries.record.clone();
         let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
         let (engine, reference) = (self.handle.clone(), job.reference());
         self.work.spawn(async move {
             let _ = store.flush().await;
             let victims = match scheduler {
-                Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal).await,
+                Some(scheduler) => scheduler.signal_steps(cgroup.as_ref(), signal, record.as_ref()).await,
                 None => cgroup.into_iter().collect(),
             };
             let _ = tokio::task::spawn_blocking(move || Cgroup::signal_all(&victims, signal)).await;
-            engine.tell_job(&reference, Self::thawed);
+            engine.tell_job(&reference, |job, context| {
+                job.watch.signal_sent(os::now());
+                Self::thawed(job, context);
+            });
         });
     }
 
@@ -89,14 +103,16 @@ impl Context {
         let (store, scheduler) = (self.store.clone(), job.slurm().map(|slurm| self.scheduler(slurm)));
         let (engine, reference, registration) = (self.handle.clone(), job.reference(), job.registration.clone());
         let patience = self.config.kill_timeout.0;
-        let check = StillStalled { engine: engine.clone(), job: reference.clone(), ordered: os::now() };
+        let fresh = job.enquiries.record.clone().filter(|_| job.watch.policy().signal.is_none());
+        let outcome = if job.cannot_requeue.is_some() { Outcome::Kill } else { outcome };
         self.work.spawn(async move {
             let is_carried_out = target.is_ok();
             let mut all_dead = is_carried_out;
-            if let (Some(scheduler), Ok(cgroup)) = (&scheduler, &target)
-                && let Err(restraint) = scheduler.end(cgroup.as_ref(), outcome, &check).await
+            if let (Some(scheduler), Ok(cgroup)) = (scheduler, &target)
+                && let Err(restraint) = end_through_slurm(scheduler, cgroup.as_ref(), outcome, fresh, &engine).await
             {
                 return engine.tell_job(&reference, move |job, context| {
+                    job.requeue_has_failed |= outcome == Outcome::Requeue && restraint == Restraint::SchedulerFailed;
                     context.withdraw(job, restraint);
                     job.watch.drop_verdict(os::now());
                     Self::thawed(job, context);

@@ -90,8 +90,6 @@ impl Context {
         // That a follower sees only part of the job is no restraint: its lead sees all.
         let restraint =
             watch.restraint_of_verdict(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
-        let lead =
-            |job: &SlurmJob| job.lead().filter(|it| *it != job.node).unwrap_or("the first component's node".into());
         JobStatus {
             job: job.name().to_owned(),
             state: watch.state(),
@@ -109,7 +107,7 @@ impl Context {
                 .unknown(&node)
                 .or(self.checks.is_late(now).then_some(Unknown::Mount))
                 .map(|it| it.name().into()),
-            decided_by: job.slurm().filter(|_| is_follower).map(lead),
+            decided_by: job.slurm().filter(|_| is_follower).and_then(SlurmJob::lead),
         }
     }
 

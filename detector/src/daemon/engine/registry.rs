@@ -61,6 +61,8 @@ impl Engine {
             last_reason: None,
             last_actions: Vec::new(),
             is_trial: false,
+            cannot_requeue: None,
+            requeue_has_failed: false,
             cgroup_due: None,
             guard: Default::default(),
             enquiries: Default::default(),
@@ -133,9 +135,14 @@ impl Engine {
             context.journal.record(job.event(State::Killed.name(), reason.name(), "its processes are gone".into()));
         }
         // The job has made its checkpoint and exited within the grace time.
-        if let Some(slurm) = job.slurm().filter(|_| job.watch.awaits_requeue() && reason == "epilog") {
+        if let Some(slurm) =
+            job.slurm().filter(|_| job.watch.awaits_requeue() && job.cannot_requeue.is_none() && reason == "epilog")
+        {
             let scheduler = context.scheduler(slurm);
-            context.work.spawn(async move { scheduler.requeue(&()).await });
+            context.work.spawn(async move {
+                let Some(record) = scheduler.record_after_grace().await? else { return Ok(()) };
+                scheduler.requeue(&record).await
+            });
         }
         if job.watch.state() == State::Stalled {
             context.retract_kill(&mut job, "the job ended before it was signalled".into());

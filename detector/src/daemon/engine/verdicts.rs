@@ -73,7 +73,18 @@ impl Context {
         })
     }
 
+    /// Settled at the verdict, so that the notice is true and nothing has to be announced after the last confirmation.
+    fn obstacle_to_requeue(&self, job: &Job) -> Option<String> {
+        let known = self.scheduler(job.slurm()?).obstacle_to_requeue(job.enquiries.record.as_ref()?);
+        known.or_else(|| job.requeue_has_failed.then(|| "Slurm has failed to requeue it".into()))
+    }
+
     pub(super) fn open_verdict(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) {
+        job.cannot_requeue = self.obstacle_to_requeue(job).filter(|_| verdict.outcome == Outcome::Requeue);
+        let verdict = &Verdict {
+            outcome: if job.cannot_requeue.is_some() { Outcome::Kill } else { verdict.outcome },
+            ..*verdict
+        };
         let report = self.report(job, verdict, now);
         job.last_reason = Some(verdict.reason);
         self.counters.verdicts[verdict.reason as usize] += u64::from(!job.is_trial);
@@ -139,7 +150,7 @@ impl Context {
         let evidence = evidence.unwrap_or_default();
         let (last_io, last_failure) = (job.last_io(&self.table, now), self.table.recorded(job.slot).last_failure(now));
         let mount = job.mount().filter(|_| verdict.reason == Reason::BlockedInStorage);
-        let restraint = verdict.restraint.map(|restraint| self.explain(job, restraint));
+        let restraint = verdict.restraint.map(|restraint| self.explain(job, restraint)).or(job.cannot_requeue.clone());
         let nodes = job
             .slurm()
             .map(|slurm| job.enquiries.nodes(slurm, job.watch.state(), last_io.as_ref()))
@@ -226,6 +237,9 @@ impl Context {
         self.step(job);
         job.watch.actions_done(open.any_ran, os::now());
         if open.any_ran {
+            if open.report.actions.iter().any(|it| it.action == actions::STACKS) {
+                job.watch.debugger_left(os::now());
+            }
             self.ignore_debuggers(job, false);
             job.last_actions = open.report.actions.clone();
             self.keep_report(job, open.report);

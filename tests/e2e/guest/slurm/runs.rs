@@ -6,19 +6,21 @@ use super::cluster::{Cluster, THEN_HANG, limit, sbatch};
 use crate::guest::shell;
 
 guest_tests! {
-    fn a_node_that_was_set_down_leaves_the_jobs_next_run_alone() {
+    fn full_a_node_that_was_set_down_leaves_the_jobs_next_run_alone() {
         Cluster::alone(|cluster| {
             let script = "echo $SLURMD_NODENAME >> starts; [ $SLURMD_NODENAME = n2 ] || exec sleep 1000; beat 2";
             let job = sbatch("--iostall=$((2 * L)),on-stall=requeue,warn-at=none", script);
             job.dir.wait_for("starts");
-            shell("scontrol update NodeName=n1 State=DOWN Reason=test");
+            // A node that answers would be told to end the job, and would run its epilog.
+            shell("kill -STOP $(cat /run/slurm/n1.pid); scontrol update NodeName=n1 State=DOWN Reason=test");
             let ending = cluster.nodes[0].wait_for_event(&job.id, "ended");
             wait_until("the second run", || job.dir.has("beats"));
-            shell("scontrol update NodeName=n1 State=RESUME");
+            shell("kill -CONT $(cat /run/slurm/n1.pid); scontrol update NodeName=n1 State=RESUME || true");
             job.completes();
             wait_until("idle nodes", Cluster::is_idle);
             assert_eq!(job.dir.read("starts"), "n1\nn2\n");
-            assert!(cluster.nodes[0].events(&job.id, "stalled").is_empty(), "{ending}");
+            assert_eq!(ending["reason"], "stale");
+            assert!(cluster.nodes[0].events(&job.id, "stalled").is_empty());
         });
     }
 
@@ -40,8 +42,9 @@ guest_tests! {
             let script = format!("srun -N1 -w n1 sleep 1000 & beat 2{THEN_HANG}");
             let flags = |option| format!("-N2 --constraint='one|two' --batch=two --iostall={option}");
             for job in ["scope=lead", "scope=job"].map(|option| sbatch(&flags(option), &script)) {
-                job.survives_until_it_hangs();
-                assert_has(&job.show(), "BatchHost=n2");
+                // Slurm sends notices to a job's first node, so they do not reach this one's output.
+                assert!(job.end() == "FAILED" && job.dir.has("survived"));
+                ["BatchHost=n2", "Killing it"].iter().for_each(|part| assert_has(&job.show(), part));
                 assert!(cluster.nodes[0].events(&job.id, "stalled").is_empty());
             }
         });
@@ -70,13 +73,13 @@ guest_tests! {
         });
     }
 
-    fn a_heterogeneous_step_is_watched_by_its_first_component() {
+    fn a_heterogeneous_step_is_judged_and_killed_as_a_whole() {
         Cluster::shared(|_| {
-            let job = sbatch("-N2", "srun --iostall=scope=lead -N1 -n1 sleep 1000 : -N1 -n1 sleep 1000; echo hung $?");
+            let step = "srun --iostall -N1 -n1 sleep 1000 : -N1 -n1 sh -c 'beat 2; touch survived; sleep 1000'";
+            let job = sbatch("-N2", &format!("{step}; echo hung $?"));
             job.completes();
-            for part in ["Killing it", "hung 137"] {
-                assert_has(&job.dir.read("out"), part);
-            }
+            assert!(job.dir.has("survived"), "{}", job.dir.read("out"));
+            ["Killing it", "hung 137"].iter().for_each(|part| assert_has(&job.dir.read("out"), part));
         });
     }
 }
