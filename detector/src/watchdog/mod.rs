@@ -14,8 +14,6 @@ mod properties;
 mod rest;
 #[cfg(test)]
 mod tests;
-#[cfg(test)]
-mod tests_of_doubt;
 mod unknown;
 mod watch;
 

@@ -39,11 +39,13 @@ pub struct Checks {
     pub probe_problem: Option<String>,
 }
 
+type Answer = JoinHandle<nix::Result<Duration>>;
+
 #[derive(Default)]
 struct Tried {
     mounts: BTreeMap<PathBuf, bool>,
     slowest: Duration,
-    overdue: Vec<(Device, PathBuf, JoinHandle<Result<Duration, nix::errno::Errno>>)>,
+    overdue: Vec<(Device, PathBuf, Answer)>,
 }
 
 impl Checks {
@@ -182,7 +184,7 @@ async fn try_mounts(disregarded: &[String], stuck: &BTreeMap<Device, PathBuf>, d
     tried
 }
 
-async fn await_late_answer<T>(device: Device, answer: JoinHandle<T>, engine: EngineHandle) {
+async fn await_late_answer(device: Device, answer: Answer, engine: EngineHandle) {
     let _ = answer.await;
     engine.tell(move |engine| {
         engine.context.checks.stuck.remove(&device);

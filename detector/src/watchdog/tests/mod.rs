@@ -1,5 +1,7 @@
 //! Scenarios, played against a small model of a node.
 
+mod doubt;
+
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Settings};

@@ -1,10 +1,8 @@
 //! Scenarios in which something is unknown, or the job turns out to be well after its verdict.
 
-use detector_client::policy::Outcome;
-use detector_client::protocol::State;
-
-use super::tests::{TICK, World, policy, seconds};
 use super::*;
+
+type Switch = fn(&mut World, bool);
 
 fn heard(restraint: Option<Restraint>) -> Finding {
     Finding::Heard(Others { restraint, have_processes: true, ..Others::NONE })
@@ -12,7 +10,7 @@ fn heard(restraint: Option<Restraint>) -> Finding {
 
 #[test]
 fn what_is_unknown_gives_one_report_that_names_it_and_a_whole_timeout_afterwards() {
-    let kinds: [(Unknown, fn(&mut World, bool)); 7] = [
+    let kinds: [(Unknown, Switch); 7] = [
         (Unknown::Mount, |world, on| world.node.unknown = on.then_some(Unknown::Mount)),
         (Unknown::Probes, |world, on| world.node.unknown = on.then_some(Unknown::Probes)),
         (Unknown::Route, |world, on| world.node.unknown = on.then_some(Unknown::Route)),
