@@ -20,6 +20,8 @@ pub fn policy_text(before: &str, rest: &str) -> String {
             text = if is_open { text + word } else { format!("{text},{word}") };
         } else if starts_field {
             break;
+        } else if !is_open && pleads_for_mercy(word) {
+            text = format!("{text},{word}");
         } else if is_open || word.starts_with(',') {
             text.push_str(word);
         } else if goes_on_a_duration {
@@ -57,6 +59,13 @@ pub fn starts_with_setting(text: &str) -> bool {
     let value = rest.split([',', ';', ' ']).next().unwrap_or_default();
     let is_near = |key: Key| key.name().len() > "target".len() || fits(key, value);
     Key::named(name).is_some() || (!name.trim().contains(' ') && Key::nearest(name).is_some_and(is_near))
+}
+
+/// Such as `report`, `--dry-run` or `mode=report`. It is no key, and to drop it would get the job killed.
+fn pleads_for_mercy(word: &str) -> bool {
+    let letters = |part: &str| part.replace(|c: char| !c.is_ascii_alphabetic(), "").to_ascii_lowercase();
+    word.split('=')
+        .any(|part| ["report", "reportonly", "dryrun", "nokill", "requeue"].contains(&letters(part).as_str()))
 }
 
 fn fits(key: Key, value: &str) -> bool {
