@@ -69,3 +69,15 @@ fn progress_that_only_a_sample_shows_withdraws_the_kill_too() {
     job.watch(&["--action", &format!("touch {}; sleep 3", job.dir.join("go").display())]).is_killed();
     assert_eq!(job.events("withdrawn").len(), 1);
 }
+
+#[test]
+fn a_signal_reaches_a_run_while_its_actions_run() {
+    let job = Job::on(&Node::with("action-timeout = '10m'")).owned_by(ANN);
+    let action = "touch acting; until [ -e go ]; do sleep 0.1; done";
+    let run = job.spawn(&format!("exec iostall run -t $T --action '{action}' -- workload signals"));
+    job.dir.wait_for("acting");
+    run.signal(nix::sys::signal::Signal::SIGTERM);
+    wait_until("the signal", || run.stdout().contains("SIGTERM"));
+    job.dir.write("go", "");
+    run.finish().exits(3, "");
+}

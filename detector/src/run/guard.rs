@@ -14,8 +14,10 @@ use super::signals::{Ending, Relay};
 use super::usage::Meter;
 use crate::actions::{self, RunAs};
 use crate::cgroup::Cgroup;
+use crate::os;
 
 const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+const ACTION_POLL: Duration = Duration::from_millis(20);
 /// Most leftovers end sooner, and need no mention.
 const MENTION_AFTER: Duration = Duration::from_secs(1);
 
@@ -36,28 +38,40 @@ impl Guard {
     /// Passes on signals and the daemon's notices until the command ends.
     pub fn attend(&mut self, child: Pid) -> Result<Ending> {
         loop {
-            self.wait(None);
+            if let Some(ending) = self.wait(None, Some(child))? {
+                return Ok(ending);
+            }
             if let Some(ending) = self.relay.pass_on_to(child)? {
                 return Ok(ending);
             }
         }
     }
 
-    /// Waits for a signal or a notice, and acts on a verdict.
-    fn wait(&mut self, limit: Option<Duration>) {
+    /// Waits for a signal or a notice, and acts on a verdict. Returns how `child` ended, if it did so meanwhile.
+    fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Ending>> {
         let Some(Reply::Verdict { report, actions, deadline_seconds }) = self.link.wait([&self.relay], limit).0 else {
-            return;
+            return Ok(None);
         };
         (self.speak)(&format!("job {} stalled: {}", report.job, report.message));
         (self.speak)(&crate::explain::summarise_threads(&report));
-        if !actions.is_empty() {
-            let patience = Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default();
-            let results = actions::run(&actions, &report, &RunAs::User(Vec::new()), patience);
-            for failed in results.iter().filter(|it| it.result != "ok") {
-                say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
-            }
-            self.link.send(&Request::ActionsDone { job: report.job, results });
+        if actions.is_empty() {
+            return Ok(None);
         }
+        let (patience, mut ending) = (Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default(), None);
+        let results = std::thread::scope(|scope| {
+            let running = scope.spawn(|| actions::run(&actions, &report, &RunAs::User(Vec::new()), patience));
+            // A scheduler's TERM must not have to wait for the actions.
+            while let Some(child) = child.filter(|_| ending.is_none() && !running.is_finished()) {
+                os::readable(&[Some(&self.relay)], Some(ACTION_POLL));
+                ending = self.relay.pass_on_to(child)?;
+            }
+            anyhow::Ok(running.join().unwrap_or_default())
+        })?;
+        for failed in results.iter().filter(|it| it.result != "ok") {
+            say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
+        }
+        self.link.send(&Request::ActionsDone { job: report.job, results });
+        Ok(ending)
     }
 
     /// Lets what the command has left behind finish, and ends the run. Returns whether the command was killed for a
@@ -87,6 +101,7 @@ impl Guard {
         if !killed.is_empty() {
             let (count, names) = (killed.len(), leftovers::describe(&killed));
             say(&format!("the command left {count} of its processes running, and they were killed: {names}"));
+            say("to let background work finish, end the script with `wait`");
         } else if cgroup.is_none() && closed.leftovers > 0 {
             say(&format!("the command left {} of its processes running, and they go on unwatched", closed.leftovers));
         }
@@ -104,9 +119,11 @@ impl Guard {
         let (mut progress, mut meter) = (Progress::new(timeout, start), Meter::default());
         meter.read(left.iter().map(|it| it.pid));
         // Whoever signalled the guard wants the run to end, and the leftovers have not been told.
-        let deadline = self.relay.has_caused(ending).then(|| start + progress.quiet_limit());
+        // A shell's background jobs ignore Ctrl-C.
+        let was_interrupted = self.relay.has_caused(ending) || matches!(ending, Ending::Signalled(libc::SIGINT));
+        let deadline = was_interrupted.then(|| start + progress.quiet_limit());
         loop {
-            self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)));
+            self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)), None)?;
             match leftovers::find(cgroup) {
                 found if found.is_empty() => return Ok(Leftovers::Gone(left)),
                 found => left = found,
@@ -119,7 +136,9 @@ impl Guard {
             }
             if now - start >= MENTION_AFTER && std::mem::take(&mut to_mention) {
                 let names = leftovers::describe(&left);
-                (self.speak)(&format!("the command has ended; waiting while these make progress: {names}"));
+                (self.speak)(&format!(
+                    "the command has ended; waiting while these make progress (Ctrl-C or TERM ends that): {names}"
+                ));
             }
         }
     }
