@@ -46,7 +46,10 @@ pub fn on(resource: Option<&Resource>) -> String {
     }
 }
 
-pub fn warning(verdict: &Verdict, left: Duration, resource: Option<&Resource>) -> String {
+pub fn warning(verdict: &Verdict, left: Duration, resource: Option<&Resource>, unknown: Option<&str>) -> String {
+    if let Some(unknown) = unknown {
+        return format!("{}. It is not killed while {unknown}.", finding(verdict, resource));
+    }
     let fate = match verdict.outcome {
         Outcome::Kill => "killed",
         Outcome::Requeue => "requeued",

@@ -26,6 +26,7 @@ fn doctors_trial_is_not_counted() {
     let counts = || ["verdicts", "kills"].map(|name| node.metric(&format!("iostall_{name}_total{{reason=\"no-io\"}}")));
     assert_has(&node.cli(&["doctor"]).ok(), "was killed");
     assert_eq!(counts(), [Some(0.0); 2]);
+    assert!(!node.cli(&["events"]).ok().contains("suggests"));
     Job::on(&node).start("exec sleep 1000").watch(&[]).is_killed();
     assert_eq!(counts(), [Some(1.0); 2]);
 }
@@ -45,6 +46,7 @@ fn whatever_check_passes_works() {
             format!("policy.ignore = {:?}\n[[slurm.rule]]\npolicy.ignore = {:?}", names(0..12), names(12..24)),
             "slurm.rule 1: ",
         ),
+        ("slurm.bin-dir = '/nowhere'".into(), "slurm.bin-dir: '/nowhere'"),
         ("policy.action = ['stakcs']".into(), "stakcs"),
     ];
     for (config, cause) in refused {

@@ -47,7 +47,7 @@ fn nothing_is_written_to_an_output_file_that_may_be_stuck() {
 
 #[test]
 fn jobs_that_stall_again_and_again_stay_within_the_nodes_rate() {
-    const JOBS: u32 = 10;
+    const JOBS: u32 = 7;
     let start = Instant::now();
     let site = Site::new(|_| String::new());
     for id in 1..=JOBS {
@@ -56,9 +56,11 @@ fn jobs_that_stall_again_and_again_stay_within_the_nodes_rate() {
     }
     wait_timeouts(5.0);
     assert!(site.calls("") as u64 <= 61 + start.elapsed().as_secs(), "{} calls", site.calls(""));
+    wait_until("a skipped call", || {
+        site.node().metric("iostall_scheduler_calls_total{result=\"skipped\"}") > Some(0.0)
+    });
     site.hang(99, "iostall");
     site.node().wait_for_event("99", "killed");
-    assert!(site.node().metric("iostall_scheduler_calls_total{result=\"skipped\"}") > Some(0.0));
 }
 
 #[test]

@@ -60,13 +60,17 @@ fn a_controller_that_cannot_be_asked_is_reported_and_fails_doctor() {
 }
 
 #[test]
-fn doctor_looks_for_slurms_commands_where_the_daemon_does() {
-    let node = Node::with("");
-    node.dir.script("bin/scontrol", "echo ProctrackType = proctrack/cgroup");
-    let mut doctor = node.command("iostall");
-    // The system's own scontrol is used, and fails on this empty file.
-    doctor.args(["doctor", "--config", "iostall.toml"]).env("SLURM_CONF", node.dir.write("slurm.conf", ""));
-    assert_has(&finish(&mut doctor).exits(1, "").stdout, "slurm.bin-dir");
+fn doctor_looks_for_slurms_commands_and_the_plugin_where_the_node_does() {
+    let site = Site::new(|_| String::new());
+    // Only on root's PATH. The system's own squeue then fails on the empty slurm.conf.
+    std::fs::remove_file(site.commands.join("squeue")).unwrap();
+    site.node().dir.script("bin/squeue", "echo '1|1|RUNNING|1|N/A|n1|0|n1|None|1||iostall-end'");
+    site.commands.script("scontrol", "echo SLURM_CONF = /on/the/controller/slurm.conf");
+    site.commands.write("plugstack.conf", "optional /missing/iostall.so");
+    let mut doctor = site.node().command("iostall");
+    doctor.args(["doctor", "--config", "iostall.toml"]).env("SLURM_CONF", site.commands.write("slurm.conf", ""));
+    let text = finish(&mut doctor).exits(1, "").stdout;
+    ["FAIL  Slurm squeue", "FAIL  Slurm plugin"].iter().for_each(|finding| assert_has(&text, finding));
 }
 
 #[test]

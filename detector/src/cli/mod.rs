@@ -68,7 +68,7 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         }
         Command::Daemon { source, check: true } => {
             let config = source.load()?;
-            config.check_actions()?;
+            config.check_programs()?;
             config.cluster.map(slurm::Cluster::load).transpose()?;
         }
         Command::Daemon { source, check: false } => {

@@ -127,6 +127,8 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         ensure!((2..=65_535).contains(&self.limits.max_jobs), "limits.max-jobs must be from 2 to 65535");
+        let range = self.limits.min_timeout.zip(self.limits.max_timeout);
+        ensure!(range.is_none_or(|(least, most)| least.0 <= most.0), "limits.min-timeout is over limits.max-timeout");
         let timeout = self.site_policy().timeout;
         if let Some(Span(limit)) = self.limits.max_timeout {
             let shown = duration::format(timeout);
@@ -151,8 +153,15 @@ impl Config {
         self.policies().into_iter().try_for_each(|(place, policy)| probe::check_globs(&policy).context(place))
     }
 
-    /// Apart from `check`, because a missing action must not keep the daemon from watching.
-    pub fn check_actions(&self) -> Result<()> {
+    /// Apart from `check`, because a missing program must not keep the daemon from watching.
+    pub fn check_programs(&self) -> Result<()> {
+        if let Some(dir) = &self.slurm.bin_dir {
+            let (shown, has_squeue) = (quoted(&dir.to_string_lossy()), crate::os::is_executable(&dir.join("squeue")));
+            ensure!(
+                dir.is_absolute() && has_squeue,
+                "slurm.bin-dir: {shown} is not the full path of a folder with squeue"
+            );
+        }
         let check = |(place, policy): (String, Policy)| actions::check(&policy.action, &RunAs::Site).context(place);
         self.policies().into_iter().try_for_each(check)
     }

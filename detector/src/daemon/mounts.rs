@@ -45,7 +45,9 @@ fn is_the_nodes(mount: &Mount, disregarded: &[String]) -> bool {
 }
 
 pub fn is_disregarded(point: &Path, disregarded: &[String]) -> bool {
-    disregarded.iter().any(|pattern| glob::matches(pattern, point.as_os_str().as_encoded_bytes()))
+    let point = point.as_os_str().as_encoded_bytes();
+    // Tab completion ends a path with a slash.
+    disregarded.iter().any(|it| glob::matches(it, point) || glob::matches(it.trim_end_matches('/'), point))
 }
 
 /// Returns how long the answer took. On a hard mount it does not return until there is one.
@@ -69,6 +71,7 @@ mod tests {
             ("fuse.glusterfs", "/data", "rw,user_id=0,group_id=0", true),
             ("fuse.sshfs", "/home/ann/far", "rw,user_id=1000,group_id=0", false),
             ("nfs", "/archive/2019", "rw", false),
+            ("nfs", "/tape", "rw", false),
             ("xfs", "/", "rw", false),
             ("autofs", "/net", "rw", false),
             ("nfsd", "/proc/fs/nfsd", "rw", false),
@@ -76,7 +79,7 @@ mod tests {
         for (file_system, point, options, is_tried) in cases {
             let (file_system, options) = (file_system.into(), options.into());
             let mount = Mount { id: 1, device: (0, 1), root: "/".into(), point: point.into(), file_system, options };
-            assert_eq!(is_the_nodes(&mount, &["/archive/*".into()]), is_tried, "{point}");
+            assert_eq!(is_the_nodes(&mount, &["/archive/*".into(), "/tape/".into()]), is_tried, "{point}");
         }
     }
 }

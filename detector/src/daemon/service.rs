@@ -32,7 +32,7 @@ const SPARE_THREADS: usize = 512;
 pub fn run(source: &ConfigSource) -> Result<()> {
     let config = source.load()?;
     probe::check_privilege()?;
-    config.check_actions().unwrap_or_else(|cause| warn!("{cause:#}"));
+    config.check_programs().unwrap_or_else(|cause| warn!("{cause:#}"));
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
     Builder::new_current_thread().enable_all().build()?.block_on(async {

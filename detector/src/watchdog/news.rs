@@ -226,13 +226,6 @@ impl Watch {
         self.close_gap(now);
     }
 
-    /// A silence that the job outlived is one that its timeout has to allow, even if no I/O ended it.
-    fn close_gap(&mut self, now: Moment) {
-        if self.presence == Presence::Active {
-            self.note_gap(now);
-        }
-    }
-
     pub(super) fn observe(&mut self, observation: &Observation) {
         self.memory.launched |= observation.has_output;
         self.memory.target_seen |= observation.target_seen;
@@ -249,7 +242,7 @@ impl Watch {
     }
 
     fn progress(&mut self, first: Moment, last: Moment) {
-        self.note_gap(first);
+        self.close_gap(first);
         if std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED {
             self.launch_clock = self.launch_clock.max(last);
         }
@@ -262,11 +255,9 @@ impl Watch {
         self.withdrawn_after_actions.take_if(|withdrawn| last > *withdrawn + self.policy.timeout);
     }
 
-    fn note_gap(&mut self, end: Moment) {
-        let is_judged = matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting(_));
-        if is_judged && self.memory.paused_until.is_none() {
-            self.memory.longest_gap = self.memory.longest_gap.max(end.since(self.gap_start));
-        }
+    /// A silence that the job outlived is one that its timeout has to allow, even if no I/O ended it.
+    fn close_gap(&mut self, end: Moment) {
+        self.memory.longest_gap = self.memory.longest_gap.max(self.open_gap(end));
     }
 
     pub(super) fn find(&mut self, presence: Presence, now: Moment) {

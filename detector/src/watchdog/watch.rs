@@ -185,6 +185,13 @@ impl Watch {
         now.since(self.clock)
     }
 
+    /// The silence that has not ended yet, if the job's timeout has to allow it.
+    pub fn open_gap(&self, now: Moment) -> Duration {
+        let is_judged = matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting(_));
+        let counts = is_judged && self.presence == Presence::Active && self.memory.paused_until.is_none();
+        if counts { now.since(self.gap_start) } else { Duration::ZERO }
+    }
+
     pub fn has_processes(&self) -> bool {
         self.presence != Presence::Empty
     }

@@ -64,7 +64,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
 
     let loaded = source.load();
     let config = loaded.as_ref().map_or_else(|_| Config::default(), Config::clone);
-    findings.check("configuration", loaded.and_then(|config| config.check_actions()).map(|()| "valid".into()));
+    findings.check("configuration", loaded.and_then(|config| config.check_programs()).map(|()| "valid".into()));
     let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
 
     let daemon = node_status(&socket);

@@ -27,7 +27,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) {
         ensure!(output.status.code() != Some(NOT_FOUND), "the daemon cannot find {}: set slurm.bin-dir", words[0]);
         ensure!(
             output.status.success(),
-            "`{}` fails: see that the controller is up, and set slurm.bin-dir if need be",
+            "`{}` fails: see that the controller is up, set slurm.bin-dir if need be, and give --config if the daemon has another file",
             words.join(" ")
         );
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())

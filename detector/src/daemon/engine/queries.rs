@@ -98,7 +98,7 @@ impl Context {
             timeout_seconds: watch.timeout().as_secs_f64(),
             idle_seconds: watch.idle(now).as_secs_f64(),
             longest_gap_seconds: longest_gap.as_secs_f64(),
-            suggested_timeout_seconds: explain::suggested_timeout(longest_gap).as_secs_f64(),
+            suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(watch.open_gap(now))).as_secs_f64(),
             last_io: job.last_io(&self.table, now),
             report_only: restraint.map(|restraint| self.explain(job, restraint)),
             mount: job.mount().filter(|_| watch.is_blocked()),

@@ -149,7 +149,10 @@ impl Engine {
         }
         job.watch.finish(&context.table.observe(job.slot), now);
         job.registration.memory = job.watch.memory().clone();
-        context.journal.record(job.registration.ended(reason, why));
+        context.journal.record(match job.is_trial {
+            true => job.event("ended", "trial", "it was the trial of `iostall doctor`".into()),
+            false => job.registration.ended(reason, why),
+        });
 
         for place in &job.places {
             self.places.remove(place);

@@ -23,14 +23,15 @@ const MAX_USER_ACTIONS: usize = 32;
 
 impl Context {
     pub(super) fn warn(&mut self, job: &mut Job, verdict: &Verdict, left: Duration) {
-        let text = explain::warning(verdict, left, job.seen.resource.as_ref());
+        let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(job, it));
+        let text = explain::warning(verdict, left, job.seen.resource.as_ref(), unknown.as_deref());
         if verdict.reason != Reason::BlockedInStorage {
             self.journal.record(job.event(State::Questionable.name(), verdict.reason.name(), text.clone()));
         } else if verdict.outcome == Outcome::Report {
             return;
         }
         // What is unknown tends to be so for many jobs at once, and each gets one message: its verdict.
-        if job.slurm().is_none() || verdict.restraint.and_then(Restraint::unknown).is_none() {
+        if job.slurm().is_none() || unknown.is_none() {
             self.tell_owner(job, format!("warning: {text}"), verdict.outcome);
         }
     }

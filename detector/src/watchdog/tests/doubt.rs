@@ -151,6 +151,7 @@ fn the_last_silence_of_a_reported_job_is_a_gap() {
     let mut world = World::new("timeout=20,on-stall=report", Role::Alone);
     world.write();
     world.pass(seconds(75));
+    assert_eq!(world.watch.open_gap(world.now), seconds(75));
     world.watch.finish(&world.observation, world.now);
     assert_eq!(world.watch.memory().longest_gap, seconds(75));
 }
