@@ -20,7 +20,7 @@ impl Watch {
             || policy.startup < old.startup
             || launch_limit(&policy) < launch_limit(old);
         let changed = policy != *old;
-        // The first node goes by its own launch-timeout, so a longer one here can only waive that.
+        // The lead goes by its own launch-timeout, so a longer one here can only waive that.
         self.memory.launched |= self.role == Role::Follower && launch_limit(&policy) > launch_limit(old);
         if policy.target != old.target {
             (self.memory.target_seen, self.target_overflows) = (false, false);

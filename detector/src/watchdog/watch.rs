@@ -223,12 +223,12 @@ impl Watch {
         self.policy.launch_timeout.is_some() && !self.memory.launched
     }
 
-    /// Whether the job's silence on this node says nothing about the job. Its first node must then not kill it.
+    /// Whether the job's silence on this node says nothing about the job. Its lead must then not kill it.
     pub fn holds_off_others(&self, now: Moment) -> bool {
         self.is_excused() || self.sightings > 0 || self.startup_ends().is_some_and(|end| now < end)
     }
 
-    /// Whether the job's first node must report it at most, on this node's account.
+    /// Whether the job's lead must report it at most, on this node's account.
     pub fn restrains_others(&self, node: &Node) -> bool {
         node.restraint.is_some()
             || self.unknown_here(node).is_some()
