@@ -126,7 +126,8 @@ impl Watch {
 
     pub fn sampled(&mut self, sample: &Sample, now: Moment) {
         // Growth since a sample from before the last stamp may be older than that stamp.
-        let growth_is_news = sample.mapped_more && self.sample.asked >= self.last_stamp.max(self.debugger_left);
+        let sample_before = self.sample.asked;
+        let growth_is_news = sample.mapped_more && sample_before >= self.last_stamp.max(self.debugger_left);
         self.sample = Enquiry { open: false, asked: sample.started, answered: now };
         self.sample_cost = sample.cost;
         self.memory.target_seen |= sample.target_seen;
@@ -141,7 +142,10 @@ impl Watch {
         }
         self.find(sample.presence, now);
         if growth_is_news {
+            // The pages may have come at any time since the sample before, which rounds the next gap up.
+            let earliest = self.gap_start.max(sample_before);
             self.progress(now, now);
+            self.gap_start = earliest;
         } else if sample.in_storage && sample.presence == Presence::Active {
             if self.sightings == 0 {
                 (self.first_sighting, self.waiter_counts) = (now, false);

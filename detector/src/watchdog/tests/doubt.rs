@@ -170,3 +170,17 @@ fn a_rest_rounds_a_gap_up_and_a_pause_is_no_gap() {
     world.pass(TICK);
     assert_eq!(world.watch.memory().longest_gap, seconds(25));
 }
+
+#[test]
+fn a_gap_begins_as_early_as_the_sampled_progress_before_it_can_have_been() {
+    let mut world = World::new("timeout=600", Role::Alone);
+    world.node.sample_spacing = seconds(10);
+    world.pass(seconds(1));
+    world.mapped_more = true;
+    world.pass(seconds(10));
+    world.mapped_more = false;
+    world.pass(seconds(30));
+    world.write();
+    world.pass(TICK);
+    assert!(world.watch.memory().longest_gap >= seconds(40));
+}

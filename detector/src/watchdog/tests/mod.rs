@@ -37,6 +37,7 @@ pub struct World {
     pub actions_finish: bool,
     pub checks_finish: bool,
     pub incomplete: bool,
+    pub mapped_more: bool,
     pub has_remote_shell: bool,
     pub log: Vec<(Moment, Order)>,
 }
@@ -69,6 +70,7 @@ impl World {
             actions_finish: true,
             checks_finish: true,
             incomplete: false,
+            mapped_more: false,
             has_remote_shell: false,
             log: Vec::new(),
         }
@@ -130,7 +132,7 @@ impl World {
             presence: self.presence,
             in_storage: self.in_storage,
             waiter_counts: self.waiter_counts,
-            mapped_more: false,
+            mapped_more: self.mapped_more,
             has_written: self.has_written,
             target_seen: false,
             delegates: false,
