@@ -8,11 +8,12 @@ fn patient(job: &Job, flags: &[&str]) {
 }
 
 /// The script gets to its end, although that takes longer than the timeout, and the job is killed when it then hangs.
-fn finishes_before_it_is_killed(job: &Job, script: &str) {
-    job.start(&format!("{script} && echo > finished; exec sleep 1000"));
+/// It is watched once it has made `first_file`: on a crowded guest, a program can compute for a timeout as it starts.
+fn finishes_before_it_is_killed(job: &Job, script: &str, first_file: &str) {
+    job.start(&format!("{script} && echo > finished; exec sleep 1000")).dir.wait_for(first_file);
     patient(job, &[]);
     job.is_killed();
-    assert!(job.dir.has("finished"), "{}", job.dir.read("fio.log"));
+    assert!(job.dir.has("finished"), "{}\n{}", job.report(), job.dir.read("fio.log"));
 }
 
 fn fio(engine: &str) {
@@ -20,7 +21,7 @@ fn fio(engine: &str) {
         let script = format!(
             "fio --name=f --size=16m --rw={direction} --ioengine={engine} --thinktime=100ms --runtime=$((4 * T)) --output=fio.log --eta=never"
         );
-        std::thread::spawn(move || finishes_before_it_is_killed(&Job::shared(), &script))
+        std::thread::spawn(move || finishes_before_it_is_killed(&Job::shared(), &script, "f.0.0"))
     });
     jobs.into_iter().for_each(|job| job.join().unwrap());
 }
@@ -74,7 +75,7 @@ fn a_slow_find_keeps_a_job_alive() {
 #[test]
 fn python_printing_into_a_pipe_lives() {
     let script = "python3 -u -c \"import time; [(print(i), time.sleep(0.2)) for i in range(20 * $T)]\" | gzip > log";
-    finishes_before_it_is_killed(&Job::shared(), script);
+    finishes_before_it_is_killed(&Job::shared(), script, "log");
 }
 
 #[test]

@@ -23,6 +23,9 @@ use crate::cgroup::{Cgroup, Hierarchies};
 use crate::os;
 use crate::watchdog::Hooks;
 
+/// The kernel skips a program on a core where a preempted task is still inside it, so one miss shows nothing.
+const ROUNDS: usize = 3;
+
 struct Failure {
     exercise: &'static Exercise,
     /// Why it did not run. `None` if it ran, and was not seen.
@@ -40,7 +43,7 @@ pub(super) fn run(
     // The proof renames its thread. On the main one that would rename the process, which other daemons ignore by name.
     std::thread::scope(|scope| scope.spawn(|| programs.prove()).join().expect("a proof does not panic"))?;
 
-    let mut failures = try_routes(table, hierarchies)?;
+    let mut failures = lasting_failures(table, hierarchies)?;
     let mut has_more_hooks = false;
     for Failure { exercise, .. } in failures.iter().filter(|failure| failure.error.is_none()) {
         if programs.hook_entries(exercise.calls, exercise.route, kernel) {
@@ -50,7 +53,7 @@ pub(super) fn run(
     }
     if has_more_hooks {
         programs.attach_what_works()?;
-        failures = try_routes(table, hierarchies)?;
+        failures = lasting_failures(table, hierarchies)?;
     }
     programs.set(Hooks::Off)?;
 
@@ -60,6 +63,19 @@ pub(super) fn run(
         warn!("the self-test's {} {what}", exercise.name);
     }
     Ok(failures.iter().map(|failure| failure.exercise.route).collect())
+}
+
+/// The exercises that fail in every round. They depend on each other, so each round is a whole one.
+fn lasting_failures(table: &mut Table, hierarchies: &Hierarchies) -> Result<Vec<Failure>> {
+    let mut failures = try_routes(table, hierarchies)?;
+    for _ in 1..ROUNDS {
+        if failures.iter().all(|failure| failure.error.is_some()) {
+            break;
+        }
+        let again = try_routes(table, hierarchies)?;
+        failures.retain(|failure| again.iter().any(|other| other.exercise.name == failure.exercise.name));
+    }
+    Ok(failures)
 }
 
 fn try_routes(table: &mut Table, hierarchies: &Hierarchies) -> Result<Vec<Failure>> {
