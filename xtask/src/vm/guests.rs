@@ -76,8 +76,13 @@ pub const LINUX_6_12: Guest = Guest {
     ..LINUX_6_1
 };
 
-const LINUX_7_3: Guest =
-    Guest { name: "7.3", kernel: KernelPackage { suite: "trixie-backports", name: "linux-image-amd64" }, ..LINUX_6_1 };
+/// Under emulation this kernel is the slowest, and with more tests at once the real programs starve as they start.
+const LINUX_7_3: Guest = Guest {
+    name: "7.3",
+    kernel: KernelPackage { suite: "trixie-backports", name: "linux-image-amd64" },
+    threads: 6,
+    ..LINUX_6_1
+};
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
