@@ -10,7 +10,7 @@ use crate::vm::{self, Processor};
 use crate::{ebpf, packages};
 
 /// The real programs that the tests run. Guests use this machine's copies.
-pub const TEST_PACKAGES: [&str; 14] = [
+pub const TEST_PACKAGES: [&str; 15] = [
     "default-jdk-headless",
     "fio",
     "gcc",
@@ -24,6 +24,7 @@ pub const TEST_PACKAGES: [&str; 14] = [
     "procps",
     "prometheus",
     "python3",
+    "slurm-client",
     "xfsprogs",
 ];
 
