@@ -7,8 +7,8 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason, Report, ThreadGroup};
 use detector_client::text::printable;
 
-use crate::inspect::Resource;
-use crate::watchdog::Verdict;
+use crate::core::Verdict;
+use crate::evidence::Resource;
 
 /// A verdict names this many nodes. The report has them all.
 const NODES_NAMED: usize = 8;

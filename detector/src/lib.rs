@@ -7,19 +7,21 @@ mod actions;
 mod cgroup;
 pub mod cli;
 pub mod compat;
+mod conventions;
+mod core;
 mod daemon;
+mod evidence;
 mod explain;
-mod inspect;
 mod os;
 mod probe;
+mod process;
 mod records;
 mod run;
-mod slurm;
-mod watchdog;
+mod scheduler;
 
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]
 pub mod bench {
     pub use crate::probe::Programs;
-    pub use crate::slurm::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER, SlurmJob};
+    pub use crate::scheduler::slurm::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER, SlurmJob};
 }

@@ -14,16 +14,16 @@ use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{AccessFlags, access};
 
-use crate::watchdog::Moment;
+use crate::core::MonotonicTime;
 
 /// The search path for what the daemon starts, whose environment is otherwise empty.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 const MAX_FILE_BYTES: u64 = 1024 * 1024;
 
-pub fn now() -> Moment {
+pub fn now() -> MonotonicTime {
     let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux always has the monotonic clock");
-    Moment(Duration::from(time).as_nanos() as u64)
+    MonotonicTime(Duration::from(time).as_nanos() as u64)
 }
 
 /// The wall-clock time, for people to read. No decision depends on it.

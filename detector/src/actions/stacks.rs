@@ -11,7 +11,7 @@ use detector_client::text::printable;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
 use crate::cgroup::read_mounts;
-use crate::inspect::{Credentials, credentials, process_name};
+use crate::process::{Credentials, credentials, process_name};
 
 /// The newest processes: those are the work, and the older ones its launchers.
 const MAX_PROCESSES: usize = 8;

@@ -11,8 +11,8 @@ use detector_client::policy::{Key, Policy, Settings};
 
 use crate::actions::{self, RunAs};
 use crate::daemon::ConfigSource;
-use crate::run::keeper::Charge;
-use crate::slurm::hook::Hook;
+use crate::scheduler::slurm::hook::Hook;
+use crate::scheduler::standalone::ReaperArgs;
 
 /// Ends batch jobs that have stopped doing I/O
 #[derive(Debug, Parser)]
@@ -134,7 +134,7 @@ pub enum Helper {
     Detector {
         address: PathBuf,
     },
-    Keeper(Charge),
+    Keeper(ReaperArgs),
     Witness {
         address: Option<PathBuf>,
         job: Option<String>,

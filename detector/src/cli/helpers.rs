@@ -8,7 +8,7 @@ use clap_complete::Shell;
 
 use super::args::{Cli, Helper};
 use crate::run::link::Ticket;
-use crate::run::{keeper, witness};
+use crate::run::{reaper, signal_probe};
 use crate::{actions, compat, daemon, os, probe};
 
 pub fn run(helper: Helper) -> Result<()> {
@@ -20,9 +20,9 @@ pub fn run(helper: Helper) -> Result<()> {
             // The guard reads why it did not start.
             daemon::run_embedded(address).inspect_err(|cause| println!("{cause:#}"))
         }
-        Helper::Keeper(charge) => keeper::keep(&charge),
+        Helper::Keeper(charge) => reaper::keep(&charge),
         Helper::Witness { address, job } => {
-            witness::testify(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
+            signal_probe::testify(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
         }
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),

@@ -21,7 +21,8 @@ use detector_client::text::printable;
 use tracing::level_filters::LevelFilter;
 
 use crate::daemon::{self, ConfigSource};
-use crate::{os, run, slurm};
+use crate::scheduler::slurm;
+use crate::{os, run};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

@@ -17,11 +17,11 @@ use nix::unistd::{ForkResult, dup2_stdin, dup2_stdout, fork, setsid};
 use super::plan::Plan;
 use super::say;
 use crate::actions::{self, RunAs};
-use crate::inspect::{has_program_named, process_name, program};
 use crate::os;
+use crate::process::{has_program_named, process_name, program};
 use crate::run::link::{Link, Ticket};
+use crate::run::signal_probe::SignalProbe;
 use crate::run::signals;
-use crate::run::witness::Witness;
 
 /// The original gives its actions all the time that they want.
 const ACTION_PATIENCE: Duration = detector_client::duration::LONGEST;
@@ -62,7 +62,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     let speak: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
     let mut link = Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), speak)?;
     let Ticket { socket, job } = link.ticket().clone();
-    let mut witness = Witness::start(Some(link.ticket()))?;
+    let mut witness = SignalProbe::start(Some(link.ticket()))?;
     if plan.verbosity > 0 {
         let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
         say(&printable(&format!(

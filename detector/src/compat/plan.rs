@@ -58,6 +58,8 @@ impl Plan {
         let actions = names.iter().map(|name| files.resolve_action(name)).collect::<Result<_>>()?;
 
         let rank = options.rank.or(number("IO_WATCHDOG_RANK")?).or(from_files.rank.filter(|_| options.for_parent));
+        let own_rank =
+            crate::scheduler::CONVENTIONS.rank_variables().find_map(|name| number(name).transpose()).transpose()?;
         let debug = number("IO_WATCHDOG_DEBUG").unwrap_or(Some(1)).unwrap_or(0).min(100);
         Ok(Self {
             settings,
@@ -65,7 +67,7 @@ impl Plan {
             target,
             persistent: options.persistent || variable("IO_WATCHDOG_PERSISTENT").is_some_and(|value| value != "0"),
             verbosity: debug as i32 + i32::from(options.verbose) - i32::from(options.quiet),
-            watches_this_rank: number("SLURM_PROCID")?.is_none_or(|own| own == rank.unwrap_or(0)),
+            watches_this_rank: own_rank.is_none_or(|own| own == rank.unwrap_or(0)),
         })
     }
 }

@@ -13,8 +13,9 @@ use serde::{Deserialize, Deserializer};
 
 use super::limits::Limits;
 use crate::actions::{self, RunAs};
-use crate::probe::{self, Backend, Route};
-use crate::slurm::{ClusterConfig, SlurmConfig};
+use crate::core::Route;
+use crate::probe::{self, Backend};
+use crate::scheduler::slurm::{ClusterConfig, SlurmConfig};
 
 pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
 

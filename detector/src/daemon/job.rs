@@ -9,15 +9,15 @@ use detector_client::protocol::{ActionResult, Event, LastIo, Reason, Reply, Repo
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::front::Outbox;
+use super::server::Outbox;
 use super::tracker::DirectoryWatch;
 use crate::cgroup::{Cgroup, Identity};
+use crate::core::{MonotonicTime, PersistedState, Role, Watch};
+use crate::evidence::{AsyncRoutes, Evidence, Resource, Trace};
 use crate::explain;
-use crate::inspect::{AsyncRoutes, Evidence, Resource, Trace};
 use crate::os;
 use crate::probe::{Filtering, SlotId, Table};
-use crate::slurm::{Answer, BackOff, Enquiries, SlurmJob};
-use crate::watchdog::{Memory, Moment, Role, Watch};
+use crate::scheduler::slurm::{Answer, BackOff, Enquiries, SlurmJob};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Registration {
@@ -31,7 +31,7 @@ pub struct Registration {
     pub library_timeout: Option<Duration>,
     /// The cgroup that the job was last found in.
     pub cgroup: Option<Identity>,
-    pub memory: Memory,
+    pub memory: PersistedState,
     /// The daemon may have frozen the job in order to signal it. One that finds this set thaws it.
     pub may_be_frozen: bool,
     /// Slurm's record says that the job is being killed. A daemon that finds this set corrects it.
@@ -68,13 +68,13 @@ pub struct Job {
     pub places: Vec<PathBuf>,
     pub cgroup: Option<Arc<Cgroup>>,
     /// When to tell the owner of a Slurm job that none has appeared.
-    pub cgroup_due: Option<Moment>,
+    pub cgroup_due: Option<MonotonicTime>,
     pub directory_watches: Vec<Arc<DirectoryWatch>>,
 
     /// `None` while a look at the processes is under way.
     pub trace: Option<Trace>,
     pub seen: Seen,
-    pub last_ping: Option<(Moment, LastIo)>,
+    pub last_ping: Option<(MonotonicTime, LastIo)>,
     pub verdict: Option<Box<OpenVerdict>>,
     pub last_reason: Option<Reason>,
     /// For the report of a verdict that does not run the actions again.
@@ -87,7 +87,7 @@ pub struct Job {
     pub guard: Guard,
     pub enquiries: Enquiries,
     /// Other nodes' questions and when they came. They wait for a look at the processes and a check of the node.
-    pub askers: Vec<(Moment, oneshot::Sender<Answer>)>,
+    pub askers: Vec<(MonotonicTime, oneshot::Sender<Answer>)>,
     pub notices: Notices,
 }
 
@@ -150,7 +150,7 @@ impl Job {
     }
 
     /// For a Slurm step whose cgroup is not there: it has been, and no other node still needs to hear of its I/O.
-    pub fn is_finished_step(&self, now: Moment) -> bool {
+    pub fn is_finished_step(&self, now: MonotonicTime) -> bool {
         if self.slurm().is_none_or(|job| job.step.is_none()) || self.registration.cgroup.is_none() {
             return false;
         }
@@ -184,7 +184,7 @@ impl Job {
             .unwrap_or_default()
     }
 
-    pub fn last_io(&self, table: &Table, now: Moment) -> Option<LastIo> {
+    pub fn last_io(&self, table: &Table, now: MonotonicTime) -> Option<LastIo> {
         let ping = self.last_ping.clone().map(|(at, ping)| LastIo { seconds_ago: now.since(at).as_secs_f64(), ..ping });
         table
             .recorded(self.slot)
@@ -209,7 +209,7 @@ impl Registration {
             settings,
             library_timeout: None,
             cgroup: None,
-            memory: Memory::default(),
+            memory: PersistedState::default(),
             may_be_frozen: false,
             kill_is_announced: false,
         }

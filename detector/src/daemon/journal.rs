@@ -6,7 +6,7 @@ use detector_client::protocol::{Event, Reply};
 use detector_client::text::printable;
 use tracing::{debug, info, warn};
 
-use super::front::{Caller, Outbox};
+use super::server::{Caller, Outbox};
 use super::store::{MAX_EVENTS, Store};
 
 pub struct Journal {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use detector_client::protocol::{JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
 
-use crate::watchdog::Unknown;
+use crate::core::Unknown;
 
 #[derive(Clone, Copy, Debug)]
 pub enum ErrorKind {

@@ -3,12 +3,12 @@
 
 mod config;
 mod engine;
-mod front;
 mod job;
 mod journal;
 mod limits;
 mod metrics;
 mod mounts;
+mod server;
 mod service;
 mod store;
 mod tracker;

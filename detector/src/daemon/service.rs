@@ -16,13 +16,14 @@ use tracing::{error, info, warn};
 
 use super::config::{Config, ConfigSource};
 use super::engine::{Engine, EngineHandle, Parts};
-use super::front;
 use super::metrics::ErrorKind;
+use super::server;
 use super::store::{self, Saved, Store};
 use crate::cgroup::Hierarchies;
+use crate::core::Route;
 use crate::os;
-use crate::probe::{self, KernelLog, Probe, Route};
-use crate::slurm::Cluster;
+use crate::probe::{self, KernelLog, Probe};
+use crate::scheduler::slurm::Cluster;
 
 /// An embedded detector serves one command, and any runs inside it.
 const EMBEDDED_MAX_JOBS: u32 = 512;
@@ -84,8 +85,9 @@ impl Service {
         allow_many_files(u64::from(config.limits.max_jobs));
         let cluster = config.cluster.clone().map(Cluster::load).transpose()?;
         let hierarchies = Hierarchies::find()?;
-        let Probe { programs, table, log, coverage } =
+        let Probe { programs, mut table, log, coverage } =
             Probe::load(config.backend, &hierarchies, config.limits.max_jobs)?;
+        crate::scheduler::CONVENTIONS.daemons().try_for_each(|name| table.never_count(name))?;
         os::trim_memory();
         info!("the {} back end passed its self-test, on cgroup {}", coverage.backend, hierarchies.mode());
         if !coverage.unseen.is_empty() {
@@ -103,20 +105,20 @@ impl Service {
     fn serve(self, config: &Config) -> Result<EngineHandle> {
         let Self { engine, log, cluster } = self;
         if let Some(address) = config.listen {
-            tokio::spawn(front::serve_metrics(TcpListener::from_std(front::bind_http(address)?)?, engine.clone()));
+            tokio::spawn(server::serve_metrics(TcpListener::from_std(server::bind_http(address)?)?, engine.clone()));
         }
         if let Some(cluster) = cluster {
-            let listener = TcpListener::from_std(front::bind_http(cluster.config.listen)?)?;
-            tokio::spawn(front::serve_peers(listener, engine.clone(), cluster.key));
+            let listener = TcpListener::from_std(server::bind_http(cluster.config.listen)?)?;
+            tokio::spawn(server::serve_peers(listener, engine.clone(), cluster.key));
         }
         // SAFETY: the log owns its descriptor, and keeps the same one for as long as it lives.
         tokio::spawn(pass_on(
             unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.map_err(std::io::Error::from)?,
         ));
-        let listener = UnixListener::from_std(front::bind_socket(&config.socket)?)?;
+        let listener = UnixListener::from_std(server::bind_socket(&config.socket)?)?;
         // A hook that ran while the daemon started found no socket, and only left its file.
         engine.tell(Engine::sync_spool);
-        tokio::spawn(front::serve_socket(listener, engine.clone(), config.limits.max_user_jobs as usize));
+        tokio::spawn(server::serve_socket(listener, engine.clone(), config.limits.max_user_jobs as usize));
         Ok(engine)
     }
 }

@@ -16,7 +16,6 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 pub use calls::call_name;
 use detector_client::protocol::HookStatus;
-pub use hooks::Route;
 use programs::KernelTypes;
 pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
@@ -25,6 +24,7 @@ pub use table::{Filtering, SlotId, Table, TableError, check_globs};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};
+use crate::core::Route;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]

@@ -35,8 +35,8 @@ pub const DEFAULT_IGNORE: [&str; 27] = [
     "dcgmi",
 ];
 
-pub const NEVER_PROGRESS: [&str; 5] =
-    ["iostall", crate::inspect::WITNESS_NAME, "io-watchdog", crate::slurm::STEP_DAEMON, "slurmd"];
+/// iostall's own processes, whose I/O is never a job's progress.
+pub const OWN_PROCESSES: [&str; 3] = ["iostall", crate::conventions::SIGNAL_PROBE_NAME, "io-watchdog"];
 
 /// The kernel keeps this much of a name.
 const NAME_BYTES: usize = 15;

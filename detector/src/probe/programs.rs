@@ -12,11 +12,11 @@ use detector_common::{Arguments, HOOK_PLACES};
 use tracing::{debug, info};
 
 use super::btf::Btf;
-use super::hooks::{self, Hook, Route, SYS_EXIT, Target};
+use super::hooks::{self, Hook, SYS_EXIT, Target};
 use super::proof::Prover;
 use super::table::{self, Table};
 use super::{Backend, calls, layout};
-use crate::watchdog::Hooks;
+use crate::core::{ProbeMode, Route};
 
 static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));
@@ -168,10 +168,10 @@ impl Programs {
     }
 
     /// Detaching waits for the kernel, tens of milliseconds for each hook.
-    pub fn set(&mut self, wanted: Hooks) -> Result<()> {
+    pub fn set(&mut self, wanted: ProbeMode) -> Result<()> {
         for loaded in &mut self.hooks {
             let stays = self.keeps_fexit && matches!(loaded.hook.target, Target::Function(_));
-            if !stays && (wanted == Hooks::Off || (wanted == Hooks::Resting && loaded.hook.name == SYS_EXIT)) {
+            if !stays && (wanted == ProbeMode::Off || (wanted == ProbeMode::Resting && loaded.hook.name == SYS_EXIT)) {
                 loaded.link = None;
             } else {
                 loaded.attach(&mut self.ebpf)?;

@@ -12,11 +12,11 @@ use detector_client::protocol::{Failure, LastIo};
 use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, name_class, slot_flag};
 use nix::errno::Errno;
 
-use super::names::{self, DEFAULT_IGNORE, NEVER_PROGRESS};
+use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
 use super::programs::Plain;
 use super::slots::Slots;
 use crate::cgroup::{Identity, Version};
-use crate::watchdog::{Moment, Observation};
+use crate::core::{MonotonicTime, Stamps};
 
 /// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
 pub const MAX_FILTERS: u32 = 256;
@@ -69,6 +69,7 @@ struct Compiled {
 /// Which processes count for a job, by the same test that the kernel side makes.
 #[derive(Clone, Default)]
 pub struct Filtering {
+    never_progress: Arc<Vec<&'static str>>,
     filter: Option<Arc<NameFilter>>,
     default_ignore: bool,
     has_target: bool,
@@ -76,7 +77,7 @@ pub struct Filtering {
 
 impl Filtering {
     pub fn is_ignored(&self, name: &str) -> bool {
-        NEVER_PROGRESS.contains(&name)
+        self.never_progress.contains(&name)
             || (self.default_ignore && DEFAULT_IGNORE.contains(&name))
             || self.filter.as_ref().is_some_and(|filter| filter.matches(&names::comm(name)).ignore != 0)
     }
@@ -99,8 +100,8 @@ pub struct Table {
     free: VecDeque<u32>,
     /// A filter is in use while a job holds its `Filtering`.
     compiled: HashMap<Globs, Compiled>,
-    /// The programs name this map by descriptor when they are loaded.
-    _kept_open: aya::maps::HashMap<MapData, Comm, u32>,
+    name_classes: aya::maps::HashMap<MapData, Comm, u32>,
+    never_progress: Arc<Vec<&'static str>>,
 }
 
 /// Whether a policy's `ignore` and `target` globs fit the kernel side's filter.
@@ -113,7 +114,7 @@ impl Table {
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let mut classes: aya::maps::HashMap<_, Comm, u32> = take("NAMES")?.try_into()?;
         let lists =
-            [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&NEVER_PROGRESS, name_class::NEVER_PROGRESS)];
+            [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&OWN_PROCESSES, name_class::NEVER_PROGRESS)];
         for (list, class) in lists {
             list.iter().try_for_each(|name| classes.insert(names::comm(name), class, 0))?;
         }
@@ -124,8 +125,15 @@ impl Table {
             capacity,
             free: (1..=capacity).collect(),
             compiled: HashMap::new(),
-            _kept_open: classes,
+            name_classes: classes,
+            never_progress: Arc::new(OWN_PROCESSES.into()),
         })
+    }
+
+    /// From now on, the I/O of a process with this name is no job's progress.
+    pub fn never_count(&mut self, name: &'static str) -> Result<(), TableError> {
+        Arc::make_mut(&mut self.never_progress).push(name);
+        Ok(self.name_classes.insert(names::comm(name), name_class::NEVER_PROGRESS, 0)?)
     }
 
     fn slot(&self, id: SlotId) -> *mut Slot {
@@ -175,7 +183,12 @@ impl Table {
             | flag(has_target, slot_flag::HAS_TARGET)
             | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT);
         self.set(id, counts, flags, filter.as_ref().map_or(0, |it| it.index));
-        Ok(Filtering { filter: filter.map(|it| it.filter), default_ignore: policy.default_ignore, has_target })
+        Ok(Filtering {
+            never_progress: self.never_progress.clone(),
+            filter: filter.map(|it| it.filter),
+            default_ignore: policy.default_ignore,
+            has_target,
+        })
     }
 
     pub(super) fn set(&mut self, id: SlotId, counts: u32, flags: u32, filter: u32) {
@@ -211,14 +224,14 @@ impl Table {
     }
 
     /// What has happened since the last call.
-    pub fn observe(&mut self, id: SlotId) -> Observation {
+    pub fn observe(&mut self, id: SlotId) -> Stamps {
         let slot = self.slot(id);
         // SAFETY: the slot is mapped, and the kernel side writes each of these aligned words whole.
         unsafe {
             let first = AtomicU64::from_ptr(&raw mut (*slot).first_ns);
             // Only a change takes the cache line from the job's cores.
             let first = if first.load(Ordering::Relaxed) == 0 { 0 } else { first.swap(0, Ordering::Relaxed) };
-            Observation {
+            Stamps {
                 first_progress: moment(first),
                 last_progress: moment((&raw const (*slot).last.ns).read_volatile()),
                 resumed: moment((&raw const (*slot).resumed_ns).read_volatile()),
@@ -240,14 +253,14 @@ impl Table {
 }
 
 impl Recorded {
-    pub fn last_io(&self, now: Moment) -> Option<LastIo> {
+    pub fn last_io(&self, now: MonotonicTime) -> Option<LastIo> {
         let stamp = self.0.last;
         let (.., source) = SOURCES.iter().find(|(_, bit, _)| stamp.activity & bit != 0)?;
         let seconds_ago = now.since(moment(stamp.ns)?).as_secs_f64();
         Some(LastIo { source: (*source).to_owned(), pid: stamp.pid, comm: name(&stamp.comm), seconds_ago })
     }
 
-    pub fn last_failure(&self, now: Moment) -> Option<Failure> {
+    pub fn last_failure(&self, now: MonotonicTime) -> Option<Failure> {
         let failure = self.0.failure;
         let calls = [(Verb::Read, "read"), (Verb::Write, "write"), (Verb::Copy, "copy"), (Verb::Sync, "sync")];
         Some(Failure {
@@ -265,8 +278,8 @@ fn key(cgroup: Identity) -> u64 {
     if cgroup.version == Version::V1Freezer { cgroup.id | FREEZER_KEY_BIT } else { cgroup.id }
 }
 
-fn moment(ns: u64) -> Option<Moment> {
-    (ns != 0).then_some(Moment(ns))
+fn moment(ns: u64) -> Option<MonotonicTime> {
+    (ns != 0).then_some(MonotonicTime(ns))
 }
 
 fn name(comm: &Comm) -> String {

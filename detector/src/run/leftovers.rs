@@ -8,7 +8,8 @@ use detector_client::text::printable;
 
 use super::usage::Usage;
 use crate::cgroup::Cgroup;
-use crate::inspect::{is_bystander, process_name};
+use crate::process::process_name;
+use crate::scheduler::CONVENTIONS;
 
 /// Leftovers that do nothing for this long, or for the job's timeout if that is shorter, are given up.
 const LONGEST_QUIET: Duration = Duration::from_secs(5);
@@ -26,7 +27,7 @@ pub struct Leftover {
 pub fn find(cgroup: &Cgroup) -> Vec<Leftover> {
     let list = || -> Vec<Leftover> {
         let named = cgroup.processes().into_iter().filter_map(|pid| Some(Leftover { pid, name: process_name(pid)? }));
-        named.filter(|it| !is_bystander(cgroup, &it.name)).collect()
+        named.filter(|it| !CONVENTIONS.is_bystander(cgroup.path(), &it.name)).collect()
     };
     // One listing misses both a process that forks and exits while it is read, and the child.
     Some(list()).filter(|found| !found.is_empty()).unwrap_or_else(list)

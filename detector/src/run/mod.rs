@@ -4,13 +4,13 @@
 //! who else has had a signal, and without a daemon the `link` starts an embedded detector.
 
 mod guard;
-pub mod keeper;
 mod leftovers;
 pub mod link;
 mod parallel;
+pub mod reaper;
+pub mod signal_probe;
 pub mod signals;
 mod usage;
-pub mod witness;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -35,10 +35,6 @@ const STALLED: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
-
-pub fn cgroup_name(job: &str) -> String {
-    format!("iostall-{job}")
-}
 
 fn say(text: &str) {
     os::say("iostall", text);

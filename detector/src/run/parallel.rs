@@ -5,24 +5,12 @@ use anyhow::Result;
 use detector_client::policy::{Key, Policy, Scope, Settings};
 
 use crate::os;
+use crate::scheduler::CONVENTIONS;
 
 /// The innermost launcher's come first.
-const RANKS: [&str; 9] = [
-    "OMPI_COMM_WORLD_RANK",
-    "PMIX_RANK",
-    "PMI_RANK",
-    "PALS_RANKID",
-    "RANK",
-    "JSM_NAMESPACE_RANK",
-    "FLUX_TASK_RANK",
-    "SLURM_PROCID",
-    "PBS_NODENUM",
-];
-const SIZES: [&str; 12] = [
-    "SLURM_STEP_NUM_TASKS",
-    "SLURM_JOB_NUM_NODES",
-    "SLURM_NNODES",
-    "SLURM_HET_SIZE",
+const LAUNCHERS_RANKS: [&str; 7] =
+    ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK"];
+const SIZES: [&str; 8] = [
     "OMPI_COMM_WORLD_SIZE",
     "PMI_SIZE",
     "WORLD_SIZE",
@@ -49,10 +37,9 @@ impl Part {
 
     fn of(variable: impl Fn(&str) -> Option<String>) -> Self {
         let number = |name: &str| variable(name)?.parse::<u32>().ok();
-        // A batch script has SLURM_NTASKS too, but what it starts without srun is all here.
-        let is_script = variable("ENVIRONMENT").as_deref() == Some("BATCH") && variable("SLURM_STEP_ID").is_none();
-        let mut sizes = SIZES.into_iter().chain((!is_script).then_some("SLURM_NTASKS"));
-        if RANKS.into_iter().find_map(number).is_some_and(|rank| rank > 0) {
+        let mut ranks = LAUNCHERS_RANKS.into_iter().chain(CONVENTIONS.rank_variables()).chain(["PBS_NODENUM"]);
+        let mut sizes = SIZES.into_iter().chain(CONVENTIONS.size_variables(&variable));
+        if ranks.find_map(number).is_some_and(|rank| rank > 0) {
             Self::Other
         } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {
             Self::First

@@ -13,7 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 
 use super::link::Ticket;
-use super::witness::Witness;
+use super::signal_probe::SignalProbe;
 use crate::cgroup::Cgroup;
 
 /// What the guard was started with, and the command is to start with.
@@ -89,8 +89,8 @@ pub fn next_sent(signals: &SignalFd) -> nix::Result<Option<i32>> {
 
 pub struct Relay {
     signals: SignalFd,
-    beside_command: Witness,
-    beside_guard: Witness,
+    beside_command: SignalProbe,
+    beside_guard: SignalProbe,
     asked_to_stop: bool,
     /// The signal that the command is stopped by.
     stopped_by: Option<i32>,
@@ -100,7 +100,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(ticket: &Ticket) -> Result<Self> {
-        let (beside_command, beside_guard) = (Witness::start(Some(ticket))?, Witness::start(None)?);
+        let (beside_command, beside_guard) = (SignalProbe::start(Some(ticket))?, SignalProbe::start(None)?);
         Ok(Self {
             signals: divert_all()?,
             beside_command,

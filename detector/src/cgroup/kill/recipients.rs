@@ -7,10 +7,11 @@ use std::path::Path;
 
 use nix::sys::signal::Signal;
 
-use crate::inspect::{WITNESS_NAME, credentials, process_name};
+use crate::conventions::SIGNAL_PROBE_NAME;
+use crate::process::{credentials, process_name};
 
 /// These block every signal. They must get it, to know that the job has had it too, but they save nothing.
-const OWN_PROCESSES: [&str; 3] = [WITNESS_NAME, "iostall", "io-watchdog"];
+const OWN_PROCESSES: [&str; 3] = [SIGNAL_PROBE_NAME, "iostall", "io-watchdog"];
 
 pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
     if is_for_everyone(signal) {

@@ -10,7 +10,7 @@ use detector_client::policy::glob;
 
 use super::Findings;
 use crate::daemon::Config;
-use crate::slurm::{Cluster, ClusterConfig, SlurmJob, record};
+use crate::scheduler::slurm::{Cluster, ClusterConfig, SlurmJob, record};
 
 /// Enough to show that nodes reach each other, without a storm when every node is checked at once.
 const PEERS_TRIED: usize = 16;

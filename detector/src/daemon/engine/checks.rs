@@ -11,11 +11,11 @@ use tracing::{error, info, warn};
 
 use super::hooks::Proof;
 use super::{Context, Engine, EngineHandle};
+use crate::core::{Demand, MonotonicTime, SlowAnswer, Unknown};
 use crate::daemon::metrics::ErrorKind;
 use crate::daemon::mounts::{self, Device};
 use crate::os;
 use crate::probe::Backend;
-use crate::watchdog::{Demand, Moment, SlowAnswer, Unknown};
 
 const CHECKS_PER_TIMEOUT: u32 = 5;
 const SHORTEST_ROUTINE_SPACING: Duration = Duration::from_millis(250);
@@ -26,11 +26,11 @@ const LATE_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Checks {
-    running_since: Option<Moment>,
-    wanted_after: Moment,
+    running_since: Option<MonotonicTime>,
+    wanted_after: MonotonicTime,
     /// When the newest finished check began.
-    pub checked: Moment,
-    pub known_since: Moment,
+    pub checked: MonotonicTime,
+    pub known_since: MonotonicTime,
     pub slowest_mount: SlowAnswer,
     /// Whether each network mount answered.
     pub mounts: BTreeMap<PathBuf, bool>,
@@ -54,7 +54,7 @@ impl Checks {
     }
 
     /// Some mount keeps the check waiting, though not yet for long enough to be called down.
-    pub fn is_late(&self, now: Moment) -> bool {
+    pub fn is_late(&self, now: MonotonicTime) -> bool {
         self.running_since.is_some_and(|since| now.since(since) > LATE_AFTER)
     }
 
@@ -73,7 +73,7 @@ impl Context {
     }
 
     /// A fault that came and went between two verdicts' checks would pass for silence, so checks also run meanwhile.
-    pub(super) fn check_routinely(&mut self, demand: &Demand, now: Moment) {
+    pub(super) fn check_routinely(&mut self, demand: &Demand, now: MonotonicTime) {
         let spacing = demand.shortest_timeout.map_or(Duration::MAX, |timeout| timeout / CHECKS_PER_TIMEOUT);
         let since = now - spacing.clamp(SHORTEST_ROUTINE_SPACING, LONGEST_ROUTINE_SPACING);
         if self.checks.running_since.is_none() && (demand.is_any_silent_since(since) || self.unknown().is_some()) {
@@ -82,7 +82,7 @@ impl Context {
     }
 
     /// Sees to it that a check begins at `after` or later.
-    pub(super) fn check_node(&mut self, after: Moment) {
+    pub(super) fn check_node(&mut self, after: MonotonicTime) {
         let checks = &mut self.checks;
         checks.wanted_after = checks.wanted_after.max(after);
         if checks.running_since.is_some() || checks.checked >= checks.wanted_after {
@@ -101,7 +101,7 @@ impl Context {
         });
     }
 
-    fn note_mounts(&mut self, tried: Tried, now: Moment) {
+    fn note_mounts(&mut self, tried: Tried, now: MonotonicTime) {
         for (point, answers) in &tried.mounts {
             let shown = printable(&point.to_string_lossy());
             match (self.checks.mounts.get(point).copied().unwrap_or(true), answers) {
@@ -118,7 +118,7 @@ impl Context {
         }
     }
 
-    fn note_proof(&mut self, proof: Proof, now: Moment) {
+    fn note_proof(&mut self, proof: Proof, now: MonotonicTime) {
         let problem = match proof {
             Proof::NotAttached => return,
             Proof::Passed => None,
@@ -142,7 +142,7 @@ impl Context {
 }
 
 impl Engine {
-    fn checked(&mut self, started: Moment, tried: Tried, proof: Proof) {
+    fn checked(&mut self, started: MonotonicTime, tried: Tried, proof: Proof) {
         let (context, now) = (&mut self.context, os::now());
         let was_unknown = context.unknown().is_some();
         context.note_mounts(tried, now);
@@ -152,7 +152,7 @@ impl Engine {
         }
         (context.checks.checked, context.checks.running_since) = (started, None);
         self.scan();
-        self.context.check_node(Moment::default());
+        self.context.check_node(MonotonicTime::default());
     }
 }
 

@@ -7,16 +7,16 @@ use tokio::sync::{oneshot, watch};
 use tracing::{error, warn};
 
 use super::{Engine, EngineHandle};
+use crate::core::{MonotonicTime, ProbeMode, RestPlanner};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
 use crate::probe::{Coverage, Programs};
-use crate::watchdog::{Hooks, Moment, RestPlanner};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const ATTACH_PATIENCE: Duration = Duration::from_secs(25);
 
 enum Task {
-    Set(u64, Hooks),
+    Set(u64, ProbeMode),
     Prove { may_fall_back: bool, reply: oneshot::Sender<Proof> },
 }
 
@@ -30,15 +30,15 @@ pub enum Proof {
 
 pub struct HookControl {
     pub planner: RestPlanner,
-    pub seeing_since: Option<Moment>,
+    pub seeing_since: Option<MonotonicTime>,
     /// Since when, and why, the hooks cannot be attached.
-    pub failure: Option<(Moment, String)>,
-    wanted: Hooks,
+    pub failure: Option<(MonotonicTime, String)>,
+    wanted: ProbeMode,
     /// Counts the orders, so that the answer to an outdated one is known for that.
     order: u64,
     orders: mpsc::Sender<Task>,
     attached: watch::Sender<bool>,
-    attached_at: Moment,
+    attached_at: MonotonicTime,
     attached_before: Duration,
 }
 
@@ -50,17 +50,17 @@ impl HookControl {
             planner: RestPlanner::default(),
             seeing_since: None,
             failure: None,
-            wanted: Hooks::Off,
+            wanted: ProbeMode::Off,
             order: 0,
             orders,
             attached: watch::Sender::new(false),
-            attached_at: Moment::default(),
+            attached_at: MonotonicTime::default(),
             attached_before: Duration::ZERO,
         })
     }
 
     /// The hooks count as detached from the moment they are told to be.
-    pub fn want(&mut self, hooks: Hooks, now: Moment) {
+    pub fn want(&mut self, hooks: ProbeMode, now: MonotonicTime) {
         if std::mem::replace(&mut self.wanted, hooks) != hooks {
             self.attached_before = self.attached_time(now);
             self.seeing_since = None;
@@ -81,12 +81,12 @@ impl HookControl {
     }
 
     /// A job is new or has changed.
-    pub fn wake(&mut self, now: Moment) {
+    pub fn wake(&mut self, now: MonotonicTime) {
         self.planner.wake(now);
-        self.want(Hooks::On, now);
+        self.want(ProbeMode::On, now);
     }
 
-    pub fn attached_time(&self, now: Moment) -> Duration {
+    pub fn attached_time(&self, now: MonotonicTime) -> Duration {
         self.attached_before + self.seeing_since.map_or(Duration::ZERO, |_| now.since(self.attached_at))
     }
 
@@ -101,7 +101,7 @@ impl HookControl {
 }
 
 fn attach_loop(mut programs: Programs, tasks: &mpsc::Receiver<Task>, engine: &EngineHandle) {
-    let (mut wanted, mut retry_at) = ((0, Hooks::Off), None::<Moment>);
+    let (mut wanted, mut retry_at) = ((0, ProbeMode::Off), None::<MonotonicTime>);
     loop {
         let first = match tasks.recv_timeout(retry_at.map_or(Duration::MAX, |at| at.since(os::now()))) {
             Err(mpsc::RecvTimeoutError::Disconnected) => return,
@@ -121,7 +121,8 @@ fn attach_loop(mut programs: Programs, tasks: &mpsc::Receiver<Task>, engine: &En
             engine.tell(move |engine| engine.hooks_set(order, result.map(|()| done_at)));
         }
         for (may_fall_back, reply) in provers {
-            let proof = if wanted.1 == Hooks::On { prove(&mut programs, may_fall_back) } else { Proof::NotAttached };
+            let proof =
+                if wanted.1 == ProbeMode::On { prove(&mut programs, may_fall_back) } else { Proof::NotAttached };
             if matches!(proof, Proof::FellBack(_)) {
                 retry_at = retry_at.map(|_| os::now());
             }
@@ -148,11 +149,11 @@ fn prove(programs: &mut Programs, may_fall_back: bool) -> Proof {
 }
 
 impl Engine {
-    fn hooks_set(&mut self, order: u64, result: anyhow::Result<Moment>) {
+    fn hooks_set(&mut self, order: u64, result: anyhow::Result<MonotonicTime>) {
         let hooks = &mut self.context.hooks;
         let failing_since = hooks.failure.take().map(|(since, _)| since);
         match result {
-            Ok(done_at) if order == hooks.order && hooks.wanted == Hooks::On => {
+            Ok(done_at) if order == hooks.order && hooks.wanted == ProbeMode::On => {
                 (hooks.seeing_since, hooks.attached_at) = (Some(done_at), done_at);
                 hooks.attached.send_replace(true);
                 self.scan();

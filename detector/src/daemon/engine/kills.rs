@@ -2,11 +2,11 @@
 
 use super::{Context, EngineHandle};
 use crate::cgroup::{Cgroup, Version};
+use crate::core::Restraint;
 use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::{Record, Scheduler};
-use crate::watchdog::Restraint;
+use crate::scheduler::slurm::{Record, Scheduler};
 use detector_client::duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, Reply};

@@ -36,10 +36,10 @@ use super::metrics::{Counters, ErrorKind};
 use super::store::{Saved, Store};
 use super::tracker::Tracker;
 use crate::cgroup::Hierarchies;
+use crate::core::MonotonicTime;
 use crate::os;
 use crate::probe::{Coverage, Programs, Table};
-use crate::slurm::Cluster;
-use crate::watchdog::Moment;
+use crate::scheduler::slurm::Cluster;
 
 type Message = Box<dyn FnOnce(&mut Engine) + Send>;
 
@@ -119,8 +119,8 @@ struct Context {
     disarmed: bool,
     job_count: usize,
     serials: u64,
-    last_scan: Moment,
-    next_scan: Moment,
+    last_scan: MonotonicTime,
+    next_scan: MonotonicTime,
 }
 
 impl Engine {

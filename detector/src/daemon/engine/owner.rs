@@ -7,10 +7,10 @@ use detector_client::protocol::Reply;
 use detector_client::text::printable;
 
 use super::Context;
+use crate::core::{Restraint, Unknown};
 use crate::daemon::job::Job;
 use crate::os;
-use crate::slurm::{Scheduler, SlurmJob, Spool, jittered};
-use crate::watchdog::{Restraint, Unknown};
+use crate::scheduler::slurm::{Scheduler, SlurmJob, Spool, jittered};
 
 /// An outage ends on all nodes at once, so the messages that it held back are spread over this long.
 const LONGEST_SPREAD: Duration = Duration::from_mins(1);

@@ -1,11 +1,11 @@
 //! Asks a job's other nodes and the controller, and answers when another node asks.
 
 use super::{Context, Engine};
+use crate::core::{Consultation, Finding, MonotonicTime, Node, Restraint, Role};
 use crate::daemon::job::{Job, JobRef};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::{Answer, Question, Round};
-use crate::watchdog::{Consultation, Finding, Moment, Node, Restraint, Role};
+use crate::scheduler::slurm::{Answer, Question, Round};
 use detector_client::policy::Scope;
 use detector_client::text::printable;
 use std::time::Duration;
@@ -29,14 +29,16 @@ impl Engine {
             });
         } else {
             let named = self.context.cluster.as_ref().and_then(|cluster| cluster.config.node.clone());
-            let node = named.or_else(|| self.context.slurm.node.clone()).unwrap_or_else(crate::slurm::short_host_name);
+            let node = named
+                .or_else(|| self.context.slurm.node.clone())
+                .unwrap_or_else(crate::scheduler::slurm::short_host_name);
             let (question, hierarchies) = (question.clone(), self.context.hierarchies.clone());
             self.context.work.spawn_blocking(move || sender.send(question.answer_for_unknown_job(node, &hierarchies)));
         }
         answer
     }
 
-    fn consulted(&mut self, reference: &JobRef, asked: Moment, round: Round) {
+    fn consulted(&mut self, reference: &JobRef, asked: MonotonicTime, round: Round) {
         let Some((job, context)) = self.job_mut(reference) else { return };
         let Some(slurm) = job.slurm().cloned() else { return };
         let ending = if round.finds_stale(&slurm) {
@@ -70,7 +72,7 @@ impl Engine {
 }
 
 impl Context {
-    pub(super) fn consult(&mut self, job: &mut Job, silence: Duration, before_kill: bool, now: Moment) {
+    pub(super) fn consult(&mut self, job: &mut Job, silence: Duration, before_kill: bool, now: MonotonicTime) {
         let Some(slurm) = job.slurm().cloned() else { return };
         let cluster = self.cluster.clone().filter(|_| job.watch.role() == Role::Lead);
         // In an outage every job's verdict is a report, whatever the controller says.
@@ -87,7 +89,7 @@ impl Context {
     }
 
     /// Returns when the next question has to be answered, if some are left.
-    pub(super) fn answer_askers(&self, job: &mut Job, node: &Node, now: Moment) -> Option<Moment> {
+    pub(super) fn answer_askers(&self, job: &mut Job, node: &Node, now: MonotonicTime) -> Option<MonotonicTime> {
         let fresh_since = job.watch.sampled_at().min(node.checked);
         while let Some(&(asked, _)) = job.askers.first() {
             if asked > fresh_since && now < asked + ANSWER_WITHIN {
@@ -105,7 +107,7 @@ impl Context {
         None
     }
 
-    fn answer(&self, job: &Job, node: &Node, now: Moment) -> Option<Answer> {
+    fn answer(&self, job: &Job, node: &Node, now: MonotonicTime) -> Option<Answer> {
         let watch = &job.watch;
         Some(Answer {
             node: job.slurm()?.node.clone(),

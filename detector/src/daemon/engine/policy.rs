@@ -1,11 +1,11 @@
 //! Works out a job's policy from the site's and its own, and puts it into force.
 
 use super::Context;
-use crate::daemon::front::Caller;
+use crate::core::{Restraint, Role, Unknown};
 use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
+use crate::daemon::server::Caller;
 use crate::os;
-use crate::watchdog::{Restraint, Role, Unknown};
 use detector_client::policy::{Key, Outcome, Policy, Scope};
 use detector_client::protocol::{Reason, Refusal};
 

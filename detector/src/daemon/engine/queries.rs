@@ -2,11 +2,11 @@
 
 use super::scan::SHORTEST_SCAN_SPACING;
 use super::{Context, Engine};
-use crate::daemon::front::{Caller, Response};
+use crate::core::{MonotonicTime, Node, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
-use crate::inspect::Resource;
-use crate::slurm::SlurmJob;
-use crate::watchdog::{Moment, Node, Restraint, Role, Unknown};
+use crate::daemon::server::{Caller, Response};
+use crate::evidence::Resource;
+use crate::scheduler::slurm::SlurmJob;
 use crate::{explain, os};
 use detector_client::protocol::{JobStatus, NodeStatus, Reason, Refusal, RefusalKind, Reply};
 use detector_client::text::quoted;
@@ -84,7 +84,7 @@ impl Engine {
 }
 
 impl Context {
-    fn status_of(&self, job: &Job, node: &Node, now: Moment) -> JobStatus {
+    fn status_of(&self, job: &Job, node: &Node, now: MonotonicTime) -> JobStatus {
         let (watch, node) = (&job.watch, self.node_for(job, node));
         let (longest_gap, is_follower) = (watch.memory().longest_gap, watch.role() == Role::Follower);
         // That a follower sees only part of the job is no restraint: its lead sees all.

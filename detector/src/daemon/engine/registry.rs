@@ -10,12 +10,12 @@ use detector_client::text::{printable, quoted};
 
 use super::Engine;
 use crate::cgroup::{Cgroup, CgroupError};
+use crate::core::{Presence, Role, Watch};
 use crate::daemon::job::{Job, JobRef, Registration};
 use crate::daemon::metrics::ErrorKind;
-use crate::inspect::Trace;
+use crate::evidence::Trace;
 use crate::os;
 use crate::probe::{Filtering, TableError};
-use crate::watchdog::{Presence, Role, Watch};
 
 impl From<CgroupError> for Refusal {
     fn from(error: CgroupError) -> Self {

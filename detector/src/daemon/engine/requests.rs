@@ -5,7 +5,7 @@ use detector_client::text::quoted;
 use tracing::warn;
 
 use super::{Context, Engine};
-use crate::daemon::front::{Caller, Response};
+use crate::daemon::server::{Caller, Response};
 
 pub(super) type Handled = Result<Response, Refusal>;
 

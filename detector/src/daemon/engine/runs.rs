@@ -10,10 +10,11 @@ use tokio::sync::oneshot;
 use super::Engine;
 use super::requests::{Handled, no_such_job};
 use crate::cgroup::Cgroup;
-use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{JobRef, Origin, Registration};
-use crate::inspect::{credentials, is_bystander, process_name};
-use crate::run::{cgroup_name, keeper};
+use crate::daemon::server::{Caller, Response};
+use crate::process::{credentials, process_name};
+use crate::scheduler::CONVENTIONS;
+use crate::scheduler::standalone::{cgroup_name, reaper};
 
 const DISPOSE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -40,7 +41,7 @@ impl Engine {
         let command_pid = command_pid.filter(|&pid| self.own_cgroup(caller.uid, pid).is_ok_and(|it| it == parent));
 
         let cgroup = Cgroup::create(&path)?;
-        let started = tokio::process::Command::from(keeper::command(&cgroup, caller.pid, release, command_pid))
+        let started = tokio::process::Command::from(reaper::command(&cgroup, caller.pid, release, command_pid))
             .spawn()
             .map_err(|cause| RefusalKind::Failed.because(format!("cannot start the run's keeper: {cause}")))
             .and_then(|keeper| Ok((keeper, self.register(registration, "run")?)));
@@ -112,7 +113,8 @@ impl Engine {
             let is_unkillable = engine.ask(move |engine| engine.close_run(&reference)).await;
             let dispose = move || {
                 let Some(cgroup) = cgroup.filter(|_| !is_unkillable) else { return (0, false) };
-                let is_left = |pid: &u32| process_name(*pid).is_some_and(|name| !is_bystander(&cgroup, &name));
+                let is_left =
+                    |pid: &u32| process_name(*pid).is_some_and(|name| !CONVENTIONS.is_bystander(cgroup.path(), &name));
                 (cgroup.processes().into_iter().filter(is_left).count(), cgroup.dispose(release, DISPOSE_PATIENCE))
             };
             let (leftovers, is_gone) = tokio::task::spawn_blocking(dispose).await.unwrap_or_default();

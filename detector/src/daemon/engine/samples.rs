@@ -10,13 +10,13 @@ use tokio::time::timeout;
 
 use super::{Context, Engine};
 use crate::cgroup::Cgroup;
+use crate::core::Route;
+use crate::core::{MonotonicTime, Presence, Role, Sample};
 use crate::daemon::job::{Job, JobRef, Seen};
-use crate::inspect::{self, Inspection, Subject, Trace};
+use crate::evidence::{self, Inspection, Subject, Trace};
 use crate::os;
-use crate::probe::Route;
-use crate::slurm::SlurmJob;
-use crate::slurm::strays::{self, Stray};
-use crate::watchdog::{Moment, Presence, Role, Sample};
+use crate::scheduler::slurm::SlurmJob;
+use crate::scheduler::slurm::strays::{self, Stray};
 
 /// After this long a look gives up its turn.
 const TURN: Duration = Duration::from_millis(100);
@@ -37,7 +37,7 @@ impl Default for Sampler {
 }
 
 impl Context {
-    pub(super) fn take_sample(&mut self, job: &mut Job, wants_evidence: bool, now: Moment) {
+    pub(super) fn take_sample(&mut self, job: &mut Job, wants_evidence: bool, now: MonotonicTime) {
         let Some(trace) = job.trace.take() else { return };
         let (engine, reference) = (self.handle.clone(), job.reference());
         let is_urgent = wants_evidence || !job.askers.is_empty();
@@ -73,6 +73,7 @@ impl Context {
         let policy = job.watch.policy();
         Subject {
             cgroup,
+            conventions: crate::scheduler::CONVENTIONS,
             filtering: job.filtering.clone(),
             targets: policy.target.clone(),
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
@@ -121,7 +122,7 @@ impl Context {
 
 /// Also returns whether the job's Prolog is still running here.
 fn look(subject: Option<&Subject>, trace: &Trace, searched: Option<&SlurmJob>) -> (Inspection, bool) {
-    let mut found = subject.map_or_else(|| Inspection::of_nothing(os::now()), |it| inspect::inspect(it, trace));
+    let mut found = subject.map_or_else(|| Inspection::of_nothing(os::now()), |it| evidence::inspect(it, trace));
     let stray = searched.and_then(|job| strays::find(job, subject.is_some()));
     if let Some(Stray::Process(description)) = &stray {
         found.note_problem(description);

@@ -8,13 +8,14 @@ use detector_client::protocol::State;
 use tracing::warn;
 
 use super::{Context, Engine};
+use crate::core::Route;
+use crate::core::{Demand, MonotonicTime, Node, Order, PersistedState, Restraint, Unknown};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::ErrorKind;
+use crate::evidence::Resource;
 use crate::explain;
-use crate::inspect::Resource;
 use crate::os;
-use crate::probe::{Backend, Route};
-use crate::watchdog::{Demand, Memory, Moment, Node, Order, Restraint, Unknown};
+use crate::probe::Backend;
 
 const LONGEST_SCAN_SPACING: Duration = Duration::from_secs(1);
 pub(super) const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
@@ -58,7 +59,7 @@ impl Engine {
 }
 
 impl Context {
-    pub(super) fn node(&self, now: Moment) -> Node {
+    pub(super) fn node(&self, now: MonotonicTime) -> Node {
         let restraints = [(self.config.dry_run, Restraint::DryRun), (self.disarmed, Restraint::Disarmed)];
         Node {
             // Hooks that cannot be attached must lead to reports, and not restart the clocks for ever.
@@ -96,7 +97,7 @@ impl Context {
     }
 
     /// Brings the next scan forward.
-    pub(super) fn scan_by(&mut self, at: Moment) {
+    pub(super) fn scan_by(&mut self, at: MonotonicTime) {
         self.next_scan = self.next_scan.min(at.max(self.last_scan + SHORTEST_SCAN_SPACING).max(os::now()));
     }
 
@@ -108,7 +109,7 @@ impl Context {
         }
     }
 
-    fn step_at(&mut self, job: &mut Job, node: &Node, now: Moment) -> Option<Moment> {
+    fn step_at(&mut self, job: &mut Job, node: &Node, now: MonotonicTime) -> Option<MonotonicTime> {
         let mut orders = Vec::new();
         let node = self.node_for(job, node);
         let due = job.watch.step(&self.table.observe(job.slot), &node, now, &mut orders);
@@ -127,7 +128,7 @@ impl Context {
         self.store.save_job(&job.registration);
     }
 
-    fn perform(&mut self, job: &mut Job, order: Order, now: Moment) {
+    fn perform(&mut self, job: &mut Job, order: Order, now: MonotonicTime) {
         match order {
             Order::Sample { evidence } => self.take_sample(job, evidence, now),
             Order::Consult { silence, before_kill } => self.consult(job, silence, before_kill, now),
@@ -165,8 +166,8 @@ impl Context {
 }
 
 /// The longest gap creeps up all the time, and is only saved when it has grown by a good part.
-fn is_worth_saving(present: &Memory, saved: &Memory) -> bool {
+fn is_worth_saving(present: &PersistedState, saved: &PersistedState) -> bool {
     present != saved
         && (present.longest_gap > saved.longest_gap.mul_f32(1.25) + Duration::from_secs(1)
-            || *present != Memory { longest_gap: present.longest_gap, ..saved.clone() })
+            || *present != PersistedState { longest_gap: present.longest_gap, ..saved.clone() })
 }

@@ -9,11 +9,11 @@ use detector_client::text::printable;
 use tracing::{error, warn};
 
 use super::{Context, Engine};
+use crate::core::{MonotonicTime, Restraint, Unknown};
 use crate::daemon::job::{Job, Origin, Registration};
 use crate::daemon::metrics::ErrorKind;
 use crate::os;
-use crate::slurm::{Asked, Scheduler, SharedRateLimit, SlurmJob, Spool};
-use crate::watchdog::{Moment, Restraint, Unknown};
+use crate::scheduler::slurm::{Asked, Scheduler, SharedRateLimit, SlurmJob, Spool};
 
 /// A site's own prolog can take this long, and the job gets its cgroup only after that.
 const SHORTEST_WAIT_FOR_CGROUP: Duration = Duration::from_secs(60);
@@ -188,7 +188,7 @@ impl Engine {
     }
 
     /// Lets a step's policy override its job's, and tells of a job whose cgroup is not found.
-    pub(super) fn attend_to_slurm_jobs(&mut self, now: Moment) {
+    pub(super) fn attend_to_slurm_jobs(&mut self, now: MonotonicTime) {
         let mut allowances: HashMap<u32, Duration> = HashMap::new();
         for job in self.jobs.values().filter(|job| job.cgroup.is_some()) {
             let Some(step) = job.slurm().filter(|it| it.step.is_some()) else { continue };

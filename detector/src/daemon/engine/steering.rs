@@ -6,9 +6,9 @@ use detector_client::protocol::{LastIo, Refusal, RefusalKind, Reply};
 
 use super::requests::{Handled, no_such_job};
 use super::{Context, Engine};
-use crate::daemon::front::{Caller, Response};
 use crate::daemon::job::{Job, JobRef, Registration};
-use crate::{inspect, os};
+use crate::daemon::server::{Caller, Response};
+use crate::{os, process};
 
 impl Engine {
     /// The named job, or else all that the caller is in, innermost first.
@@ -43,7 +43,7 @@ impl Engine {
     /// Any process in a job may ping it, since it could as well do I/O.
     pub(super) fn ping(&mut self, caller: &Caller, name: Option<String>) -> Handled {
         let jobs: Vec<JobRef> = self.addressed(caller, name)?.into_iter().map(Job::reference).collect();
-        let comm = inspect::process_name(caller.pid).unwrap_or_default();
+        let comm = process::process_name(caller.pid).unwrap_or_default();
         let mut notes = Vec::new();
         for job in jobs {
             self.update(&job, |job, context| {

@@ -10,11 +10,11 @@ use tracing::{info, warn};
 
 use super::Context;
 use crate::actions::{self, RunAs};
+use crate::core::{MonotonicTime, Restraint, Verdict};
 use crate::daemon::job::{Job, OpenVerdict};
 use crate::daemon::metrics::ErrorKind;
 use crate::explain;
 use crate::os;
-use crate::watchdog::{Moment, Restraint, Verdict};
 
 const REPORTS_IN_MEMORY: usize = 8;
 /// Time for whoever runs actions to say that it has stopped them.
@@ -80,7 +80,7 @@ impl Context {
         known.or_else(|| job.requeue_has_failed.then(|| "Slurm has failed to requeue it".into()))
     }
 
-    pub(super) fn open_verdict(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) {
+    pub(super) fn open_verdict(&mut self, job: &mut Job, verdict: &Verdict, now: MonotonicTime) {
         job.cannot_requeue = self.obstacle_to_requeue(job).filter(|_| verdict.outcome == Outcome::Requeue);
         let verdict = &Verdict {
             outcome: if job.cannot_requeue.is_some() { Outcome::Kill } else { verdict.outcome },
@@ -145,7 +145,7 @@ impl Context {
         });
     }
 
-    fn report(&mut self, job: &mut Job, verdict: &Verdict, now: Moment) -> Report {
+    fn report(&mut self, job: &mut Job, verdict: &Verdict, now: MonotonicTime) -> Report {
         let evidence = job.seen.evidence.take();
         let truncated = evidence.as_ref().map_or(job.cgroup.is_some(), |evidence| evidence.truncated);
         let evidence = evidence.unwrap_or_default();

@@ -18,7 +18,7 @@ use nix::unistd;
 
 use super::asynchronous::{self, AIO_READ, AIO_WRITE};
 use super::kit::{Kit, unsupported};
-use crate::probe::Route::{self, Aio, Copy, IoUring, Listing, Meta, Mmap, Net, ReadWrite, Sync};
+use crate::core::Route::{self, Aio, Copy, IoUring, Listing, Meta, Mmap, Net, ReadWrite, Sync};
 
 type Perform = fn(&Kit) -> io::Result<()>;
 

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::exercises::{EXERCISES, Exercise};
 use super::kit::Kit;
+use crate::core::Route;
 use crate::os;
-use crate::probe::Route;
 
 const ANSWER_SECONDS: u32 = 60;
 

@@ -16,12 +16,12 @@ pub use helper::exercise_routes;
 use helper::{Helper, Outcome};
 use tracing::{debug, info, warn};
 
-use super::hooks::Route;
 use super::programs::KernelTypes;
 use super::{Programs, SlotId, Table};
 use crate::cgroup::{Cgroup, Hierarchies};
+use crate::core::ProbeMode;
+use crate::core::Route;
 use crate::os;
-use crate::watchdog::Hooks;
 
 /// The kernel skips a program on a core where a preempted task is still inside it, so one miss shows nothing.
 const ROUNDS: usize = 3;
@@ -55,7 +55,7 @@ pub(super) fn run(
         programs.attach_what_works()?;
         failures = lasting_failures(table, hierarchies)?;
     }
-    programs.set(Hooks::Off)?;
+    programs.set(ProbeMode::Off)?;
 
     for Failure { exercise, error } in &failures {
         let what = error.as_ref().map_or("was not seen".to_owned(), |error| format!("did not run: {error}"));

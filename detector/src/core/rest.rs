@@ -1,0 +1,93 @@
+//! When the hooks may detach. Time without them counts as progress, so a rest can only delay a verdict. It is timed
+//! from the oldest of the jobs' last progress, so that none loses more than one rest of its silence.
+
+use std::time::Duration;
+
+use super::watch::Phase;
+use super::{MonotonicTime, Watch};
+
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(10);
+/// A rest is 2% of the shortest timeout.
+const TIMEOUTS_PER_REST: u32 = 50;
+const SOONEST_LOOK: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProbeMode {
+    Off,
+    /// Only the hooks that cost system calls nothing are attached.
+    Resting,
+    On,
+}
+
+/// What all the jobs together need of the hooks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub shortest_timeout: Option<Duration>,
+    someone_awaits_output: bool,
+    /// When the longest silence began, among the jobs whose clocks run.
+    oldest_progress: Option<MonotonicTime>,
+}
+
+impl Demand {
+    /// Whether any job whose clock runs has shown no progress since `time`.
+    pub fn is_any_silent_since(&self, time: MonotonicTime) -> bool {
+        self.oldest_progress.is_some_and(|progress| progress <= time)
+    }
+
+    pub fn add(&mut self, watch: &Watch) {
+        let timeout = watch.policy.timeout.min(watch.policy.blocked_limit());
+        self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
+        self.someone_awaits_output |= watch.awaits_output();
+        if !watch.is_excused() && !matches!(watch.phase, Phase::Killed { .. } | Phase::Unkillable) {
+            self.oldest_progress =
+                Some(self.oldest_progress.map_or(watch.last_progress, |it| it.min(watch.last_progress)));
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RestPlanner {
+    resting_until: Option<MonotonicTime>,
+    /// When something last happened that every job has to show progress after.
+    woken: MonotonicTime,
+}
+
+impl RestPlanner {
+    /// Ends a rest, because a job is new or has changed.
+    pub fn wake(&mut self, now: MonotonicTime) {
+        self.resting_until = None;
+        self.woken = now;
+    }
+
+    /// Returns the hooks that are needed now, and when to ask again.
+    pub fn plan(
+        &mut self,
+        demand: Demand,
+        may_rest: bool,
+        seeing_since: Option<MonotonicTime>,
+        now: MonotonicTime,
+    ) -> (ProbeMode, Option<MonotonicTime>) {
+        let Some(shortest_timeout) = demand.shortest_timeout else {
+            self.resting_until = None;
+            return (ProbeMode::Off, None);
+        };
+        self.resting_until = self.resting_until.filter(|&until| may_rest && now < until);
+        if self.resting_until.is_some() {
+            return (ProbeMode::Resting, self.resting_until);
+        }
+        let rest = (shortest_timeout / TIMEOUTS_PER_REST).min(LONGEST_REST);
+        let Some(since) = seeing_since.filter(|_| may_rest && rest >= SHORTEST_REST) else {
+            return (ProbeMode::On, None);
+        };
+        let someone_is_unproven = demand.someone_awaits_output || demand.oldest_progress.is_some_and(|it| it < since);
+        let until = demand.oldest_progress.unwrap_or(now).min(now) + rest;
+        // A job that was just registered is about to get its processes: let them be seen to start.
+        if someone_is_unproven || until < now + rest / 2 || now < self.woken + SHORTEST_REST {
+            // Look again soon at first, and less often the longer a job stays silent.
+            return (ProbeMode::On, Some(now + (now.since(since) / 2).max(SOONEST_LOOK)));
+        }
+        self.resting_until = Some(until);
+        (ProbeMode::Resting, self.resting_until)
+    }
+}

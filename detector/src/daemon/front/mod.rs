@@ -1,9 +1,0 @@
-//! Where clients arrive: the control socket and the HTTP listeners. They have a thread of their own, and each user a
-//! bounded share of the engine, so that no client can hold up a verdict.
-
-mod control;
-mod http;
-mod share;
-
-pub use control::{Caller, Outbox, Response, bind_socket, serve_socket};
-pub use http::{bind_http, serve_metrics, serve_peers};

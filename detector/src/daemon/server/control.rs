@@ -1,0 +1,238 @@
+//! The control socket. The caller is who the socket's peer credentials say.
+
+use std::collections::HashMap;
+use std::fs;
+use std::future::Future;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net;
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::BytesMut;
+use detector_client::protocol::{MAX_REQUEST_BYTES, Refusal, RefusalKind, Reply, Request};
+use detector_client::text::printable;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::time::timeout;
+
+use super::rate_limit::Share;
+use crate::daemon::engine::EngineHandle;
+use crate::daemon::metrics::ErrorKind;
+
+/// A user may have this many connections beyond one for each job that they may run.
+const SPARE_CONNECTIONS: usize = 128;
+const ALL_USERS_CONNECTIONS: usize = 4096;
+/// For a request to arrive, and for a reply to be taken.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
+const OUTBOX_REPLIES: usize = 1024;
+
+#[derive(Clone)]
+pub struct Caller {
+    pub uid: u32,
+    pub pid: u32,
+    pub outbox: Outbox,
+}
+
+/// For replies that nobody asked for just now: notices to a run, and events to a follower.
+#[derive(Clone)]
+pub struct Outbox {
+    replies: mpsc::Sender<Box<Reply>>,
+    overflow: Arc<Notify>,
+}
+
+impl Outbox {
+    /// Returns whether the client is still there. One that has stopped reading is cut off, so that it knows.
+    pub fn send(&self, reply: Reply) -> bool {
+        self.replies.try_send(Box::new(reply)).inspect_err(|_| self.overflow.notify_one()).is_ok()
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.replies.is_closed()
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.replies.same_channel(&other.replies)
+    }
+}
+
+pub enum Response {
+    Now(Reply),
+    /// Work to do outside the engine, and charged to the caller's share.
+    Render(Box<dyn FnOnce() -> Reply + Send>),
+    /// Something to wait for outside the engine.
+    Later(Pin<Box<dyn Future<Output = Result<Reply, Refusal>> + Send>>),
+}
+
+impl Response {
+    pub fn later(reply: impl Future<Output = Result<Reply, Refusal>> + Send + 'static) -> Self {
+        Self::Later(Box::pin(reply))
+    }
+}
+
+pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
+    let bind = || {
+        if let [b'@', name @ ..] = path.as_os_str().as_bytes() {
+            return Ok(net::UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?);
+        }
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        if let Ok(existing) = fs::symlink_metadata(path) {
+            ensure!(existing.file_type().is_socket(), "it exists and is not a socket");
+            ensure!(net::UnixStream::connect(path).is_err(), "another daemon is listening there");
+            fs::remove_file(path)?;
+        }
+        let listener = net::UnixListener::bind(path)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+        Ok(listener)
+    };
+    let listener =
+        bind().with_context(|| format!("cannot listen at {} (name another with --socket)", path.display()))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user_jobs: usize) {
+    let all_users = Arc::new(Semaphore::new(ALL_USERS_CONNECTIONS));
+    let mut shares: HashMap<u32, Arc<Share>> = HashMap::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            engine.count_error(ErrorKind::Request);
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let Ok(peer) = stream.peer_cred() else { continue };
+        let (uid, pid) = (peer.uid(), peer.pid().unwrap_or_default() as u32);
+        if uid == 0 {
+            tokio::spawn(Session::serve(stream, uid, pid, None, engine.clone()));
+            continue;
+        }
+        shares.retain(|_, share| !share.is_idle());
+        let limit = max_user_jobs + SPARE_CONNECTIONS;
+        let share = shares.entry(uid).or_insert_with(|| Share::new(limit)).clone();
+        match share.connect().zip(all_users.clone().try_acquire_owned().ok()) {
+            Some(permits) => {
+                let session = Session::serve(stream, uid, pid, Some(share), engine.clone());
+                tokio::spawn(async move { (session.await, permits) });
+            }
+            None => {
+                let refusal =
+                    RefusalKind::Limit.because(format!("too many connections, of which a user may have {limit}"));
+                if let Ok(mut stream) = stream.into_std() {
+                    let _ = std::io::Write::write(&mut stream, &encode(&Reply::Error(refusal)));
+                }
+            }
+        }
+    }
+}
+
+fn encode(reply: &Reply) -> Vec<u8> {
+    let mut line = serde_json::to_vec(reply).expect("replies hold only text and numbers");
+    line.push(b'\n');
+    line
+}
+
+struct Session {
+    stream: UnixStream,
+    unread: BytesMut,
+    caller: Caller,
+    share: Option<Arc<Share>>,
+    engine: EngineHandle,
+}
+
+impl Session {
+    /// Ends when the client leaves, stalls or sends something that is no request.
+    async fn serve(
+        stream: UnixStream,
+        uid: u32,
+        pid: u32,
+        share: Option<Arc<Share>>,
+        engine: EngineHandle,
+    ) -> Option<()> {
+        let (replies, mut unasked) = mpsc::channel(OUTBOX_REPLIES);
+        let overflow = Arc::new(Notify::new());
+        let caller = Caller { uid, pid, outbox: Outbox { replies, overflow: overflow.clone() } };
+        let mut session = Self { stream, unread: BytesMut::new(), caller, share, engine };
+        loop {
+            let is_subscribed = unasked.sender_strong_count() > 1;
+            let line = tokio::select! {
+                line = session.next_line() => line?,
+                Some(reply) = unasked.recv() => {
+                    session.write(&encode(&reply)).await?;
+                    continue;
+                }
+                () = overflow.notified() => return None,
+                () = tokio::time::sleep(CLIENT_PATIENCE), if !is_subscribed => return None,
+            };
+            let (reply, follows) = match line.and_then(|line| parse(&line)) {
+                Ok(request) => {
+                    let follows = matches!(request, Request::Events { .. });
+                    (session.answer(request).await, follows)
+                }
+                Err(refusal) => {
+                    session.engine.count_error(ErrorKind::Request);
+                    return session.write(&encode(&Reply::Error(refusal))).await;
+                }
+            };
+            // A run must hear that it is being killed before it hears that it has ended.
+            while let Some(earlier) = (!follows).then(|| unasked.try_recv().ok()).flatten() {
+                session.write(&encode(&earlier)).await?;
+            }
+            session.write(&reply).await?;
+        }
+    }
+
+    async fn next_line(&mut self) -> Option<Result<BytesMut, Refusal>> {
+        let mut searched = 0;
+        loop {
+            let end = self.unread[searched..].iter().position(|&byte| byte == b'\n').map(|at| searched + at);
+            if end.unwrap_or(self.unread.len()) > MAX_REQUEST_BYTES {
+                let message = format!("the request is longer than {MAX_REQUEST_BYTES} bytes, which is the limit");
+                return Some(Err(RefusalKind::Limit.because(message)));
+            }
+            if let Some(end) = end {
+                return Some(Ok(self.unread.split_to(end + 1)));
+            }
+            searched = self.unread.len();
+            self.unread.reserve(512);
+            if self.stream.read_buf(&mut self.unread).await.ok()? == 0 {
+                return (!self.unread.is_empty()).then(|| Ok(self.unread.split()));
+            }
+        }
+    }
+
+    async fn answer(&self, request: Request) -> Vec<u8> {
+        let caller = self.caller.clone();
+        let work = async {
+            match self.engine.ask(move |engine| engine.handle(&caller, request)).await {
+                Ok(Response::Now(reply)) => Ok(encode(&reply)),
+                Ok(Response::Render(render)) => Ok(encode(&render())),
+                Ok(Response::Later(reply)) => Err(reply),
+                Err(refusal) => Ok(encode(&Reply::Error(refusal))),
+            }
+        };
+        let answered = match &self.share {
+            Some(share) => share.spend(work).await,
+            None => work.await,
+        };
+        match answered {
+            Ok(line) => line,
+            Err(later) => encode(&later.await.unwrap_or_else(Reply::Error)),
+        }
+    }
+
+    async fn write(&mut self, line: &[u8]) -> Option<()> {
+        timeout(CLIENT_PATIENCE, self.stream.write_all(line)).await.ok()?.ok()
+    }
+}
+
+fn parse(line: &[u8]) -> Result<Request, Refusal> {
+    serde_json::from_slice(line).map_err(|cause| {
+        let cause: String = printable(&cause.to_string()).chars().take(400).collect();
+        RefusalKind::Invalid.because(format!("the request is malformed: {cause}. Send one JSON object on each line"))
+    })
+}

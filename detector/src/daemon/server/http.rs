@@ -1,0 +1,125 @@
+//! The two HTTP listeners: `/metrics` for Prometheus, and the one at which other nodes ask about a job.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::future::Future;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::{Method, Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::rate_limit::Share;
+use crate::daemon::engine::EngineHandle;
+use crate::daemon::metrics::ErrorKind;
+use crate::scheduler::slurm::{ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, SIGNATURE_HEADER};
+
+const CONNECTIONS: usize = 512;
+const CONNECTIONS_PER_ADDRESS: usize = 128;
+/// A connection carries one request, and lasts at most this long.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 8192;
+
+type Response = hyper::Response<Full<Bytes>>;
+
+pub fn bind_http(address: SocketAddr) -> Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn refuse(status: StatusCode, why: &'static str) -> Response {
+    respond(status, "text/plain", why)
+}
+
+pub async fn serve_metrics(listener: TcpListener, engine: EngineHandle) {
+    // Anyone who can connect may ask, so all of them together get one user's share.
+    let share = Share::new(0);
+    serve(listener, move |request| {
+        let (engine, share) = (engine.clone(), share.clone());
+        async move {
+            if request.uri().path() != "/metrics" || ![Method::GET, Method::HEAD].contains(request.method()) {
+                return refuse(StatusCode::NOT_FOUND, "the metrics are at GET /metrics\n");
+            }
+            let text = share.spend(async { engine.ask(|engine| engine.snapshot(0)).await.render() }).await;
+            respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+        }
+    })
+    .await;
+}
+
+pub async fn serve_peers(listener: TcpListener, engine: EngineHandle, key: ClusterKey) {
+    let share = Share::new(0);
+    serve(listener, move |request| {
+        let (engine, key, share) = (engine.clone(), key.clone(), share.clone());
+        async move {
+            let (head, body) = request.into_parts();
+            if head.uri.path() != QUESTION_PATH || head.method != Method::POST {
+                return refuse(StatusCode::NOT_FOUND, "this listener is for other iostall daemons\n");
+            }
+            let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map(|body| body.to_bytes()) else {
+                return refuse(StatusCode::PAYLOAD_TOO_LARGE, "the question is too long\n");
+            };
+            let Some(question) = key.open_question(&body, head.headers.get(SIGNATURE_HEADER)) else {
+                engine.count_error(ErrorKind::Peer);
+                return refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n");
+            };
+            let Ok(answer) = share.spend(engine.ask(move |engine| engine.answer_peer(&question))).await.await else {
+                return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n");
+            };
+            let (answer, signature) = key.seal_answer(&body, &answer);
+            let mut response = respond(StatusCode::OK, "application/json", answer);
+            response.headers_mut().insert(SIGNATURE_HEADER, signature);
+            response
+        }
+    })
+    .await;
+}
+
+async fn serve<F>(listener: TcpListener, handle: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static)
+where
+    F: Future<Output = Response> + Send + 'static,
+{
+    let all = Arc::new(Semaphore::new(CONNECTIONS));
+    let mut shares: HashMap<IpAddr, Arc<Share>> = HashMap::new();
+    loop {
+        let Ok((stream, client)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        shares.retain(|_, share| !share.is_idle());
+        let share = shares.entry(client.ip()).or_insert_with(|| Share::new(CONNECTIONS_PER_ADDRESS)).clone();
+        let Some(permits) = share.connect().zip(all.clone().try_acquire_owned().ok()) else { continue };
+        let handle = handle.clone();
+        let service = hyper::service::service_fn(move |request| {
+            let response = handle(request);
+            async move { Ok::<_, Infallible>(response.await) }
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            .max_buf_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move {
+            // hyper has told a client that sent garbage what it can.
+            let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
+            drop((permits, share));
+        });
+    }
+}

@@ -1,0 +1,156 @@
+//! A process's open files and mounts, from what the kernel has cached. Nothing here asks a file system's server.
+
+use std::cell::OnceCell;
+use std::ffi::{CString, OsStr};
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::task::Thread;
+use super::waits::{Kernel, Object};
+use crate::cgroup::{Mount, read_mounts};
+use crate::process::field;
+
+const MAX_DESCRIPTORS: usize = 4096;
+
+/// The running kernel, for the length of one look.
+#[derive(Default)]
+pub struct Files {
+    file_system_types: OnceCell<String>,
+}
+
+impl Kernel for Files {
+    fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool {
+        match cached_status(&thread.path(&format!("fd/{descriptor}"))) {
+            // A mount that has been detached is in no list, and can still be waited on. Anonymous files have no type.
+            Some((libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK, _)) => match mount_of_descriptor(thread, descriptor) {
+                Some(mount) => !mount.is_pseudo(),
+                None => fs::read_link(thread.path(&format!("fd/{descriptor}"))).is_ok_and(|path| path.is_absolute()),
+            },
+            Some(_) => false,
+            // A file system may refuse even root, as FUSE does without `allow_other`. Pipes and sockets never do.
+            None => mount_of_descriptor(thread, descriptor).is_some_and(|mount| !mount.is_pseudo()),
+        }
+    }
+
+    fn direct_file(&self, thread: &Thread) -> Object {
+        let is_direct = |descriptor: u64| {
+            let info = thread.file(&format!("fdinfo/{descriptor}"))?;
+            let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+            Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_DIRECT != 0)
+        };
+        let mut descriptors = descriptors(thread.pid);
+        let is_wanted = |&it: &u64| is_direct(it) == Some(true) && self.is_storage(thread, it);
+        let found = descriptors.by_ref().take(MAX_DESCRIPTORS).find(is_wanted);
+        found.map(Object::Descriptor).or_else(|| descriptors.next().map(|_| Object::AnyOfMany)).unwrap_or(Object::None)
+    }
+
+    fn has_file_system(&self, name: &str) -> bool {
+        let types = self.file_system_types.get_or_init(|| fs::read_to_string("/proc/filesystems").unwrap_or_default());
+        types.split_whitespace().any(|known| known == name)
+    }
+}
+
+fn descriptors(pid: u32) -> impl Iterator<Item = u64> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// A file's type and device.
+fn cached_status(path: &str) -> Option<(u32, (u32, u32))> {
+    let path = CString::new(path).ok()?;
+    // SAFETY: `statx` holds only integers, and the call fills it given a valid string.
+    let (result, status) = unsafe {
+        let mut status: libc::statx = std::mem::zeroed();
+        let flags = libc::AT_STATX_DONT_SYNC;
+        (
+            libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, libc::STATX_TYPE, &raw mut status),
+            status,
+        )
+    };
+    (result == 0).then_some((u32::from(status.stx_mode) & libc::S_IFMT, (status.stx_dev_major, status.stx_dev_minor)))
+}
+
+fn mounts(pid: u32) -> Vec<Mount> {
+    read_mounts(&pid.to_string()).unwrap_or_default()
+}
+
+fn mount_id(pid: u32, descriptor: u64) -> Option<u64> {
+    field(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?, "mnt_id:")
+}
+
+fn mount_of_descriptor(thread: &Thread, descriptor: u64) -> Option<Mount> {
+    let id = field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?;
+    mounts(thread.pid).into_iter().find(|mount| u64::from(mount.id) == id)
+}
+
+pub fn has_file_on(pid: u32, mount: &Mount) -> bool {
+    let ids: Vec<u64> = mounts(pid).iter().filter(|it| it.device == mount.device).map(|it| it.id.into()).collect();
+    descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|it| mount_id(pid, it)).any(|id| ids.contains(&id))
+}
+
+/// Goes by the path's text alone, because resolving it would wait on the same file system.
+fn mount_of_path(thread: &Thread, directory: Option<u64>, address: u64) -> Option<Mount> {
+    let mut bytes = [0; 1024];
+    let length = File::open(thread.path("mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    let path = Path::new(OsStr::from_bytes(bytes[..length].split(|&byte| byte == 0).next()?));
+    let base = directory.map_or_else(|| "cwd".to_owned(), |descriptor| format!("fd/{descriptor}"));
+    let path: PathBuf = fs::read_link(thread.path(&base)).unwrap_or_default().join(path);
+    mounts(thread.pid).into_iter().filter(|it| path.starts_with(&it.point)).max_by_key(|it| it.point.as_os_str().len())
+}
+
+fn read_maps(pid: u32) -> std::io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?).into_owned())
+}
+
+/// The mount that a thread waits on. `file_system` starts its type, and is empty if the stack did not tell.
+pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsive: &[PathBuf]) -> Option<Mount> {
+    let fits = |mount: &Mount| mount.file_system.starts_with(file_system) && !mount.is_pseudo();
+    let named = match *object {
+        Object::Descriptor(descriptor) => mount_of_descriptor(thread, descriptor),
+        Object::Path { directory, address } => mount_of_path(thread, directory, address),
+        _ => None,
+    };
+    if named.as_ref().is_some_and(fits) {
+        return named;
+    }
+    // A page fault names no file, `close` has given up its descriptor, and a link can lead off a path's mount.
+    let mut candidates: Vec<Mount> = mounts(thread.pid).into_iter().filter(fits).collect();
+    let mut narrow = |keep: &dyn Fn(&Mount) -> bool| {
+        let applies = candidates.iter().any(keep);
+        candidates.retain(|mount| !applies || keep(mount));
+        applies
+    };
+    if *object == Object::Mapping {
+        let maps = read_maps(thread.pid).unwrap_or_default();
+        narrow(&|it| maps.contains(&format!(" {:02x}:{:02x} ", it.device.0, it.device.1)));
+    }
+    let is_down = narrow(&|it| unresponsive.contains(&it.point));
+    let first = candidates.first().filter(|first| is_down || candidates.iter().all(|it| it.device == first.device));
+    first.cloned().or(named)
+}
+
+/// The asynchronous interfaces that a job has set up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AsyncRoutes {
+    pub aio: bool,
+    pub io_uring: bool,
+}
+
+impl AsyncRoutes {
+    pub fn add(&mut self, other: Self) {
+        (self.aio, self.io_uring) = (self.aio || other.aio, self.io_uring || other.io_uring);
+    }
+}
+
+pub fn async_routes(pid: u32) -> AsyncRoutes {
+    let maps = match read_maps(pid) {
+        Ok(maps) => maps,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => String::new(),
+        Err(_) => return AsyncRoutes { aio: true, io_uring: true },
+    };
+    let is_ring = |it| fs::read_link(format!("/proc/{pid}/fd/{it}")).is_ok_and(|it| it == Path::new(RING));
+    const RING: &str = "anon_inode:[io_uring]";
+    AsyncRoutes { aio: maps.contains("/[aio]"), io_uring: maps.contains(RING) || descriptors(pid).any(is_ring) }
+}

@@ -1,0 +1,25 @@
+//! Processes that start work outside the job's cgroup.
+
+use crate::conventions::Conventions;
+use crate::process::{credentials, process_name};
+
+const REMOTE_SHELLS: [&str; 4] = ["ssh", "rsh", "pdsh", "clush"];
+/// The task launchers of LSF, PBS, Grid Engine, Flux and Cray.
+const SCHEDULERS_LAUNCHERS: [&str; 8] =
+    ["blaunch", "jsrun", "pbs_tmrsh", "pbsdsh", "qrsh", "flux-job", "flux-exec", "aprun"];
+/// Starts of names.
+const PARALLEL_LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prte", "charmrun", "horovodrun", "pdsh"];
+
+pub fn is_remote_shell(name: &str) -> bool {
+    REMOTE_SHELLS.contains(&name)
+}
+
+pub fn starts_tasks_elsewhere(pid: u32, name: &str, conventions: Conventions) -> bool {
+    let is_launchers_child = || {
+        let parent = credentials(pid).and_then(|it| process_name(it.parent));
+        parent.is_some_and(|parent| PARALLEL_LAUNCHERS.iter().any(|start| parent.starts_with(start)))
+    };
+    SCHEDULERS_LAUNCHERS.contains(&name)
+        || conventions.is_launcher(name)
+        || (is_remote_shell(name) && is_launchers_child())
+}

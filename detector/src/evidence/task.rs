@@ -1,0 +1,147 @@
+//! What `/proc` says of one thread, or of a process's I/O. One that has gone gives `None` or nothing, and is no error.
+
+use std::{fs, io};
+
+use crate::probe::call_name;
+use crate::process::{field, process_name, read_text, try_read_text, unless_gone};
+
+/// As many as the kernel gives.
+const MAX_FRAMES: usize = 64;
+
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+    pub state: char,
+    pub cpu_ticks: u64,
+    pub call: Option<SystemCall>,
+    /// Innermost first. A frame in a module ends with its name in brackets.
+    pub stack: Vec<String>,
+}
+
+pub struct SystemCall {
+    pub name: &'static str,
+    pub arguments: [u64; 3],
+}
+
+#[derive(Clone, Copy)]
+pub struct Counters {
+    /// Finished calls of the read and write families.
+    pub calls: u64,
+    /// Bytes from or for storage.
+    pub bytes: u64,
+}
+
+/// Without I/O accounting the answer is yes, which is the one that kills nothing.
+pub fn has_written(pid: u32) -> bool {
+    match read_text(format!("/proc/{pid}/io")) {
+        Some(io) => field(&io, "wchar:") != Some(0),
+        None => process_name(pid).is_some(),
+    }
+}
+
+/// Resident pages of files and of shared memory.
+pub fn mapped_pages(pid: u32) -> Option<u64> {
+    read_text(format!("/proc/{pid}/statm"))?.split(' ').nth(2)?.parse().ok()
+}
+
+/// The living threads of a process.
+pub fn threads(pid: u32) -> impl Iterator<Item = io::Result<Thread>> {
+    let path = format!("/proc/{pid}/task");
+    let listed = fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let (names, failure) = match unless_gone::<Vec<std::ffi::OsString>>(&path, listed) {
+        Ok(names) => (names.unwrap_or_default(), None),
+        Err(error) => (Vec::new(), Some(Err(error))),
+    };
+    let read = move |name: std::ffi::OsString| Thread::read(pid, name.to_str()?.parse().ok()?).transpose();
+    names.into_iter().filter_map(read).chain(failure)
+}
+
+impl Thread {
+    fn read(pid: u32, tid: u32) -> io::Result<Option<Self>> {
+        let stat = try_read_text(format!("/proc/{pid}/task/{tid}/stat"))?;
+        let living = stat.and_then(|stat| Self::from_stat(pid, tid, &stat)).filter(|it| !matches!(it.state, 'Z' | 'X'));
+        let Some(mut thread) = living else { return Ok(None) };
+        if thread.state != 'R' {
+            thread.call = try_read_text(thread.path("syscall"))?.and_then(|line| SystemCall::parse(&line));
+            thread.stack =
+                thread.file("stack").unwrap_or_default().lines().filter_map(frame).take(MAX_FRAMES).collect();
+            if thread.stack.is_empty() {
+                thread.stack.extend(thread.file("wchan").filter(|channel| channel != "0"));
+            }
+        }
+        Ok(Some(thread))
+    }
+
+    fn from_stat(pid: u32, tid: u32, stat: &str) -> Option<Self> {
+        // The name is the process's own choice, and can hold brackets and spaces.
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.splitn(14, ' ').collect();
+        let ticks = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        let (state, cpu_ticks) = (rest.chars().next()?, ticks(11)? + ticks(12)?);
+        Some(Self { pid, tid, name: name.to_owned(), state, cpu_ticks, call: None, stack: Vec::new() })
+    }
+
+    pub fn path(&self, file: &str) -> String {
+        format!("/proc/{}/task/{}/{file}", self.pid, self.tid)
+    }
+
+    pub fn file(&self, name: &str) -> Option<String> {
+        read_text(self.path(name))
+    }
+
+    pub fn counters(&self) -> Option<Counters> {
+        let io = self.file("io")?;
+        let sum = |first, second| Some(field(&io, first)? + field(&io, second)?);
+        Some(Counters { calls: sum("syscr:", "syscw:")?, bytes: sum("read_bytes:", "write_bytes:")? })
+    }
+
+    /// Held by a debugger, or frozen through any hierarchy. Since Linux 6.1 the v1 freezer stops a sleeping task
+    /// where it is, which shows as state D with the stack of an ordinary sleep.
+    pub fn is_held(&self) -> bool {
+        self.state == 't'
+            || self.stack.iter().any(|frame| frame.contains("refrigerator") || frame.starts_with("do_freezer_trap"))
+            || (self.state == 'D' && self.is_in_frozen_v1_cgroup())
+    }
+
+    fn is_in_frozen_v1_cgroup(&self) -> bool {
+        let hierarchies = crate::cgroup::Hierarchies::find();
+        let paths = hierarchies.and_then(|hierarchies| hierarchies.of_process(self.pid)).unwrap_or_default();
+        paths.iter().filter_map(|path| crate::cgroup::Cgroup::open(path).ok()).any(|cgroup| cgroup.is_freezing())
+    }
+}
+
+/// From `[<0>] fuse_fsync+0x12/0x80 [fuse]` to `fuse_fsync [fuse]`.
+fn frame(line: &str) -> Option<String> {
+    let (function, rest) = line.split_once("] ")?.1.split_once('+')?;
+    Some(rest.split_once(' ').map_or_else(|| function.to_owned(), |(_, module)| format!("{function} {module}")))
+}
+
+impl SystemCall {
+    /// The line holds the number, six arguments, and the stack and instruction pointers.
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        let number = words.next()?.parse().ok()?;
+        let values: Vec<u64> =
+            words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        let is_32_bit = *values.get(6)? <= u64::from(u32::MAX);
+        Some(Self { name: call_name(number, is_32_bit)?, arguments: *values.first_chunk()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_state() {
+        let thread = Thread::from_stat(1, 1, "1 (a) T (b) S 0 1 1 0 -1 4 5 6 7 8 30 12 0 0 20").unwrap();
+        assert_eq!((thread.name.as_str(), thread.state, thread.cpu_ticks), ("a) T (b", 'S', 42));
+    }
+
+    #[test]
+    fn frames_keep_their_module() {
+        assert_eq!(frame("[<0>] fuse_fsync+0x12/0x80 [fuse]").as_deref(), Some("fuse_fsync [fuse]"));
+        assert_eq!(frame("[<0>] do_nanosleep+0x5/0x9").as_deref(), Some("do_nanosleep"));
+    }
+}

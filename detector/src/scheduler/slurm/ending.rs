@@ -1,0 +1,118 @@
+//! Signals, requeues and cancels a job through the controller. A job ID outlives the run that was judged, so each of
+//! these goes by a record that has just been read, and does not wait in between.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tokio::time::sleep;
+
+use super::Record;
+use super::commands::{Controller, Scheduler};
+use super::job::{MAX_COMPONENTS, StepKind};
+use crate::cgroup::Cgroup;
+use crate::core::Restraint;
+
+/// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
+const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
+const COMPONENT_EXIT: Duration = Duration::from_secs(2);
+
+impl Scheduler {
+    fn user_cgroups(&self, cgroup: Option<&Arc<Cgroup>>) -> Vec<(StepKind, Arc<Cgroup>)> {
+        let mut found = cgroup.map(|cgroup| self.job.user_cgroups(cgroup)).unwrap_or_default();
+        found.retain(|(_, cgroup)| cgroup.is_populated());
+        found
+    }
+
+    /// `JOB` or `JOB.STEP`, as `scancel` takes it.
+    fn target(&self, record: &Record) -> String {
+        self.job.step.map_or_else(|| record.handle.clone(), |step| format!("{}.{step}", record.handle))
+    }
+
+    /// Signals the job's steps on every node. Returns the cgroups that are still to be signalled here.
+    ///
+    /// As with `sbatch --signal`, the script is spared while a step runs: its death would end the step's grace.
+    pub async fn signal_steps(
+        &self,
+        cgroup: Option<&Arc<Cgroup>>,
+        signal: Signal,
+        record: Option<&Record>,
+    ) -> Vec<Arc<Cgroup>> {
+        let mut local = self.user_cgroups(cgroup);
+        if local.iter().any(|(kind, _)| *kind == StepKind::Other) {
+            local.retain(|(kind, _)| *kind == StepKind::Other);
+        }
+        if let Some(record) = record.filter(|_| self.job.spans_nodes()) {
+            self.skip_queue();
+            if self.execute("scancel", &[&format!("--signal={}", signal as i32), &self.target(record)]).await.is_ok() {
+                local.retain(|(kind, _)| *kind == StepKind::Batch);
+            }
+        }
+        local.into_iter().map(|(_, cgroup)| cgroup).collect()
+    }
+
+    /// After the grace time, the record from before it is too old. `None` if the controller has nothing more to do:
+    /// someone has cancelled the job, or it has gone on to another run.
+    pub async fn record_after_grace(&self) -> Result<Option<Record>, Restraint> {
+        let mut polls = COMPLETION_POLLS.into_iter();
+        loop {
+            match (self.query().await, polls.next()) {
+                (Controller::HasNoSuchJob, _) => return Ok(None),
+                (Controller::Says(record), last) if record.state != "COMPLETING" || last.is_none() => {
+                    return Ok(Some(record).filter(|it| it.state != "CANCELLED" && !it.is_another_run_than(&self.job)));
+                }
+                (_, Some(seconds)) => sleep(Duration::from_secs(seconds)).await,
+                (_, None) => return Err(Restraint::SchedulerFailed),
+            }
+        }
+    }
+
+    pub fn obstacle_to_requeue(&self, record: &Record) -> Option<String> {
+        if self.job.step.is_some() {
+            Some("a step cannot be requeued".into())
+        } else if self.job.restarts >= self.max_requeues {
+            Some(format!("it has reached the limit of {} requeues", self.max_requeues))
+        } else if !record.is_batch {
+            Some("only a batch job can be requeued".into())
+        } else {
+            (!record.may_requeue).then(|| "Slurm does not requeue it (--no-requeue)".into())
+        }
+    }
+
+    /// Slurm ends the run itself, and can run the job again even if it has already exited. On an error it goes on.
+    pub async fn requeue(&self, record: &Record) -> Result<(), Restraint> {
+        self.end_with("scontrol", &["requeue", &record.handle]).await
+    }
+
+    /// Whether the kill on this node leaves the job running on others. The end of the batch script ends it everywhere.
+    pub fn needs_cancelling(&self, cgroup: Option<&Arc<Cgroup>>) -> bool {
+        let has_script = self.user_cgroups(cgroup).iter().any(|(kind, _)| *kind == StepKind::Batch);
+        !has_script && (self.job.step.is_none() || self.job.spans_nodes())
+    }
+
+    pub async fn cancel(&self, record: &Record) -> Result<(), Restraint> {
+        let target = self.target(record);
+        let arguments: Vec<&str> = self.job.step.map(|_| "--signal=KILL").into_iter().chain([&*target]).collect();
+        self.end_with("scancel", &arguments).await
+    }
+
+    /// Each `scancel` of a heterogeneous step ends only the first component that is left, and fails once none is.
+    /// Slurm 26.05 does not show which steps have components.
+    pub async fn cancel_other_components(&self, record: &Record) {
+        for _ in (0..MAX_COMPONENTS).filter(|_| self.job.step.is_some() && self.job.spans_nodes()) {
+            sleep(COMPONENT_EXIT).await;
+            self.skip_queue();
+            if self.execute("scancel", &["--signal=KILL", &self.target(record)]).await.is_err() {
+                break;
+            }
+        }
+    }
+
+    async fn end_with(&self, program: &str, arguments: &[&str]) -> Result<(), Restraint> {
+        self.skip_queue();
+        self.execute(program, arguments).await.map(drop).map_err(|cause| {
+            self.complain(program, &format!("{cause:#}"));
+            Restraint::SchedulerFailed
+        })
+    }
+}

@@ -1,0 +1,253 @@
+//! A Slurm job or step as one node knows it, and where Slurm keeps its cgroups.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use detector_client::policy::{Outcome, Scope};
+use serde::{Deserialize, Serialize};
+
+use super::comment::{self, Asked};
+use super::conventions::is_own_process;
+use super::{Record, hostlist};
+use crate::cgroup::{Cgroup, Hierarchies, Version};
+use crate::core::Role;
+
+/// The components of a heterogeneous step whose cgroups are looked for.
+pub(super) const MAX_COMPONENTS: u32 = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlurmJob {
+    pub id: u32,
+    /// Set if only this step is watched.
+    pub step: Option<u32>,
+    /// Tells the runs of a requeued job apart.
+    pub run: String,
+    /// From 26.05, the name of the job's cgroup.
+    pub sluid: Option<String>,
+    pub uid: u32,
+    pub user: String,
+    pub partition: String,
+    pub account: String,
+    pub restarts: u32,
+    pub heterogeneous: bool,
+    /// This node, and the host list of the job or step.
+    pub node: String,
+    pub nodes: String,
+    /// Without `PrologFlags=Alloc`, the prolog is told only the nodes of the step that first reaches this one. The
+    /// controller then has to confirm the list before anything is decided.
+    pub nodes_in_doubt: bool,
+    /// The node that runs the script, once that is known. `sbatch --batch` can make it another than the first.
+    pub batch_host: Option<String>,
+    pub comment: Option<String>,
+    /// The text of `--iostall`.
+    pub option: Option<String>,
+    /// Whether it is watched at its owner's request.
+    pub asked: bool,
+    pub conf: Option<String>,
+    pub slice: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StepKind {
+    /// First, so that the script is dead before it can go on to its next step.
+    Batch,
+    Other,
+}
+
+pub fn name(id: u32, step: Option<u32>) -> String {
+    step.map_or_else(|| id.to_string(), |step| format!("{id}.{step}"))
+}
+
+pub fn short_host_name() -> String {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+}
+
+impl SlurmJob {
+    pub fn name(&self) -> String {
+        name(self.id, self.step)
+    }
+
+    pub fn request(&self) -> Asked {
+        match (&self.option, &self.comment) {
+            (Some(option), _) => Asked::from_text(option),
+            (None, Some(comment)) => comment::request_in(comment),
+            (None, None) => Asked::Nothing,
+        }
+    }
+
+    /// `None` if the host list cannot be read.
+    pub fn node_names(&self) -> Option<Vec<String>> {
+        if self.nodes == self.node {
+            return Some(vec![self.node.clone()]);
+        }
+        hostlist::expand(&self.nodes).ok().filter(|names| names.contains(&self.node))
+    }
+
+    pub fn spans_nodes(&self) -> bool {
+        self.node_names().is_some_and(|names| names.len() > 1)
+    }
+
+    pub fn other_nodes(&self) -> Vec<String> {
+        self.node_names().unwrap_or_default().into_iter().filter(|name| *name != self.node).collect()
+    }
+
+    pub fn node_set(&self) -> BTreeSet<String> {
+        self.node_names().into_iter().flatten().collect()
+    }
+
+    /// What to go by from now on, if the controller's record changes anything.
+    pub fn corrected_by(&self, record: &Record) -> Option<Self> {
+        let job = self.with_nodes(&record.nodes);
+        let latest = job.as_ref().unwrap_or(self);
+        match record.batch_host.clone().filter(|host| self.step.is_none() && Some(host) != latest.lead().as_ref()) {
+            Some(host) if latest.node_set().contains(&host) => Some(Self { batch_host: Some(host), ..latest.clone() }),
+            _ => job,
+        }
+    }
+
+    /// The same for what the cgroup shows, which costs no call: that the script runs here, or that a step
+    /// has components on nodes that its host list leaves out.
+    pub fn corrected_by_cgroup(&self, cgroup: &Cgroup) -> Option<Self> {
+        if self.step.is_some() {
+            let is_part = cgroup.name().contains('+') && self.nodes == self.node && !self.heterogeneous;
+            return is_part.then(|| Self { heterogeneous: true, ..self.clone() });
+        }
+        let has_script = self.batch_host.is_none() && self.nodes != self.node && cgroup.child("step_batch").is_ok();
+        has_script.then(|| Self { batch_host: Some(self.node.clone()), ..self.clone() })
+    }
+
+    fn with_nodes(&self, allocated: &str) -> Option<Self> {
+        if !self.nodes_in_doubt && allocated == self.nodes {
+            return None;
+        }
+        let whole = Self { nodes: allocated.to_owned(), nodes_in_doubt: false, ..self.clone() };
+        if self.step.is_none() {
+            // The controller may sort the list, so the same nodes in another order are no correction.
+            return (self.nodes_in_doubt || !whole.node_set().is_subset(&self.node_set())).then_some(whole);
+        }
+        // A step that names other nodes than the job's is left with none, and so is only reported.
+        let nodes = if self.node_set().is_subset(&whole.node_set()) { self.nodes.clone() } else { String::new() };
+        self.nodes_in_doubt.then_some(Self { nodes, ..whole })
+    }
+
+    /// The node that decides: the batch host, or else the first. `None` if the host list cannot be read.
+    pub fn lead(&self) -> Option<String> {
+        self.batch_host.clone().or_else(|| self.node_names()?.into_iter().next())
+    }
+
+    pub fn is_lead(&self) -> bool {
+        self.lead().is_none_or(|lead| lead == self.node)
+    }
+
+    pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
+        match self.node_names().as_deref() {
+            None => Role::Isolated,
+            _ if !self.is_lead() => Role::Follower,
+            _ if scope == Scope::Lead => Role::Scheduled,
+            _ if self.heterogeneous => Role::Isolated,
+            Some([_]) if !self.nodes_in_doubt => Role::Scheduled,
+            _ if can_ask_peers => Role::Lead,
+            _ => Role::Isolated,
+        }
+    }
+
+    /// A job that did not ask, and is not at risk, is not written to.
+    pub fn wants_to_hear(&self, outcome: Outcome) -> bool {
+        self.asked || outcome != Outcome::Report
+    }
+
+    /// Every place where some release or build of Slurm would put the cgroup.
+    pub fn places(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
+        let by_id = format!("job_{}", self.id);
+        let mut places = Vec::new();
+        for (version, mount) in hierarchies.mount_points() {
+            if version == Version::V1Freezer {
+                let roots = ["slurm".to_owned(), format!("slurm_{}", self.node)];
+                places.extend(roots.map(|root| mount.join(root).join(format!("uid_{}", self.uid)).join(&by_id)));
+                continue;
+            }
+            for scope in ["slurmstepd.scope".to_owned(), format!("{}_slurmstepd.scope", self.node)] {
+                let scope = mount.join(self.slice.as_deref().unwrap_or("system.slice")).join(scope);
+                places.extend(self.sluid.iter().chain([&by_id]).map(|job| scope.join(job)));
+            }
+        }
+        if let Some(step) = self.step {
+            let components = (0..MAX_COMPONENTS).map(|component| format!("step_{step}+{component}"));
+            let names: Vec<String> = [format!("step_{step}")].into_iter().chain(components).collect();
+            return names.iter().flat_map(|name| places.iter().map(move |job| job.join(name))).collect();
+        }
+        places
+    }
+
+    /// The cgroups that hold only the user's processes. Killing the job's own would kill slurmstepd and leave the
+    /// job running for ever, and the extern step is Slurm's to end.
+    pub fn user_cgroups(&self, watched: &Arc<Cgroup>) -> Vec<(StepKind, Arc<Cgroup>)> {
+        let steps =
+            if self.step.is_some() { vec![watched.clone()] } else { watched.children().map(Arc::new).collect() };
+        let user_part = |step: Arc<Cgroup>| {
+            let kind = match step.name().strip_prefix("step_")?.split('+').next()? {
+                "extern" => return None,
+                "batch" => StepKind::Batch,
+                _ => StepKind::Other,
+            };
+            Some((kind, if step.identity().version == Version::V2 { Arc::new(step.child("user").ok()?) } else { step }))
+        };
+        let mut found: Vec<_> = steps.into_iter().filter_map(user_part).collect();
+        found.sort_by_key(|(kind, _)| *kind);
+        found
+    }
+
+    /// Whether the user has a process on this node.
+    pub fn has_processes(&self, hierarchies: &Hierarchies) -> bool {
+        let mut found = false;
+        for cgroup in self.places(hierarchies).iter().filter_map(|place| Cgroup::open(place).ok()) {
+            cgroup.walk(&mut |cgroup| {
+                let is_users =
+                    |pid| crate::process::process_name(pid).is_some_and(|name| !is_own_process(cgroup.path(), &name));
+                found = found || cgroup.own_processes().into_iter().any(is_users);
+            });
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_first_node_that_can_see_the_whole_job_decides() {
+        let cases = [
+            ("n1", "n1", false, Scope::Job, false, Role::Scheduled),
+            ("n09", "n[09-11],gpu1", false, Scope::Job, true, Role::Lead),
+            ("n10", "n[09-11]", false, Scope::Lead, true, Role::Follower),
+            ("n1", "n[1-2]", false, Scope::Job, false, Role::Isolated),
+            ("n1", "n[1-2]", false, Scope::Lead, false, Role::Scheduled),
+            ("n1", "n1", true, Scope::Job, true, Role::Isolated),
+            ("n1", "n[1-", false, Scope::Job, true, Role::Isolated),
+            ("n1", "n[1-4000000000]", false, Scope::Lead, true, Role::Isolated),
+            ("n1", "n1,a[1-300]b[1-300]", false, Scope::Job, true, Role::Isolated),
+            ("n1", "", false, Scope::Job, true, Role::Isolated),
+        ];
+        for (node, nodes, heterogeneous, scope, has_key, role) in cases {
+            let job = SlurmJob { node: node.into(), nodes: nodes.into(), heterogeneous, ..SlurmJob::default() };
+            assert_eq!(job.role(scope, has_key), role, "{node} of {nodes}");
+        }
+    }
+
+    #[test]
+    fn the_controller_corrects_a_host_list_that_was_a_steps() {
+        let role_after = |step, nodes: &str, nodes_in_doubt, allocated| {
+            let job = SlurmJob { step, node: "n2".into(), nodes: nodes.into(), nodes_in_doubt, ..SlurmJob::default() };
+            job.with_nodes(allocated).map(|job| job.role(Scope::Job, true))
+        };
+        assert_eq!(role_after(None, "n2", true, "n[1-2]"), Some(Role::Follower));
+        assert_eq!(role_after(None, "n2", false, "n[2-3]"), Some(Role::Lead));
+        assert_eq!(role_after(None, "n2,n1", false, "n[1-2]"), None);
+        assert_eq!(role_after(Some(0), "n[2-3]", true, "n[1-3]"), Some(Role::Lead));
+        assert_eq!(role_after(Some(0), "n2,elsewhere", true, "n[1-3]"), Some(Role::Isolated));
+    }
+}
