@@ -1,4 +1,4 @@
-//! The control socket. The caller is who the socket's peer credentials say.
+//! The control socket. Callers are identified by the socket's peer credentials.
 
 use std::collections::HashMap;
 use std::fs;
@@ -20,6 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::timeout;
+use tokio_util::codec::{AnyDelimiterCodec, Decoder};
 
 use super::rate_limit::Share;
 use crate::daemon::engine::EngineHandle;
@@ -28,8 +29,8 @@ use crate::daemon::metrics::ErrorKind;
 /// A user may have this many connections beyond one for each job that they may run.
 const SPARE_CONNECTIONS: usize = 128;
 const ALL_USERS_CONNECTIONS: usize = 4096;
-/// For a request to arrive, and for a reply to be taken.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a client may take to send a request, or to read a reply.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const OUTBOX_REPLIES: usize = 1024;
 
 #[derive(Clone)]
@@ -39,7 +40,7 @@ pub struct Caller {
     pub outbox: Outbox,
 }
 
-/// For replies that nobody asked for just now: notices to a run, and events to a follower.
+/// Pushes messages to a client between its requests: notices to a run, and events to a follower.
 #[derive(Clone)]
 pub struct Outbox {
     replies: mpsc::Sender<Box<Reply>>,
@@ -47,7 +48,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    /// Returns whether the client is still there. One that has stopped reading is cut off, so that it knows.
+    /// Returns whether the reply was queued. A full queue closes the connection, so that no loss goes unnoticed.
     pub fn send(&self, reply: Reply) -> bool {
         self.replies.try_send(Box::new(reply)).inspect_err(|_| self.overflow.notify_one()).is_ok()
     }
@@ -63,7 +64,7 @@ impl Outbox {
 
 pub enum Response {
     Now(Reply),
-    /// Work to do outside the engine, and charged to the caller's share.
+    /// Work to do outside the engine, which counts against the caller's rate limit.
     Render(Box<dyn FnOnce() -> Reply + Send>),
     /// Something to wait for outside the engine.
     Later(Pin<Box<dyn Future<Output = Result<Reply, Refusal>> + Send>>),
@@ -98,7 +99,7 @@ pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
 
 pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user_jobs: usize) {
     let all_users = Arc::new(Semaphore::new(ALL_USERS_CONNECTIONS));
-    let mut shares: HashMap<u32, Arc<Share>> = HashMap::new();
+    let mut rate_limits: HashMap<u32, Arc<Share>> = HashMap::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             engine.count_error(ErrorKind::Request);
@@ -111,12 +112,12 @@ pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user
             tokio::spawn(Session::serve(stream, uid, pid, None, engine.clone()));
             continue;
         }
-        shares.retain(|_, share| !share.is_idle());
+        rate_limits.retain(|_, rate_limit| !rate_limit.is_idle());
         let limit = max_user_jobs + SPARE_CONNECTIONS;
-        let share = shares.entry(uid).or_insert_with(|| Share::new(limit)).clone();
-        match share.connect().zip(all_users.clone().try_acquire_owned().ok()) {
+        let rate_limit = rate_limits.entry(uid).or_insert_with(|| Share::new(limit)).clone();
+        match rate_limit.connect().zip(all_users.clone().try_acquire_owned().ok()) {
             Some(permits) => {
-                let session = Session::serve(stream, uid, pid, Some(share), engine.clone());
+                let session = Session::serve(stream, uid, pid, Some(rate_limit), engine.clone());
                 tokio::spawn(async move { (session.await, permits) });
             }
             None => {
@@ -139,34 +140,38 @@ fn encode(reply: &Reply) -> Vec<u8> {
 struct Session {
     stream: UnixStream,
     unread: BytesMut,
+    /// Not `LinesCodec`, which takes invalid UTF-8 for an I/O error. The client should be told that it is malformed.
+    codec: AnyDelimiterCodec,
     caller: Caller,
-    share: Option<Arc<Share>>,
+    /// `None` for root.
+    rate_limit: Option<Arc<Share>>,
     engine: EngineHandle,
 }
 
 impl Session {
-    /// Ends when the client leaves, stalls or sends something that is no request.
+    /// Ends when the client leaves, stalls or sends something that is not a request.
     async fn serve(
         stream: UnixStream,
         uid: u32,
         pid: u32,
-        share: Option<Arc<Share>>,
+        rate_limit: Option<Arc<Share>>,
         engine: EngineHandle,
     ) -> Option<()> {
-        let (replies, mut unasked) = mpsc::channel(OUTBOX_REPLIES);
+        let (replies, mut pushed) = mpsc::channel(OUTBOX_REPLIES);
         let overflow = Arc::new(Notify::new());
         let caller = Caller { uid, pid, outbox: Outbox { replies, overflow: overflow.clone() } };
-        let mut session = Self { stream, unread: BytesMut::new(), caller, share, engine };
+        let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_REQUEST_BYTES);
+        let mut session = Self { stream, unread: BytesMut::new(), codec, caller, rate_limit, engine };
         loop {
-            let is_subscribed = unasked.sender_strong_count() > 1;
+            let is_subscribed = pushed.sender_strong_count() > 1;
             let line = tokio::select! {
                 line = session.next_line() => line?,
-                Some(reply) = unasked.recv() => {
+                Some(reply) = pushed.recv() => {
                     session.write(&encode(&reply)).await?;
                     continue;
                 }
                 () = overflow.notified() => return None,
-                () = tokio::time::sleep(CLIENT_PATIENCE), if !is_subscribed => return None,
+                () = tokio::time::sleep(CLIENT_TIMEOUT), if !is_subscribed => return None,
             };
             let (reply, follows) = match line.and_then(|line| parse(&line)) {
                 Ok(request) => {
@@ -179,28 +184,27 @@ impl Session {
                 }
             };
             // A run must hear that it is being killed before it hears that it has ended.
-            while let Some(earlier) = (!follows).then(|| unasked.try_recv().ok()).flatten() {
+            while let Some(earlier) = (!follows).then(|| pushed.try_recv().ok()).flatten() {
                 session.write(&encode(&earlier)).await?;
             }
             session.write(&reply).await?;
         }
     }
 
-    async fn next_line(&mut self) -> Option<Result<BytesMut, Refusal>> {
-        let mut searched = 0;
+    /// `None` once the client has left. The last line needs no newline.
+    async fn next_line(&mut self) -> Option<Result<Vec<u8>, Refusal>> {
         loop {
-            let end = self.unread[searched..].iter().position(|&byte| byte == b'\n').map(|at| searched + at);
-            if end.unwrap_or(self.unread.len()) > MAX_REQUEST_BYTES {
-                let message = format!("the request is longer than {MAX_REQUEST_BYTES} bytes, which is the limit");
-                return Some(Err(RefusalKind::Limit.because(message)));
+            match self.codec.decode(&mut self.unread) {
+                // The codec drops the newline, but the JSON parser's messages depend on it.
+                Ok(Some(line)) => return Some(Ok([&line[..], b"\n"].concat())),
+                Ok(None) => self.unread.reserve(512),
+                Err(_) => {
+                    let message = format!("the request is longer than {MAX_REQUEST_BYTES} bytes, which is the limit");
+                    return Some(Err(RefusalKind::Limit.because(message)));
+                }
             }
-            if let Some(end) = end {
-                return Some(Ok(self.unread.split_to(end + 1)));
-            }
-            searched = self.unread.len();
-            self.unread.reserve(512);
             if self.stream.read_buf(&mut self.unread).await.ok()? == 0 {
-                return (!self.unread.is_empty()).then(|| Ok(self.unread.split()));
+                return self.codec.decode_eof(&mut self.unread).ok()?.map(|line| Ok(line.into()));
             }
         }
     }
@@ -215,8 +219,8 @@ impl Session {
                 Err(refusal) => Ok(encode(&Reply::Error(refusal))),
             }
         };
-        let answered = match &self.share {
-            Some(share) => share.spend(work).await,
+        let answered = match &self.rate_limit {
+            Some(rate_limit) => rate_limit.spend(work).await,
             None => work.await,
         };
         match answered {
@@ -226,7 +230,7 @@ impl Session {
     }
 
     async fn write(&mut self, line: &[u8]) -> Option<()> {
-        timeout(CLIENT_PATIENCE, self.stream.write_all(line)).await.ok()?.ok()
+        timeout(CLIENT_TIMEOUT, self.stream.write_all(line)).await.ok()?.ok()
     }
 }
 

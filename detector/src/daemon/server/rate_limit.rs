@@ -1,4 +1,4 @@
-//! One user's share of the daemon: a number of connections, and a fifth of its time.
+//! Limits one client to a number of connections, and to a fifth of the daemon's time.
 
 use std::future::Future;
 use std::sync::Arc;
@@ -7,39 +7,40 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-/// A request is charged this many times what it took.
-const CHARGE: u32 = 5;
-/// A burst that is charged less than this runs at full speed.
-const CREDIT: Duration = Duration::from_millis(250);
+/// A request that takes time `t` uses up this many times `t` of the budget, which refills in real time.
+const COST_FACTOR: u32 = 5;
+/// How far a client may overdraw its budget before it is slowed.
+const BURST: Duration = Duration::from_millis(250);
 
 pub struct Share {
     connections: Arc<Semaphore>,
-    paid_up_at: Mutex<Instant>,
+    /// When the budget will be full again.
+    refilled_at: Mutex<Instant>,
 }
 
 impl Share {
     pub fn new(connections: usize) -> Arc<Self> {
-        Arc::new(Self { connections: Arc::new(Semaphore::new(connections)), paid_up_at: Mutex::new(Instant::now()) })
+        Arc::new(Self { connections: Arc::new(Semaphore::new(connections)), refilled_at: Mutex::new(Instant::now()) })
     }
 
     pub fn connect(&self) -> Option<OwnedSemaphorePermit> {
         self.connections.clone().try_acquire_owned().ok()
     }
 
-    /// Requests take turns. They are slowed and not refused, because programs call the C library in tight loops.
+    /// Runs one request at a time. Over budget it waits instead of refusing: programs call the C library in tight loops.
     pub async fn spend<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut paid_up_at = self.paid_up_at.lock().await;
-        if *paid_up_at > Instant::now() + CREDIT {
-            tokio::time::sleep_until(*paid_up_at - CREDIT).await;
+        let mut refilled_at = self.refilled_at.lock().await;
+        if *refilled_at > Instant::now() + BURST {
+            tokio::time::sleep_until(*refilled_at - BURST).await;
         }
         let start = Instant::now();
         let result = work.await;
-        *paid_up_at = (*paid_up_at).max(start) + start.elapsed().min(CREDIT) * CHARGE;
+        *refilled_at = (*refilled_at).max(start) + start.elapsed().min(BURST) * COST_FACTOR;
         result
     }
 
-    /// Nobody is using it and it owes nothing, so it can be forgotten.
+    /// Unused and with a full budget, so dropping it gives the client no advantage.
     pub fn is_idle(self: &Arc<Self>) -> bool {
-        Arc::strong_count(self) == 1 && self.paid_up_at.try_lock().is_ok_and(|at| *at <= Instant::now())
+        Arc::strong_count(self) == 1 && self.refilled_at.try_lock().is_ok_and(|at| *at <= Instant::now())
     }
 }
