@@ -4,10 +4,10 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::programs::Built;
+use crate::programs::{ALL_BUT_XTASK, Built};
 use crate::shell::{Run, as_root, cargo, target_dir, workspace};
 use crate::vm::{self, Processor};
-use crate::{ebpf, packages};
+use crate::{ebpf, imports, packages, released};
 
 /// The real programs that the tests run. Guests use this machine's copies.
 pub const TEST_PACKAGES: [&str; 15] = [
@@ -47,11 +47,21 @@ pub fn test(options: &Options) -> Result<()> {
     packages::install(&TEST_PACKAGES)?;
     let built = Built::for_tests(Processor::X86, None)?;
     if options.filters.is_empty() {
-        cargo().args(["test", "--workspace", "--locked", "--lib"]).run()?;
+        cargo().arg("test").args(ALL_BUT_XTASK).args(["--locked", "--lib"]).run()?;
+        cargo().args(["test", "--package", "xtask", "--locked"]).run()?;
     }
     let mut on_this_machine = as_root("env");
-    on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display())).arg(&built.tests);
-    on_this_machine.arg(TEST_THREADS).args(&options.filters).run()?;
+    on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display()));
+    let mut arguments: Vec<&str> = options.filters.iter().map(String::as_str).collect();
+    let selected = Command::new(&built.tests).args(["--list", "--skip", "guest::"]).args(&arguments).read()?;
+    if selected.contains(released::TESTS) {
+        if released::is_available()? {
+            on_this_machine.arg(format!("IOSTALL_TEST_RELEASED={}", released::programs()?.display()));
+        } else {
+            arguments.extend(["--skip", released::TESTS]);
+        }
+    }
+    on_this_machine.arg(&built.tests).arg(TEST_THREADS).args(arguments).run()?;
     if options.full { vm::test(&vm::Options { full: true, ..vm::Options::default() }) } else { Ok(()) }
 }
 
@@ -69,7 +79,8 @@ pub fn lint() -> Result<()> {
     }
     cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).run()?;
     ebpf::clippy()?;
-    Command::new(workspace().join("xtask/lint-other-languages")).current_dir(workspace()).run()
+    Command::new(workspace().join("xtask/lint-other-languages")).current_dir(workspace()).run()?;
+    imports::check()
 }
 
 /// Installs the committed tree as a user would, outside the checkout, and sees it kill a hung command.

@@ -5,8 +5,10 @@ mod cache;
 mod checks;
 mod dist;
 mod ebpf;
+mod imports;
 mod packages;
 mod programs;
+mod released;
 mod shell;
 mod toolchain;
 mod vm;
@@ -34,6 +36,8 @@ enum Task {
     Vm(vm::Options),
     /// Check the format, and run the linters on every language
     Lint,
+    /// Check the direction of imports between the daemon's modules, as `lint` also does
+    Imports,
     /// See that `cargo install --git` of the last commit gives a working program
     InstallCheck,
     /// Rebuild the checked-in eBPF object
@@ -68,6 +72,7 @@ fn main() -> Result<()> {
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => vm::test(&options),
         Task::Lint => checks::lint(),
+        Task::Imports => imports::check(),
         Task::InstallCheck => checks::install_check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use cargo_metadata::Message;
 
 use crate::packages;
 use crate::shell::{Run, cargo, fresh_dir, target_dir, workspace};
@@ -10,6 +11,9 @@ use crate::toolchain::Toolchain;
 use crate::vm::Processor;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
+
+/// Built together with the rest, xtask would switch on more features of their shared dependencies.
+pub const ALL_BUT_XTASK: [&str; 3] = ["--workspace", "--exclude", "xtask"];
 
 const PROGRAMS: [&str; 3] = ["iostall", "io-watchdog", "workload"];
 pub const MEASURING: [&str; 5] = ["iostall", "io-watchdog", "workload", "bench", "soak"];
@@ -29,7 +33,7 @@ impl Built {
             Processor::X86 => {
                 packages::install(&["libslurm-dev"])?;
                 let mut command = cargo();
-                command.args(["build", "--workspace", "--bins", "--lib"]);
+                command.arg("build").args(ALL_BUT_XTASK).args(["--bins", "--lib"]);
                 command.envs(slurm.map(|release| ("SLURM_RELEASE", release)));
                 (command, target_dir().join("debug"))
             }
@@ -62,9 +66,11 @@ impl Built {
         };
         let messages =
             command.args(["--locked", "--test", "e2e", "--message-format=json-render-diagnostics"]).read()?;
-        let mut executables =
-            messages.lines().filter_map(|line| line.split_once("\"executable\":\"")?.1.split('"').next());
-        let tests = executables.find(|path| path.contains("/deps/e2e-")).context("cargo built no end-to-end tests")?;
+        let tests = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
+            Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == "e2e" => artifact.executable,
+            _ => None,
+        });
+        let tests = tests.context("cargo built no end-to-end tests")?;
         Ok(Self { dir, tests: tests.into(), processor })
     }
 

@@ -3,15 +3,22 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
+use cargo_metadata::MetadataCommand;
 
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
+/// Cargo is asked, because its configuration files and environment can both move the folder.
 pub fn target_dir() -> PathBuf {
-    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), |dir| workspace().join(dir))
+    static DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+        let metadata = MetadataCommand::new().current_dir(workspace()).no_deps().exec();
+        metadata.expect("cargo has just built this workspace").target_directory.into()
+    });
+    DIR.clone()
 }
 
 pub fn home() -> Result<PathBuf> {

@@ -13,9 +13,9 @@ pub use guests::LINUX_6_12;
 use guests::{GUESTS, Guest};
 pub use qemu::{Machine, Processor};
 
-use crate::dist;
 use crate::programs::Built;
 use crate::shell::on_path;
+use crate::{dist, released};
 
 /// One for each of two cores.
 const GUESTS_AT_ONCE: usize = 2;
@@ -39,11 +39,13 @@ pub fn test(options: &Options) -> Result<()> {
         false => options.guests.iter().any(|name| name == guest.name),
     };
     let chosen: Vec<&Guest> = GUESTS.iter().filter(|guest| is_asked_for(guest) && can_run(guest)).collect();
+    let has_release = chosen.iter().any(|guest| guest.slurm.is_some()) && released::is_available()?;
     // Everything is built first, so that no compiler starves a guest.
-    let waiting = Mutex::new(prepare(&chosen)?.into_iter());
+    let waiting = Mutex::new(prepare(&chosen, has_release)?.into_iter());
     let next = || waiting.lock().ok()?.next();
     let work = || -> Vec<&str> {
-        let results = std::iter::from_fn(next).map(|machine| (machine.guest.name, test_in(&machine, options)));
+        let results =
+            std::iter::from_fn(next).map(|machine| (machine.guest.name, test_in(&machine, options, has_release)));
         results
             .filter_map(|(name, result)| {
                 result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
@@ -61,11 +63,11 @@ pub fn test(options: &Options) -> Result<()> {
 }
 
 /// Making a root mostly waits for downloads, so it goes on beside the rest.
-fn prepare(guests: &[&'static Guest]) -> Result<Vec<Machine>> {
+fn prepare(guests: &[&'static Guest], has_release: bool) -> Result<Vec<Machine>> {
     std::thread::scope(|scope| {
         let roots = scope.spawn(|| guests.iter().try_for_each(|guest| guest.root.prepare().map(drop)));
         // The guests with roots of their own come first in the list.
-        let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest)?));
+        let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest, has_release)?));
         let machines = machines.collect::<Result<Vec<_>>>();
         roots.join().expect("it only runs programs")?;
         Ok(machines?.into_iter().rev().collect())
@@ -81,17 +83,20 @@ fn can_run(guest: &Guest) -> bool {
     !lacks_tool
 }
 
-fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
+fn files_for(guest: &Guest, has_release: bool) -> Result<Vec<PathBuf>> {
     let packages = if guest.cgroups == "systemd" { dist::build()? } else { Vec::new() };
-    Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages].concat())
+    let released_plugin = guest.slurm.filter(|_| has_release).map(released::plugin).transpose()?;
+    Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages, Vec::from_iter(released_plugin)].concat())
 }
 
-fn test_in(machine: &Machine, options: &Options) -> Result<()> {
+fn test_in(machine: &Machine, options: &Options, has_release: bool) -> Result<()> {
     let guest = machine.guest;
     let filters = if options.filters.is_empty() { guest.tests.join(" ") } else { options.filters.join(" ") };
     let runs_all = options.full || !options.filters.is_empty() || guest.is_full_only();
     let left_out = if runs_all { &[] } else { guest.full_only };
-    let skips: String = guest.skips.iter().chain(left_out).map(|name| format!(" --skip {name}")).collect();
+    let cannot_run: &[&str] = if has_release { &[] } else { &[released::TESTS] };
+    let skips: String =
+        guest.skips.iter().chain(left_out).chain(cannot_run).map(|name| format!(" --skip {name}")).collect();
     let script =
         format!("/opt/bin/e2e --include-ignored --nocapture --test-threads={} {filters}{skips}", guest.threads);
     let output = machine.boot(&script, &[])?;
