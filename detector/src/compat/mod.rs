@@ -29,10 +29,6 @@ fn say(text: &str) {
 }
 
 pub fn main() -> ExitCode {
-    // The engine's helpers are this same file, started under the other name.
-    if std::env::args_os().next().is_some_and(|name| name == "iostall") {
-        return crate::cli::main();
-    }
     let result = match Options::try_parse() {
         Ok(options) => run(&options),
         Err(error) => {
