@@ -1,7 +1,7 @@
 //! Small pieces of the operating system that several modules use.
 
 use std::io::{self, Read};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -13,6 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{AccessFlags, access};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::core::MonotonicTime;
 
@@ -45,8 +46,14 @@ pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
 
 /// A descriptor that becomes readable when the process has exited, and never stands for a later one with its PID.
 pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointer, and on success returns a new descriptor that nothing else owns.
-    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0))? as i32)) }
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::EINVAL)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+/// Sends any signal, and ignores failure. Neither nix nor rustix can send a real-time signal.
+pub fn send_signal(pid: u32, signal: i32) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(pid as i32, signal) };
 }
 
 /// Waits until one of the descriptors can be read, and says which can.

@@ -1,9 +1,14 @@
-//! What `/proc` says of one process. One that has gone gives `None`, and is no error.
+//! Reads `/proc/PID`. A process that has gone gives `None`, which is not an error.
+//!
+//! `procfs_core` only parses. The reading is done here, to tell a process that has gone from a read that has failed.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
+use std::path::Path;
 
 use detector_client::policy::glob;
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 pub struct Credentials {
     pub uid: u32,
@@ -11,13 +16,14 @@ pub struct Credentials {
     pub parent: u32,
 }
 
-/// The kernel gives each of these files whole to one call, if there is room.
+/// The first 4 KiB, in a single `read`: sampling reads several small files for every thread.
 fn read(path: &str) -> io::Result<Vec<u8>> {
     let mut bytes = [0; 4096];
     let length = File::open(path)?.read(&mut bytes)?;
     Ok(bytes[..length].to_vec())
 }
 
+/// Turns the errors that mean "the process has gone" into `None`, and adds the path to the others.
 pub fn unless_gone<T>(path: &str, result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(None),
@@ -34,9 +40,20 @@ pub fn read_text(path: String) -> Option<String> {
     try_read_text(path).ok()?
 }
 
-/// The first number on the line that starts with `key`.
-pub fn field(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+/// Parses a small file such as `stat`, `statm` or `io`.
+pub fn try_parse<T: FromRead>(path: String) -> io::Result<Option<T>> {
+    unless_gone(&path, read(&path).and_then(|bytes| T::from_read(&bytes[..]).map_err(io::Error::other)))
+}
+
+pub fn parse<T: FromRead>(path: String) -> Option<T> {
+    try_parse(path).ok()?
+}
+
+/// Parses `status` in a process's or thread's directory. A long list of groups makes it too large for `parse`.
+pub fn status(dir: impl AsRef<Path>) -> Option<Status> {
+    let bytes = fs::read(dir.as_ref().join("status")).ok()?;
+    // The parser refuses invalid UTF-8, which a process's name may hold.
+    Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
 pub fn process_name(pid: u32) -> Option<String> {
@@ -49,9 +66,8 @@ pub fn try_process_name(pid: u32) -> io::Result<Option<String>> {
 }
 
 pub fn credentials(pid: u32) -> Option<Credentials> {
-    let status = read_text(format!("/proc/{pid}/status"))?;
-    let number = |key| field(&status, key)?.try_into().ok();
-    Some(Credentials { uid: number("Uid:")?, gid: number("Gid:")?, parent: number("PPid:")? })
+    let status = status(format!("/proc/{pid}"))?;
+    Some(Credentials { uid: status.ruid, gid: status.rgid, parent: status.ppid.try_into().ok()? })
 }
 
 /// `argv[0]`.
@@ -64,4 +80,29 @@ pub fn has_program_named(pid: u32, globs: &[String]) -> bool {
     let program = program(pid);
     let base_name = program.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     globs.iter().any(|it| glob::matches(it, &program) || glob::matches(it, base_name))
+}
+
+#[cfg(test)]
+mod tests {
+    use procfs_core::process::Stat;
+
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_or_hide_the_other_fields() {
+        for name in [c"a) T (b", c"a\nPPid:\t7", c"\xff\xfe", c")", c""] {
+            nix::sys::prctl::set_name(name).unwrap();
+            let stat: Stat = parse("/proc/thread-self/stat".into()).unwrap();
+            assert_eq!((stat.comm.as_str(), stat.state), (&*name.to_string_lossy(), 'R'));
+            assert_eq!(status("/proc/thread-self").unwrap().ppid as u32, std::os::unix::process::parent_id());
+        }
+    }
+
+    #[test]
+    fn only_a_process_that_has_gone_is_no_error() {
+        let stat = |path: &str| try_parse::<Stat>(path.into());
+        assert!(stat("/proc/0/stat").unwrap().is_none());
+        assert!(stat("/proc/self/task").is_err(), "cannot be read");
+        assert!(stat("/proc/self/statm").is_err(), "cannot be parsed");
+    }
 }

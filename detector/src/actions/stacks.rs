@@ -9,8 +9,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use detector_client::text::printable;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
+use procfs_core::ProcessCGroup;
 
-use crate::cgroup::read_mounts;
+use crate::cgroup::{memberships, read_mounts};
 use crate::process::{Credentials, credentials, process_name};
 
 /// The newest processes: those are the work, and the older ones its launchers.
@@ -75,15 +76,16 @@ fn become_neighbour_of(command: &mut Command, pid: u32, user: &Credentials) -> R
 /// `cgroup.procs` of the process's cgroup in every hierarchy, since any of them can hold its limits.
 fn member_lists(pid: u32) -> Result<Vec<File>> {
     let mounts = read_mounts("self")?;
-    let open = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+    let open = |ProcessCGroup { controllers, pathname, .. }| {
         let mount = mounts.iter().find(|mount| match mount.file_system.as_str() {
             "cgroup2" => controllers.is_empty(),
-            "cgroup" => controllers.split(',').all(|wanted| mount.options.split(',').any(|option| option == wanted)),
+            "cgroup" if !controllers.is_empty() => {
+                controllers.iter().all(|wanted| mount.options.split(',').any(|option| option == wanted))
+            }
             _ => false,
         })?;
-        let below = std::path::Path::new(path).strip_prefix(&mount.root).ok()?;
+        let below = std::path::Path::new(&pathname).strip_prefix(&mount.root).ok()?;
         Some(File::options().write(true).open(mount.point.join(below).join("cgroup.procs")))
     };
-    Ok(fs::read_to_string(format!("/proc/{pid}/cgroup"))?.lines().filter_map(open).collect::<io::Result<_>>()?)
+    Ok(memberships(&fs::read_to_string(format!("/proc/{pid}/cgroup"))?).filter_map(open).collect::<io::Result<_>>()?)
 }

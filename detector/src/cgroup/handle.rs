@@ -14,10 +14,17 @@ use nix::sys::stat::{Mode, fstat};
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, fstatfs};
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupError, Version};
+use super::CgroupError;
 
 /// A walk holds one descriptor for each level. Deeper cgroups are still attributed, and killed by `cgroup.kill`.
 const MAX_WALK_DEPTH: u32 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Version {
+    V2,
+    V1Freezer,
+}
 
 /// Names one cgroup until the node reboots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

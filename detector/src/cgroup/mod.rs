@@ -1,14 +1,16 @@
 //! Finds, identifies, inspects and kills cgroups, on v2 and on v1's freezer hierarchy.
 
 mod handle;
+mod hierarchies;
 mod kill;
 mod mounts;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use handle::{Cgroup, Identity};
-pub use mounts::{Hierarchies, Mount, Version, read_mounts};
+pub use handle::{Cgroup, Identity, Version};
+pub use hierarchies::{Hierarchies, memberships};
+pub use mounts::{Mount, read_mounts};
 
 use detector_client::text::quoted;
 

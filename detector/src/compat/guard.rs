@@ -77,8 +77,8 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         while let Some(number) = signals::next_sent(&sent)? {
             let has_arrived = witness.also_got(number) || witness.signal_neighbours(number).is_ok();
             if !has_arrived && !os::readable(&[Some(&command)], Some(Duration::ZERO))[0] {
-                // SAFETY: the call takes no pointer. The command was alive a moment ago, so the PID is still its own.
-                unsafe { libc::kill(command_pid as i32, number) };
+                // The command was alive a moment ago, so the PID is still its own.
+                os::send_signal(command_pid, number);
             }
         }
         anyhow::Ok(())

@@ -1,16 +1,17 @@
 //! A process's open files and mounts, from what the kernel has cached. Nothing here asks a file system's server.
 
 use std::cell::OnceCell;
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+
 use super::task::Thread;
 use super::waits::{Kernel, Object};
 use crate::cgroup::{Mount, read_mounts};
-use crate::process::field;
 
 const MAX_DESCRIPTORS: usize = 4096;
 
@@ -22,12 +23,16 @@ pub struct Files {
 
 impl Kernel for Files {
     fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool {
-        match cached_status(&thread.path(&format!("fd/{descriptor}"))) {
+        match cached_file_type(&thread.path(&format!("fd/{descriptor}"))) {
             // A mount that has been detached is in no list, and can still be waited on. Anonymous files have no type.
-            Some((libc::S_IFREG | libc::S_IFDIR | libc::S_IFBLK, _)) => match mount_of_descriptor(thread, descriptor) {
-                Some(mount) => !mount.is_pseudo(),
-                None => fs::read_link(thread.path(&format!("fd/{descriptor}"))).is_ok_and(|path| path.is_absolute()),
-            },
+            Some(FileType::RegularFile | FileType::Directory | FileType::BlockDevice) => {
+                match mount_of_descriptor(thread, descriptor) {
+                    Some(mount) => !mount.is_pseudo(),
+                    None => {
+                        fs::read_link(thread.path(&format!("fd/{descriptor}"))).is_ok_and(|path| path.is_absolute())
+                    }
+                }
+            }
             Some(_) => false,
             // A file system may refuse even root, as FUSE does without `allow_other`. Pipes and sockets never do.
             None => mount_of_descriptor(thread, descriptor).is_some_and(|mount| !mount.is_pseudo()),
@@ -37,8 +42,7 @@ impl Kernel for Files {
     fn direct_file(&self, thread: &Thread) -> Object {
         let is_direct = |descriptor: u64| {
             let info = thread.file(&format!("fdinfo/{descriptor}"))?;
-            let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
-            Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_DIRECT != 0)
+            Some(i32::from_str_radix(fdinfo_field(&info, "flags:")?, 8).ok()? & libc::O_DIRECT != 0)
         };
         let mut descriptors = descriptors(thread.pid);
         let is_wanted = |&it: &u64| is_direct(it) == Some(true) && self.is_storage(thread, it);
@@ -57,31 +61,27 @@ fn descriptors(pid: u32) -> impl Iterator<Item = u64> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// A file's type and device.
-fn cached_status(path: &str) -> Option<(u32, (u32, u32))> {
-    let path = CString::new(path).ok()?;
-    // SAFETY: `statx` holds only integers, and the call fills it given a valid string.
-    let (result, status) = unsafe {
-        let mut status: libc::statx = std::mem::zeroed();
-        let flags = libc::AT_STATX_DONT_SYNC;
-        (
-            libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, libc::STATX_TYPE, &raw mut status),
-            status,
-        )
-    };
-    (result == 0).then_some((u32::from(status.stx_mode) & libc::S_IFMT, (status.stx_dev_major, status.stx_dev_minor)))
+/// `DONT_SYNC` answers from the cache, where a plain `stat` would wait for a dead server.
+fn cached_file_type(path: &str) -> Option<FileType> {
+    let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+    Some(FileType::from_raw_mode(status.stx_mode.into()))
 }
 
 fn mounts(pid: u32) -> Vec<Mount> {
     read_mounts(&pid.to_string()).unwrap_or_default()
 }
 
+/// `procfs_core` has no parser for `fdinfo`.
+fn fdinfo_field<'a>(fdinfo: &'a str, key: &str) -> Option<&'a str> {
+    Some(fdinfo.lines().find_map(|line| line.strip_prefix(key))?.trim())
+}
+
 fn mount_id(pid: u32, descriptor: u64) -> Option<u64> {
-    field(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?, "mnt_id:")
+    fdinfo_field(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?, "mnt_id:")?.parse().ok()
 }
 
 fn mount_of_descriptor(thread: &Thread, descriptor: u64) -> Option<Mount> {
-    let id = field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?;
+    let id: u64 = fdinfo_field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?.parse().ok()?;
     mounts(thread.pid).into_iter().find(|mount| u64::from(mount.id) == id)
 }
 

@@ -2,8 +2,10 @@
 
 use std::{fs, io};
 
+use procfs_core::process::{Io, Stat, StatM};
+
 use crate::probe::call_name;
-use crate::process::{field, process_name, read_text, try_read_text, unless_gone};
+use crate::process::{parse, process_name, read_text, try_parse, try_read_text, unless_gone};
 
 /// As many as the kernel gives.
 const MAX_FRAMES: usize = 64;
@@ -34,15 +36,15 @@ pub struct Counters {
 
 /// Without I/O accounting the answer is yes, which is the one that kills nothing.
 pub fn has_written(pid: u32) -> bool {
-    match read_text(format!("/proc/{pid}/io")) {
-        Some(io) => field(&io, "wchar:") != Some(0),
+    match parse::<Io>(format!("/proc/{pid}/io")) {
+        Some(io) => io.wchar != 0,
         None => process_name(pid).is_some(),
     }
 }
 
 /// Resident pages of files and of shared memory.
 pub fn mapped_pages(pid: u32) -> Option<u64> {
-    read_text(format!("/proc/{pid}/statm"))?.split(' ').nth(2)?.parse().ok()
+    Some(parse::<StatM>(format!("/proc/{pid}/statm"))?.shared)
 }
 
 /// The living threads of a process.
@@ -59,9 +61,11 @@ pub fn threads(pid: u32) -> impl Iterator<Item = io::Result<Thread>> {
 
 impl Thread {
     fn read(pid: u32, tid: u32) -> io::Result<Option<Self>> {
-        let stat = try_read_text(format!("/proc/{pid}/task/{tid}/stat"))?;
-        let living = stat.and_then(|stat| Self::from_stat(pid, tid, &stat)).filter(|it| !matches!(it.state, 'Z' | 'X'));
-        let Some(mut thread) = living else { return Ok(None) };
+        let stat = try_parse::<Stat>(format!("/proc/{pid}/task/{tid}/stat"))?;
+        let Some(stat) = stat.filter(|it| !matches!(it.state, 'Z' | 'X')) else { return Ok(None) };
+        let cpu_ticks = stat.utime + stat.stime;
+        let mut thread =
+            Self { pid, tid, name: stat.comm, state: stat.state, cpu_ticks, call: None, stack: Vec::new() };
         if thread.state != 'R' {
             thread.call = try_read_text(thread.path("syscall"))?.and_then(|line| SystemCall::parse(&line));
             thread.stack =
@@ -73,15 +77,6 @@ impl Thread {
         Ok(Some(thread))
     }
 
-    fn from_stat(pid: u32, tid: u32, stat: &str) -> Option<Self> {
-        // The name is the process's own choice, and can hold brackets and spaces.
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<&str> = rest.splitn(14, ' ').collect();
-        let ticks = |index: usize| fields.get(index)?.parse::<u64>().ok();
-        let (state, cpu_ticks) = (rest.chars().next()?, ticks(11)? + ticks(12)?);
-        Some(Self { pid, tid, name: name.to_owned(), state, cpu_ticks, call: None, stack: Vec::new() })
-    }
-
     pub fn path(&self, file: &str) -> String {
         format!("/proc/{}/task/{}/{file}", self.pid, self.tid)
     }
@@ -91,9 +86,8 @@ impl Thread {
     }
 
     pub fn counters(&self) -> Option<Counters> {
-        let io = self.file("io")?;
-        let sum = |first, second| Some(field(&io, first)? + field(&io, second)?);
-        Some(Counters { calls: sum("syscr:", "syscw:")?, bytes: sum("read_bytes:", "write_bytes:")? })
+        let io: Io = parse(self.path("io"))?;
+        Some(Counters { calls: io.syscr + io.syscw, bytes: io.read_bytes + io.write_bytes })
     }
 
     /// Held by a debugger, or frozen through any hierarchy. Since Linux 6.1 the v1 freezer stops a sleeping task
@@ -132,12 +126,6 @@ impl SystemCall {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_cannot_forge_the_state() {
-        let thread = Thread::from_stat(1, 1, "1 (a) T (b) S 0 1 1 0 -1 4 5 6 7 8 30 12 0 0 20").unwrap();
-        assert_eq!((thread.name.as_str(), thread.state, thread.cpu_ticks), ("a) T (b", 'S', 42));
-    }
 
     #[test]
     fn frames_keep_their_module() {

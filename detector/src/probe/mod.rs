@@ -5,6 +5,7 @@ mod calls;
 mod hooks;
 mod layout;
 mod names;
+mod plain;
 mod programs;
 mod proof;
 mod self_test;

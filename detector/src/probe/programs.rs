@@ -13,6 +13,7 @@ use tracing::{debug, info};
 
 use super::btf::Btf;
 use super::hooks::{self, Hook, SYS_EXIT, Target};
+use super::plain::Plain;
 use super::proof::Prover;
 use super::table::{self, Table};
 use super::{Backend, calls, layout};
@@ -20,14 +21,6 @@ use crate::core::{ProbeMode, Route};
 
 static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));
-
-/// Lets aya copy one of the shared types to and from the kernel.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Plain<T>(pub T);
-
-// SAFETY: used only for `detector-common`'s types, which have no padding. Those read back hold only integers.
-unsafe impl<T: Copy + 'static> aya::Pod for Plain<T> {}
 
 /// An attachment, which ends when this is dropped.
 type Link = Box<dyn Any + Send>;

@@ -10,7 +10,7 @@ use aya::maps::{Array, IterableMap, MapData};
 use detector_common::{Comm, Slot};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::programs::Plain;
+use super::plain::Plain;
 
 /// The slot that belongs to no job.
 pub const NODE: u32 = 0;

@@ -13,7 +13,7 @@ use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, n
 use nix::errno::Errno;
 
 use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
-use super::programs::Plain;
+use super::plain::Plain;
 use super::slots::Slots;
 use crate::cgroup::{Identity, Version};
 use crate::core::{MonotonicTime, Stamps};

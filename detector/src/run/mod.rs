@@ -26,6 +26,7 @@ use detector_client::unbuffer;
 use guard::Guard;
 use link::{Link, Ticket};
 use nix::unistd::Pid;
+use rustix::process::{PTracer, getppid, set_ptracer};
 use signals::{Ending, Relay};
 
 use crate::actions::{self, RunAs};
@@ -89,7 +90,7 @@ fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -
                 io::Error::from_raw_os_error(libc::ECANCELED)
             })?;
             // Where Yama lets only ancestors trace, this lets the guard's actions do it too.
-            libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong, 0, 0, 0);
+            let _ = set_ptracer(getppid().map_or(PTracer::None, PTracer::ProcessID));
             inherited.restore()
         });
     }

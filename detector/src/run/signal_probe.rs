@@ -76,8 +76,7 @@ impl SignalProbe {
     pub fn signal_neighbours(&self, signal: i32) -> Result<()> {
         let cgroup = self.cgroup.as_ref().context("the run's cgroup cannot be seen from here")?;
         for pid in cgroup.processes().into_iter().filter(|&pid| pid != self.process.id()) {
-            // SAFETY: the call takes no pointer.
-            unsafe { libc::kill(pid as i32, signal) };
+            os::send_signal(pid, signal);
         }
         Ok(())
     }

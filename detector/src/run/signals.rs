@@ -6,15 +6,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nix::errno::Errno;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
+use rustix::process::{WaitOptions, waitpid};
 
 use super::link::Ticket;
 use super::signal_probe::SignalProbe;
 use crate::cgroup::Cgroup;
+use crate::os;
 
 /// What the guard was started with, and the command is to start with.
 #[derive(Clone, Copy)]
@@ -153,8 +154,8 @@ impl Relay {
                 outside && self.beside_command.signal_neighbours(number).is_ok()
             };
             if !has_arrived {
-                // SAFETY: the call takes no pointer. The child is not yet reaped, so the PID is still its own.
-                unsafe { libc::kill(child.as_raw(), number) };
+                // The child is not yet reaped, so the PID is still its own.
+                os::send_signal(child.as_raw() as u32, number);
             }
         }
         let ending = self.collect(child)?;
@@ -169,19 +170,18 @@ impl Relay {
     }
 
     fn collect(&mut self, child: Pid) -> Result<Option<Ending>> {
-        loop {
-            let mut status = 0;
-            // SAFETY: the pointer is to a live integer. nix's own call fails for a death by a real-time signal.
-            let changed = unsafe {
-                libc::waitpid(child.as_raw(), &raw mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED)
-            };
-            match Errno::result(changed)? {
-                0 => return Ok(None),
-                _ if libc::WIFEXITED(status) => return Ok(Some(Ending::Exited(libc::WEXITSTATUS(status) as u8))),
-                _ if libc::WIFSIGNALED(status) => return Ok(Some(Ending::Signalled(libc::WTERMSIG(status)))),
-                _ => self.stopped_by = libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status)),
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        // Not nix's `waitpid`, which fails for a death by a real-time signal.
+        while let Some((_, status)) = waitpid(rustix::process::Pid::from_raw(child.as_raw()), options)? {
+            if let Some(code) = status.exit_status() {
+                return Ok(Some(Ending::Exited(code as u8)));
             }
+            if let Some(number) = status.terminating_signal() {
+                return Ok(Some(Ending::Signalled(number)));
+            }
+            self.stopped_by = status.stopping_signal();
         }
+        Ok(None)
     }
 }
 

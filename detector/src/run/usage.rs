@@ -4,6 +4,10 @@ use std::collections::HashMap;
 use std::fs;
 use std::time::Duration;
 
+use procfs_core::process::{Io, Stat};
+
+use crate::process::parse;
+
 /// `/proc` counts CPU time in hundredths of a second.
 const TICK_MILLIS: u64 = 10;
 
@@ -35,22 +39,18 @@ impl Meter {
     }
 }
 
-/// The fields after the name, which can hold anything. Empty if the task has gone.
-fn stat(task: &str) -> String {
-    let bytes = fs::read(format!("{task}/stat")).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).rsplit(") ").next().unwrap_or_default().to_owned()
-}
-
 fn cpu_ticks(pid: u32) -> u64 {
-    stat(&format!("/proc/{pid}")).split(' ').skip(11).take(4).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
+    let total = |stat: Stat| stat.utime + stat.stime + u64::try_from(stat.cutime + stat.cstime).unwrap_or(0);
+    parse(format!("/proc/{pid}/stat")).map_or(0, total)
 }
 
 fn bytes_written(pid: u32) -> Option<u64> {
-    let io = fs::read_to_string(format!("/proc/{pid}/io")).ok()?;
-    io.lines().find_map(|line| line.strip_prefix("wchar: "))?.parse().ok()
+    Some(parse::<Io>(format!("/proc/{pid}/io"))?.wchar)
 }
 
 fn is_active(pid: u32) -> bool {
-    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.any(|thread| stat(&thread.path().to_string_lossy()).starts_with(['R', 'D', 'I']))
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads
+        .filter_map(|thread| parse::<Stat>(format!("{}/stat", thread.path().display())))
+        .any(|stat| matches!(stat.state, 'R' | 'D' | 'I'))
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 
 use crate::conventions::SIGNAL_PROBE_NAME;
-use crate::process::{credentials, process_name};
+use crate::process::{credentials, process_name, status};
 
 /// These block every signal. They must get it, to know that the job has had it too, but they save nothing.
 const OWN_PROCESSES: [&str; 3] = [SIGNAL_PROBE_NAME, "iostall", "io-watchdog"];
@@ -47,14 +47,14 @@ fn handles(pid: u32, signal: Signal) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut is_blocked = false;
     for thread in threads.map(|entry| entry.path()) {
-        let status = read(&thread, "status");
-        if has_signal(&status, "SigCgt:", signal) {
+        let Some(status) = status(&thread) else { continue };
+        if has_signal(status.sigcgt, signal) {
             return true;
         }
-        if status.is_empty() || status.contains("\nState:\tZ") {
+        if status.state.starts_with('Z') {
             continue;
         }
-        if !has_signal(&status, "SigBlk:", signal) && !is_in_sigwait(&thread) {
+        if !has_signal(status.sigblk, signal) && !is_in_sigwait(&thread) {
             return false;
         }
         is_blocked = true;
@@ -70,7 +70,7 @@ fn is_shell(pid: u32) -> bool {
 
 /// bash does so once it has an EXIT trap, in order to run that and die.
 fn catches_every_fatal_signal(pid: u32) -> bool {
-    let status = read(Path::new(&format!("/proc/{pid}")), "status");
+    let caught = status(format!("/proc/{pid}")).map_or(0, |status| status.sigcgt);
     [
         Signal::SIGILL,
         Signal::SIGSYS,
@@ -81,20 +81,15 @@ fn catches_every_fatal_signal(pid: u32) -> bool {
         Signal::SIGUSR2,
     ]
     .into_iter()
-    .all(|signal| has_signal(&status, "SigCgt:", signal))
+    .all(|signal| has_signal(caught, signal))
 }
 
 /// The kernel unblocks the awaited signals for as long as this call waits.
 fn is_in_sigwait(thread: &Path) -> bool {
-    ["wchan", "stack"].iter().any(|file| read(thread, file).contains("sigtimedwait"))
+    let shows_sigwait = |file| fs::read_to_string(thread.join(file)).is_ok_and(|text| text.contains("sigtimedwait"));
+    ["wchan", "stack"].into_iter().any(shows_sigwait)
 }
 
-fn has_signal(status: &str, key: &str, signal: Signal) -> bool {
-    let mask = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix(key)?.trim(), 16).ok());
-    mask.is_some_and(|mask| (mask >> (signal as i32 - 1)) & 1 == 1)
-}
-
-/// Empty if the thread has gone. Its name need not be UTF-8.
-fn read(thread: &Path, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(thread.join(file)).unwrap_or_default()).into_owned()
+fn has_signal(mask: u64, signal: Signal) -> bool {
+    (mask >> (signal as i32 - 1)) & 1 == 1
 }

@@ -15,6 +15,7 @@ use nix::sys::socket::{self, MsgFlags};
 use nix::sys::stat::Mode;
 use nix::sys::uio;
 use nix::unistd;
+use rustix::fs::ioctl_ficlone;
 
 use super::asynchronous::{self, AIO_READ, AIO_WRITE};
 use super::kit::{Kit, unsupported};
@@ -133,8 +134,7 @@ pub const EXERCISES: &[Exercise] = &[
 
 fn reflink(kit: &Kit) -> io::Result<()> {
     let [from, to] = &kit.disk()?.files;
-    // SAFETY: the request takes a descriptor, and no pointer.
-    match Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONE, from.as_raw_fd()) }) {
+    match ioctl_ficlone(to, from).map_err(|errno| Errno::from_raw(errno.raw_os_error())) {
         Err(Errno::EOPNOTSUPP | Errno::ENOSPC | Errno::EDQUOT) => Err(unsupported("the disk at hand makes no reflink")),
         result => done(result),
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::exercises::{EXERCISES, Exercise};
 use super::kit::Kit;
 use crate::core::Route;
-use crate::os;
+use crate::{os, process};
 
 const ANSWER_SECONDS: u32 = 60;
 
@@ -93,7 +93,9 @@ fn judge(route: Route, error: &io::Error) -> Outcome {
         |key: &str, value: &str| std::fs::read_to_string(key).is_ok_and(|it| it.lines().any(|line| line == value));
     let is_excused = match error.raw_os_error() {
         None => error.kind() == io::ErrorKind::Unsupported,
-        Some(libc::ENOSYS) => std::fs::read_to_string("/proc/self/status").is_ok_and(|it| !it.contains("Seccomp:\t2")),
+        Some(libc::ENOSYS) => {
+            process::status("/proc/self").is_some_and(|it| it.seccomp != Some(libc::SECCOMP_MODE_FILTER))
+        }
         Some(libc::EPERM) if route == Route::IoUring => is_set("/proc/sys/kernel/io_uring_disabled", "2"),
         Some(libc::EAGAIN) if route == Route::Aio => is_set("/proc/sys/fs/aio-max-nr", "0"),
         Some(_) => false,
