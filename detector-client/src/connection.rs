@@ -56,21 +56,22 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// `patience` bounds the connect and every later send and receive.
-    pub fn open(path: &Path, patience: Duration) -> Result<Self, ClientError> {
+    /// `timeout` bounds the connect and every later send and receive.
+    pub fn open(path: &Path, timeout: Duration) -> Result<Self, ClientError> {
         let name = printable(&path.to_string_lossy());
         let socket = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
         let this = Self { socket: socket.map_err(|errno| failure(&name, errno))?, name, unread: Vec::new() };
         let connect = || {
             // Tells the kernel side that this traffic is not the job's progress.
             nix::fcntl::fcntl(&this.socket, nix::fcntl::F_SETFL(OWN_SOCKET_FLAGS))?;
-            this.set_patience(patience)?;
+            this.set_timeout(timeout)?;
             let address = address(path)?;
             retry(|| socket::connect(this.socket.as_raw_fd(), &address))?;
             socket::getsockopt(&this.socket, sockopt::PeerCredentials)
         };
         let daemon = connect().map_err(|errno| failure(&this.name, errno))?;
-        // Inside a user namespace root appears as the overflow user, and file permissions have to do.
+        // Anyone can bind an abstract socket, so check that its owner is root. In a user namespace root appears as the
+        // overflow user. A socket with a path is protected by file permissions instead.
         if path.as_os_str().as_bytes().starts_with(b"@") && ![0, OVERFLOW_UID].contains(&daemon.uid()) {
             return Err(ClientError::Impostor { socket: this.name });
         }
@@ -78,15 +79,15 @@ impl Connection {
     }
 
     /// Zero waits for ever.
-    pub fn set_patience(&self, patience: Duration) -> nix::Result<()> {
-        let limit = TimeVal::new(patience.as_secs() as _, patience.subsec_micros().into());
+    pub fn set_timeout(&self, timeout: Duration) -> nix::Result<()> {
+        let limit = TimeVal::new(timeout.as_secs() as _, timeout.subsec_micros().into());
         socket::setsockopt(&self.socket, sockopt::SendTimeout, &limit)?;
         socket::setsockopt(&self.socket, sockopt::ReceiveTimeout, &limit)
     }
 
     pub fn call(&mut self, request: &Request) -> Result<Reply, ClientError> {
         let sent = self.send(request);
-        // A daemon that refuses a connection says why before it closes it.
+        // Read even if the send failed: a daemon that refuses a connection sends the reason before it closes it.
         match (sent, self.receive()) {
             (_, Ok(Reply::Error(refusal))) => Err(ClientError::Refused(refusal)),
             (Err(error), _) => Err(error),
@@ -139,8 +140,8 @@ impl AsFd for Connection {
 }
 
 /// One request on a connection of its own.
-pub fn call(path: &Path, patience: Duration, request: &Request) -> Result<Reply, ClientError> {
-    Connection::open(path, patience)?.call(request)
+pub fn call(path: &Path, timeout: Duration, request: &Request) -> Result<Reply, ClientError> {
+    Connection::open(path, timeout)?.call(request)
 }
 
 const OVERFLOW_UID: u32 = 65534;

@@ -32,11 +32,11 @@ pub fn timestamp() -> String {
     format!("{:.3}", jiff::Timestamp::now())
 }
 
-/// Polls, quickly at first. Returns whether `done` came true in time.
-pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+/// Calls `done` until it is true, at growing intervals. Returns false on a timeout.
+pub fn wait_until(timeout: Duration, mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
-        if start.elapsed() >= patience {
+        if start.elapsed() >= timeout {
             return false;
         }
         std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(50)));
@@ -44,7 +44,7 @@ pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// A descriptor that becomes readable when the process has exited, and never stands for a later one with its PID.
+/// Opens a pidfd. It becomes readable when the process exits, and is not fooled by a reuse of the PID.
 pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
     let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::EINVAL)?;
     Ok(pidfd_open(pid, PidfdFlags::empty())?)
@@ -56,9 +56,9 @@ pub fn send_signal(pid: u32, signal: i32) {
     unsafe { libc::kill(pid as i32, signal) };
 }
 
-/// Waits until one of the descriptors can be read, and says which can.
-pub fn readable(descriptors: &[Option<&dyn AsFd>], patience: Option<Duration>) -> Vec<bool> {
-    let timeout = patience.map_or(PollTimeout::NONE, |time| time.try_into().unwrap_or(PollTimeout::MAX));
+/// Polls the descriptors, and returns for each whether it is readable. With no timeout it waits for ever.
+pub fn readable(descriptors: &[Option<&dyn AsFd>], timeout: Option<Duration>) -> Vec<bool> {
+    let timeout = timeout.map_or(PollTimeout::NONE, |time| time.try_into().unwrap_or(PollTimeout::MAX));
     let mut polled: Vec<_> =
         descriptors.iter().flatten().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
     while poll(&mut polled, timeout) == Err(Errno::EINTR) {}
@@ -66,7 +66,7 @@ pub fn readable(descriptors: &[Option<&dyn AsFd>], patience: Option<Duration>) -
     descriptors.iter().map(|descriptor| descriptor.is_some() && ready.next() == Some(true)).collect()
 }
 
-/// This program again, as one of its helpers. It works even after an upgrade has replaced the file.
+/// A command for `iostall helper NAME`. `/proc/self/exe` works even after an upgrade has replaced the file.
 pub fn helper(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("iostall").args(["helper", name]);
@@ -103,12 +103,12 @@ pub fn share_one_heap() {
     }
 }
 
-/// Writes a line to standard error in one piece. A closed or full one is no reason to stop.
+/// Prints a line to standard error in one write. Unlike `eprintln!`, it does not panic if that fails.
 pub fn say(program: &str, text: &str) {
     let _ = io::Write::write_all(&mut io::stderr(), format!("{program}: {text}\n").as_bytes());
 }
 
-/// Sets the name that `ps` shows and that the ignore lists go by.
+/// Sets `comm`, which `ps` shows and the ignore lists match.
 pub fn set_name(name: &str) {
     if let Ok(name) = std::ffi::CString::new(name) {
         let _ = nix::sys::prctl::set_name(&name);

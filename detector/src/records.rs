@@ -31,7 +31,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     }
 }
 
-/// A reader sees the old content or the new, never a part.
+/// Writes a temporary file and renames it, so that a reader never sees partial content.
 pub fn write_atomically(path: &Path, content: &[u8], sync: bool) -> io::Result<()> {
     let temporary = path.with_extension("new");
     let write = || {

@@ -1,6 +1,6 @@
 //! One vocabulary and one parser for flags, the configuration file and scheduler options.
 //!
-//! `Settings` are what someone said. A `Policy` is the defaults with layers of settings applied.
+//! `Settings` hold only the keys that someone has set. A `Policy` is the defaults with layers of settings applied.
 
 pub mod glob;
 mod key;

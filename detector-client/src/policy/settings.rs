@@ -37,7 +37,7 @@ fn cure_for_key(nearest: Option<Key>) -> String {
     }
 }
 
-/// Whether a word is `iostall`, perhaps misspelt. `install` is as near, but a word of its own.
+/// Whether a word is `iostall`, perhaps misspelt. `install` is as close, but is a real word and so is excluded.
 pub fn resembles_program(word: &str) -> bool {
     nearest(word, ["iostall", "install"]) == Some("iostall")
 }
@@ -93,7 +93,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The same for a job's owner, who has no process in which an action could run.
+    /// The same for an option from a job's owner. It refuses `action`, since no process of theirs is there to run one.
     pub fn parse_owners(text: &str) -> Result<Self, SettingsError> {
         Some(Self::parse(text)?).filter(|it| !it.has(Key::Action)).ok_or(SettingsError::ActionWithoutProcess)
     }
@@ -103,7 +103,7 @@ impl Settings {
         text.trim().eq_ignore_ascii_case("off")
     }
 
-    /// How values were read that their writer may have meant otherwise. To Slurm's `--time`, a bare number is minutes.
+    /// Notes on values that their writer may have meant differently. To Slurm's `--time`, a bare number is minutes.
     pub fn remarks(&self) -> Vec<String> {
         let remark = |(key, values): (Key, &[String])| {
             let value = values.concat();
@@ -114,7 +114,7 @@ impl Settings {
         self.iter().filter_map(remark).collect()
     }
 
-    /// Takes over the keys that `newer` has.
+    /// Overwrites each key that `newer` sets.
     pub fn update(&mut self, newer: &Self) {
         self.0.extend(newer.0.clone());
     }

@@ -65,7 +65,7 @@ pub struct JobStatus {
     /// A blocked job is throttled or swapping, and waits on no mount.
     #[serde(default)]
     pub waits_for_memory: bool,
-    /// A fixed word for what cannot be seen, read or asked.
+    /// A stable keyword for what could not be observed, if anything.
     pub unknown: Option<String>,
     /// The node that gives the verdict, if it is another.
     pub decided_by: Option<String>,
@@ -96,7 +96,7 @@ pub struct Event {
     pub time: String,
     pub job: String,
     pub event: String,
-    /// A fixed word for programs.
+    /// A stable keyword, for programs to match.
     pub reason: String,
     /// A sentence for people.
     pub message: String,
@@ -114,7 +114,7 @@ pub struct NodeStatus {
     /// Why `auto` did not take the `vfs` back end.
     pub fallback: Option<String>,
     pub hooks: Vec<HookStatus>,
-    /// I/O routes that this kernel has and the hooks do not see, less those that the site waived.
+    /// I/O routes that this kernel has and the probes do not see, except those that the site waived.
     pub unseen_routes: Vec<String>,
     pub armed: bool,
     pub dry_run: bool,
@@ -123,7 +123,7 @@ pub struct NodeStatus {
     pub probe_problem: Option<String>,
     #[serde(default)]
     pub unresponsive_mounts: Vec<String>,
-    /// Why the scheduler could not be asked, the last time that it was.
+    /// Why the last query to the scheduler failed.
     pub scheduler_problem: Option<String>,
 }
 
@@ -131,6 +131,6 @@ pub struct NodeStatus {
 pub struct HookStatus {
     pub name: String,
     pub route: String,
-    /// Why the hook is not in use.
+    /// Why the probe is not in use.
     pub problem: Option<String>,
 }

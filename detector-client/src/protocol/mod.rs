@@ -83,7 +83,7 @@ pub enum Request {
     Trial {
         job: String,
     },
-    /// Takes up a run's notices again, after the daemon has restarted.
+    /// Subscribes to a run's notices again, after the daemon has restarted.
     Attach {
         job: String,
     },
@@ -97,7 +97,7 @@ pub enum Request {
         release: bool,
     },
 
-    /// A hook has written or removed this job's file in the spool.
+    /// A prolog or epilog has written or removed this job's file in the spool.
     SlurmSync {
         job: u32,
     },

@@ -1,4 +1,4 @@
-//! Refuses a mistyped action at the start. Otherwise it would show only at the verdict, when the job is lost.
+//! Rejects a mistyped action up front. Otherwise the mistake would show only when the job is being killed.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use detector_client::text::{nearest, quoted};
 use super::{RunAs, STACKS};
 use crate::os::{self, is_executable};
 
-/// Text with any of these is a command line, which only the shell can judge.
+/// An action with any of these characters is a shell command line, and is not checked.
 const SHELL_SYNTAX: &str = " \t\n|&;<>()$`\\\"'*?[#~=";
 
 pub fn check(actions: &[String], run_as: &RunAs) -> Result<()> {
@@ -29,8 +29,8 @@ fn check_one(action: &str, run_as: &RunAs) -> Result<()> {
         return Ok(());
     }
     if action.contains('/') {
-        let cure = if matches!(run_as, RunAs::Site) { "give its full path" } else { "check its path" };
-        bail!("the action {shown} does not exist: {cure}");
+        let advice = if matches!(run_as, RunAs::Site) { "give its full path" } else { "check its path" };
+        bail!("the action {shown} does not exist: {advice}");
     }
     let holds_it = |dir: PathBuf| is_executable(&folder.join(dir).join(action));
     // Where /bin/sh is bash, it also runs a function that was exported.
@@ -38,12 +38,12 @@ fn check_one(action: &str, run_as: &RunAs) -> Result<()> {
     if is_function || std::env::split_paths(&search_path).any(holds_it) {
         return Ok(());
     }
-    let cure = match run_as {
+    let advice = match run_as {
         _ if nearest(action, [STACKS]).is_some() => format!("did you mean {STACKS}?"),
         RunAs::User(_) if file.is_file() => format!("write {}", quoted(&format!("./{action}"))),
         _ => "give its full path".into(),
     };
-    bail!("the action {shown} is neither built in nor a program on the PATH: {cure}")
+    bail!("the action {shown} is neither built in nor a program on the PATH: {advice}")
 }
 
 #[cfg(test)]
@@ -58,7 +58,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_is_refused_with_the_cure() {
+    fn what_cannot_run_is_refused_with_advice() {
         let mistakes = [
             ("stakcs", "did you mean stacks?"),
             ("Stack", "did you mean stacks?"),
@@ -67,9 +67,9 @@ mod tests {
             ("/etc/passwd", "chmod +x"),
             ("/etc", "not an executable file"),
         ];
-        for (action, cure) in mistakes {
+        for (action, advice) in mistakes {
             let error = check(&["true".into(), action.into()], &RunAs::Site).unwrap_err().to_string();
-            assert!(error.contains(cure), "{error}");
+            assert!(error.contains(advice), "{error}");
         }
     }
 }

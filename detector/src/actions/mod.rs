@@ -1,4 +1,4 @@
-//! Runs the programs that are named for a verdict, one after another, under one deadline.
+//! Runs a policy's actions when a job stalls: one after another, under one deadline.
 
 mod check;
 pub mod stacks;
@@ -24,18 +24,19 @@ pub const STACKS: &str = "stacks";
 
 const MAX_OUTPUT_BYTES: usize = 64 * 1024;
 
-/// The shell makes the `exec`, so a program on a dead file system holds up only the shell.
+/// Runs `$0` as a file if it is one, and else as a command line. The shell does the `exec`, because `spawn` would block
+/// for a program on a dead file system.
 const RUN_PATH_OR_LINE: &str = r#"case $0 in */*) [ -f "$0" ] && exec "$0";; esac; eval "$0""#;
 
 pub enum RunAs {
-    /// The daemon's: a clean environment, and the output is captured.
+    /// Run by the daemon, with a clean environment. The output is captured.
     Site,
-    /// The job owner's: their environment with these variables added, and their standard error.
+    /// Run by the job's owner, with their environment plus these variables. The output goes to their standard error.
     User(Vec<(&'static str, String)>),
 }
 
-pub fn run(actions: &[String], report: &Report, run_as: &RunAs, patience: Duration) -> Vec<ActionResult> {
-    let deadline = Instant::now() + patience;
+pub fn run(actions: &[String], report: &Report, run_as: &RunAs, timeout: Duration) -> Vec<ActionResult> {
+    let deadline = Instant::now() + timeout;
     let run = |action: &String| {
         let mut output = Vec::new();
         let result = run_one(action, report, run_as, deadline, &mut output);
@@ -104,7 +105,8 @@ fn run_one(
     Ok("killed at the deadline".into())
 }
 
-/// The daemon is immune. A debugger that inherited that would get the job killed in its place.
+/// Undoes the daemon's inherited immunity. Otherwise a debugger that ran out of memory would get the job killed
+/// instead.
 fn expose_to_oom_killer() -> io::Result<()> {
     let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
     // Where this is refused, the score was above 0 already.

@@ -1,5 +1,5 @@
-//! The built-in action: dumps user-space stacks with py-spy or gdb. A debugger runs code that its subject can choose,
-//! so it runs as that process's user and inside its cgroups.
+//! The built-in action: dumps user-space stacks with py-spy or gdb. The debugged process can make a debugger run code,
+//! so the debugger runs as that process's user and inside its cgroups.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use procfs_core::ProcessCGroup;
 use crate::cgroup::{memberships, read_mounts};
 use crate::process::{Credentials, credentials, process_name};
 
-/// The newest processes: those are the work, and the older ones its launchers.
+/// Only the newest processes are dumped, since the older ones are usually their launchers.
 const MAX_PROCESSES: usize = 8;
 
 pub fn dump() -> Result<()> {
@@ -31,7 +31,7 @@ pub fn dump() -> Result<()> {
         println!("--- {} (pid {pid}, as uid {}) ---", printable(&name), user.uid);
         for mut debugger in debuggers(pid, &name) {
             if geteuid().is_root() {
-                become_neighbour_of(&mut debugger, pid, &user)?;
+                run_as_owner_in_cgroups_of(&mut debugger, pid, &user)?;
             }
             match debugger.status() {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -60,13 +60,13 @@ fn debuggers(pid: u32, name: &str) -> Vec<Command> {
     if runs_python { vec![py_spy, gdb] } else { vec![gdb] }
 }
 
-fn become_neighbour_of(command: &mut Command, pid: u32, user: &Credentials) -> Result<()> {
+fn run_as_owner_in_cgroups_of(command: &mut Command, pid: u32, user: &Credentials) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let member_lists = member_lists(pid)?;
+    let procs_files = procs_files(pid)?;
     // SAFETY: this process has one thread, and the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
-            member_lists.iter().try_for_each(|mut list| list.write_all(b"0"))?;
+            procs_files.iter().try_for_each(|mut list| list.write_all(b"0"))?;
             Ok(setgroups(&[]).and_then(|()| setgid(gid)).and_then(|()| setuid(uid))?)
         });
     }
@@ -74,7 +74,7 @@ fn become_neighbour_of(command: &mut Command, pid: u32, user: &Credentials) -> R
 }
 
 /// `cgroup.procs` of the process's cgroup in every hierarchy, since any of them can hold its limits.
-fn member_lists(pid: u32) -> Result<Vec<File>> {
+fn procs_files(pid: u32) -> Result<Vec<File>> {
     let mounts = read_mounts("self")?;
     let open = |ProcessCGroup { controllers, pathname, .. }| {
         let mount = mounts.iter().find(|mount| match mount.file_system.as_str() {

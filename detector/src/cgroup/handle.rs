@@ -1,4 +1,4 @@
-//! A cgroup is held as an open directory, so one that is recreated under its name is never mistaken for it.
+//! A cgroup is held as an open directory, so a new cgroup at the same path is never mistaken for it.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -26,7 +26,7 @@ pub enum Version {
     V1Freezer,
 }
 
-/// Names one cgroup until the node reboots.
+/// Identifies a cgroup by its inode number, which is not reused before a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub version: Version,
@@ -117,7 +117,7 @@ impl Cgroup {
         let _ = self.try_walk(visit);
     }
 
-    /// The same, and says why if some cgroup was left out.
+    /// Like `walk`, but returns the first error that made it skip a cgroup.
     pub fn try_walk(&self, visit: &mut dyn FnMut(&Self)) -> Result<(), CgroupError> {
         self.walk_within(MAX_WALK_DEPTH, visit)
     }
@@ -136,9 +136,9 @@ impl Cgroup {
         below
     }
 
-    /// The processes in this cgroup itself. None if it is gone.
+    /// The processes in this cgroup, without those below it. Empty if it is gone.
     pub fn own_processes(&self) -> Vec<u32> {
-        // To `kill`, 0 means the caller's own group.
+        // Leave out PID 0: `kill(0)` would signal our own process group.
         self.try_own_processes().unwrap_or_default().into_iter().filter(|&pid| pid != 0).collect()
     }
 
@@ -175,6 +175,7 @@ impl Cgroup {
         }
     }
 
+    /// Moves a process into this cgroup.
     pub fn adopt(&self, pid: u32) -> Result<(), CgroupError> {
         self.write("cgroup.procs", &pid.to_string()).map_err(|e| CgroupError::io("move a process into", &self.path, e))
     }
@@ -185,7 +186,7 @@ impl Cgroup {
 
     pub(super) fn read(&self, file: &str) -> io::Result<String> {
         let mut text = String::with_capacity(256);
-        // Through `take`, which spares the two calls that would ask for the file's size.
+        // `take` avoids the `statx` and `lseek` with which `File::read_to_string` asks for the size.
         File::from(openat(&self.dir, file, OFlag::O_CLOEXEC, Mode::empty())?)
             .take(u64::MAX)
             .read_to_string(&mut text)?;

@@ -62,7 +62,7 @@ impl Hierarchies {
         Ok(self.0.iter().filter_map(find).map(|path| path.components().collect()).collect())
     }
 
-    /// Checks that a path, which need not exist yet, is a place for a job. Returns it without links or `..`.
+    /// Checks that a path, which need not exist yet, can be a job's cgroup. Returns it without links or `..`.
     pub fn resolve(&self, path: &Path) -> Result<PathBuf, CgroupError> {
         let not_a_cgroup = || CgroupError::NotACgroup {
             path: path.to_owned(),
@@ -99,7 +99,7 @@ impl Hierarchies {
         Ok(cgroup)
     }
 
-    /// Refuses a cgroup whose death would take the node or this daemon with it.
+    /// Refuses a cgroup that holds init or this daemon, since a kill would end them too.
     pub fn check_unprotected(&self, path: &Path) -> Result<(), CgroupError> {
         for (pid, who) in [(1, "process 1"), (std::process::id(), "the iostall daemon")] {
             if self.of_process(pid)?.iter().any(|own| own.starts_with(path)) {

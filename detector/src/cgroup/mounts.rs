@@ -17,7 +17,7 @@ pub struct Mount {
     pub options: String,
 }
 
-/// They show the kernel's state, and hold no data.
+/// File systems that show the kernel's state and store no data.
 const PSEUDO_FILE_SYSTEMS: &str = "proc sysfs cgroup cgroup2 debugfs tracefs mqueue securityfs bpf configfs resctrl \
     pstore efivarfs selinuxfs binfmt_misc fusectl nsfs devpts rpc_pipefs nfsd";
 

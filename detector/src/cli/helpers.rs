@@ -17,12 +17,12 @@ pub fn run(helper: Helper) -> Result<()> {
     match helper {
         Helper::Detector { address } => {
             super::end_process_on_panic();
-            // The guard reads why it did not start.
+            // The guard reads the error from standard output.
             daemon::run_embedded(address).inspect_err(|cause| println!("{cause:#}"))
         }
-        Helper::Keeper(charge) => reaper::keep(&charge),
+        Helper::Keeper(args) => reaper::run(&args),
         Helper::Witness { address, job } => {
-            signal_probe::testify(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
+            signal_probe::serve(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
         }
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),

@@ -14,9 +14,9 @@ use super::output::{self, Palette};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const NONSENSE: &str = "the daemon's reply makes no sense: is it another version than this program?";
+const UNEXPECTED_REPLY: &str = "the daemon's reply makes no sense: is it another version than this program?";
 
-/// serde escapes only the ASCII control characters, and a terminal obeys others too.
+/// serde escapes only the ASCII control characters, but terminals act on others too.
 fn json_line(value: &impl Serialize) -> Result<String> {
     let escape =
         |c: char| if detector_client::text::is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
@@ -30,7 +30,7 @@ fn print(text: &str) -> Result<()> {
 pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Result<()> {
     loop {
         let Reply::Jobs { jobs } = connection::call(socket, PATIENCE, &Request::Status { job: job.clone() })? else {
-            bail!(NONSENSE)
+            bail!(UNEXPECTED_REPLY)
         };
         let clear = if watch && !json && stdout().is_terminal() { CLEAR_SCREEN } else { "" };
         print(
@@ -46,9 +46,9 @@ pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Re
 pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> Result<()> {
     let mut connection = Connection::open(socket, PATIENCE)?;
     let mut reply = connection.call(&Request::Events { job, follow })?;
-    connection.set_patience(Duration::ZERO)?;
+    connection.set_timeout(Duration::ZERO)?;
     loop {
-        let Reply::Events { events } = reply else { bail!(NONSENSE) };
+        let Reply::Events { events } = reply else { bail!(UNEXPECTED_REPLY) };
         for event in &events {
             print(&if json { json_line(event)? } else { output::event(event, Palette::for_stdout()) })?;
         }
@@ -61,12 +61,14 @@ pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> R
 
 pub fn report(socket: &Path, job: String, json: bool) -> Result<()> {
     let Reply::Report { report } = connection::call(socket, PATIENCE, &Request::Report { job })? else {
-        bail!(NONSENSE)
+        bail!(UNEXPECTED_REPLY)
     };
     print(&if json { json_line(&report)? } else { output::report(&report, Palette::for_stdout()) })
 }
 
 pub fn metrics(socket: &Path) -> Result<()> {
-    let Reply::Metrics { text } = connection::call(socket, PATIENCE, &Request::Metrics)? else { bail!(NONSENSE) };
+    let Reply::Metrics { text } = connection::call(socket, PATIENCE, &Request::Metrics)? else {
+        bail!(UNEXPECTED_REPLY)
+    };
     print(&text)
 }

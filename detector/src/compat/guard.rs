@@ -1,5 +1,5 @@
-//! The process beside an io-watchdog command. The command keeps the wrapper's PID, so this guard is not its parent.
-//! It stays in the original cgroup, passes on what the scheduler sends there, and runs the actions.
+//! The guard of an io-watchdog command. The command keeps the wrapper's PID, so this guard is not its parent. It stays
+//! in the original cgroup, forwards the signals that the scheduler sends there, and runs the actions.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -23,8 +23,8 @@ use crate::run::link::{Link, Ticket};
 use crate::run::signal_probe::SignalProbe;
 use crate::run::signals;
 
-/// The original gives its actions all the time that they want.
-const ACTION_PATIENCE: Duration = detector_client::duration::LONGEST;
+/// LLNL's io-watchdog puts no time limit on actions.
+const ACTION_TIMEOUT: Duration = detector_client::duration::LONGEST;
 const ACTION_POLL: Duration = Duration::from_millis(20);
 
 /// Starts the guard as a grandchild, so that the command finds no child that it did not start.
@@ -54,15 +54,16 @@ pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
 
 fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<()> {
     let command = os::open_process(command_pid)?;
-    // Whoever reads the command's output must see its end when the command ends.
+    // Let go of the command's pipes, so that its reader gets end-of-file when the command exits.
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null).and(dup2_stdout(&null))?;
-    signals::Inherited::take_over()?;
-    let sent = signals::divert_all()?;
-    let speak: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
-    let mut link = Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), speak)?;
+    signals::Inherited::capture()?;
+    let sent = signals::redirect_to_signalfd()?;
+    let notify: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
+    let mut link =
+        Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), notify)?;
     let Ticket { socket, job } = link.ticket().clone();
-    let mut witness = SignalProbe::start(Some(link.ticket()))?;
+    let mut signal_probe = SignalProbe::start(Some(link.ticket()))?;
     if plan.verbosity > 0 {
         let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
         say(&printable(&format!(
@@ -73,9 +74,9 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     writeln!(starter, "{}", serde_json::json!({ "Ok": [socket, job] }))?;
 
     // Nobody knows this guard's PID, so a signal for it was meant for every process of the job.
-    let mut pass_on_signals = || {
-        while let Some(number) = signals::next_sent(&sent)? {
-            let has_arrived = witness.also_got(number) || witness.signal_neighbours(number).is_ok();
+    let mut forward_signals = || {
+        while let Some(number) = signals::next_external(&sent)? {
+            let has_arrived = signal_probe.also_got(number) || signal_probe.signal_run(number).is_ok();
             if !has_arrived && !os::readable(&[Some(&command)], Some(Duration::ZERO))[0] {
                 // The command was alive a moment ago, so the PID is still its own.
                 os::send_signal(command_pid, number);
@@ -85,7 +86,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     };
     loop {
         let (verdict, [has_ended, _]) = link.wait([&command, &sent], None);
-        pass_on_signals()?;
+        forward_signals()?;
         if has_ended {
             break;
         }
@@ -94,7 +95,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
             let firing = scope.spawn(|| fire(plan, &report, command_pid));
             while !firing.is_finished() {
                 os::readable(&[Some(&sent)], Some(ACTION_POLL));
-                pass_on_signals()?;
+                forward_signals()?;
             }
             anyhow::Ok(firing.join().unwrap_or(true))
         })?;
@@ -103,12 +104,12 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         }
         link.send(&Request::Ping { job: Some(job.clone()) });
     }
-    drop(witness);
+    drop(signal_probe);
     link.close(true);
     Ok(())
 }
 
-/// Returns false if no process matches the target, and so there is nothing to fire for.
+/// Runs the actions. Returns false, and runs none, if no process matches the target.
 fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
     let name_of = |pid: u32| match program(pid).rsplit(|&byte| byte == b'/').next() {
         Some(base) if !base.is_empty() => String::from_utf8_lossy(base).into_owned(),
@@ -136,7 +137,7 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         ("IO_WATCHDOG_TARGET", name),
         ("IO_WATCHDOG_PID", pid.to_string()),
     ];
-    for ran in actions::run(&plan.actions, report, &RunAs::User(variables), ACTION_PATIENCE) {
+    for ran in actions::run(&plan.actions, report, &RunAs::User(variables), ACTION_TIMEOUT) {
         if plan.verbosity > 0 || (ran.result != "ok" && plan.verbosity == 0) {
             say(&printable(&format!("the action {}: {}", ran.action, ran.result)));
         }

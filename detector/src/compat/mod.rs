@@ -1,4 +1,4 @@
-//! `io-watchdog`: the interface of LLNL's program of that name, translated to the one policy and the one engine.
+//! `io-watchdog`: the interface of LLNL's program of that name, translated to an iostall policy and run.
 
 mod guard;
 mod options;

@@ -1,4 +1,4 @@
-//! Puts files, environment and options together, later over earlier, and translates the result to a policy.
+//! Merges files, environment and options, in rising precedence, and translates the result to a policy.
 
 use std::ffi::OsStr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use detector_client::text::quoted;
 use super::options::{Options, variable};
 use super::rcfile::{Files, parse_timeout};
 
-/// Any write counts and no read does, whoever makes it, and nothing is killed.
+/// io-watchdog's behaviour: a write by any process counts, reads do not, and nothing is killed.
 const POLICY: &str = "count=write:stdout:stderr:net-send:ipc-send:ping,default-ignore=no,on-stall=report,\
                       on-blocked=report,blocked-timeout=1x,warn-at=none,startup=none,launch-timeout=none,signal=none";
 

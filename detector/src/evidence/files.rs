@@ -15,7 +15,7 @@ use crate::cgroup::{Mount, read_mounts};
 
 const MAX_DESCRIPTORS: usize = 4096;
 
-/// The running kernel, for the length of one look.
+/// Answers `Kernel` from `/proc`. It caches, so make a new one for each sample.
 #[derive(Default)]
 pub struct Files {
     file_system_types: OnceCell<String>,
@@ -24,7 +24,7 @@ pub struct Files {
 impl Kernel for Files {
     fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool {
         match cached_file_type(&thread.path(&format!("fd/{descriptor}"))) {
-            // A mount that has been detached is in no list, and can still be waited on. Anonymous files have no type.
+            // A lazily unmounted file system is not in mountinfo, but can still be waited on. Its files have a path.
             Some(FileType::RegularFile | FileType::Directory | FileType::BlockDevice) => {
                 match mount_of_descriptor(thread, descriptor) {
                     Some(mount) => !mount.is_pseudo(),
@@ -90,7 +90,7 @@ pub fn has_file_on(pid: u32, mount: &Mount) -> bool {
     descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|it| mount_id(pid, it)).any(|id| ids.contains(&id))
 }
 
-/// Goes by the path's text alone, because resolving it would wait on the same file system.
+/// Reads the call's path from the thread's memory, and matches it as text: resolving it would block on the same mount.
 fn mount_of_path(thread: &Thread, directory: Option<u64>, address: u64) -> Option<Mount> {
     let mut bytes = [0; 1024];
     let length = File::open(thread.path("mem")).ok()?.read_at(&mut bytes, address).ok()?;
@@ -104,7 +104,7 @@ fn read_maps(pid: u32) -> std::io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?).into_owned())
 }
 
-/// The mount that a thread waits on. `file_system` starts its type, and is empty if the stack did not tell.
+/// The mount that a thread waits on. `file_system` is a prefix of its type, or empty if the stack did not show that.
 pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsive: &[PathBuf]) -> Option<Mount> {
     let fits = |mount: &Mount| mount.file_system.starts_with(file_system) && !mount.is_pseudo();
     let named = match *object {
@@ -115,7 +115,8 @@ pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsiv
     if named.as_ref().is_some_and(fits) {
         return named;
     }
-    // A page fault names no file, `close` has given up its descriptor, and a link can lead off a path's mount.
+    // Otherwise, narrow down the mounts of that type. This happens for a page fault, which names no file, for `close`,
+    // whose descriptor is gone, and for a symbolic link to another mount.
     let mut candidates: Vec<Mount> = mounts(thread.pid).into_iter().filter(fits).collect();
     let mut narrow = |keep: &dyn Fn(&Mount) -> bool| {
         let applies = candidates.iter().any(keep);

@@ -1,4 +1,4 @@
-//! What `/proc` says of one thread, or of a process's I/O. One that has gone gives `None` or nothing, and is no error.
+//! Reads a thread's state and a process's I/O counters from `/proc`. One that has gone is skipped, and is not an error.
 
 use std::{fs, io};
 
@@ -7,7 +7,7 @@ use procfs_core::process::{Io, Stat, StatM};
 use crate::probe::call_name;
 use crate::process::{parse, process_name, read_text, try_parse, try_read_text, unless_gone};
 
-/// As many as the kernel gives.
+/// The kernel's own limit for `/proc/PID/stack`.
 const MAX_FRAMES: usize = 64;
 
 pub struct Thread {
@@ -34,7 +34,7 @@ pub struct Counters {
     pub bytes: u64,
 }
 
-/// Without I/O accounting the answer is yes, which is the one that kills nothing.
+/// True if the counter cannot be read, because a wrong "no" could get the job killed as a failed launch.
 pub fn has_written(pid: u32) -> bool {
     match parse::<Io>(format!("/proc/{pid}/io")) {
         Some(io) => io.wchar != 0,
@@ -90,7 +90,7 @@ impl Thread {
         Some(Counters { calls: io.syscr + io.syscw, bytes: io.read_bytes + io.write_bytes })
     }
 
-    /// Held by a debugger, or frozen through any hierarchy. Since Linux 6.1 the v1 freezer stops a sleeping task
+    /// Stopped by a debugger, or frozen through any hierarchy. Since Linux 6.1 the v1 freezer stops a sleeping task
     /// where it is, which shows as state D with the stack of an ordinary sleep.
     pub fn is_held(&self) -> bool {
         self.state == 't'
@@ -112,7 +112,8 @@ fn frame(line: &str) -> Option<String> {
 }
 
 impl SystemCall {
-    /// The line holds the number, six arguments, and the stack and instruction pointers.
+    /// Parses `/proc/PID/syscall`: the number, six arguments, and the stack and instruction pointers. A stack pointer
+    /// below 4 GiB marks a 32-bit process.
     fn parse(line: &str) -> Option<Self> {
         let mut words = line.split_whitespace();
         let number = words.next()?.parse().ok()?;

@@ -31,7 +31,7 @@ const ABI: Abi = Abi {
     arguments: [[("orig_x0", 0), ("regs", 8), ("regs", 16)]; 2],
 };
 
-/// The members of `io_kiocb` that the io_uring hooks need.
+/// The members of `io_kiocb` that the io_uring probes need.
 pub const IO_URING_MEMBERS: [&str; 5] =
     ["io_kiocb.file", "io_kiocb.opcode", "io_kiocb.flags", "io_kiocb.cqe.res", "io_kiocb.cqe.fd"];
 
@@ -49,7 +49,7 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         Some(index) => at("css_set.subsys")? + 8 * index,
         None => u32::MAX,
     };
-    // Without them the io_uring hooks are not loaded.
+    // Without them the io_uring probes are not loaded.
     let [request_file, request_opcode, request_flags, request_result, request_descriptor] =
         IO_URING_MEMBERS.map(|path| btf.offset(path).unwrap_or_default());
     let (ancestry, cgroup_ancestors) = find_ancestors(btf).context("this kernel's BTF has no cgroup.self.parent")?;

@@ -2,7 +2,7 @@
 
 mod btf;
 mod calls;
-mod hooks;
+mod catalog;
 mod layout;
 mod names;
 mod plain;
@@ -49,7 +49,7 @@ impl fmt::Display for Backend {
     }
 }
 
-/// A back end that has loaded and passed its self-test. Its hooks are detached.
+/// A back end that has loaded and passed its self-test. Its probes are detached.
 pub struct Probe {
     pub programs: Programs,
     pub table: Table,
@@ -72,25 +72,25 @@ impl Probe {
         check_lockdown()?;
         let kernel = KernelTypes::read()?;
         let start = |backend| Self::start(backend, &kernel, hierarchies, max_jobs);
-        let probe = match backend {
+        let loaded = match backend {
             Backend::Auto => match start(Backend::Vfs) {
                 Ok(vfs) if vfs.coverage.unseen.is_empty() => vfs,
                 Ok(vfs) => match start(Backend::Syscall) {
                     Ok(syscall) if syscall.coverage.unseen.len() < vfs.coverage.unseen.len() => {
-                        syscall.because(format!("it does not see {}", Route::list(&vfs.coverage.unseen)))
+                        syscall.with_fallback_reason(format!("it does not see {}", Route::list(&vfs.coverage.unseen)))
                     }
                     _ => vfs,
                 },
-                Err(error) => start(Backend::Syscall)?.because(format!("{error:#}")),
+                Err(error) => start(Backend::Syscall)?.with_fallback_reason(format!("{error:#}")),
             },
             chosen => start(chosen)?,
         };
-        for hook in &probe.coverage.hooks {
-            if let Some(problem) = &hook.problem {
-                warn!("the hook {} is not in use: {problem}", hook.name);
+        for status in &loaded.coverage.hooks {
+            if let Some(problem) = &status.problem {
+                warn!("the hook {} is not in use: {problem}", status.name);
             }
         }
-        Ok(probe)
+        Ok(loaded)
     }
 
     fn start(backend: Backend, kernel: &KernelTypes, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
@@ -104,7 +104,7 @@ impl Probe {
         Ok(Self { programs, table, log, coverage })
     }
 
-    fn because(mut self, reason: String) -> Self {
+    fn with_fallback_reason(mut self, reason: String) -> Self {
         info!("using the syscall back end instead of vfs: {reason}");
         self.coverage.fallback = Some(reason);
         self
@@ -112,13 +112,13 @@ impl Probe {
 }
 
 impl Programs {
-    /// Changes from the vfs back end to syscall, and leaves the hooks attached. The maps stay, and with them the `Table`
-    /// and every job. On an error the old back end stays. It can take seconds.
+    /// Changes from the vfs back end to syscall, and leaves the probes attached. The maps stay, and with them the
+    /// `Table` and every job. On an error the old back end stays. It can take seconds.
     pub fn fall_back(&mut self, why: String) -> Result<Coverage> {
         ensure!(self.backend() == Backend::Vfs, "there is no back end after {}", self.backend());
         let switched = KernelTypes::read().and_then(|kernel| {
             // The self-test runs on maps of its own, because the table belongs to another thread and may be full.
-            let trial = Probe::start(Backend::Syscall, &kernel, &Hierarchies::find()?, 1)?.because(why);
+            let trial = Probe::start(Backend::Syscall, &kernel, &Hierarchies::find()?, 1)?.with_fallback_reason(why);
             self.switch_to_syscall(&kernel)?;
             Ok(self.coverage(trial.coverage.fallback, trial.coverage.unseen))
         });
@@ -128,7 +128,7 @@ impl Programs {
 
     /// `failed` are the routes that failed the self-test.
     fn coverage(&self, fallback: Option<String>, failed: Vec<Route>) -> Coverage {
-        let mut unseen = [self.unhooked_routes(), failed].concat();
+        let mut unseen = [self.unprobed_routes(), failed].concat();
         unseen.sort();
         unseen.dedup();
         Coverage { backend: self.backend(), fallback, hooks: self.statuses(), unseen }

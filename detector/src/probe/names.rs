@@ -3,8 +3,8 @@
 use detector_client::policy::glob::{self, Token};
 use detector_common::{Comm, FILTER_WORDS, NameFilter};
 
-/// What wait loops and monitors run. Every exec reads libc, so each of them would look like progress.
-/// `date` and `touch` are left out, because people use them as heartbeats.
+/// Programs that wait loops and monitors run. Every exec reads libc, so each of them would look like progress. `date`
+/// and `touch` are left out, because people use them as heartbeats.
 pub const DEFAULT_IGNORE: [&str; 27] = [
     "sleep",
     "usleep",
@@ -43,7 +43,7 @@ const NAME_BYTES: usize = 15;
 
 pub fn comm(name: &str) -> Comm {
     let mut comm = [0; 16];
-    comm.iter_mut().take(NAME_BYTES).zip(name.bytes()).for_each(|(place, byte)| *place = byte);
+    comm.iter_mut().take(NAME_BYTES).zip(name.bytes()).for_each(|(target, byte)| *target = byte);
     comm
 }
 

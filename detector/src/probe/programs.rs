@@ -12,7 +12,7 @@ use detector_common::{Arguments, HOOK_PLACES};
 use tracing::{debug, info};
 
 use super::btf::Btf;
-use super::hooks::{self, Hook, SYS_EXIT, Target};
+use super::catalog::{self, ProbeSpec, SYS_EXIT, Target};
 use super::plain::Plain;
 use super::proof::Prover;
 use super::table::{self, Table};
@@ -26,14 +26,14 @@ static OBJECT: &[u8] =
 type Link = Box<dyn Any + Send>;
 
 struct Loaded {
-    hook: Hook,
+    probe: ProbeSpec,
     problem: Option<String>,
     link: Option<Link>,
 }
 
 pub struct Programs {
     ebpf: Ebpf,
-    hooks: Vec<Loaded>,
+    probes: Vec<Loaded>,
     prover: Prover,
     /// Linux 5.10 to 5.12 let an fexit program be attached only once, so there they stay attached.
     keeps_fexit: bool,
@@ -42,7 +42,7 @@ pub struct Programs {
 /// The running kernel's BTF. It is large, and so is kept only while programs are loaded.
 pub struct KernelTypes {
     btf: Btf,
-    /// The same as aya reads it. Only some programs need that, so a failure is kept for those.
+    /// The same data, parsed by aya. Only some programs need it, so an error is reported only when one of those loads.
     for_aya: Result<aya::Btf, aya::BtfError>,
 }
 
@@ -60,7 +60,7 @@ impl KernelTypes {
 pub struct KernelLog(EbpfLogger<&'static dyn log::Log>);
 
 impl KernelLog {
-    /// Passes what has come to the daemon's log.
+    /// Forwards pending messages to the daemon's log.
     pub fn flush(&mut self) {
         self.0.flush();
     }
@@ -79,11 +79,11 @@ impl Programs {
         has_freezer: bool,
         max_jobs: u32,
     ) -> Result<(Self, Table, KernelLog)> {
-        let hooks = hooks::of(backend, &kernel.btf);
+        let probes = catalog::of(backend, &kernel.btf);
         let mut arguments = [Arguments::default(); HOOK_PLACES];
-        for hook in &hooks {
-            if let (Target::Function(found), Some(place)) = (&hook.target, hook.place()) {
-                arguments[place] = *found;
+        for probe in &probes {
+            if let (Target::Function(found), Some(index)) = (&probe.target, probe.arguments_index()) {
+                arguments[index] = *found;
             }
         }
         let mut ebpf = EbpfLoader::new()
@@ -100,16 +100,16 @@ impl Programs {
         let table = Table::take_from(&mut ebpf, max_jobs)?;
 
         let mut loaded: Vec<Loaded> = Vec::new();
-        for hook in hooks {
-            loaded.push(Loaded::load(&mut ebpf, hook, kernel));
+        for probe in probes {
+            loaded.push(Loaded::load(&mut ebpf, probe, kernel));
             loaded[0].check()?;
         }
         let prover = Prover::new(table.slots().clone())?;
-        Ok((Self { ebpf, hooks: loaded, prover, keeps_fexit: false }, table, log))
+        Ok((Self { ebpf, probes: loaded, prover, keeps_fexit: false }, table, log))
     }
 
     pub(super) fn backend(&self) -> Backend {
-        if self.hooks[0].hook.name == SYS_EXIT { Backend::Syscall } else { Backend::Vfs }
+        if self.probes[0].probe.name == SYS_EXIT { Backend::Syscall } else { Backend::Vfs }
     }
 
     /// Reads and writes, and checks that the attached programs stamped both. It takes microseconds unless it fails.
@@ -117,54 +117,56 @@ impl Programs {
         self.prover.prove().with_context(|| format!("the {} back end fails its proof", self.backend()))
     }
 
-    /// Attaches `sys_exit` before the fexit hooks go. The tracepoints that both back ends share stay as they are.
+    /// Attaches `sys_exit` before it detaches the fexit probes, so that no I/O is missed. Shared tracepoints stay
+    /// attached.
     pub(super) fn switch_to_syscall(&mut self, kernel: &KernelTypes) -> Result<()> {
-        let mut sys_exit = Loaded::load(&mut self.ebpf, hooks::sys_exit(), kernel);
+        let mut sys_exit = Loaded::load(&mut self.ebpf, catalog::sys_exit(), kernel);
         sys_exit.check()?;
-        sys_exit.link = Some(attach(&mut self.ebpf, &sys_exit.hook).context("cannot attach to sys_exit")?);
-        let shared = hooks::shared(&kernel.btf);
-        let is_shared = |loaded: &Loaded| shared.iter().any(|hook| hook.program == loaded.hook.program);
-        for loaded in self.hooks.iter_mut().filter(|loaded| is_shared(loaded)) {
+        sys_exit.link = Some(attach(&mut self.ebpf, &sys_exit.probe).context("cannot attach to sys_exit")?);
+        let shared = catalog::shared(&kernel.btf);
+        let is_shared = |loaded: &Loaded| shared.iter().any(|probe| probe.program == loaded.probe.program);
+        for loaded in self.probes.iter_mut().filter(|loaded| is_shared(loaded)) {
             loaded.attach(&mut self.ebpf)?;
         }
-        self.hooks.retain(is_shared);
-        self.hooks.insert(0, sys_exit);
+        self.probes.retain(is_shared);
+        self.probes.insert(0, sys_exit);
         Ok(())
     }
 
-    /// Adds hooks on the entries of some calls, all or none. Returns whether it did. Only vfs has a use for them.
-    pub(super) fn hook_entries(&mut self, calls: &[&str], route: Route, kernel: &KernelTypes) -> bool {
-        let is_new = |entry: &Hook| self.hooks.iter().all(|loaded| loaded.hook.name != entry.name);
-        let is_free = |spare: &&str| self.hooks.iter().all(|loaded| loaded.hook.program != *spare);
-        let entries: Vec<Hook> =
-            calls.iter().flat_map(|call| hooks::entries(&kernel.btf, call, route)).filter(is_new).collect();
-        let spares: Vec<&str> = hooks::SPARES.into_iter().filter(is_free).collect();
+    /// Adds probes on the entries of some calls, all or none, and returns whether it did. Only the vfs back end needs
+    /// them.
+    pub(super) fn add_entry_probes(&mut self, calls: &[&str], route: Route, kernel: &KernelTypes) -> bool {
+        let is_new = |entry: &ProbeSpec| self.probes.iter().all(|loaded| loaded.probe.name != entry.name);
+        let is_free = |spare: &&str| self.probes.iter().all(|loaded| loaded.probe.program != *spare);
+        let entries: Vec<ProbeSpec> =
+            calls.iter().flat_map(|call| catalog::entries(&kernel.btf, call, route)).filter(is_new).collect();
+        let spares: Vec<&str> = catalog::SPARES.into_iter().filter(is_free).collect();
         if self.backend() != Backend::Vfs || entries.is_empty() || entries.len() > spares.len() {
             return false;
         }
         for (entry, program) in entries.into_iter().zip(spares) {
-            self.hooks.push(Loaded::load(&mut self.ebpf, Hook { program, ..entry }, kernel));
+            self.probes.push(Loaded::load(&mut self.ebpf, ProbeSpec { program, ..entry }, kernel));
         }
         true
     }
 
-    /// Attaches every hook that can be, and gives up for good on those that cannot.
+    /// Attaches every probe that it can. One that fails is never tried again.
     pub(super) fn attach_what_works(&mut self) -> Result<()> {
-        for loaded in &mut self.hooks {
+        for loaded in &mut self.probes {
             if let Err(error) = loaded.attach(&mut self.ebpf) {
                 loaded.problem = Some(format!("{error:#}"));
             }
         }
-        self.hooks[0].check()?;
-        self.keeps_fexit = self.backend() == Backend::Vfs && attaches_only_once(&mut self.ebpf, &self.hooks[0].hook);
+        self.probes[0].check()?;
+        self.keeps_fexit = self.backend() == Backend::Vfs && attaches_only_once(&mut self.ebpf, &self.probes[0].probe);
         Ok(())
     }
 
-    /// Detaching waits for the kernel, tens of milliseconds for each hook.
+    /// Detaching waits for the kernel, tens of milliseconds for each probe.
     pub fn set(&mut self, wanted: ProbeMode) -> Result<()> {
-        for loaded in &mut self.hooks {
-            let stays = self.keeps_fexit && matches!(loaded.hook.target, Target::Function(_));
-            if !stays && (wanted == ProbeMode::Off || (wanted == ProbeMode::Resting && loaded.hook.name == SYS_EXIT)) {
+        for loaded in &mut self.probes {
+            let stays = self.keeps_fexit && matches!(loaded.probe.target, Target::Function(_));
+            if !stays && (wanted == ProbeMode::Off || (wanted == ProbeMode::Resting && loaded.probe.name == SYS_EXIT)) {
                 loaded.link = None;
             } else {
                 loaded.attach(&mut self.ebpf)?;
@@ -173,102 +175,104 @@ impl Programs {
         Ok(())
     }
 
-    /// Attaches a program that does nothing to `sys_exit`, for as long as the result is kept.
+    /// For the benchmark: attaches an empty program to `sys_exit` until the result is dropped.
     pub fn attach_empty() -> Result<impl Sized> {
         let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
-        let hook = Hook { program: "empty", name: SYS_EXIT.into(), route: None, target: Target::Tracepoint };
-        program::<RawTracePoint>(&mut ebpf, &hook)?.load()?;
-        attach(&mut ebpf, &hook)
+        let probe = ProbeSpec { program: "empty", name: SYS_EXIT.into(), route: None, target: Target::Tracepoint };
+        program::<RawTracePoint>(&mut ebpf, &probe)?.load()?;
+        attach(&mut ebpf, &probe)
     }
 
-    pub(super) fn unhooked_routes(&self) -> Vec<Route> {
-        self.hooks.iter().filter(|loaded| loaded.problem.is_some()).filter_map(|loaded| loaded.hook.route).collect()
+    pub(super) fn unprobed_routes(&self) -> Vec<Route> {
+        self.probes.iter().filter(|loaded| loaded.problem.is_some()).filter_map(|loaded| loaded.probe.route).collect()
     }
 
     pub(super) fn statuses(&self) -> Vec<HookStatus> {
         let status = |loaded: &Loaded| HookStatus {
-            name: loaded.hook.name.clone(),
-            route: loaded.hook.route.map_or("none", Route::name).to_owned(),
+            name: loaded.probe.name.clone(),
+            route: loaded.probe.route.map_or("none", Route::name).to_owned(),
             problem: loaded.problem.clone(),
         };
-        self.hooks.iter().map(status).collect()
+        self.probes.iter().map(status).collect()
     }
 }
 
 impl Loaded {
-    fn load(ebpf: &mut Ebpf, mut hook: Hook, kernel: &KernelTypes) -> Self {
-        let mut result = load_program(ebpf, &hook, kernel);
-        if let (Err(cause), Some(substitute)) = (&result, hook.substitute()) {
-            info!("using a slower program on {}: {cause:#}", hook.name);
-            hook = substitute;
-            result = load_program(ebpf, &hook, kernel);
+    fn load(ebpf: &mut Ebpf, mut probe: ProbeSpec, kernel: &KernelTypes) -> Self {
+        let mut result = load_program(ebpf, &probe, kernel);
+        if let (Err(cause), Some(fallback)) = (&result, probe.fallback()) {
+            info!("using a slower program on {}: {cause:#}", probe.name);
+            probe = fallback;
+            result = load_program(ebpf, &probe, kernel);
         }
-        Self { hook, problem: result.err().map(|error| format!("{error:#}")), link: None }
+        Self { probe, problem: result.err().map(|error| format!("{error:#}")), link: None }
     }
 
     fn check(&self) -> Result<()> {
-        self.problem.as_ref().map_or(Ok(()), |problem| Err(anyhow!("{}: {problem}", self.hook.name)))
+        self.problem.as_ref().map_or(Ok(()), |problem| Err(anyhow!("{}: {problem}", self.probe.name)))
     }
 
-    /// Does nothing if the hook is attached, or has been given up.
+    /// Does nothing if the probe is attached, or has been given up.
     fn attach(&mut self, ebpf: &mut Ebpf) -> Result<()> {
         if self.problem.is_none() && self.link.is_none() {
-            self.link = Some(attach(ebpf, &self.hook).with_context(|| format!("cannot attach to {}", self.hook.name))?);
+            self.link =
+                Some(attach(ebpf, &self.probe).with_context(|| format!("cannot attach to {}", self.probe.name))?);
         }
         Ok(())
     }
 }
 
-fn program<'a, T>(ebpf: &'a mut Ebpf, hook: &Hook) -> Result<&'a mut T>
+fn program<'a, T>(ebpf: &'a mut Ebpf, probe: &ProbeSpec) -> Result<&'a mut T>
 where
     &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
 {
-    Ok(ebpf.program_mut(hook.program).with_context(|| format!("the object has no {}", hook.program))?.try_into()?)
+    Ok(ebpf.program_mut(probe.program).with_context(|| format!("the object has no {}", probe.program))?.try_into()?)
 }
 
-fn load_program(ebpf: &mut Ebpf, hook: &Hook, kernel: &KernelTypes) -> Result<()> {
+fn load_program(ebpf: &mut Ebpf, probe: &ProbeSpec, kernel: &KernelTypes) -> Result<()> {
     // An earlier attempt to change the back end may have loaded it.
-    if ebpf.program(hook.program).is_some_and(|program| program.fd().is_ok()) {
+    if ebpf.program(probe.program).is_some_and(|program| program.fd().is_ok()) {
         return Ok(());
     }
-    let loaded = match hook.target {
+    let loaded = match probe.target {
         Target::Missing(why) => bail!(why),
-        Target::Tracepoint => program::<RawTracePoint>(ebpf, hook)?.load(),
-        Target::TypedTracepoint => program::<BtfTracePoint>(ebpf, hook)?.load(&hook.name, kernel.for_aya()?),
-        Target::Function(_) => program::<FExit>(ebpf, hook)?.load(&hook.name, kernel.for_aya()?),
+        Target::Tracepoint => program::<RawTracePoint>(ebpf, probe)?.load(),
+        Target::TypedTracepoint => program::<BtfTracePoint>(ebpf, probe)?.load(&probe.name, kernel.for_aya()?),
+        Target::Function(_) => program::<FExit>(ebpf, probe)?.load(&probe.name, kernel.for_aya()?),
     };
     loaded.map_err(|error| match error {
         ProgramError::LoadError { io_error, verifier_log } => {
             let log = verifier_log.to_string();
-            debug!("the verifier says of {}: {log}", hook.program);
-            let last_words = log.lines().rev().find(|line| !line.is_empty() && !line.starts_with("processed "));
+            debug!("the verifier says of {}: {log}", probe.program);
+            let last_line = log.lines().rev().find(|line| !line.is_empty() && !line.starts_with("processed "));
             anyhow!(
                 "the kernel refuses the program: {io_error}{}",
-                last_words.map_or(String::new(), |it| format!(": {it}"))
+                last_line.map_or(String::new(), |it| format!(": {it}"))
             )
         }
         other => other.into(),
     })
 }
 
-fn attach(ebpf: &mut Ebpf, hook: &Hook) -> Result<Link> {
+fn attach(ebpf: &mut Ebpf, probe: &ProbeSpec) -> Result<Link> {
     macro_rules! link {
         ($kind:ty $(, $name:expr)?) => {{
-            let program = program::<$kind>(ebpf, hook)?;
+            let program = program::<$kind>(ebpf, probe)?;
             let id = program.attach($($name)?)?;
             Ok(Box::new(program.take_link(id)?))
         }};
     }
-    match hook.target {
+    match probe.target {
         Target::Missing(why) => bail!(why),
-        Target::Tracepoint => link!(RawTracePoint, &hook.name),
+        Target::Tracepoint => link!(RawTracePoint, &probe.name),
         Target::TypedTracepoint => link!(BtfTracePoint),
         Target::Function(_) => link!(FExit),
     }
 }
 
-/// Asks for a second attachment of an attached program. A kernel that still knows its function says `EBUSY`.
-fn attaches_only_once(ebpf: &mut Ebpf, hook: &Hook) -> bool {
-    let is_forgotten = |cause: &std::io::Error| cause.raw_os_error() == Some(libc::ENOENT);
-    attach(ebpf, hook).is_err_and(|error| error.chain().filter_map(|cause| cause.downcast_ref()).any(is_forgotten))
+/// Detects a kernel that cannot attach an fexit program twice, by attaching an attached program again. It fails with
+/// `ENOENT`, and later ones with `EBUSY`.
+fn attaches_only_once(ebpf: &mut Ebpf, probe: &ProbeSpec) -> bool {
+    let is_enoent = |cause: &std::io::Error| cause.raw_os_error() == Some(libc::ENOENT);
+    attach(ebpf, probe).is_err_and(|error| error.chain().filter_map(|cause| cause.downcast_ref()).any(is_enoent))
 }

@@ -1,7 +1,7 @@
 //! Proves that the attached programs still fire: `kernel.ftrace_enabled=0` silences fexit, and every link stays valid.
 //!
 //! The calling thread takes a random name and does known I/O. While `PROVING` is set, the kernel side stamps that
-//! thread's events in the node's slot, past every cache, whichever cgroups it is in.
+//! thread's events in slot 0, bypassing its caches and whichever cgroups the thread is in.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -19,7 +19,8 @@ use super::names;
 use super::slots::{NODE, Slots};
 use crate::os;
 
-/// The kernel skips a program on a core where a preempted task is still inside it, so one miss shows nothing.
+/// The pauses before each attempt. One miss proves nothing: the kernel skips a program on a core where a preempted task
+/// is still inside it.
 const PAUSES_MS: [u64; 6] = [0, 1, 4, 15, 60, 120];
 
 pub struct Prover {
@@ -33,7 +34,7 @@ impl Prover {
         let name = format!("proof-{}", os::random_hex::<4>());
         slots.name_prover(names::comm(&name));
         let mut file = File::from(memfd_create("iostall-proof", MFdFlags::MFD_CLOEXEC).context("cannot make a memfd")?);
-        // With its page in place, no later proof needs memory.
+        // Allocate the page now, so that later proofs work when memory is short.
         file.write_all(b"i").context("cannot write to a memfd")?;
         Ok(Self { slots, name: CString::new(name)?, file })
     }

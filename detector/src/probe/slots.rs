@@ -18,7 +18,7 @@ pub const NODE: u32 = 0;
 pub struct Slots {
     start: NonNull<Slot>,
     bytes: NonZeroUsize,
-    /// The programs name this map by descriptor when they are loaded.
+    /// Kept open because programs that are loaded later refer to the map by its descriptor.
     array: Array<MapData, Plain<Slot>>,
 }
 
@@ -57,7 +57,7 @@ impl Slots {
         unsafe { (&raw mut (*self.get(NODE)).last.comm).write_volatile(name) };
     }
 
-    /// The slots of the self-test and of the proof gather activity bits. Returns them and starts again.
+    /// Returns and clears the activity bits that accumulate in the self-test's and the proof's slots.
     pub fn take_activity(&self, index: u32) -> u32 {
         // SAFETY: the word is mapped and aligned, and the kernel side writes it whole.
         unsafe { AtomicU32::from_ptr(&raw mut (*self.get(index)).last.activity) }.swap(0, Ordering::SeqCst)

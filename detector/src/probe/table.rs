@@ -20,8 +20,8 @@ use crate::core::{MonotonicTime, Stamps};
 
 /// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
 pub const MAX_FILTERS: u32 = 256;
-/// All users together get half.
-const MAX_FILTERS_OF_A_USER: usize = 16;
+/// The limit for one user. All users together may take half of `MAX_FILTERS`.
+const MAX_FILTERS_PER_USER: usize = 16;
 
 const SOURCES: [(Source, u32, &str); 9] = [
     (Source::Write, activity::WRITE, "write"),
@@ -42,7 +42,7 @@ pub enum TableError {
     #[error("the jobs on this node have too many different ignore and target lists: use one that another job has")]
     NoFilterLeft,
     #[error(
-        "your jobs on this node have {MAX_FILTERS_OF_A_USER} different ignore and target lists, which is the limit: use one of those"
+        "your jobs on this node have {MAX_FILTERS_PER_USER} different ignore and target lists, which is the limit: use one of those"
     )]
     NoFilterLeftForUser,
     #[error(
@@ -96,7 +96,7 @@ pub struct Table {
     filters: Array<MapData, Plain<NameFilter>>,
     slots: Arc<Slots>,
     capacity: u32,
-    /// Oldest first, so that a late stamp for a job that has gone does not land on a new one.
+    /// Free slots, reused oldest first, so that a late stamp for a job that has gone does not land on a new one.
     free: VecDeque<u32>,
     /// A filter is in use while a job holds its `Filtering`.
     compiled: HashMap<Globs, Compiled>,
@@ -166,7 +166,7 @@ impl Table {
         Ok(self.cgroups.remove(&key(cgroup))?)
     }
 
-    /// Tells the kernel side what counts for a job. A new filter comes out of the share of `user`.
+    /// Tells the kernel side what counts for a job. A new filter counts against the limit of `user`.
     pub fn configure(
         &mut self,
         id: SlotId,
@@ -213,7 +213,7 @@ impl Table {
         }
         let filter: Arc<NameFilter> = names::compile(&globs.0, &globs.1).ok_or(TableError::GlobsTooLong)?.into();
         self.compiled.retain(|_, it| Arc::strong_count(&it.filter) > 1);
-        if user.is_some() && self.compiled.values().filter(|it| it.user == user).count() >= MAX_FILTERS_OF_A_USER {
+        if user.is_some() && self.compiled.values().filter(|it| it.user == user).count() >= MAX_FILTERS_PER_USER {
             return Err(TableError::NoFilterLeftForUser);
         }
         let last = if user.is_some() { MAX_FILTERS / 2 } else { MAX_FILTERS };
@@ -229,12 +229,12 @@ impl Table {
         // SAFETY: the slot is mapped, and the kernel side writes each of these aligned words whole.
         unsafe {
             let first = AtomicU64::from_ptr(&raw mut (*slot).first_ns);
-            // Only a change takes the cache line from the job's cores.
+            // Load before swapping, because a write would take the cache line away from the job's cores.
             let first = if first.load(Ordering::Relaxed) == 0 { 0 } else { first.swap(0, Ordering::Relaxed) };
             Stamps {
-                first_progress: moment(first),
-                last_progress: moment((&raw const (*slot).last.ns).read_volatile()),
-                resumed: moment((&raw const (*slot).resumed_ns).read_volatile()),
+                first_progress: stamp_time(first),
+                last_progress: stamp_time((&raw const (*slot).last.ns).read_volatile()),
+                resumed: stamp_time((&raw const (*slot).resumed_ns).read_volatile()),
                 has_output: (&raw const (*slot).output_ns).read_volatile() != 0,
                 target_seen: (&raw const (*slot).target_seen).read_volatile() != 0,
             }
@@ -246,7 +246,7 @@ impl Table {
         Recorded(unsafe { self.slot(id).read_volatile() })
     }
 
-    /// The self-test's slot gathers activity bits. Returns them and starts again.
+    /// Returns and clears the activity bits that accumulate in the self-test's slot.
     pub(super) fn take_activity(&mut self, id: SlotId) -> u32 {
         self.slots.take_activity(id.0)
     }
@@ -256,7 +256,7 @@ impl Recorded {
     pub fn last_io(&self, now: MonotonicTime) -> Option<LastIo> {
         let stamp = self.0.last;
         let (.., source) = SOURCES.iter().find(|(_, bit, _)| stamp.activity & bit != 0)?;
-        let seconds_ago = now.since(moment(stamp.ns)?).as_secs_f64();
+        let seconds_ago = now.since(stamp_time(stamp.ns)?).as_secs_f64();
         Some(LastIo { source: (*source).to_owned(), pid: stamp.pid, comm: name(&stamp.comm), seconds_ago })
     }
 
@@ -264,7 +264,7 @@ impl Recorded {
         let failure = self.0.failure;
         let calls = [(Verb::Read, "read"), (Verb::Write, "write"), (Verb::Copy, "copy"), (Verb::Sync, "sync")];
         Some(Failure {
-            seconds_ago: now.since(moment(failure.ns)?).as_secs_f64(),
+            seconds_ago: now.since(stamp_time(failure.ns)?).as_secs_f64(),
             call: calls.iter().find(|(verb, _)| *verb as u16 == failure.verb)?.1.to_owned(),
             errno: failure.errno.into(),
             error: Errno::from_raw(failure.errno.into()).to_string(),
@@ -278,7 +278,7 @@ fn key(cgroup: Identity) -> u64 {
     if cgroup.version == Version::V1Freezer { cgroup.id | FREEZER_KEY_BIT } else { cgroup.id }
 }
 
-fn moment(ns: u64) -> Option<MonotonicTime> {
+fn stamp_time(ns: u64) -> Option<MonotonicTime> {
     (ns != 0).then_some(MonotonicTime(ns))
 }
 

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use super::leftovers::{self, Leftover, Progress};
 use super::link::Link;
 use super::say;
-use super::signals::{Ending, Relay};
+use super::signals::{Exit, Relay};
 use super::usage::Meter;
 use crate::actions::{self, RunAs};
 use crate::cgroup::Cgroup;
@@ -18,52 +18,52 @@ use crate::os;
 
 const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 const ACTION_POLL: Duration = Duration::from_millis(20);
-/// Most leftovers end sooner, and need no mention.
-const MENTION_AFTER: Duration = Duration::from_secs(1);
+/// The user is told of the wait only after this long. Most leftovers end sooner.
+const ANNOUNCE_AFTER: Duration = Duration::from_secs(1);
 
 enum Leftovers {
-    /// The last that were seen. They have ended by themselves, unless the detector has killed the run.
+    /// They have ended: by themselves, unless the detector has killed the run. Holds the last that were seen.
     Gone(Vec<Leftover>),
     GivenUp(Vec<Leftover>),
 }
 
 pub struct Guard {
-    // Dropped first: a link to an embedded detector waits for that to end.
+    // Must be dropped before `link`, whose drop waits for an embedded detector to exit.
     pub relay: Relay,
     pub link: Link,
-    pub speak: fn(&str),
+    pub notify: fn(&str),
 }
 
 impl Guard {
-    /// Passes on signals and the daemon's notices until the command ends.
-    pub fn attend(&mut self, child: Pid) -> Result<Ending> {
+    /// Forwards signals and prints the daemon's notices until the command ends.
+    pub fn supervise(&mut self, child: Pid) -> Result<Exit> {
         loop {
-            if let Some(ending) = self.wait(None, Some(child))? {
-                return Ok(ending);
+            if let Some(exit) = self.wait(None, Some(child))? {
+                return Ok(exit);
             }
-            if let Some(ending) = self.relay.pass_on_to(child)? {
-                return Ok(ending);
+            if let Some(exit) = self.relay.forward_to(child)? {
+                return Ok(exit);
             }
         }
     }
 
     /// Waits for a signal or a notice, and acts on a verdict. Returns how `child` ended, if it did so meanwhile.
-    fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Ending>> {
+    fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Exit>> {
         let Some(Reply::Verdict { report, actions, deadline_seconds }) = self.link.wait([&self.relay], limit).0 else {
             return Ok(None);
         };
-        (self.speak)(&format!("job {} stalled: {}", report.job, report.message));
-        (self.speak)(&crate::explain::summarise_threads(&report));
+        (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
+        (self.notify)(&crate::explain::summarise_threads(&report));
         if actions.is_empty() {
             return Ok(None);
         }
-        let (patience, mut ending) = (Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default(), None);
+        let (timeout, mut exit) = (Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default(), None);
         let results = std::thread::scope(|scope| {
-            let running = scope.spawn(|| actions::run(&actions, &report, &RunAs::User(Vec::new()), patience));
+            let running = scope.spawn(|| actions::run(&actions, &report, &RunAs::User(Vec::new()), timeout));
             // A scheduler's TERM must not have to wait for the actions.
-            while let Some(child) = child.filter(|_| ending.is_none() && !running.is_finished()) {
+            while let Some(child) = child.filter(|_| exit.is_none() && !running.is_finished()) {
                 os::readable(&[Some(&self.relay)], Some(ACTION_POLL));
-                ending = self.relay.pass_on_to(child)?;
+                exit = self.relay.forward_to(child)?;
             }
             anyhow::Ok(running.join().unwrap_or_default())
         })?;
@@ -71,12 +71,11 @@ impl Guard {
             say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
         }
         self.link.send(&Request::ActionsDone { job: report.job, results });
-        Ok(ending)
+        Ok(exit)
     }
 
-    /// Lets what the command has left behind finish, and ends the run. Returns whether the command was killed for a
-    /// stall.
-    pub fn finish(mut self, ending: &Ending, timeout: Duration) -> Result<bool> {
+    /// Waits for leftover processes, and ends the run. Returns whether the command was killed for a stall.
+    pub fn finish(mut self, exit: &Exit, timeout: Duration) -> Result<bool> {
         let cgroup = self.relay.cgroup();
         let (mut ended_by_itself, mut outcome) = (false, Leftovers::Gone(Vec::new()));
         if let Some(cgroup) = cgroup.as_ref().filter(|cgroup| !leftovers::find(cgroup).is_empty()) {
@@ -86,10 +85,10 @@ impl Guard {
             if ended_by_itself {
                 self.link.send(&Request::Ping { job: Some(self.link.ticket().job.clone()) });
             }
-            outcome = self.wait_for_leftovers(cgroup, ending, timeout, ended_by_itself)?;
+            outcome = self.wait_for_leftovers(cgroup, exit, timeout, ended_by_itself)?;
         }
         drop(self.relay);
-        // Leftovers that cannot be seen from here cannot be judged, so they go on as they would without `run`.
+        // If the cgroup is not visible from here, leftovers cannot be measured. Release them instead of killing them.
         let closed = self.link.close(cgroup.is_none());
         if closed.was_killed && !ended_by_itself {
             return Ok(true);
@@ -111,16 +110,16 @@ impl Guard {
     fn wait_for_leftovers(
         &mut self,
         cgroup: &Cgroup,
-        ending: &Ending,
+        exit: &Exit,
         timeout: Duration,
-        mut to_mention: bool,
+        mut should_announce: bool,
     ) -> Result<Leftovers> {
         let (start, mut left) = (Instant::now(), leftovers::find(cgroup));
         let (mut progress, mut meter) = (Progress::new(timeout, start), Meter::default());
         meter.read(left.iter().map(|it| it.pid));
-        // Whoever signalled the guard wants the run to end, and the leftovers have not been told.
-        // A shell's background jobs ignore Ctrl-C.
-        let was_interrupted = self.relay.has_caused(ending) || matches!(ending, Ending::Signalled(libc::SIGINT));
+        // After an interrupt, wait only briefly: the user wants the run to end, but the leftovers never got the signal,
+        // or ignore Ctrl-C as a shell's background jobs do.
+        let was_interrupted = self.relay.has_caused(exit) || matches!(exit, Exit::Signalled(libc::SIGINT));
         let deadline = was_interrupted.then(|| start + progress.quiet_limit());
         loop {
             self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)), None)?;
@@ -129,14 +128,14 @@ impl Guard {
                 found => left = found,
             }
             let now = Instant::now();
-            let is_given_up = now >= progress.next_look()
-                && !progress.goes_on(&meter.read(left.iter().map(|it| it.pid)), self.link.status().as_ref(), now);
-            if is_given_up || self.relay.pass_on_to_leftovers()? || deadline.is_some_and(|it| now >= it) {
+            let is_given_up = now >= progress.next_sample()
+                && !progress.keep_waiting(&meter.read(left.iter().map(|it| it.pid)), self.link.status().as_ref(), now);
+            if is_given_up || self.relay.forward_to_leftovers()? || deadline.is_some_and(|it| now >= it) {
                 return Ok(Leftovers::GivenUp(left));
             }
-            if now - start >= MENTION_AFTER && std::mem::take(&mut to_mention) {
+            if now - start >= ANNOUNCE_AFTER && std::mem::take(&mut should_announce) {
                 let names = leftovers::describe(&left);
-                (self.speak)(&format!(
+                (self.notify)(&format!(
                     "the command has ended; waiting while these make progress (Ctrl-C or TERM ends that): {names}"
                 ));
             }

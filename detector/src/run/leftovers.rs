@@ -11,11 +11,12 @@ use crate::cgroup::Cgroup;
 use crate::process::process_name;
 use crate::scheduler::CONVENTIONS;
 
-/// Leftovers that do nothing for this long, or for the job's timeout if that is shorter, are given up.
+/// The guard stops waiting for leftovers that are idle for this long, or for the job's timeout if that is shorter.
 const LONGEST_QUIET: Duration = Duration::from_secs(5);
-const LOOKS_PER_QUIET: u32 = 5;
-/// Less than these is a heartbeat: a share of one core between two looks, and bytes since the last sign of work.
-const BUSY_SHARE: f64 = 0.05;
+const SAMPLES_PER_QUIET: u32 = 5;
+/// Leftovers count as working if they use this fraction of a core between two samples, or have written `BUSY_BYTES`
+/// since they last counted as working. Anything less may be only a heartbeat.
+const BUSY_CPU_FRACTION: f64 = 0.05;
 const BUSY_BYTES: u64 = 64 * 1024;
 const MAX_NAMED: usize = 20;
 
@@ -29,7 +30,7 @@ pub fn find(cgroup: &Cgroup) -> Vec<Leftover> {
         let named = cgroup.processes().into_iter().filter_map(|pid| Some(Leftover { pid, name: process_name(pid)? }));
         named.filter(|it| !CONVENTIONS.is_bystander(cgroup.path(), &it.name)).collect()
     };
-    // One listing misses both a process that forks and exits while it is read, and the child.
+    // List again if it is empty: when a process forks and exits during a listing, both parent and child can be missed.
     Some(list()).filter(|found| !found.is_empty()).unwrap_or_else(list)
 }
 
@@ -39,10 +40,10 @@ pub fn describe(leftovers: &[Leftover]) -> String {
     named.chain(more).collect::<Vec<_>>().join(", ")
 }
 
-/// Decides, look by look, whether the leftovers are still getting anywhere.
+/// Decides at each sample whether the leftovers are still making progress.
 pub struct Progress {
     timeout: Duration,
-    last_look: Instant,
+    last_sample: Instant,
     last_io: Instant,
     last_work: Instant,
     bytes_since_work: u64,
@@ -51,22 +52,22 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(timeout: Duration, now: Instant) -> Self {
-        Self { timeout, last_look: now, last_io: now, last_work: now, bytes_since_work: 0, is_blocked: false }
+        Self { timeout, last_sample: now, last_io: now, last_work: now, bytes_since_work: 0, is_blocked: false }
     }
 
     pub fn quiet_limit(&self) -> Duration {
         self.timeout.min(LONGEST_QUIET)
     }
 
-    pub fn next_look(&self) -> Instant {
-        self.last_look + self.quiet_limit() / LOOKS_PER_QUIET
+    pub fn next_sample(&self) -> Instant {
+        self.last_sample + self.quiet_limit() / SAMPLES_PER_QUIET
     }
 
-    /// `usage` is that since the last look. `status` is `None` if the daemon does not answer.
-    pub fn goes_on(&mut self, usage: &Usage, status: Option<&JobStatus>, now: Instant) -> bool {
-        let elapsed = now - std::mem::replace(&mut self.last_look, now);
+    /// `usage` covers the time since the last sample. `status` is `None` if the daemon does not answer.
+    pub fn keep_waiting(&mut self, usage: &Usage, status: Option<&JobStatus>, now: Instant) -> bool {
+        let elapsed = now - std::mem::replace(&mut self.last_sample, now);
         self.bytes_since_work += usage.bytes_written;
-        if usage.is_active || usage.cpu >= elapsed.mul_f64(BUSY_SHARE) || self.bytes_since_work >= BUSY_BYTES {
+        if usage.is_active || usage.cpu >= elapsed.mul_f64(BUSY_CPU_FRACTION) || self.bytes_since_work >= BUSY_BYTES {
             (self.last_work, self.bytes_since_work) = (now, 0);
         }
         let state = status.map(|status| status.state);
@@ -75,7 +76,7 @@ impl Progress {
         let is_unknown = status.is_some_and(|status| status.unknown.is_some());
         let is_excused =
             self.is_blocked || is_unknown || matches!(state, Some(State::Suspended | State::Paused | State::Killing));
-        // A look that comes this late means that the guard was stopped or frozen, and the leftovers with it.
+        // A sample this late means that the guard was stopped or frozen, and the leftovers with it.
         if is_excused || elapsed >= self.quiet_limit() || (status.is_none() && usage.bytes_written > 0) {
             self.last_io = now;
         }
@@ -93,7 +94,7 @@ impl Progress {
 mod tests {
     use super::*;
 
-    /// With a timeout of a minute and a look each second, the second at which the wait ends.
+    /// The second at which the wait ends, with a timeout of a minute and a sample each second.
     fn given_up_at(usage: Usage, state_and_idle: impl Fn(u64) -> Option<(&'static str, u64)>) -> Option<u64> {
         let start = Instant::now();
         let mut progress = Progress::new(Duration::from_secs(60), start);
@@ -105,7 +106,7 @@ mod tests {
                 });
                 serde_json::from_value(status).unwrap()
             });
-            !progress.goes_on(&usage, status.as_ref(), start + Duration::from_secs(second))
+            !progress.keep_waiting(&usage, status.as_ref(), start + Duration::from_secs(second))
         })
     }
 

@@ -1,4 +1,4 @@
-//! A guard's connection to its detector: the daemon, which may come and go, or else one of its own.
+//! A guard's connection to the daemon, which may restart meanwhile. If none is running, root gets an embedded one.
 
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsFd;
@@ -15,9 +15,9 @@ use detector_client::text::printable;
 
 use crate::os;
 
-const START_PATIENCE: Duration = Duration::from_secs(30);
-/// The keeper cleans up if the daemon does not answer, so there is no need to wait long.
-const PATIENCE: Duration = Duration::from_secs(3);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// The reaper cleans up if the daemon does not answer, so there is no need to wait long.
+const TIMEOUT: Duration = Duration::from_secs(3);
 const RECONNECT_EVERY: Duration = Duration::from_millis(250);
 
 /// What a process needs to join a run.
@@ -29,7 +29,7 @@ pub struct Ticket {
 
 impl Ticket {
     pub fn join(&self, parent: bool) -> Result<()> {
-        let joined = connection::call(&self.socket, START_PATIENCE, &Request::Join { job: self.job.clone(), parent });
+        let joined = connection::call(&self.socket, START_TIMEOUT, &Request::Join { job: self.job.clone(), parent });
         joined.map(drop).context("cannot enter the job's cgroup")
     }
 }
@@ -44,22 +44,22 @@ pub struct Link {
     ticket: Ticket,
     connection: Option<Connection>,
     /// The daemon has come back and does not know the job.
-    forgotten: bool,
+    is_job_lost: bool,
     /// How long the kill that has begun may take.
     killing: Option<Duration>,
-    speak: fn(&str),
+    notify: fn(&str),
     embedded: Option<Child>,
 }
 
 impl Link {
-    pub fn open(socket: &Path, policy: Settings, command_pid: Option<u32>, speak: fn(&str)) -> Result<Self> {
+    pub fn open(socket: &Path, policy: Settings, command_pid: Option<u32>, notify: fn(&str)) -> Result<Self> {
         let mut socket = socket.to_owned();
         let mut embedded = None;
-        let mut connection = match Connection::open(&socket, START_PATIENCE) {
+        let mut connection = match Connection::open(&socket, START_TIMEOUT) {
             Err(ClientError::NoDaemon { .. }) if nix::unistd::geteuid().is_root() => {
                 socket = format!("@iostall-{}", os::random_hex::<8>()).into();
                 embedded = Some(start_embedded(&socket)?);
-                Connection::open(&socket, START_PATIENCE)?
+                Connection::open(&socket, START_TIMEOUT)?
             }
             Err(ClientError::NoDaemon { socket }) => {
                 bail!(
@@ -71,14 +71,14 @@ impl Link {
         let Reply::Started { job, notes } = connection.call(&Request::Run { policy, command_pid })? else {
             bail!("the daemon's reply makes no sense: is it older than this program?");
         };
-        notes.iter().for_each(|note| speak(note));
-        connection.set_patience(PATIENCE)?;
+        notes.iter().for_each(|note| notify(note));
+        connection.set_timeout(TIMEOUT)?;
         Ok(Self {
             ticket: Ticket { socket, job },
             connection: Some(connection),
-            forgotten: false,
+            is_job_lost: false,
             killing: None,
-            speak,
+            notify,
             embedded,
         })
     }
@@ -87,7 +87,7 @@ impl Link {
         &self.ticket
     }
 
-    /// A failure shows when the next reply is read.
+    /// Errors are ignored here, because the next read finds the connection broken.
     pub fn send(&mut self, request: &Request) {
         if let Some(connection) = &mut self.connection {
             let _ = connection.send(request);
@@ -98,7 +98,7 @@ impl Link {
     pub fn status(&self) -> Option<JobStatus> {
         self.connection.as_ref()?;
         let request = Request::Status { job: Some(self.ticket.job.clone()) };
-        match connection::call(&self.ticket.socket, PATIENCE, &request) {
+        match connection::call(&self.ticket.socket, TIMEOUT, &request) {
             Ok(Reply::Jobs { mut jobs }) => jobs.pop(),
             _ => None,
         }
@@ -109,31 +109,32 @@ impl Link {
         self.killing.is_some()
     }
 
-    /// Waits for the detector, or for one of `others` to be readable. Returns a verdict if one came, and which are.
+    /// Waits for a message from the detector, or for one of `others` to be readable. Returns the verdict if one came,
+    /// and which of `others` are readable.
     pub fn wait<const N: usize>(
         &mut self,
         others: [&dyn AsFd; N],
         limit: Option<Duration>,
     ) -> (Option<Reply>, [bool; N]) {
         let has_unread = self.connection.as_ref().is_some_and(Connection::has_unread);
-        let patience = match &self.connection {
+        let timeout = match &self.connection {
             _ if has_unread => Some(Duration::ZERO),
-            None if !self.forgotten => Some(limit.map_or(RECONNECT_EVERY, |limit| limit.min(RECONNECT_EVERY))),
+            None if !self.is_job_lost => Some(limit.map_or(RECONNECT_EVERY, |limit| limit.min(RECONNECT_EVERY))),
             _ => limit,
         };
         let own = self.connection.as_ref().map(|it| it as &dyn AsFd);
-        let ready = os::readable(&others.map(Some).into_iter().chain([own]).collect::<Vec<_>>(), patience);
+        let ready = os::readable(&others.map(Some).into_iter().chain([own]).collect::<Vec<_>>(), timeout);
         let reply = match &mut self.connection {
-            Some(connection) if has_unread || ready[N] => connection.receive().ok().or_else(|| self.lose()),
+            Some(connection) if has_unread || ready[N] => connection.receive().ok().or_else(|| self.on_disconnect()),
             Some(_) => None,
             None => self.reconnect(),
         };
-        (reply.and_then(|reply| self.take_note(reply)), std::array::from_fn(|index| ready[index]))
+        (reply.and_then(|reply| self.handle_reply(reply)), std::array::from_fn(|index| ready[index]))
     }
 
-    fn take_note(&mut self, reply: Reply) -> Option<Reply> {
+    fn handle_reply(&mut self, reply: Reply) -> Option<Reply> {
         match reply {
-            Reply::Notice { text } => (self.speak)(&printable(&text)),
+            Reply::Notice { text } => (self.notify)(&printable(&text)),
             Reply::Killing { within_seconds } => self.killing = Duration::try_from_secs_f64(within_seconds).ok(),
             Reply::Spared => self.killing = None,
             Reply::Verdict { .. } => return Some(reply),
@@ -142,25 +143,25 @@ impl Link {
         None
     }
 
-    fn lose(&mut self) -> Option<Reply> {
+    fn on_disconnect(&mut self) -> Option<Reply> {
         self.connection = None;
-        (self.speak)("the daemon has gone, and the job is not watched until it returns");
+        (self.notify)("the daemon has gone, and the job is not watched until it returns");
         None
     }
 
     fn reconnect(&mut self) -> Option<Reply> {
-        if self.forgotten {
+        if self.is_job_lost {
             return None;
         }
-        let mut connection = Connection::open(&self.ticket.socket, PATIENCE).ok()?;
+        let mut connection = Connection::open(&self.ticket.socket, TIMEOUT).ok()?;
         match connection.call(&Request::Attach { job: self.ticket.job.clone() }) {
             Ok(_) => {
-                (self.speak)("the daemon is back, and the job is watched again");
+                (self.notify)("the daemon is back, and the job is watched again");
                 (self.connection, self.killing) = (Some(connection), None);
             }
             Err(ClientError::Refused(refusal)) if refusal.kind == detector_client::protocol::RefusalKind::NoJob => {
-                (self.speak)("the daemon is back but has lost this job, which is not watched any more");
-                self.forgotten = true;
+                (self.notify)("the daemon is back but has lost this job, which is not watched any more");
+                self.is_job_lost = true;
             }
             Err(_) => {}
         }
@@ -172,14 +173,14 @@ impl Link {
         self.send(&Request::End { job: self.ticket.job.clone(), release });
         let mut leftovers = 0;
         while let Some(connection) = &mut self.connection {
-            let _ = connection.set_patience(PATIENCE + self.killing.unwrap_or_default());
+            let _ = connection.set_timeout(TIMEOUT + self.killing.unwrap_or_default());
             match connection.receive() {
                 Ok(Reply::Ended { leftovers: count }) => (leftovers, self.connection) = (count, None),
                 Ok(Reply::Error(_)) | Err(_) => break,
                 Ok(Reply::Verdict { report, .. }) if report.outcome != Outcome::Report => {
-                    (self.speak)(&format!("job {} stalled: {}", report.job, report.message));
+                    (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
                 }
-                Ok(other) => drop(self.take_note(other)),
+                Ok(other) => drop(self.handle_reply(other)),
             }
         }
         Closed { was_killed: self.killing.is_some(), leftovers }
@@ -188,14 +189,14 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // Waiting closes its input, which ends it.
+        // `wait` first closes the embedded detector's standard input, which makes it exit.
         let _ = self.embedded.as_mut().map(Child::wait);
     }
 }
 
 fn start_embedded(socket: &Path) -> Result<Child> {
     let mut command = os::helper("detector");
-    // In a group of its own, so that the terminal's signals pass it by.
+    // In its own process group, so that it does not get the terminal's signals.
     command.arg(socket).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
     let mut detector = os::unblock_signals(&mut command).spawn().context("cannot start the embedded detector")?;
     let mut answer = String::new();

@@ -1,7 +1,8 @@
-//! `iostall run`: starts a command in a child cgroup, and stands guard in the cgroup where it was started.
+//! `iostall run`: starts a command in a child cgroup. This process, the guard, stays in the original cgroup, where it
+//! forwards signals and prints the daemon's notices.
 //!
-//! Three helpers take part. The `keeper` removes the child cgroup whatever happens to the guard, a `witness` shows
-//! who else has had a signal, and without a daemon the `link` starts an embedded detector.
+//! It uses three helper processes. The `reaper` removes the child cgroup even if the guard is killed, a `signal_probe`
+//! shows who else has had a signal, and without a daemon the `link` starts an embedded detector.
 
 mod guard;
 mod leftovers;
@@ -27,7 +28,7 @@ use guard::Guard;
 use link::{Link, Ticket};
 use nix::unistd::Pid;
 use rustix::process::{PTracer, getppid, set_ptracer};
-use signals::{Ending, Relay};
+use signals::{Exit, Relay};
 
 use crate::actions::{self, RunAs};
 use crate::os;
@@ -59,24 +60,24 @@ fn guard(socket: &Path, mut settings: Settings, line_buffered: bool, words: &[Os
     }
 
     let part = parallel::Part::from_environment();
-    let note = part.restrain(&mut settings)?;
-    let speak: fn(&str) = if part.is_first() { say } else { |_| {} };
-    note.into_iter().for_each(speak);
+    let note = part.limit_policy(&mut settings)?;
+    let notify: fn(&str) = if part.is_first() { say } else { |_| {} };
+    note.into_iter().for_each(notify);
 
-    let inherited = signals::Inherited::take_over()?;
+    let inherited = signals::Inherited::capture()?;
     let timeout = Policy::default().with(&settings).timeout;
-    let link = Link::open(socket, settings, None, speak)?;
-    let mut guard = Guard { relay: Relay::new(link.ticket())?, link, speak };
-    let ending = match start(command, guard.link.ticket(), inherited) {
-        Ok(child) => guard.attend(child)?,
-        Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Ending::Exited(OWN_FAILURE),
+    let link = Link::open(socket, settings, None, notify)?;
+    let mut guard = Guard { relay: Relay::new(link.ticket())?, link, notify };
+    let exit = match start(command, guard.link.ticket(), inherited) {
+        Ok(child) => guard.supervise(child)?,
+        Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Exit::Exited(OWN_FAILURE),
         Err(cause) => {
             say(&format!("cannot run {}: {cause}", printable(&words[0].to_string_lossy())));
-            Ending::Exited(if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
+            Exit::Exited(if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
         }
     };
-    let has_stalled = guard.finish(&ending, timeout)?;
-    Ok(if has_stalled { ExitCode::from(STALLED) } else { ending.imitate() })
+    let has_stalled = guard.finish(&exit, timeout)?;
+    Ok(if has_stalled { ExitCode::from(STALLED) } else { exit.propagate() })
 }
 
 fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -> io::Result<Pid> {
@@ -89,7 +90,7 @@ fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -
                 say(&format!("{cause:#}"));
                 io::Error::from_raw_os_error(libc::ECANCELED)
             })?;
-            // Where Yama lets only ancestors trace, this lets the guard's actions do it too.
+            // Yama may let only ancestors trace. The guard's actions, such as `stacks`, need to as well.
             let _ = set_ptracer(getppid().map_or(PTracer::None, PTracer::ProcessID));
             inherited.restore()
         });

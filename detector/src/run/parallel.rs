@@ -1,5 +1,4 @@
-//! A run that is one task of several, or in a job on several nodes, sees only its own part. That part may be silent
-//! while the job is well.
+//! Detects a run that is only one part of a parallel job. That part may be silent while the job is healthy.
 
 use anyhow::Result;
 use detector_client::policy::{Key, Policy, Scope, Settings};
@@ -7,7 +6,7 @@ use detector_client::policy::{Key, Policy, Scope, Settings};
 use crate::os;
 use crate::scheduler::CONVENTIONS;
 
-/// The innermost launcher's come first.
+/// The first that is set wins, so inner launchers such as MPI come before the schedulers that start them.
 const LAUNCHERS_RANKS: [&str; 7] =
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK"];
 const SIZES: [&str; 8] = [
@@ -48,13 +47,14 @@ impl Part {
         }
     }
 
-    /// The other tasks keep quiet, or a thousand ranks would each say the same.
+    /// Only the first task prints notices, or a thousand ranks would each print the same.
     pub fn is_first(&self) -> bool {
         *self != Self::Other
     }
 
-    /// Makes the policy report, unless this part stands for the job. Returns what to tell the user.
-    pub fn restrain(&self, settings: &mut Settings) -> Result<Option<&'static str>> {
+    /// Makes a partial run report stalls instead of killing, unless it is the first task under `scope=lead`. Returns a
+    /// note for the user.
+    pub fn limit_policy(&self, settings: &mut Settings) -> Result<Option<&'static str>> {
         let stands_for_job = *self == Self::First && Policy::default().with(settings).scope == Scope::Lead;
         if *self == Self::Whole || stands_for_job {
             return Ok(None);

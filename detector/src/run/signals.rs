@@ -17,7 +17,7 @@ use super::signal_probe::SignalProbe;
 use crate::cgroup::Cgroup;
 use crate::os;
 
-/// What the guard was started with, and the command is to start with.
+/// The signal mask and SIGCHLD action that the guard inherited, saved so that the command gets them too.
 #[derive(Clone, Copy)]
 pub struct Inherited {
     mask: SigSet,
@@ -25,8 +25,8 @@ pub struct Inherited {
 }
 
 impl Inherited {
-    /// A guard that ignored SIGCHLD would never learn how its command ended.
-    pub fn take_over() -> Result<Self> {
+    /// Also resets SIGCHLD: while that is ignored, `waitpid` cannot report how the command ended.
+    pub fn capture() -> Result<Self> {
         // SAFETY: the default action runs no code of ours.
         Ok(Self { mask: SigSet::thread_get_mask()?, on_child: unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }? })
     }
@@ -38,29 +38,29 @@ impl Inherited {
     }
 }
 
-pub enum Ending {
+pub enum Exit {
     Exited(u8),
     Signalled(i32),
 }
 
-impl Ending {
-    /// Ends the guard in the same way, so that its parent sees what it would have seen.
-    pub fn imitate(self) -> ExitCode {
+impl Exit {
+    /// Ends the guard as the command ended, so that its parent sees the command's status.
+    pub fn propagate(self) -> ExitCode {
         match self {
             Self::Exited(code) => ExitCode::from(code),
             Self::Signalled(number) => {
-                // The command has dumped its own core, if it was to.
+                // Dump no core of the guard, which could overwrite the command's.
                 let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
                 let _ = nix::sys::prctl::set_dumpable(false);
-                suffer(number);
+                raise_default(number);
                 ExitCode::from(128 + number as u8)
             }
         }
     }
 }
 
-/// Lets a signal have its default effect on this process, though all are blocked.
-fn suffer(number: i32) {
+/// Raises a signal with its default action, unblocking it for just that moment.
+fn raise_default(number: i32) {
     // SAFETY: the set is initialised before use, and the default action runs no code of ours.
     unsafe {
         let mut only = *SigSet::empty().as_ref();
@@ -73,13 +73,13 @@ fn suffer(number: i32) {
 }
 
 /// Blocks every signal, and returns a descriptor from which they can be read instead.
-pub fn divert_all() -> nix::Result<SignalFd> {
+pub fn redirect_to_signalfd() -> nix::Result<SignalFd> {
     SigSet::all().thread_block()?;
     SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)
 }
 
-/// The next signal that someone sent. Those that the guard's own children and writes cause are not for the command.
-pub fn next_sent(signals: &SignalFd) -> nix::Result<Option<i32>> {
+/// The next signal from outside. It skips SIGCHLD and signals that the guard caused itself, such as SIGPIPE.
+pub fn next_external(signals: &SignalFd) -> nix::Result<Option<i32>> {
     while let Some(info) = signals.read_signal()? {
         if info.ssi_signo != libc::SIGCHLD as u32 && info.ssi_pid != std::process::id() {
             return Ok(Some(info.ssi_signo as i32));
@@ -90,8 +90,8 @@ pub fn next_sent(signals: &SignalFd) -> nix::Result<Option<i32>> {
 
 pub struct Relay {
     signals: SignalFd,
-    beside_command: SignalProbe,
-    beside_guard: SignalProbe,
+    probe_in_run: SignalProbe,
+    probe_outside_run: SignalProbe,
     asked_to_stop: bool,
     /// The signal that the command is stopped by.
     stopped_by: Option<i32>,
@@ -101,11 +101,11 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(ticket: &Ticket) -> Result<Self> {
-        let (beside_command, beside_guard) = (SignalProbe::start(Some(ticket))?, SignalProbe::start(None)?);
+        let (probe_in_run, probe_outside_run) = (SignalProbe::start(Some(ticket))?, SignalProbe::start(None)?);
         Ok(Self {
-            signals: divert_all()?,
-            beside_command,
-            beside_guard,
+            signals: redirect_to_signalfd()?,
+            probe_in_run,
+            probe_outside_run,
             asked_to_stop: false,
             stopped_by: None,
             sent_to_guard_alone: None,
@@ -113,25 +113,25 @@ impl Relay {
     }
 
     pub fn cgroup(&self) -> Option<Arc<Cgroup>> {
-        self.beside_command.cgroup().cloned()
+        self.probe_in_run.cgroup().cloned()
     }
 
     /// Whether the command died of a signal that the guard passed on, and that its other processes have not had.
-    pub fn has_caused(&self, ending: &Ending) -> bool {
-        matches!(ending, Ending::Signalled(number) if self.sent_to_guard_alone == Some(*number))
+    pub fn has_caused(&self, exit: &Exit) -> bool {
+        matches!(exit, Exit::Signalled(number) if self.sent_to_guard_alone == Some(*number))
     }
 
     /// Handles the signals that have come since the command ended. Returns whether one asks the guard to end.
-    pub fn pass_on_to_leftovers(&mut self) -> Result<bool> {
-        while let Some(number) = next_sent(&self.signals)? {
-            let (inside, outside) = (self.beside_command.also_got(number), self.beside_guard.also_got(number));
+    pub fn forward_to_leftovers(&mut self) -> Result<bool> {
+        while let Some(number) = next_external(&self.signals)? {
+            let (inside, outside) = (self.probe_in_run.also_got(number), self.probe_outside_run.also_got(number));
             if outside && !inside {
-                let _ = self.beside_command.signal_neighbours(number);
+                let _ = self.probe_in_run.signal_run(number);
             }
             match number {
                 _ if is_ignored(number) => {}
                 libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => return Ok(true),
-                libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => suffer(number),
+                libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => raise_default(number),
                 _ => {}
             }
         }
@@ -139,45 +139,45 @@ impl Relay {
     }
 
     /// Handles the signals that have come. Returns how the command ended, if it has.
-    pub fn pass_on_to(&mut self, child: Pid) -> Result<Option<Ending>> {
-        while let Some(number) = next_sent(&self.signals)? {
+    pub fn forward_to(&mut self, child: Pid) -> Result<Option<Exit>> {
+        while let Some(number) = next_external(&self.signals)? {
             match number {
                 libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => self.asked_to_stop = true,
                 libc::SIGCONT => self.asked_to_stop = false,
                 _ => {}
             }
-            let (inside, outside) = (self.beside_command.also_got(number), self.beside_guard.also_got(number));
+            let (inside, outside) = (self.probe_in_run.also_got(number), self.probe_outside_run.also_got(number));
             self.sent_to_guard_alone = (!inside && !outside).then_some(number);
             let has_arrived = if inside {
                 getpgid(Some(child)) == Ok(getpgrp())
             } else {
-                outside && self.beside_command.signal_neighbours(number).is_ok()
+                outside && self.probe_in_run.signal_run(number).is_ok()
             };
             if !has_arrived {
                 // The child is not yet reaped, so the PID is still its own.
                 os::send_signal(child.as_raw() as u32, number);
             }
         }
-        let ending = self.collect(child)?;
-        // A shell learns that its job has stopped only when the guard does. Otherwise the guard stays awake: someone
-        // who stops the command by its PID continues it by its PID.
+        let exit = self.reap(child)?;
+        // On job control, stop the guard too, since the shell watches only the guard. On any other stop keep running:
+        // whoever stopped the command by its PID will continue only that PID.
         let by_job_control = |number: &mut i32| self.asked_to_stop || (*number != libc::SIGSTOP && is_in_foreground());
-        if let Some(number) = self.stopped_by.take_if(by_job_control).filter(|_| ending.is_none()) {
+        if let Some(number) = self.stopped_by.take_if(by_job_control).filter(|_| exit.is_none()) {
             self.asked_to_stop = false;
-            suffer(number);
+            raise_default(number);
         }
-        Ok(ending)
+        Ok(exit)
     }
 
-    fn collect(&mut self, child: Pid) -> Result<Option<Ending>> {
+    fn reap(&mut self, child: Pid) -> Result<Option<Exit>> {
         let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
         // Not nix's `waitpid`, which fails for a death by a real-time signal.
         while let Some((_, status)) = waitpid(rustix::process::Pid::from_raw(child.as_raw()), options)? {
             if let Some(code) = status.exit_status() {
-                return Ok(Some(Ending::Exited(code as u8)));
+                return Ok(Some(Exit::Exited(code as u8)));
             }
             if let Some(number) = status.terminating_signal() {
-                return Ok(Some(Ending::Signalled(number)));
+                return Ok(Some(Exit::Signalled(number)));
             }
             self.stopped_by = status.stopping_signal();
         }
@@ -185,7 +185,7 @@ impl Relay {
     }
 }
 
-/// As SIGHUP is under `nohup`. The guard blocks every signal, and so reads even those.
+/// Whether the signal is ignored, as SIGHUP is under `nohup`. A blocked signal reaches the signalfd even then.
 fn is_ignored(number: i32) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills in the old one.
     unsafe {

@@ -1,4 +1,4 @@
-//! What processes have used from one look to the next, as far as their own user can read that in `/proc`.
+//! Measures processes' CPU time and writes between samples, from the `/proc` files that their own user can read.
 
 use std::collections::HashMap;
 use std::fs;
@@ -20,7 +20,7 @@ pub struct Usage {
     pub is_active: bool,
 }
 
-/// Each process's CPU ticks and written bytes at the last look. Both include the children that it has reaped.
+/// Each process's CPU ticks and written bytes at the last sample. Both include the children that it has reaped.
 #[derive(Default)]
 pub struct Meter(HashMap<u32, (u64, u64)>);
 

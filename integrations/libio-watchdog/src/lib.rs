@@ -15,7 +15,7 @@ const NOT_RUNNING: c_int = 1;
 const BAD_ARG: c_int = 2;
 const ERROR: c_int = 3;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn ask(request: &Request) -> Result<Reply, c_int> {
     // SAFETY: libc's own lookup takes no lock that a fork could leave held. As for any C library, the host must not
@@ -25,7 +25,7 @@ fn ask(request: &Request) -> Result<Reply, c_int> {
         named.filter(|it| !it.is_empty()).map_or(OsStr::new(DEFAULT_SOCKET), |it| OsStr::from_bytes(it.to_bytes()));
     // SAFETY: the location is this thread's own, and valid for as long as it runs.
     let errno = unsafe { *libc::__errno_location() };
-    let reply = std::panic::catch_unwind(|| connection::call(Path::new(socket), PATIENCE, request));
+    let reply = std::panic::catch_unwind(|| connection::call(Path::new(socket), TIMEOUT, request));
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
     reply.map_err(|_| ERROR)?.map_err(|error| match error {
@@ -48,8 +48,8 @@ pub unsafe extern "C" fn io_watchdog_get_timeout(seconds: *mut f64) -> c_int {
     match (ask(&Request::Timeout { seconds: None }), unsafe { seconds.as_mut() }) {
         (Err(code), _) => code,
         (Ok(_), None) => BAD_ARG,
-        (Ok(Reply::Timeout { seconds }), Some(place)) => {
-            *place = seconds;
+        (Ok(Reply::Timeout { seconds }), Some(out)) => {
+            *out = seconds;
             SUCCESS
         }
         (Ok(_), _) => ERROR,
@@ -58,7 +58,8 @@ pub unsafe extern "C" fn io_watchdog_get_timeout(seconds: *mut f64) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn io_watchdog_set_timeout(seconds: f64) -> c_int {
-    // JSON has no NaN, and the daemon refuses zero. Asking anyway keeps EIOW_NOT_RUNNING first.
+    // Send an invalid value as zero, which the daemon refuses: JSON has no NaN. It is still sent, so that
+    // EIOW_NOT_RUNNING takes precedence over a bad argument.
     let seconds = Some(seconds).filter(|&it| duration::from_seconds(it).is_some()).unwrap_or(0.0);
     ask(&Request::Timeout { seconds: Some(seconds) }).err().unwrap_or(SUCCESS)
 }

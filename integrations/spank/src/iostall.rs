@@ -15,7 +15,7 @@ pub const SITE_DEFAULTS: &str = ",";
 
 /// Where sbatch and salloc leave what they have passed to the prolog.
 const JOB_OPTION: &str = "SLURM_SPANK_IOSTALL";
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn help() -> String {
     let keys = Key::ALL.iter().filter(|&&key| key != Key::Action);
@@ -31,7 +31,8 @@ pub fn check(text: &str) -> Result<(), String> {
     if Settings::is_off(text) { Ok(()) } else { Settings::parse_owners(text).map(drop).map_err(|it| it.to_string()) }
 }
 
-/// Slurm hands options down through the environment, where they would beat the request of a job submitted from there.
+/// Slurm passes options on through the environment. Clear them, or a job submitted from inside another would inherit
+/// that job's option in place of its own.
 pub fn forget_enclosing_job() {
     for name in ["_SLURM_SPANK_OPTION_iostall_iostall", "SLURM_SPANK__SLURM_SPANK_OPTION_iostall_iostall", JOB_OPTION] {
         // SAFETY: sbatch and salloc load their plugins before they start a thread.
@@ -61,7 +62,7 @@ pub fn announce_step(state: &mut State, spank: Spank) {
     if state.argument("socket").is_some() {
         spank.set_variable(SOCKET_VARIABLE, &socket.to_string_lossy(), true);
     }
-    let unbuffers = match connection::call(&socket, PATIENCE, &Request::SlurmStep { job, step, option, nodes }) {
+    let unbuffers = match connection::call(&socket, TIMEOUT, &Request::SlurmStep { job, step, option, nodes }) {
         Ok(Reply::Step { watched, notes, job_option }) => {
             job_option.inspect(|text| spank.set_variable(JOB_OPTION, text, true));
             state.notes = notes;

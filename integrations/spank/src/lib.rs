@@ -55,7 +55,7 @@ fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "iostall: {}", printable(text));
 }
 
-/// Runs a callback's work. An error refuses the submission, and on a node is only told.
+/// Runs a callback's work. An error refuses the submission. On a compute node it is only printed.
 fn callback(work: impl FnOnce(&mut State) -> Result<(), String>) -> c_int {
     let result = catch_unwind(AssertUnwindSafe(|| work(&mut STATE.lock().unwrap_or_else(PoisonError::into_inner))));
     let Err(cause) = result.unwrap_or_else(|_| Err("the plugin has failed".into())) else { return 0 };
@@ -72,7 +72,7 @@ fn help_and_exit(which: c_int) -> ! {
 unsafe extern "C" fn option_given(which: c_int, argument: *const c_char, remote: c_int) -> c_int {
     // SAFETY: Slurm passes a valid string, or null if the argument was left out.
     let text = unsafe { argument.as_ref().map(|text| CStr::from_ptr(text)) }.unwrap_or_default().to_string_lossy();
-    // That is how some releases pass a missing argument on to the nodes.
+    // Some Slurm releases pass a missing argument to the nodes as this text.
     let text = if text == "(null)" { "" } else { &text };
     callback(|state| {
         if text == "help" && remote == 0 {

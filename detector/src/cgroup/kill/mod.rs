@@ -1,4 +1,5 @@
-//! Signals, kills and removes a cgroup with everything below it. These calls wait, so the daemon runs them aside.
+//! Signals, kills and removes a cgroup with everything below it. These calls block, so keep them off the engine's
+//! thread.
 
 mod recipients;
 
@@ -12,7 +13,7 @@ use super::{Cgroup, CgroupError, Version};
 use crate::os::wait_until;
 
 /// A task that waits in storage never freezes, so the wait for the freezer is short.
-const FREEZE_PATIENCE: Duration = Duration::from_millis(500);
+const FREEZE_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Cgroup {
     /// Sends SIGKILL to every process, even to ones that are being forked.
@@ -22,13 +23,13 @@ impl Cgroup {
         }
     }
 
-    /// Signals the processes of one job. A signal that means "save" spares those that it would only end.
+    /// Freezes a job's cgroups, signals the processes that `recipients::choose` picks, and thaws them.
     ///
     /// Frozen processes can neither fork nor exit, so none is missed and no PID is reused between listing and signal.
     pub fn signal_all<C: AsRef<Self>>(victims: &[C], signal: Signal) {
         let victims = || victims.iter().map(AsRef::as_ref);
         victims().for_each(|victim| victim.set_frozen(true));
-        wait_until(FREEZE_PATIENCE, || victims().all(|victim| victim.is_frozen() || !victim.exists()));
+        wait_until(FREEZE_TIMEOUT, || victims().all(|victim| victim.is_frozen() || !victim.exists()));
         for pid in recipients::choose(victims().flat_map(Self::processes).collect(), signal) {
             // It may have exited, if it could not be frozen.
             let _ = kill(Pid::from_raw(pid as i32), signal);
@@ -44,7 +45,7 @@ impl Cgroup {
     }
 
     pub fn set_frozen(&self, frozen: bool) {
-        // This fails for a cgroup that is gone, or on v2 before Linux 5.2. Killing repeatedly then has to do.
+        // This fails for a cgroup that is gone, or on v2 before Linux 5.2. `kill_all` makes up for that by repeating.
         let _ = match self.identity().version {
             Version::V2 => self.write("cgroup.freeze", if frozen { "1" } else { "0" }),
             Version::V1Freezer => self.write("freezer.state", if frozen { "FROZEN" } else { "THAWED" }),
@@ -58,8 +59,8 @@ impl Cgroup {
         }
     }
 
-    /// Kills until the cgroups that `find` gives are empty. Returns false if processes outlive `patience`.
-    pub fn kill_all<C: AsRef<Self>>(find: impl Fn() -> Vec<C>, patience: Duration) -> bool {
+    /// Kills until the cgroups that `find` gives are empty. Returns false if processes outlive `timeout`.
+    pub fn kill_all<C: AsRef<Self>>(find: impl Fn() -> Vec<C>, timeout: Duration) -> bool {
         let start = Instant::now();
         let is_empty = || !find().iter().any(|cgroup| cgroup.as_ref().is_populated());
         loop {
@@ -67,7 +68,7 @@ impl Cgroup {
             if wait_until(Duration::from_millis(500), is_empty) {
                 return true;
             }
-            if start.elapsed() >= patience {
+            if start.elapsed() >= timeout {
                 return false;
             }
         }
@@ -96,16 +97,17 @@ impl Cgroup {
         !self.exists()
     }
 
-    /// Empties and removes a cgroup that iostall made. Returns whether it is gone.
-    pub fn dispose(&self, release: bool, patience: Duration) -> bool {
+    /// Removes a cgroup that iostall made. Its processes are killed or, with `release`, moved to the parent. Returns
+    /// whether it is gone.
+    pub fn dispose(&self, release: bool, timeout: Duration) -> bool {
         if self.is_populated() {
             if release {
                 let _ = self.release();
             } else {
-                Self::kill_all(|| vec![self], patience);
+                Self::kill_all(|| vec![self], timeout);
             }
         }
-        // An exiting process leaves `cgroup.procs` a moment before it lets go of the cgroup.
+        // Retry: `rmdir` still fails for a moment after an exiting process has left `cgroup.procs`.
         wait_until(Duration::from_secs(1), || self.remove())
     }
 }

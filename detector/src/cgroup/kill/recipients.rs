@@ -10,7 +10,8 @@ use nix::sys::signal::Signal;
 use crate::conventions::SIGNAL_PROBE_NAME;
 use crate::process::{credentials, process_name, status};
 
-/// These block every signal. They must get it, to know that the job has had it too, but they save nothing.
+/// iostall's processes block every signal, so they look like handlers but save no work. They still get the signal: that
+/// is how they know that the job has had it, and do not forward it again.
 const OWN_PROCESSES: [&str; 3] = [SIGNAL_PROBE_NAME, "iostall", "io-watchdog"];
 
 pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
@@ -20,11 +21,11 @@ pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
     let is_named = |pid: u32, names: &[&str]| process_name(pid).is_some_and(|name| names.contains(&name.as_str()));
     let (own, mut handlers): (HashSet<u32>, HashSet<u32>) =
         pids.iter().filter(|&&pid| handles(pid, signal)).partition(|&&pid| is_named(pid, &OWN_PROCESSES));
-    let is_only_tidying = |pid: u32| is_shell(pid) && catches_every_fatal_signal(pid);
-    if !handlers.iter().all(|&pid| is_only_tidying(pid)) {
-        handlers.retain(|&pid| !is_only_tidying(pid));
+    let has_only_exit_trap = |pid: u32| is_shell(pid) && catches_every_fatal_signal(pid);
+    if !handlers.iter().all(|&pid| has_only_exit_trap(pid)) {
+        handlers.retain(|&pid| !has_only_exit_trap(pid));
     }
-    // A shell runs its trap only when the command that it waits for has ended.
+    // A shell runs its trap only after its current command has ended, so its `sleep` gets the signal too.
     let delays_a_trap =
         |pid: u32| is_named(pid, &["sleep"]) && credentials(pid).is_some_and(|it| handlers.contains(&it.parent));
     if !handlers.is_empty() {
@@ -41,8 +42,8 @@ fn is_for_everyone(signal: Signal) -> bool {
         || matches!(signal, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU | SIGCONT)
 }
 
-/// It has a handler, or takes the signal through `sigwait` or a signalfd. Those need every thread to block it: many
-/// libraries block all signals in their own threads, and the main thread would still die.
+/// Whether the process has a handler, or takes the signal through `sigwait` or a signalfd. The last two need every
+/// thread to block it: many libraries block all signals in their own threads, and the main thread would still die.
 fn handles(pid: u32, signal: Signal) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut is_blocked = false;
@@ -62,13 +63,13 @@ fn handles(pid: u32, signal: Signal) -> bool {
     is_blocked
 }
 
-/// A script's process has the script's name.
+/// Checks the executable, because a shell that runs a script is named after the script.
 fn is_shell(pid: u32) -> bool {
     fs::read_link(format!("/proc/{pid}/exe"))
         .is_ok_and(|program| program.as_os_str().as_encoded_bytes().ends_with(b"sh"))
 }
 
-/// bash does so once it has an EXIT trap, in order to run that and die.
+/// True of bash with an EXIT trap. Those handlers only run the trap and exit, so they save no work.
 fn catches_every_fatal_signal(pid: u32) -> bool {
     let caught = status(format!("/proc/{pid}")).map_or(0, |status| status.sigcgt);
     [
@@ -84,7 +85,7 @@ fn catches_every_fatal_signal(pid: u32) -> bool {
     .all(|signal| has_signal(caught, signal))
 }
 
-/// The kernel unblocks the awaited signals for as long as this call waits.
+/// While a thread waits in `sigwait`, the awaited signals are missing from its `SigBlk`.
 fn is_in_sigwait(thread: &Path) -> bool {
     let shows_sigwait = |file| fs::read_to_string(thread.join(file)).is_ok_and(|text| text.contains("sigtimedwait"));
     ["wchan", "stack"].into_iter().any(shows_sigwait)

@@ -17,9 +17,9 @@ pub struct Palette {
 
 impl Palette {
     pub fn for_stdout() -> Self {
-        let refused = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
+        let is_disabled = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
             || std::env::var("TERM").as_deref() == Ok("dumb");
-        Self { coloured: std::io::stdout().is_terminal() && !refused }
+        Self { coloured: std::io::stdout().is_terminal() && !is_disabled }
     }
 
     fn paint(self, code: u8, text: &str) -> String {

@@ -1,4 +1,4 @@
-//! io-watchdog's two configuration files, and the actions that they make known.
+//! io-watchdog's system and user configuration files, and the actions that they define.
 
 mod syntax;
 

@@ -9,7 +9,7 @@ pub struct Statement {
     rest: String,
 }
 
-/// Follows quoting, one character at a time.
+/// The quote character that is open, if any.
 #[derive(Default)]
 struct Quotes(Option<char>);
 
@@ -83,7 +83,7 @@ impl Statement {
         Ok(words(self.after_equals()?, |c| c == ',' || c.is_whitespace()))
     }
 
-    /// `NAME = COMMAND`. Quotes around the whole command are the file's, and any others the shell's.
+    /// Parses `NAME = COMMAND`. Quotes around the whole command are removed, and any others are left for the shell.
     pub fn definition(&self) -> Result<(String, String)> {
         let (name, command) = self.rest.split_once('=').unwrap_or_default();
         let ([name], command) = (&words(name, char::is_whitespace)[..], command.trim()) else {

@@ -1,4 +1,4 @@
-//! The thread that writes the state directory. What it cannot write it keeps, within bounds, and tries again.
+//! The thread that writes the state directory. Failed writes stay in a bounded queue, and are retried.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, File};
@@ -17,15 +17,16 @@ pub const REPORTS: &str = "reports";
 /// The older file first.
 pub const EVENT_FILES: [&str; 2] = ["events.1.jsonl", "events.jsonl"];
 pub const MAX_EVENTS: usize = 10_000;
-/// These newest reports are always kept. More are while they are recent and fit, as when a whole node's jobs stall.
+/// This many of the newest reports are always kept. Older ones stay while they are `RECENT` and fit in
+/// `MAX_REPORT_BYTES`, for when all of a node's jobs stall at once.
 const KEPT_REPORTS: usize = 1000;
 const RECENT: Duration = Duration::from_hours(24);
 const MAX_REPORT_BYTES: u64 = 256 << 20;
-/// What a report counts for at least, which bounds their number too.
+/// A smaller report is counted as this size, so that the size limit also bounds their number.
 const SMALLEST_REPORT_BYTES: u64 = 16 << 10;
 const PRUNE_EVERY: usize = 100;
 const MAX_UNWRITTEN_REPORT_BYTES: usize = 64 << 20;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -35,10 +36,10 @@ struct Queue {
     /// The size of the reports among `files`.
     report_bytes: usize,
     events: VecDeque<Vec<u8>>,
-    /// Reports and events that did not fit, and that the log does not mention yet.
+    /// How many reports and events were dropped from a full queue since that was last logged.
     dropped: u64,
     waiting: Vec<oneshot::Sender<Result<(), String>>>,
-    has_news: bool,
+    has_changed: bool,
     failures: u64,
 }
 
@@ -65,7 +66,7 @@ fn report_size(path: &Path, content: Option<&[u8]>) -> usize {
 struct Shared {
     dir: PathBuf,
     queue: Mutex<Queue>,
-    news: Condvar,
+    changed: Condvar,
     _lock: File,
 }
 
@@ -74,7 +75,7 @@ pub struct Writer(Arc<Shared>);
 
 impl Writer {
     pub fn start(dir: PathBuf, lock: File, event_lines: usize) -> io::Result<Self> {
-        let writer = Self(Arc::new(Shared { dir, queue: Mutex::default(), news: Condvar::new(), _lock: lock }));
+        let writer = Self(Arc::new(Shared { dir, queue: Mutex::default(), changed: Condvar::new(), _lock: lock }));
         let worker = writer.clone();
         std::thread::Builder::new().name("store".into()).spawn(move || worker.work(event_lines))?;
         Ok(writer)
@@ -87,8 +88,8 @@ impl Writer {
     fn change(&self, change: impl FnOnce(&mut Queue)) {
         let mut queue = self.queue();
         change(&mut queue);
-        queue.has_news = true;
-        self.0.news.notify_one();
+        queue.has_changed = true;
+        self.0.changed.notify_one();
     }
 
     pub fn put(&self, path: PathBuf, content: Option<Vec<u8>>) {
@@ -124,7 +125,7 @@ impl Writer {
             queue.waiting.retain(|waiter| !waiter.is_closed());
             queue.waiting.push(sender);
         });
-        let answer = tokio::time::timeout(FLUSH_PATIENCE, receiver).await;
+        let answer = tokio::time::timeout(FLUSH_TIMEOUT, receiver).await;
         answer.ok().and_then(Result::ok).unwrap_or_else(|| Err(format!("{} is slow to write", self.0.dir.display())))
     }
 
@@ -135,10 +136,10 @@ impl Writer {
     fn work(&self, mut event_lines: usize) {
         let (mut failing, mut unpruned) = (false, PRUNE_EVERY);
         loop {
-            let patience = if failing { RETRY_AFTER } else { Duration::from_secs(3600) };
-            let woken = self.0.news.wait_timeout_while(self.queue(), patience, |queue| !queue.has_news);
+            let timeout = if failing { RETRY_AFTER } else { Duration::from_secs(3600) };
+            let woken = self.0.changed.wait_timeout_while(self.queue(), timeout, |queue| !queue.has_changed);
             let mut queue = woken.unwrap_or_else(PoisonError::into_inner).0;
-            queue.has_news = false;
+            queue.has_changed = false;
             let waiting = std::mem::take(&mut queue.waiting);
             drop(queue);
 
@@ -166,7 +167,7 @@ impl Writer {
         let mut result = Ok(());
         for (name, content) in &files {
             let path = self.0.dir.join(name);
-            // Only what lies directly in the directory means anything after a reboot, and is worth a sync.
+            // Only top-level files are needed after a reboot, so only they are synced.
             let written = match content {
                 Some(content) => write_atomically(&path, content, name.components().count() == 1),
                 None => fs::remove_file(&path)
@@ -225,7 +226,7 @@ fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
     if length > 0 {
         file.read_exact_at(&mut last, length - 1)?;
     }
-    // A line that a crash tore must not take this one with it.
+    // If a crash left the last line unfinished, start a new one, so that this event stays readable.
     let whole = if last == *b"\n" { line.to_vec() } else { [b"\n", line].concat() };
     file.write_all(&whole).inspect_err(|_| drop(file.set_len(length)))
 }
@@ -239,8 +240,8 @@ mod tests {
     #[test]
     fn unwritten_reports_are_bounded_by_size_and_a_loss_is_counted() {
         let dir = tempfile::tempdir().unwrap();
-        let (queue, news, _lock) = (Mutex::default(), Condvar::new(), File::open(&dir).unwrap());
-        let writer = Writer(Arc::new(Shared { dir: dir.path().into(), queue, news, _lock }));
+        let (queue, changed, _lock) = (Mutex::default(), Condvar::new(), File::open(&dir).unwrap());
+        let writer = Writer(Arc::new(Shared { dir: dir.path().into(), queue, changed, _lock }));
         let put = |number: usize| writer.put(format!("{REPORTS}/{number}").into(), Some(vec![0; 64 << 10]));
         (0..1000).chain(0..1024).for_each(put);
         assert_eq!(writer.failures(), 0);

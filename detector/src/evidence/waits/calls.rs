@@ -5,7 +5,7 @@ use crate::evidence::task::SystemCall;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Object {
     Descriptor(u64),
-    /// A descriptor whose lock the call is willing to wait for.
+    /// A descriptor on which the call takes a blocking lock.
     Lock(u64),
     /// Two descriptors, either of which may be the one that it waits on.
     Transfer([u64; 2]),
@@ -13,12 +13,12 @@ pub enum Object {
         directory: Option<u64>,
         address: u64,
     },
-    /// A file whose descriptor has already been given up.
+    /// A file that is being closed, whose descriptor is already gone.
     Closed,
     Mapping,
     /// Asynchronous requests.
     Completion,
-    /// One of more files than are looked through.
+    /// Some file that cannot be named: the call is `sync`, or there are too many descriptors to search.
     AnyOfMany,
     None,
 }

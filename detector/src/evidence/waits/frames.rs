@@ -1,4 +1,4 @@
-//! What a kernel stack shows. Each list holds starts of function names, compared without leading underscores.
+//! Classifies kernel stacks. Each list holds prefixes of function names, compared without leading underscores.
 
 /// A type of file system, its modules, and its functions for a kernel that has it built in.
 const FILE_SYSTEMS: [(&str, &str, &str); 14] = [
@@ -26,7 +26,7 @@ const MEMORY: &str = "mem_cgroup_handle_over_high mem_cgroup_oom_synchronize try
     try_to_free_mem_cgroup_pages reclaim_throttle do_swap_page shmem_swapin";
 const PAGE_FAULT: &str = "handle_mm_fault do_user_addr_fault do_page_fault";
 const CLOSING: &str = "filp_close filp_flush fput";
-/// These pass through a file system or a fault on their way.
+/// Waits for another process or a device, whose stacks also hold file system or page fault frames.
 const PROCESS_OR_DEVICE: &str = "fifo_open chrdev_open break_lease fuse_dev_ handle_userfault";
 const ACCELERATOR_MODULES: &str = "nvidia nvidia_uvm amdgpu i915 xe drm ttm habanalabs";
 const PIPE_OR_SOCKET: &str = "pipe_ anon_pipe_ ipipe_prep opipe_prep wait_for_space splice_from_pipe_next \
@@ -35,7 +35,7 @@ const PIPE_OR_SOCKET: &str = "pipe_ anon_pipe_ ipipe_prep opipe_prep wait_for_sp
 const LOCK_HOLDER: &str = "locks_lock_inode_wait flock_lock_inode_wait posix_lock_inode_wait do_lock_file_wait \
     fcntl_setlk do_sys_flock se_sys_flock nlmclnt_block nlmclnt_wait nfs4_retry_setlk nfs4_proc_lock \
     ldlm_flock_completion_ast";
-/// They sleep for whoever called them.
+/// Generic sleep functions. Only their caller shows what is waited for.
 const SLEEPING: &str = "schedule wait_woken switch_to";
 
 /// Innermost first, as `Thread::stack` has it.
@@ -82,7 +82,8 @@ impl<'a> Stack<'a> {
         self.has(PROCESS_OR_DEVICE) || ACCELERATOR_MODULES.split(' ').any(|name| Some(name) == innermost)
     }
 
-    /// Only the innermost frame tells: on its way to the lock, the same call may be waiting for the server.
+    /// Checks only the innermost frame, since a locking call may also be waiting for the server before it gets to the
+    /// lock.
     pub fn waits_for_lock_holder(self) -> bool {
         self.0.iter().find(|frame| !is_in(SLEEPING, frame)).is_some_and(|frame| is_in(LOCK_HOLDER, frame))
     }

@@ -1,6 +1,6 @@
-//! Tells a wait for storage or memory from other waits. The state does not tell: Lustre sleeps in I, FUSE in S, and a
-//! task in D may be waiting for a GPU. It goes first by what the call works on, so that it holds for a file system
-//! that nobody has listed, and then by the stack.
+//! Tells a wait for storage or memory from other waits. The thread's state is not enough: Lustre sleeps in I, FUSE in
+//! S, and a task in D may be waiting for a GPU. So it checks first what the system call works on, which holds for any
+//! file system, and then the kernel stack.
 
 mod calls;
 mod frames;
@@ -16,19 +16,19 @@ use super::task::Thread;
 pub enum Wait {
     Storage {
         object: Object,
-        /// The start of its type, or empty.
+        /// A prefix of the file system's type, or empty if that is unknown.
         file_system: String,
     },
     /// Throttled at `memory.high`, reclaiming, or swapping in.
     Memory,
 }
 
-/// What has to be asked of the kernel.
+/// The lookups that `wait_of` needs, as a trait so that tests can fake them.
 pub trait Kernel {
     /// Whether the descriptor is a file, directory or block device, outside the pseudo file systems.
     fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool;
-    /// No task waits inside a direct, asynchronous request, and `/proc` does not show what is in flight. So a wait for
-    /// completions is taken to be on any file that is open with `O_DIRECT`.
+    /// A file that the process has open with `O_DIRECT`. `/proc` does not show which asynchronous requests are in
+    /// flight, so a wait for completions is assumed to be on such a file.
     fn direct_file(&self, thread: &Thread) -> Object;
     fn has_file_system(&self, name: &str) -> bool;
 }
@@ -46,7 +46,7 @@ pub fn wait_of(thread: &Thread, kernel: &impl Kernel) -> Option<Wait> {
     }
     let is_storage = |descriptor| kernel.is_storage(thread, descriptor);
     let object = match thread.call.as_ref().map_or(Object::None, calls::object_of) {
-        // A fault inside a call is on the buffer, whatever the call works on.
+        // A page fault inside a call waits for the buffer's mapping, and not for the call's own file.
         _ if stack.is_in_page_fault() => Object::Mapping,
         Object::Lock(_) if stack.waits_for_lock_holder() => return None,
         Object::Lock(descriptor) => Object::Descriptor(descriptor),

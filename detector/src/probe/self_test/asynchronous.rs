@@ -8,7 +8,7 @@ use io_uring::types::{Fd, Fixed};
 use io_uring::{IoUring, opcode, squeue};
 use nix::errno::Errno;
 
-use super::kit::unsupported;
+use super::fixture::unsupported;
 
 pub const AIO_READ: u64 = 0;
 pub const AIO_WRITE: u64 = 1;

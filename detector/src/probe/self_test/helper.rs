@@ -1,4 +1,5 @@
-//! The self-test's process, and the daemon's handle on it. An order is an exercise's name, and each gets one answer.
+//! The self-test's helper process, and the daemon's handle on it. The daemon sends an exercise's name, and gets one
+//! answer.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
@@ -8,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::exercises::{EXERCISES, Exercise};
-use super::kit::Kit;
+use super::fixture::Fixture;
 use crate::core::Route;
 use crate::{os, process};
 
@@ -18,7 +19,7 @@ const ANSWER_SECONDS: u32 = 60;
 pub enum Outcome {
     Done,
     Failed(String),
-    /// No job can do this here either, or there is no file system to try it on.
+    /// Skipped: no job can do this here either, or there is no file system to try it on.
     Excused(String),
 }
 
@@ -34,7 +35,7 @@ impl Helper {
         let mut child = started.context("cannot start the helper")?;
         let answers = BufReader::new(child.stdout.take().context("no pipe from the helper")?);
         let mut helper = Self { child, answers };
-        // Its own start reads files, which must not pass for the first exercises.
+        // Wait until it is ready, or the files that it reads at start-up would be taken for the first exercise's I/O.
         match helper.answer().context("the helper did not start")? {
             Outcome::Failed(error) => anyhow::bail!("the helper did not start: {error}"),
             _ => Ok(helper),
@@ -46,8 +47,8 @@ impl Helper {
     }
 
     pub fn perform(&mut self, exercise: &Exercise) -> Result<Outcome> {
-        let orders = self.child.stdin.as_mut().context("no pipe to the helper")?;
-        orders.write_all(format!("{}\n", exercise.name).as_bytes())?;
+        let requests = self.child.stdin.as_mut().context("no pipe to the helper")?;
+        requests.write_all(format!("{}\n", exercise.name).as_bytes())?;
         self.answer().with_context(|| format!("the helper did not finish its {}", exercise.name))
     }
 
@@ -71,24 +72,28 @@ impl Drop for Helper {
     }
 }
 
-/// The helper's side.
+/// The helper process's main loop.
 pub fn exercise_routes() -> Result<()> {
     let answer = |outcome| anyhow::Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?);
-    let kit = match Kit::new() {
-        Ok(kit) => kit,
+    let fixture = match Fixture::new() {
+        Ok(fixture) => fixture,
         Err(error) => return answer(Outcome::Failed(error.to_string())),
     };
     answer(Outcome::Done)?;
     for name in io::stdin().lines() {
         let name = name?;
         let exercise = EXERCISES.iter().find(|exercise| exercise.name == name).context("no such exercise")?;
-        answer((exercise.perform)(&kit).map_or_else(|error| judge(exercise.route, &error), |()| Outcome::Done))?;
+        answer(
+            (exercise.perform)(&fixture)
+                .map_or_else(|error| classify_error(exercise.route, &error), |()| Outcome::Done),
+        )?;
     }
     Ok(())
 }
 
-/// An error that only this process gets, from seccomp, a limit or a security module, says nothing about jobs.
-fn judge(route: Route, error: &io::Error) -> Outcome {
+/// Excuses an error only if every job would get it too. One from this process's own seccomp filter, limits or security
+/// label is a failure, since jobs may still use the route.
+fn classify_error(route: Route, error: &io::Error) -> Outcome {
     let is_set =
         |key: &str, value: &str| std::fs::read_to_string(key).is_ok_and(|it| it.lines().any(|line| line == value));
     let is_excused = match error.raw_os_error() {

@@ -1,10 +1,10 @@
-//! The start-up self-test: a helper process does each kind of I/O in a scratch cgroup, and the hooks must see it.
-//! A hook can attach and still never fire, when the compiler has inlined its function.
+//! The start-up self-test: a helper process does each kind of I/O in a scratch cgroup, and the probes must see it.
+//! A probe can attach and still never fire, when the compiler has inlined its function.
 
 mod asynchronous;
 mod exercises;
+mod fixture;
 mod helper;
-mod kit;
 
 use std::path::Path;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::core::ProbeMode;
 use crate::core::Route;
 use crate::os;
 
-/// The kernel skips a program on a core where a preempted task is still inside it, so one miss shows nothing.
+/// One miss proves nothing: the kernel skips a program on a core where a preempted task is still inside it.
 const ROUNDS: usize = 3;
 
 struct Failure {
@@ -32,7 +32,7 @@ struct Failure {
     error: Option<String>,
 }
 
-/// Returns the routes that the hooks did not see. It is an error if they do not see plain reads and writes.
+/// Returns the routes that the probes did not see. It is an error if they do not see plain reads and writes.
 pub(super) fn run(
     programs: &mut Programs,
     table: &mut Table,
@@ -44,14 +44,14 @@ pub(super) fn run(
     std::thread::scope(|scope| scope.spawn(|| programs.prove()).join().expect("a proof does not panic"))?;
 
     let mut failures = lasting_failures(table, hierarchies)?;
-    let mut has_more_hooks = false;
+    let mut has_more_probes = false;
     for Failure { exercise, .. } in failures.iter().filter(|failure| failure.error.is_none()) {
-        if programs.hook_entries(exercise.calls, exercise.route, kernel) {
+        if programs.add_entry_probes(exercise.calls, exercise.route, kernel) {
             info!("this kernel has inlined the function behind {}: hooking its system calls", exercise.name);
-            has_more_hooks = true;
+            has_more_probes = true;
         }
     }
-    if has_more_hooks {
+    if has_more_probes {
         programs.attach_what_works()?;
         failures = lasting_failures(table, hierarchies)?;
     }
@@ -65,7 +65,7 @@ pub(super) fn run(
     Ok(failures.iter().map(|failure| failure.exercise.route).collect())
 }
 
-/// The exercises that fail in every round. They depend on each other, so each round is a whole one.
+/// The exercises that fail in every round. They depend on each other, so each round runs them all.
 fn lasting_failures(table: &mut Table, hierarchies: &Hierarchies) -> Result<Vec<Failure>> {
     let mut failures = try_routes(table, hierarchies)?;
     for _ in 1..ROUNDS {
@@ -112,11 +112,11 @@ fn try_exercise(
     })
 }
 
-/// On a hybrid node, sees that I/O is also traced to a cgroup of the v1 freezer. The routes are the same there, so the
-/// cgroup that the helper is already in will do, and nothing is created in that hierarchy.
+/// On a hybrid node, checks that I/O is also attributed to a v1 freezer cgroup. One exercise in the helper's present
+/// cgroup is enough for that, so nothing is created in that hierarchy.
 fn try_freezer(path: &Path, helper: &mut Helper, table: &mut Table) -> Result<()> {
     let is_seen = while_bound(table, &Cgroup::open(path)?, |table, slot| {
-        // Until the next tick, a core may remember that the helper has no job.
+        // Retry: until the next tick, a core may have cached that the helper has no job.
         for _ in 0..50 {
             helper.perform(&EXERCISES[0])?;
             if table.take_activity(slot) != 0 {
@@ -137,7 +137,7 @@ fn while_bound<T>(table: &mut Table, cgroup: &Cgroup, work: impl FnOnce(&mut Tab
     let result = work(table, slot);
     table.unbind(cgroup.identity())?;
     table.release(slot);
-    // No job is watched yet, and the flag makes every event dearer.
+    // `bind` may have set this flag, which slows every event. No job is watched yet, so it is safe to clear.
     table.slots().set_node_flag(slot_flag::WATCHES_FREEZER, false);
     result
 }

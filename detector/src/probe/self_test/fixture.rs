@@ -1,4 +1,5 @@
-//! What the exercises work on. Making it is part of none of them. Only mappings and reflinks need a disk.
+//! The files, pipes and sockets that the exercises use. They are made first, so that making them is not taken for an
+//! exercise's I/O. Only mappings and reflinks need a disk.
 
 use std::ffi::c_void;
 use std::fs::{self, File};
@@ -20,7 +21,7 @@ const DISK_FILE_SYSTEMS: [&str; 4] = ["ext4", "ext3", "xfs", "btrfs"];
 /// A whole number of blocks on any of them.
 const DISK_FILE_BYTES: u64 = 64 * 1024;
 
-pub struct Kit {
+pub struct Fixture {
     pub file: File,
     pub other: File,
     /// The first page of `file`.
@@ -31,24 +32,24 @@ pub struct Kit {
     disk: Option<Disk>,
 }
 
-/// Files without names or blocks, so they leave nothing behind and are read without waiting for the device.
+/// Unnamed sparse files, so they leave nothing behind and are read without waiting for the device.
 pub struct Disk {
     pub files: [File; 2],
-    /// The first page of a third.
+    /// The mapped first page of a third file.
     pub page: NonNull<c_void>,
 }
 
-/// The error of an exercise that has nothing to be tried on.
+/// The error for an exercise that cannot be tried on this node. It is skipped, and does not fail the self-test.
 pub fn unsupported(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, why)
 }
 
-impl Kit {
+impl Fixture {
     pub fn new() -> io::Result<Self> {
         let memory_file = || memfd_create("iostall-self-test", MFdFlags::empty()).map(File::from);
         let (file, other) = (memory_file()?, memory_file()?);
         let name = format!("iostall-self-test-{}", os::random_hex::<8>());
-        let places = ["/dev/shm", "/run", "/tmp"].map(|parent| PathBuf::from(parent).join(&name));
+        let candidates = ["/dev/shm", "/run", "/tmp"].map(|parent| PathBuf::from(parent).join(&name));
         Ok(Self {
             page: map_page(&file)?,
             file,
@@ -56,11 +57,11 @@ impl Kit {
             pipes: [io::pipe()?, io::pipe()?],
             sockets: UnixStream::pair()?,
             disk: Disk::find(),
-            dir: places.into_iter().find(|dir| fs::create_dir(dir).is_ok()),
+            dir: candidates.into_iter().find(|dir| fs::create_dir(dir).is_ok()),
         })
     }
 
-    /// A name in the kit's own folder.
+    /// A name in the fixture's own folder.
     pub fn path(&self, name: &str) -> io::Result<PathBuf> {
         Ok(self.dir.as_ref().ok_or_else(|| io::Error::other("cannot write to /dev/shm, /run or /tmp"))?.join(name))
     }
@@ -70,7 +71,7 @@ impl Kit {
     }
 }
 
-impl Drop for Kit {
+impl Drop for Fixture {
     fn drop(&mut self) {
         self.dir.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
     }
@@ -78,15 +79,15 @@ impl Drop for Kit {
 
 impl Disk {
     fn find() -> Option<Self> {
-        // By the list of mounts, because even `statfs` waits for a dead server. Of equal points, the last is on top.
+        // Use mountinfo, because even `statfs` waits for a dead server. Of two mounts at one point, the last is on top.
         let mounts = read_mounts("self").ok()?;
         let is_on_disk = |dir: &PathBuf| {
             let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
             let mount = above.max_by_key(|mount| mount.point.as_os_str().len());
             mount.is_some_and(|mount| DISK_FILE_SYSTEMS.contains(&mount.file_system.as_str()))
         };
-        let places = ["/var/tmp", "/tmp"].map(PathBuf::from).into_iter().chain(std::env::current_dir());
-        places.filter(is_on_disk).find_map(|dir| {
+        let candidates = ["/var/tmp", "/tmp"].map(PathBuf::from).into_iter().chain(std::env::current_dir());
+        candidates.filter(is_on_disk).find_map(|dir| {
             let sparse_file = || {
                 let flags = libc::O_TMPFILE | libc::O_NOFOLLOW;
                 let file = File::options().read(true).write(true).mode(0o600).custom_flags(flags).open(&dir).ok()?;

@@ -1,4 +1,4 @@
-//! The table of hooks: which program goes where in the kernel, and which I/O route depends on it.
+//! The list of probes: which program attaches where in the kernel, and which I/O route depends on it.
 
 use detector_common::Arguments;
 
@@ -10,25 +10,25 @@ use crate::core::Route;
 #[derive(Clone, Debug)]
 pub enum Target {
     Tracepoint,
-    /// The same, with arguments whose types the verifier knows.
+    /// A tracepoint whose argument types the verifier knows.
     TypedTracepoint,
     Function(Arguments),
-    /// The kernel has the route, but nothing to hook it with.
+    /// This kernel has no attach point for the route. Holds the reason.
     Missing(&'static str),
 }
 
 #[derive(Clone, Debug)]
-pub struct Hook {
+pub struct ProbeSpec {
     pub program: &'static str,
     /// The tracepoint or function.
     pub name: String,
-    /// `None` for a hook that sees no I/O.
+    /// `None` for a probe that sees no I/O.
     pub route: Option<Route>,
     pub target: Target,
 }
 
-/// The program, the function under each name that it has had, and the structure that its subject points to. With no
-/// structure the subject is the first argument.
+/// Each row: the program, the names that the function has had, the structure that identifies the argument to read
+/// (`None` for the first argument), and the route.
 const FUNCTIONS: [(&str, &[&str], Option<&str>, Route); 26] = [
     ("vfs_read", &["vfs_read"], None, Route::ReadWrite),
     ("read_0", &["vfs_readv"], None, Route::ReadWrite),
@@ -67,7 +67,8 @@ const ENTRIES: [([&str; 2], &str, Route); 5] = [
     (["tee_32", "tee_33"], "tee", Route::Copy),
 ];
 
-/// Programs for the entries of calls whose VFS function is inlined only in some builds, such as `rmdir` in Debian's 5.10.
+/// Programs for calls whose VFS function is inlined only in some builds, such as `rmdir` in Debian's 5.10. They are
+/// attached to those calls' entries when the self-test finds that.
 pub const SPARES: [&str; 12] = [
     "spare_a", "spare_b", "spare_c", "spare_d", "spare_e", "spare_f", "spare_g", "spare_h", "spare_i", "spare_j",
     "spare_k", "spare_l",
@@ -78,55 +79,56 @@ const ENTRY_PREFIXES: [&[&str]; 2] = [&["__x64_sys_"], &["__ia32_compat_sys_", "
 #[cfg(target_arch = "aarch64")]
 const ENTRY_PREFIXES: [&[&str]; 2] = [&["__arm64_sys_"], &["__arm64_compat_sys_"]];
 
-/// The only hook that costs every system call something, and so the only one that rests.
+/// The only probe that slows every system call, and so the only one that is detached in `ProbeMode::Resting`.
 pub const SYS_EXIT: &str = "sys_exit";
 
-/// The hooks of a back end. The first is the one that it cannot do without.
-pub fn of(backend: Backend, btf: &Btf) -> Vec<Hook> {
-    let mut hooks = Vec::new();
+/// The probes of a back end. The first is required: if it fails, the back end does.
+pub fn of(backend: Backend, btf: &Btf) -> Vec<ProbeSpec> {
+    let mut probes = Vec::new();
     if backend == Backend::Vfs {
-        hooks.extend(FUNCTIONS.map(|(program, names, subject, route)| function(btf, program, names, subject, route)));
+        probes.extend(FUNCTIONS.map(|(program, names, subject, route)| function(btf, program, names, subject, route)));
         for (programs, call, route) in ENTRIES {
-            hooks.extend(entries(btf, call, route).zip(programs).map(|(hook, program)| Hook { program, ..hook }));
+            probes
+                .extend(entries(btf, call, route).zip(programs).map(|(probe, program)| ProbeSpec { program, ..probe }));
         }
     } else {
-        hooks.push(sys_exit());
+        probes.push(sys_exit());
     }
-    hooks.extend(shared(btf));
-    hooks
+    probes.extend(shared(btf));
+    probes
 }
 
-/// A call's 64-bit and 32-bit entries, with no program yet. A kernel without one has no such call, or serves both kinds
-/// of process through the other.
-pub fn entries(btf: &Btf, call: &str, route: Route) -> impl Iterator<Item = Hook> {
+/// Probes for a call's 64-bit and 32-bit entries, with no program assigned yet. A missing entry is skipped: the kernel
+/// then lacks the call, or uses one entry for both.
+pub fn entries(btf: &Btf, call: &str, route: Route) -> impl Iterator<Item = ProbeSpec> {
     let entry = move |prefixes: &[&str]| {
         let names: Vec<String> = prefixes.iter().map(|prefix| format!("{prefix}{call}")).collect();
         function(btf, "", &names, None, route)
     };
-    ENTRY_PREFIXES.into_iter().map(entry).filter(|hook| matches!(hook.target, Target::Function(_)))
+    ENTRY_PREFIXES.into_iter().map(entry).filter(|probe| matches!(probe.target, Target::Function(_)))
 }
 
-pub fn sys_exit() -> Hook {
+pub fn sys_exit() -> ProbeSpec {
     let route = Some(Route::ReadWrite);
-    Hook { program: "typed_sys_exit", name: SYS_EXIT.into(), route, target: Target::TypedTracepoint }
+    ProbeSpec { program: "typed_sys_exit", name: SYS_EXIT.into(), route, target: Target::TypedTracepoint }
 }
 
 /// The tracepoints of both back ends.
-pub fn shared(btf: &Btf) -> Vec<Hook> {
-    let mut hooks = Vec::new();
+pub fn shared(btf: &Btf) -> Vec<ProbeSpec> {
+    let mut probes = Vec::new();
     if btf.offset("io_ring_ctx").is_some() {
-        hooks.extend(io_uring(btf));
+        probes.extend(io_uring(btf));
     }
-    hooks.extend([
+    probes.extend([
         tracepoint(btf, "page_dirtied", &["writeback_dirty_folio", "writeback_dirty_page"], Some(Route::Mmap)),
         tracepoint(btf, "page_loaded", &["mm_filemap_add_to_page_cache"], Some(Route::Mmap)),
         tracepoint(btf, "continued", &["signal_generate"], None),
         tracepoint(btf, "thawed", &["cgroup_notify_frozen"], None),
     ]);
-    hooks
+    probes
 }
 
-fn io_uring(btf: &Btf) -> Vec<Hook> {
+fn io_uring(btf: &Btf) -> Vec<ProbeSpec> {
     let route = Some(Route::IoUring);
     let submit = tracepoint(btf, "io_uring_submit", &["io_uring_submit_req", "io_uring_submit_sqe"], route);
     let passes_request = btf.tracepoint(&submit.name).is_some_and(|signature| {
@@ -135,18 +137,24 @@ fn io_uring(btf: &Btf) -> Vec<Hook> {
     if passes_request && IO_URING_MEMBERS.iter().all(|path| btf.offset(path).is_some()) {
         vec![tracepoint(btf, "io_uring_complete", &["io_uring_complete"], route), submit]
     } else {
-        vec![Hook { program: "io_uring_any", ..submit }]
+        vec![ProbeSpec { program: "io_uring_any", ..submit }]
     }
 }
 
-fn tracepoint(btf: &Btf, program: &'static str, names: &[&str], route: Option<Route>) -> Hook {
+fn tracepoint(btf: &Btf, program: &'static str, names: &[&str], route: Option<Route>) -> ProbeSpec {
     let found = names.iter().find(|name| btf.tracepoint(name).is_some());
     let target =
         if found.is_some() { Target::Tracepoint } else { Target::Missing("this kernel has no such tracepoint") };
-    Hook { program, name: (*found.unwrap_or(&names[0])).to_owned(), route, target }
+    ProbeSpec { program, name: (*found.unwrap_or(&names[0])).to_owned(), route, target }
 }
 
-fn function(btf: &Btf, program: &'static str, names: &[impl AsRef<str>], subject: Option<&str>, route: Route) -> Hook {
+fn function(
+    btf: &Btf,
+    program: &'static str,
+    names: &[impl AsRef<str>],
+    subject: Option<&str>,
+    route: Route,
+) -> ProbeSpec {
     let found = names.iter().find_map(|name| {
         let signature = btf.function(name.as_ref())?;
         let position = signature.parameters.iter().position(|it| subject.is_none() || it.as_deref() == subject)?;
@@ -158,18 +166,18 @@ fn function(btf: &Btf, program: &'static str, names: &[impl AsRef<str>], subject
         Some((name, Target::Function(arguments)))
     });
     let (name, target) = found.unwrap_or((&names[0], Target::Missing("this kernel has no such function")));
-    Hook { program, name: name.as_ref().to_owned(), route: Some(route), target }
+    ProbeSpec { program, name: name.as_ref().to_owned(), route: Some(route), target }
 }
 
-impl Hook {
-    /// A slower program for the same hook, for a kernel that refuses this one.
-    pub fn substitute(&self) -> Option<Self> {
+impl ProbeSpec {
+    /// A slower program for the same probe, for a kernel that refuses this one.
+    pub fn fallback(&self) -> Option<Self> {
         let is_typed = matches!(self.target, Target::TypedTracepoint);
         is_typed.then(|| Self { program: SYS_EXIT, target: Target::Tracepoint, ..self.clone() })
     }
 
-    /// An fexit program's place among the `Arguments` is the number that ends its name.
-    pub fn place(&self) -> Option<usize> {
+    /// An fexit program's index in the `ARGUMENTS` array, which is the number that ends its name.
+    pub fn arguments_index(&self) -> Option<usize> {
         self.program.rsplit('_').next()?.parse().ok()
     }
 }
