@@ -65,7 +65,7 @@ pub mod ancestry {
     pub const PARENTS: u32 = 2;
 }
 
-/// Where one hooked kernel function has its arguments. Signatures change between releases.
+/// Where one probed kernel function has its arguments. Signatures change between releases.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Arguments {
@@ -77,5 +77,5 @@ pub struct Arguments {
     pub result_shift: u32,
 }
 
-/// How many `Arguments` the object has room for. A program's place is the number that ends its name.
+/// How many `Arguments` the object has room for. A program's index is the number that ends its name.
 pub const HOOK_PLACES: usize = 40;

@@ -35,7 +35,7 @@ pub mod slot_flag {
     pub const HAS_TARGET: u32 = 1 << 1;
     /// A `launch-timeout` is running, so a read must not hide a write in the same tick.
     pub const AWAITS_OUTPUT: u32 = 1 << 2;
-    /// The self-test's: every event is stamped, whoever caused it.
+    /// Marks the self-test's slot: every event is stamped, whoever caused it.
     pub const SELF_TEST: u32 = 1 << 3;
     /// In slot 0: a cgroup of the v1 freezer has been watched.
     pub const WATCHES_FREEZER: u32 = 1 << 4;

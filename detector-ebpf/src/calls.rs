@@ -14,7 +14,7 @@ const O_TRUNC: u64 = 0o1000;
 const MS_SYNC: u64 = 4;
 const FICLONE: u32 = 0x4004_9409;
 const FICLONERANGE: u32 = 0x4020_940d;
-/// More requests than this in one `io_submit` are taken for file I/O unseen.
+/// An `io_submit` with more requests than this counts as file I/O, without each being checked.
 const MAX_AIO_REQUESTS: u64 = 4;
 
 /// The saved registers of a system call.
@@ -48,7 +48,7 @@ fn is_compat<M: Memory>(task: u64) -> bool {
     M::read::<u32>(at!(task, task_compat)) & supplied(&LAYOUT.compat_mask) != 0
 }
 
-/// What a call's number means to a 64-bit process and to a 32-bit one. It is no `Call::Other` to both.
+/// What a call's number means to a 64-bit process and to a 32-bit one. At least one is not `Call::Other`.
 #[derive(Clone, Copy)]
 pub struct Meanings([Call; 2]);
 

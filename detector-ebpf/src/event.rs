@@ -1,4 +1,4 @@
-//! What a hook found out, and the shortcuts by which most events cost almost nothing.
+//! What a probe found out, and the shortcuts by which most events cost almost nothing.
 
 use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_get_current_comm};
 use detector_common::{Verb, activity, slot_flag};
@@ -10,7 +10,7 @@ use crate::stamp::{UNCACHED, stamp};
 
 /// The cache key of the thread that proves the probes. No cgroup has it, and nothing is cached under it.
 const PROVER: u64 = 0;
-/// Odd, with well-spread bits: a product with it differs in all of its bits when the factor changes.
+/// A multiplier for hashing: odd, with well-spread bits.
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 const ACTIVITY_BITS: u32 = u32::BITS - activity::ALL.leading_zeros();
 const MAX_ERRNO: i64 = 4095;
@@ -19,7 +19,7 @@ const EAGAIN: i64 = 11;
 /// This and the codes above it tell the kernel to restart a call. No program sees them.
 const ERESTARTSYS: i64 = 512;
 
-/// What a hook found out about its event.
+/// What a probe found out about its event.
 #[derive(Clone, Copy)]
 pub struct Event {
     pub activity: u32,
@@ -56,7 +56,7 @@ pub fn is_error(result: i64) -> bool {
     (-MAX_ERRNO..0).contains(&result)
 }
 
-/// Every hook's frame. Most events end at its first comparison, before `describe` has looked at anything.
+/// The common body of every probe. Most events end at its first comparison, before `describe` is called.
 #[inline(always)]
 pub fn observe(result: i64, describe: impl FnOnce() -> Event) {
     // SAFETY: the helper takes no argument and cannot fail.
@@ -99,7 +99,7 @@ fn current_css_set() -> u64 {
     pointer(at!(current_task(), task_cgroups))
 }
 
-/// The prover is known by its name, because the daemon may be in a PID namespace.
+/// The proving thread is matched by name and not by PID, because the daemon may be in a PID namespace.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn key_during_proof() -> u64 {
@@ -117,7 +117,7 @@ fn tick_token(cgroups: u64) -> u64 {
     (cgroups ^ tick().wrapping_mul(MIX)) << ACTIVITY_BITS
 }
 
-/// Covers everything that decides whether an event counts, so one that does not cannot stand for one that does.
+/// The key covers all that decides whether an event counts, so an ignored event cannot hide one that counts.
 #[inline(always)]
 fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 {
     let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());

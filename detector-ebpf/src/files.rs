@@ -1,4 +1,4 @@
-//! Is it progress? Sorts reads and writes by the kind of file and by the descriptor.
+//! Decides whether a read or write is progress, by the kind of file and by the descriptor.
 
 use detector_common::OWN_SOCKET_FLAGS;
 use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
@@ -64,7 +64,7 @@ impl Kind {
     }
 }
 
-/// An open file, and the descriptor through which it was used if the hook knows that.
+/// An open file, and the descriptor through which it was used if the probe knows that.
 #[derive(Clone, Copy)]
 pub struct File {
     address: u64,

@@ -1,4 +1,4 @@
-//! Whose is it? A process belongs to every watched cgroup that is its own or an ancestor.
+//! Finds a process's jobs. It belongs to every watched cgroup that is its own or an ancestor.
 
 use detector_common::{FREEZER_KEY_BIT, MAX_CGROUP_LEVEL, ancestry};
 

@@ -1,4 +1,4 @@
-//! The kernel side: a hook fires (`hooks`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
+//! The kernel side: a probe fires (`hooks`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
 //! stamped (`stamp`). `kernel` reads kernel memory by offsets that the daemon supplies, so one object fits all kernels.
 //!
 //! The larger functions are `no_mangle` and take only numbers. That makes them global, and the verifier checks a global

@@ -23,11 +23,11 @@ pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
 #[map]
 pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 0);
 
-/// What this core need not work out again during this tick. Each is one word, so preemption cannot tear it.
+/// A per-core cache, valid for one tick. Each field is one word, so preemption cannot tear it.
 #[repr(C)]
 pub struct Shortcuts {
-    /// Stands for some cgroups, with the activities that could still matter to their jobs.
+    /// Cache key of a task's cgroups and the tick, with the activities that could still matter to their jobs.
     pub wanted: u64,
-    /// Stands for one kind of event from one process, which was just handled.
+    /// Cache key of the last event that was handled: its kind and its process. A repeat is skipped.
     pub handled: u64,
 }

@@ -1,4 +1,4 @@
-//! Hooks: the raw tracepoints `io_uring_complete` and `io_uring_submit_req`. They fire in the submitting task, its
+//! Probes: the raw tracepoints `io_uring_complete` and `io_uring_submit_req`. They fire in the submitting task, its
 //! SQPOLL thread or its workers, which are all in the job's cgroup. Where SQPOLL is a kernel thread instead (before Linux
 //! 5.12), the self-test finds the route unseen.
 

@@ -1,4 +1,4 @@
-//! Hooks: the raw tracepoints `writeback_dirty_folio` and `mm_filemap_add_to_page_cache`, for I/O through `mmap`.
+//! Probes: the raw tracepoints `writeback_dirty_folio` and `mm_filemap_add_to_page_cache`, for I/O through `mmap`.
 //!
 //! Both also fire inside `read` and `write`, even ones that then fail, so only files that are mapped count here.
 

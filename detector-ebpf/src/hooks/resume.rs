@@ -1,4 +1,4 @@
-//! Hooks: the raw tracepoints `signal_generate` and `cgroup_notify_frozen`. They catch the end of a suspension that
+//! Probes: the raw tracepoints `signal_generate` and `cgroup_notify_frozen`. They catch the end of a suspension that
 //! was too short for the daemon's samples, so that its time is not taken for silence.
 
 use aya_ebpf::macros::raw_tracepoint;

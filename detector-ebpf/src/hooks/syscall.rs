@@ -1,4 +1,4 @@
-//! Hook: the tracepoint `sys_exit`. The daemon attaches the first of the two programs that the kernel accepts.
+//! Probe: the tracepoint `sys_exit`. The daemon attaches the first of the two programs that the kernel accepts.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};

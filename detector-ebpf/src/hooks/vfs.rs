@@ -1,5 +1,5 @@
-//! Hooks: fexit on `vfs_write`, `vfs_read` and their siblings. The daemon's table of hooks says which kernel function
-//! each program is attached to. Where a VFS function is inlined into its system call, the call's entry is hooked.
+//! Probes: fexit on `vfs_write`, `vfs_read` and their siblings. The daemon's table of probes says which kernel function
+//! each program is attached to. Where a VFS function is inlined into its system call, the call's entry is probed.
 
 use core::ffi::c_void;
 
@@ -88,7 +88,7 @@ fn vfs_write(context: FExitContext) -> i32 {
     0
 }
 
-/// Defines programs that share one body. Each needs a name and a place of its own, to be attached on its own.
+/// Defines programs that share one body. Each has its own name and index in `ARGUMENTS`, to be attached separately.
 macro_rules! programs {
     ($($($name:ident $place:literal)+ => |$call:ident| $event:expr;)+) => {
         $($(
