@@ -4,6 +4,7 @@ mod actions;
 mod bad_input;
 mod blocked;
 mod comments;
+mod compatibility;
 mod doctor;
 mod faults;
 mod first_signal;

@@ -9,7 +9,7 @@ use crate::slurm_site::Site;
 
 /// Returns what the hook complained of.
 pub fn hook(node: &Node, which: &str, id: u32, more: &[(&str, &str)]) -> String {
-    let mut command = std::process::Command::new(built("iostall"));
+    let mut command = std::process::Command::new(node.dir.join("bin/iostall"));
     command.env_clear().args(["slurm", which, "--socket"]).arg(&node.socket);
     command
         .env("SLURM_JOB_ID", id.to_string())

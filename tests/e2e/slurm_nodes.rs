@@ -4,21 +4,21 @@ use iostall_tests::*;
 
 use crate::slurm_site::Site;
 
-const BOTH: &str = "n[1-2]";
+pub const BOTH: &str = "n[1-2]";
 
 fn pair() -> [Site; 2] {
     Site::pair(["n1", "n2"], BOTH, || ())
 }
 
 /// Each test has job IDs and users of its own, because a node looks for a job among all of the machine's processes.
-fn allocate(sites: &[Site; 2], id: u32, nodes: &str, comment: &str) {
+pub fn allocate(sites: &[Site; 2], id: u32, nodes: &str, comment: &str) {
     let uid = (70_000 + id).to_string();
     for site in sites {
         site.prolog(id, &[("SLURM_NODELIST", nodes), ("SLURM_JOB_COMMENT", comment), ("SLURM_JOB_UID", &uid)]);
     }
 }
 
-fn new_id() -> u32 {
+pub fn new_id() -> u32 {
     fastrand::u32(1000..1_000_000)
 }
 
