@@ -22,6 +22,9 @@ pub use version::Version;
 pub const ANN: u32 = 61_001;
 pub const BOB: u32 = 61_002;
 
+/// Only for tests. The recorded node messages are signed with it.
+pub const CLUSTER_KEY: [u8; 32] = [7; 32];
+
 /// Seconds, stretched for an emulated machine.
 pub fn span(seconds: f64) -> Duration {
     let slowdown = std::env::var("IOSTALL_TEST_SLOWDOWN").map_or(1.0, |factor| factor.parse().unwrap());

@@ -51,7 +51,7 @@ impl Scratch {
     }
 
     pub fn cluster_key(&self) -> String {
-        let path = self.write("key", [7; 32]);
+        let path = self.write("key", crate::CLUSTER_KEY);
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
         path
     }

@@ -1,0 +1,132 @@
+//! The daemon starts on the released prolog's spool, and on the released daemon's state directory.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use iostall_tests::*;
+use nix::time::{ClockId, clock_gettime};
+use serde_json::{Value, json};
+
+use super::fields::assert_kept;
+use super::recordings;
+use crate::slurm_site::Site;
+
+fn site_without_daemon() -> Site {
+    let site = Site::new(|_| String::new());
+    site.node().kill();
+    site
+}
+
+#[track_caller]
+fn assert_no_verdict(node: &Node, jobs: &[&str]) {
+    jobs.iter().for_each(|job| assert_eq!(node.events(job, "stalled"), Vec::<Value>::new()));
+}
+
+#[test]
+fn the_spool_is_picked_up() {
+    let site = site_without_daemon();
+    let node = site.node();
+    recordings::copy_spool(&site, "spool");
+    site.start_step(101, "batch", "exec workload write");
+    site.job.start_in("slurmstepd.scope/s5K1KKYAYG5D00/step_batch/user/task_0", "exec workload write");
+    site.start_step(103, "batch", "exec sleep 1000");
+    node.start(&[]);
+
+    for (job, seconds) in [("101", 4.0), ("102", 6.0), ("104", timeout().as_secs_f64())] {
+        let status = node.status(job);
+        assert_eq!([&status["timeout_seconds"], &status["uid"]], [&json!(seconds), &json!(ANN)]);
+    }
+    std::thread::sleep(Duration::from_secs(9));
+    assert_no_verdict(node, &["101", "102"]);
+    site.job.dir.write("stop", "");
+    ["101", "102"].iter().for_each(|job| _ = node.wait_for_event(job, "killed"));
+    assert!(node.status("103").is_null(), "it did not ask to be watched");
+    assert_eq!(site.job.cgroup.processes().len(), 1);
+}
+
+/// Starts a writer in a registration's cgroup, and gives the record that cgroup's ID and this boot's clock.
+fn bring_to_life(site: &Site, registration: &mut Value) {
+    let origin = &registration["origin"];
+    let job = format!("slurmstepd.scope/job_{}", origin["id"]);
+    let (cgroup, task) = match (origin["path"].as_str(), origin["step"].as_u64()) {
+        (Some(path), _) => (path.to_owned(), ""),
+        (None, None) => (job, "/step_batch/user/task_0"),
+        (None, Some(step)) => (format!("{job}/step_{step}"), "/user/task_0"),
+    };
+    site.job.start_in(&format!("{cgroup}{task}"), "exec workload write");
+    registration["cgroup"]["id"] = site.job.cgroup.path.join(cgroup).metadata().unwrap().ino().into();
+
+    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos() as u64;
+    let started = registration["memory"]["first_process"].as_u64().unwrap();
+    for field in ["first_process", "paused_until"] {
+        if let Some(time) = registration["memory"][field].as_u64() {
+            registration["memory"][field] = (now + time - started).into();
+        }
+    }
+}
+
+/// Returns the names of the jobs that have processes.
+fn start_on_recorded_state(site: &Site) -> Vec<String> {
+    let (dir, mut names) = (&site.node().dir, Vec::new());
+    std::fs::remove_dir_all(dir.join("state")).unwrap();
+    recordings::copy_spool(site, "state-spool");
+    for file in recordings::copy(site, "state", "state").iter().filter(|file| file.starts_with("state/jobs/")) {
+        let mut registration = recordings::json(&dir.read(file));
+        if !registration["cgroup"].is_null() {
+            bring_to_life(site, &mut registration);
+            dir.write(file, registration.to_string());
+            names.push(registration["name"].as_str().unwrap().to_owned());
+        }
+    }
+    site.node().start(&[]);
+    names
+}
+
+#[test]
+fn the_state_opens_whole() {
+    let site = site_without_daemon();
+    let (node, live) = (site.node(), start_on_recorded_state(&site));
+    assert_eq!(node.metric("iostall_errors_total{kind=\"state\"}"), Some(0.0));
+    assert_eq!(node.metric("iostall_armed"), Some(0.0));
+    assert_eq!(live.len(), 6);
+    for job in live.iter().map(String::as_str).chain(["waiting"]) {
+        assert_eq!(node.wait_for_event(job, "watched")["reason"], "daemon-restarted", "{job}");
+        assert_eq!(node.status(job)["timeout_seconds"], if job == "library" { 5.0 } else { 3.0 }, "{job}");
+    }
+    assert_eq!(node.status("watched")["uid"], ANN);
+
+    let without_format = |text: &str| {
+        let mut record = recordings::json(text);
+        record.as_object_mut().unwrap().remove("format");
+        record
+    };
+    let events = node.ask(&json!({"request": "events"}));
+    for (index, line) in recordings::read(&site, "state/events.jsonl").lines().enumerate() {
+        let (recorded, present) = (without_format(line), &events["events"][index]);
+        assert_kept(&recorded, present);
+        assert_eq!([&recorded["time"], &recorded["message"]], [&present["time"], &present["message"]]);
+    }
+    let report = without_format(&recordings::read(&site, "state/reports/c4410f72e4467dfe7d9cd78edbb2f578.json"));
+    assert_kept(&report, &node.report("hung"));
+    assert_eq!(report["message"], node.report("hung")["message"]);
+}
+
+#[test]
+fn stored_jobs_live_while_they_write_and_die_when_they_hang() {
+    let site = site_without_daemon();
+    let (node, live) = (site.node(), start_on_recorded_state(&site));
+    let live: Vec<&str> = live.iter().map(String::as_str).collect();
+    node.cli(&["arm"]).ok();
+    std::thread::sleep(Duration::from_secs(8));
+    assert_no_verdict(node, &live);
+
+    site.job.dir.write("stop", "");
+    live.iter().filter(|job| **job != "paused").for_each(|job| _ = node.wait_for_event(job, "killed"));
+    assert_no_verdict(node, &["paused", "waiting"]);
+    assert_eq!([&node.status("paused")["state"], &node.status("waiting")["state"]], ["paused", "pending"]);
+
+    node.cli(&["resume", "--job", "paused"]).ok();
+    site.job.start_in("waiting", "exec sleep 1000");
+    ["paused", "waiting"].iter().for_each(|job| _ = node.wait_for_event(job, "killed"));
+    assert_eq!(site.job.cgroup.processes(), Vec::<u32>::new());
+}
