@@ -1,4 +1,4 @@
-//! The guests, and each one's share of the tests. Emulation is slow, so no guest runs everything by default.
+//! The guests, and the tests that each one runs. Emulation is slow, so no guest runs everything by default.
 
 use super::kernel::KernelPackage;
 use super::qemu::Processor;
@@ -16,14 +16,16 @@ pub struct Guest {
     pub cgroups: &'static str,
     /// `None` leaves the choice to the daemon, as the default configuration does.
     pub backend: Option<&'static str>,
-    /// The release that its root has.
+    /// The Slurm release that is installed in its root.
     pub slurm: Option<&'static str>,
     /// The tests' times are multiplied by this.
     pub slowdown: u32,
     pub threads: u32,
+    /// Parts of the names of the tests that it runs.
     pub tests: &'static [&'static str],
     /// Those of them that run only with `--full`. If that is all, the guest boots only then.
     pub full_only: &'static [&'static str],
+    /// Those of them that cannot run in this guest.
     pub skips: &'static [&'static str],
 }
 
@@ -112,7 +114,7 @@ const SLURM_V1: Guest = Guest {
     slurm: Some("22.05"),
     slowdown: 4,
     threads: 6,
-    tests: &["guest::slurm::one_node::"],
+    tests: &["guest::slurm::one_node::", "guest::slurm::with_release::"],
     full_only: &[
         "grace",
         "a_pause_or",
@@ -138,7 +140,7 @@ const SLURM_24_11: Guest = Guest {
     ..SLURM_V1
 };
 
-/// Open MPI would nearly double its root.
+/// It has no Open MPI, which would nearly double the size of its root.
 const SLURM_26_05: Guest = Guest {
     name: "slurm-26.05",
     root: Root::Suite("sid", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev"),
@@ -156,7 +158,7 @@ const SYSTEMD: Guest = Guest {
     ..LINUX_6_1
 };
 
-/// The one that takes longest starts first.
+/// They start in this order, slowest first, so that the whole run ends sooner.
 pub static GUESTS: [Guest; 14] = [
     SLURM_24_11,
     SLURM_26_05.only_in_full(),

@@ -4,3 +4,4 @@ mod cluster;
 mod one_node;
 mod runs;
 mod two_nodes;
+mod with_release;
