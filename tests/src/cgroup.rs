@@ -26,7 +26,7 @@ impl TestCgroup {
         find(|it| it[2] == "cgroup2").or_else(|| find(|it| it[2] == "cgroup" && it[3].contains("freezer"))).unwrap()
     }
 
-    /// A place for a cgroup that is not made yet.
+    /// Chooses a path, but does not create the cgroup.
     pub fn planned() -> Self {
         Self { path: Self::mount().join(crate::unique("iostall-test")) }
     }

@@ -51,7 +51,7 @@ impl Drop for Mounted {
     }
 }
 
-/// Gives this thread, and what it starts, mounts of its own. Other tests' daemons then do not see a node's mount fail.
+/// Moves this thread, and what it starts, to a new mount namespace, so that other tests' daemons do not see its outage.
 pub fn unshare_mounts() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
@@ -85,12 +85,12 @@ const FILE_BYTES: u32 = 1 << 20;
 const HEADER_BYTES: usize = 40;
 
 impl Fuse {
-    /// A user's own.
+    /// Mounted for an ordinary user, so the daemon does not take its delays for an outage of the node.
     pub fn slow(path: &Path, delay: Duration) -> Self {
         Self::start(path, delay, crate::ANN)
     }
 
-    /// Root's, and so the node's. Call `unshare_mounts` first.
+    /// Mounted for root, so the daemon checks it as one of the node's file systems. Call `unshare_mounts` first.
     pub fn of_node(path: &Path) -> Self {
         Self::start(path, Duration::ZERO, 0)
     }

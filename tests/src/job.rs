@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::{Finished, Node, Running, Scratch, TestCgroup, seconds, timeout, unique, wait_timeouts, wait_until};
 
-/// A cgroup and a folder in which scripts run. The fields are dropped in this order.
+/// A cgroup and a folder in which scripts run. The cgroup is the first field, so that its processes are killed before
+/// the folder and the daemon go.
 pub struct Job {
     pub cgroup: TestCgroup,
     children: Mutex<Vec<Running>>,
@@ -59,7 +60,7 @@ impl Job {
         self
     }
 
-    /// With the usual timeout, unless the flags give another.
+    /// Runs `iostall watch` on the job, with `timeout()` unless the flags give another.
     #[track_caller]
     pub fn watch(&self, flags: &[&str]) -> &Self {
         let (limit, uid) = (seconds(timeout()), self.uid.to_string());
@@ -96,7 +97,7 @@ impl Job {
         assert!(!self.cgroup.processes().is_empty(), "the job is dead: {:?}", self.events("stalled"));
     }
 
-    /// It runs on for some timeouts, with no verdict.
+    /// Waits for this many timeouts, and asserts that the job is alive and has had no verdict.
     #[track_caller]
     pub fn lives_for(&self, timeouts: f64) -> &Self {
         wait_timeouts(timeouts);
@@ -105,7 +106,7 @@ impl Job {
         self
     }
 
-    /// Returns the verdict.
+    /// Waits for the kill, asserts that no process is left, and returns the `stalled` event.
     #[track_caller]
     pub fn is_killed(&self) -> Value {
         self.wait_for_event("killed");
@@ -113,7 +114,7 @@ impl Job {
         self.wait_for_event("stalled")
     }
 
-    /// Does something that starts its silence, after which the job dies, but only when a whole timeout has passed.
+    /// Calls `change`, which must start the job's silence. Asserts that the job is killed, and not before its timeout.
     #[track_caller]
     pub fn dies_a_timeout_after(&self, change: impl FnOnce()) {
         let start = Instant::now();

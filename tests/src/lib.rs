@@ -25,7 +25,7 @@ pub const BOB: u32 = 61_002;
 /// Only for tests. The recorded node messages are signed with it.
 pub const CLUSTER_KEY: [u8; 32] = [7; 32];
 
-/// Seconds, stretched for an emulated machine.
+/// This many seconds, times `IOSTALL_TEST_SLOWDOWN` in an emulated guest.
 pub fn span(seconds: f64) -> Duration {
     let slowdown = std::env::var("IOSTALL_TEST_SLOWDOWN").map_or(1.0, |factor| factor.parse().unwrap());
     Duration::from_secs_f64(seconds * slowdown)
@@ -45,12 +45,12 @@ pub fn wait_timeouts(count: f64) {
     std::thread::sleep(timeout().mul_f64(count));
 }
 
-/// Polls until `look` finds something. The limit is only there to end a test that has failed.
+/// Polls until `poll` returns a value. The time limit is long: it only ends a test that has already failed.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
         assert!(start.elapsed() < span(120.0).min(Duration::from_secs(300)), "gave up waiting for {what}");
@@ -68,7 +68,7 @@ pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "expected {part:?} in:\n{text}");
 }
 
-/// A program or library of this build.
+/// The path of a program or library that was built from this checkout.
 pub fn built(name: &str) -> PathBuf {
     let beside_this = || {
         let dir = std::env::current_exe().unwrap().parent().unwrap().to_owned();
@@ -79,7 +79,7 @@ pub fn built(name: &str) -> PathBuf {
     path
 }
 
-/// A file of the repository.
+/// The path of a file in the repository.
 pub fn source(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
@@ -88,7 +88,7 @@ pub fn unique(prefix: &str) -> String {
     format!("{prefix}-{:010x}", fastrand::u64(..1 << 40))
 }
 
-/// Given what `workload beat` printed.
+/// The time since the last timestamp in the output of `workload beat`. `None` if it printed none.
 pub fn time_since_last_beat(output: &[u8]) -> Option<Duration> {
     let now = Duration::from(nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC).unwrap());
     Some(now - Duration::from_nanos(str::from_utf8(output).unwrap().lines().last()?.parse().unwrap()))

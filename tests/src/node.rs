@@ -24,7 +24,7 @@ pub fn free_port() -> u16 {
 }
 
 impl Node {
-    /// Its daemon is not started.
+    /// A node whose daemon is not started yet.
     pub fn down(config: &str) -> Arc<Self> {
         let dir = Scratch::default();
         Self::down_at(dir.join("socket"), dir, config)
@@ -33,7 +33,7 @@ impl Node {
     pub fn down_at(socket: PathBuf, dir: Scratch, config: &str) -> Arc<Self> {
         dir.write("iostall.toml", config);
         fs::create_dir(dir.join("bin")).unwrap();
-        offer_to_users(&built("workload"), &dir.join("bin/workload"));
+        install_for_all_users(&built("workload"), &dir.join("bin/workload"));
         let node = Arc::new(Self { daemon: Mutex::new(None), dir, socket });
         node.install(Version::Present);
         node
@@ -44,7 +44,7 @@ impl Node {
         for name in ["iostall", "io-watchdog"] {
             let place = self.dir.join("bin").join(name);
             let _ = fs::remove_file(&place);
-            offer_to_users(&version.file(name), &place);
+            install_for_all_users(&version.file(name), &place);
         }
     }
 
@@ -60,13 +60,13 @@ impl Node {
         node
     }
 
-    /// One daemon for all the tests that leave it alone, because starting one is slow in a guest.
+    /// One daemon for all the tests that neither restart nor reconfigure it, because starting one is slow in a guest.
     pub fn shared() -> Arc<Self> {
         static SHARED: Mutex<Weak<Node>> = Mutex::new(Weak::new());
         let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
         shared.upgrade().unwrap_or_else(|| {
-            let patience = span(3.0).as_secs();
-            let node = Self::with(&format!("rest = false\nkill-timeout = {patience}\naction-timeout = {patience}"));
+            let timeout = span(3.0).as_secs();
+            let node = Self::with(&format!("rest = false\nkill-timeout = {timeout}\naction-timeout = {timeout}"));
             *shared = Arc::downgrade(&node);
             node
         })
@@ -87,7 +87,7 @@ impl Node {
         self.launch(self.daemon_command(), flags);
     }
 
-    /// The daemon alone sees a BTF in which this name is misspelt, as if the kernel lacked it.
+    /// Simulates a kernel that lacks `name`: only this daemon sees a copy of the BTF in which it is misspelt.
     pub fn start_on_kernel_without(&self, name: &str, flags: &[&str]) {
         const BTF: &str = "/sys/kernel/btf/vmlinux";
         let (mut btf, name) = (fs::read(BTF).unwrap(), format!("\0{name}\0"));
@@ -111,7 +111,7 @@ impl Node {
         *self.daemon.lock().unwrap() = Some(daemon);
     }
 
-    /// With SIGKILL.
+    /// Ends the daemon with SIGKILL.
     pub fn kill(&self) {
         *self.daemon.lock().unwrap() = None;
     }
@@ -121,8 +121,8 @@ impl Node {
         self.start(&[]);
     }
 
-    fn with_daemon<T>(&self, look: impl FnOnce(&Running) -> T) -> T {
-        look(self.daemon.lock().unwrap().as_ref().unwrap())
+    fn with_daemon<T>(&self, action: impl FnOnce(&Running) -> T) -> T {
+        action(self.daemon.lock().unwrap().as_ref().unwrap())
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -133,7 +133,7 @@ impl Node {
         self.with_daemon(Running::pid)
     }
 
-    /// What each of the daemon's descriptors is.
+    /// The targets of the links in the daemon's `/proc/PID/fd`.
     pub fn descriptors(&self) -> Vec<PathBuf> {
         fs::read_dir(format!("/proc/{}/fd", self.pid()))
             .unwrap()
@@ -142,7 +142,7 @@ impl Node {
             .collect()
     }
 
-    /// How many hooks are attached.
+    /// How many eBPF probes are attached.
     pub fn attachments(&self) -> usize {
         self.descriptors().iter().filter(|it| it.to_string_lossy().contains("bpf_link")).count()
     }
@@ -169,7 +169,7 @@ impl Node {
         finish(self.command("iostall").args(arguments).uid(uid).gid(uid))
     }
 
-    /// Speaks the protocol itself, which is far cheaper than starting a program.
+    /// Sends one request straight to the socket, which is far cheaper than starting `iostall`.
     pub fn try_ask(&self, request: &Value) -> std::io::Result<Value> {
         let mut stream = UnixStream::connect(&self.socket)?;
         stream.write_all(format!("{request}\n").as_bytes())?;
@@ -207,7 +207,7 @@ impl Node {
         self.ask(&json!({"request": "report", "job": job}))["report"].take()
     }
 
-    /// The value of one series, given as it is printed.
+    /// The value of one metric. `series` is its name with its labels, as in `iostall_errors_total{kind="state"}`.
     pub fn metric(&self, series: &str) -> Option<f64> {
         let reply = self.ask(&json!({"request": "metrics"}));
         reply["text"]
@@ -218,8 +218,8 @@ impl Node {
     }
 }
 
-/// A checkout may lie in a home folder that other users cannot enter.
-fn offer_to_users(program: &Path, place: &Path) {
+/// Puts a program where every user can run it. A symlink will not do if it leads into a private home folder.
+fn install_for_all_users(program: &Path, place: &Path) {
     if program.ancestors().all(|path| path.metadata().unwrap().permissions().mode() & 0o001 != 0) {
         std::os::unix::fs::symlink(program, place).unwrap();
     } else if fs::hard_link(program, place).is_err() {

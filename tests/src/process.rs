@@ -43,7 +43,8 @@ impl Scratch {
         self.join(name).display().to_string()
     }
 
-    /// Made by a child, since a file that any thread's fork holds open for writing cannot be executed.
+    /// Writes an executable shell script. `install` creates the file: if this process had it open for writing, another
+    /// thread's fork could inherit that descriptor, and running the script would fail with ETXTBSY.
     pub fn script(&self, name: &str, body: &str) -> String {
         let text = self.write(&format!("{name}.text"), format!("#!/bin/sh\n{body}\n"));
         finish(Command::new("install").args(["-m755", &text]).arg(self.join(name))).ok();
@@ -168,7 +169,8 @@ pub fn resident_kib(pid: u32) -> u64 {
     status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
 }
 
-/// The socket goes by the effective user of the thread that connects, and the raw call changes only this thread's.
+/// The daemon identifies a client by the effective UID of the thread that connects. Unlike libc's `setresuid`, the raw
+/// system call changes only this thread's.
 pub fn become_user_in_this_thread(uid: u32) {
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) }, 0);

@@ -1,4 +1,4 @@
-//! Debian's packages for any suite and architecture, through indexes of xtask's own. The system's are left alone.
+//! Downloads Debian packages of any suite and architecture. It keeps its own apt indexes and does not touch the system's.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::shell::{Run, cache_dir};
 pub const HOST_SUITE: &str = "bookworm";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// The address that has `suite`, going by where this machine gets its own packages.
+/// The mirror's URL for `suite`, taken from this machine's apt sources.
 pub fn mirror(suite: &str) -> Result<String> {
     let own = if suite.ends_with("-security") { format!("{HOST_SUITE}-security") } else { HOST_SUITE.into() };
     let query = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
@@ -55,7 +55,7 @@ impl Archive {
             format!("Dir::Cache={dir}"),
             "Dir::State::Status=/dev/null".into(),
             "Acquire::IndexTargets::deb::DEP-11::DefaultEnabled=false".into(),
-            // apt's own user cannot enter the cache.
+            // The user `_apt` cannot enter the cache folder.
             "APT::Sandbox::User=root".into(),
         ];
         command.current_dir(&self.dir).args(options.iter().flat_map(|option| ["-o", option]));

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::shell::cache_dir;
 
-/// Keeps other checkouts away from an entry until the result is dropped.
+/// Locks an entry against other checkouts until the returned file is dropped.
 pub fn lock(name: &str) -> Result<File> {
     let file = File::create(cache_dir()?.join(format!("{name}.lock")))?;
     file.lock()?;

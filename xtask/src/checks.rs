@@ -28,7 +28,7 @@ pub const TEST_PACKAGES: [&str; 15] = [
     "xfsprogs",
 ];
 
-/// The tests mostly wait, so they need not be held to the number of cores.
+/// The tests mostly wait, so more of them than there are cores can run at once.
 const TEST_THREADS: &str = "--test-threads=8";
 
 #[derive(Debug, clap::Args)]
@@ -83,14 +83,14 @@ pub fn lint() -> Result<()> {
     imports::check()
 }
 
-/// Installs the committed tree as a user would, outside the checkout, and sees it kill a hung command.
+/// Installs the committed tree as a user would, outside the checkout, and checks that it kills a hung command.
 pub fn install_check() -> Result<()> {
     let root = target_dir().join("install-check");
     let url = format!("file://{}", workspace().display());
     let mut install = Command::new("cargo");
-    // In this target folder, where the packages' build has left the dependencies.
+    // It uses this checkout's target folder, to reuse the dependencies that `dist` has compiled.
     install.current_dir("/").args(["install", "--locked", "--force", "--git", &url, "iostall", "--root"]).arg(&root);
-    // With a profile of its own, the program is compiled from the clone and not taken from that folder.
+    // A different opt-level forces iostall itself to be compiled from the clone, instead of being reused too.
     install.args(["--config", "profile.release.package.iostall.opt-level=0"]);
     install.arg("--target-dir").arg(target_dir()).run()?;
     let mut run = as_root(root.join("bin/iostall"));

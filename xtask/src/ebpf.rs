@@ -53,7 +53,7 @@ fn cargo(subcommand: &str) -> Result<Command> {
     let linker = install_linker(&toolchain)?;
     let cargo_home = std::env::var_os("CARGO_HOME").map_or(home()?.join(".cargo"), PathBuf::from);
 
-    // The programs take registers from supplied offsets, so the architecture named here changes nothing.
+    // aya needs an architecture here. It has no effect: the daemon supplies the registers' offsets at load time.
     let mut flags =
         ["--cfg=bpf_target_arch=\"x86_64\"", "-Cdebuginfo=2", "-Clink-arg=--btf"].map(String::from).to_vec();
     let mut remap = |from: &Path, to: &str| flags.push(format!("--remap-path-prefix={}={to}", from.display()));

@@ -38,7 +38,7 @@ enum Task {
     Lint,
     /// Check the direction of imports between the daemon's modules, as `lint` also does
     Imports,
-    /// See that `cargo install --git` of the last commit gives a working program
+    /// Check that `cargo install --git` of the last commit gives a working program
     InstallCheck,
     /// Rebuild the checked-in eBPF object
     Ebpf {
@@ -67,8 +67,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Run { flags } => Err(as_root(programs::release()?).arg("daemon").args(flags).exec().into()),
-        Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::release()?).run(),
+        Task::Run { flags } => Err(as_root(programs::optimized()?).arg("daemon").args(flags).exec().into()),
+        Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::optimized()?).run(),
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => vm::test(&options),
         Task::Lint => checks::lint(),

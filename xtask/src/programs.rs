@@ -27,7 +27,7 @@ pub struct Built {
 }
 
 impl Built {
-    /// The plugin is for the `slurm` release, or else for this machine's.
+    /// Builds the SPANK plugin for the Slurm release `slurm`, or else for the one whose header is installed.
     pub fn for_tests(processor: Processor, slurm: Option<&str>) -> Result<Self> {
         let (mut command, dir) = match processor {
             Processor::X86 => {
@@ -81,15 +81,15 @@ impl Built {
 }
 
 /// Builds the `iostall` program as users get it.
-pub fn release() -> Result<PathBuf> {
+pub fn optimized() -> Result<PathBuf> {
     cargo().args(["build", "--release", "--locked", "--package", "iostall"]).run()?;
     Ok(target_dir().join("release/iostall"))
 }
 
-/// Lays out the release build beside the benchmark, the soak and their workload. Returns that folder.
+/// Copies the optimized programs, the benchmark, the soak and their workload into one folder, and returns it.
 pub fn for_measuring() -> Result<PathBuf> {
     let (product, tools, dir) =
-        (release()?, Built::for_tests(Processor::X86, None)?.dir, target_dir().join("measuring"));
+        (optimized()?, Built::for_tests(Processor::X86, None)?.dir, target_dir().join("measuring"));
     fresh_dir(&dir)?;
     for name in MEASURING {
         let from = if name.starts_with("io") { product.with_file_name(name) } else { tools.join(name) };

@@ -39,11 +39,11 @@ impl Toolchain {
         Ok(command)
     }
 
-    /// Makes sure of the standard library's source, and returns where it is. conda-forge has the same as rustup, and
-    /// is used where it is set up.
+    /// Installs the standard library's source if it is missing, and returns its path. It comes from conda-forge if
+    /// micromamba is installed, and else from rustup: the files are the same.
     pub fn add_source(&self) -> Result<PathBuf> {
-        const PLACE: &str = "lib/rustlib/src/rust";
-        let path = self.sysroot.join(PLACE);
+        const RELATIVE_PATH: &str = "lib/rustlib/src/rust";
+        let path = self.sysroot.join(RELATIVE_PATH);
         if path.exists() {
             return Ok(path);
         }
@@ -53,7 +53,7 @@ impl Toolchain {
             if path.is_symlink() {
                 std::fs::remove_file(&path)?;
             }
-            std::os::unix::fs::symlink(prefix.join(PLACE), &path)?;
+            std::os::unix::fs::symlink(prefix.join(RELATIVE_PATH), &path)?;
         } else {
             let toolchain = self.sysroot.file_name().context("the sysroot has a name")?;
             Command::new("rustup").args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain).run()?;

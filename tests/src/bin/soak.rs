@@ -1,5 +1,5 @@
-//! `cargo xtask soak`: healthy and hung jobs at random, while the daemon suffers faults. Any wrong kill or missed hang
-//! fails it, and so does a daemon that grows.
+//! `cargo xtask soak`: healthy and hung jobs at random, while faults are injected. It fails on any wrong kill or missed
+//! hang, and if the daemon's memory or descriptors grow.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -31,7 +31,7 @@ struct Options {
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct Counts {
     started: AtomicUsize,
     healthy: AtomicUsize,
     hung: AtomicUsize,
@@ -39,8 +39,8 @@ struct Tally {
     missed_hangs: AtomicUsize,
 }
 
-/// Each job of a lane has the same name, and a cgroup made anew at the same path.
-fn run_job(lane: &Job, random: &mut fastrand::Rng, tally: &Tally) {
+/// A lane runs one job after another. They reuse its name and its cgroup's path, as a requeued job does.
+fn run_job(lane: &Job, random: &mut fastrand::Rng, counts: &Counts) {
     let is_healthy = random.bool();
     let beats = if is_healthy { 1_000_000 } else { random.u64(0..4) };
     let mut command = lane.command("", "workload");
@@ -52,8 +52,8 @@ fn run_job(lane: &Job, random: &mut fastrand::Rng, tally: &Tally) {
     let request = json!({"request": "watch", "job": lane.name, "cgroup": lane.cgroup.path, "wait": random.bool(), "policy": {"timeout": TIMEOUT.as_secs()}});
     wait_until("the watch", || lane.node.try_ask(&request).is_ok_and(|reply| reply["reply"] == "done"));
 
-    let (start, patience) = (Instant::now(), if is_healthy { TIMEOUT * 2 } else { MISSED_AFTER });
-    while process.try_wait().unwrap().is_none() && start.elapsed() < patience {
+    let (start, time_limit) = (Instant::now(), if is_healthy { TIMEOUT * 2 } else { MISSED_AFTER });
+    while process.try_wait().unwrap().is_none() && start.elapsed() < time_limit {
         std::thread::sleep(Duration::from_millis(20));
     }
     let was_killed = process.try_wait().unwrap().is_some();
@@ -61,9 +61,9 @@ fn run_job(lane: &Job, random: &mut fastrand::Rng, tally: &Tally) {
     let mut output = Vec::new();
     process.stdout.take().unwrap().read_to_end(&mut output).and_then(|_| process.wait()).unwrap();
     let was_early = time_since_last_beat(&output).unwrap_or(TIMEOUT) < TIMEOUT;
-    if is_healthy { &tally.healthy } else { &tally.hung }.fetch_add(1, Relaxed);
-    tally.wrong_kills.fetch_add(usize::from(was_killed && (is_healthy || was_early)), Relaxed);
-    tally.missed_hangs.fetch_add(usize::from(!was_killed && !is_healthy), Relaxed);
+    if is_healthy { &counts.healthy } else { &counts.hung }.fetch_add(1, Relaxed);
+    counts.wrong_kills.fetch_add(usize::from(was_killed && (is_healthy || was_early)), Relaxed);
+    counts.missed_hangs.fetch_add(usize::from(!was_killed && !is_healthy), Relaxed);
 }
 
 const FAULTS: [&str; 6] =
@@ -73,7 +73,7 @@ fn config(port: u16, more: &str) -> String {
     format!("listen = '127.0.0.1:{port}'\nlimits.max-jobs = {MAX_JOBS}\n{more}")
 }
 
-fn inflict(fault: &str, node: &Node, disk: &Mounted, port: u16) {
+fn inject(fault: &str, node: &Node, disk: &Mounted, port: u16) {
     match fault {
         "SIGSTOP" => {
             node.signal(Signal::SIGSTOP);
@@ -90,9 +90,9 @@ fn inflict(fault: &str, node: &Node, disk: &Mounted, port: u16) {
         "stalling clients" => std::thread::scope(|scope| {
             scope.spawn(|| {
                 become_user_in_this_thread(ANN);
-                stall(|| UnixStream::connect(&node.socket));
+                connect_and_stall(|| UnixStream::connect(&node.socket));
             });
-            stall(|| TcpStream::connect(("127.0.0.1", port)));
+            connect_and_stall(|| TcpStream::connect(("127.0.0.1", port)));
         }),
         "full disk" => {
             disk.fill();
@@ -113,7 +113,7 @@ fn inflict(fault: &str, node: &Node, disk: &Mounted, port: u16) {
 }
 
 /// Many clients each send the start of some garbage, and wait.
-fn stall<S: Write>(connect: impl Fn() -> std::io::Result<S>) {
+fn connect_and_stall<S: Write>(connect: impl Fn() -> std::io::Result<S>) {
     let mut clients: Vec<S> = (0..400).filter_map(|_| connect().ok()).collect();
     clients.iter_mut().for_each(|client| _ = client.write_all(&[0xff; 3000]));
     std::thread::sleep(TIMEOUT);
@@ -139,36 +139,36 @@ fn main() -> ExitCode {
     let node = Node::down(&config(port, ""));
     let disk = Mounted::tmpfs(&node.dir.join("state"), "32m");
     node.start(&[]);
-    let (tally, start) = (Tally::default(), Instant::now());
+    let (counts, start) = (Counts::default(), Instant::now());
     let mut faults = std::collections::BTreeMap::<&str, u32>::new();
     let mut footprints = Vec::new();
     std::thread::scope(|scope| {
         for lane in 0..options.lanes {
-            let (job, tally, options) = (Job::on(&node), &tally, &options);
+            let (job, counts, options) = (Job::on(&node), &counts, &options);
             scope.spawn(move || {
                 let mut random = fastrand::Rng::with_seed(options.seed << 32 | lane);
-                while tally.started.fetch_add(1, Relaxed) < options.jobs {
-                    run_job(&job, &mut random, tally);
+                while counts.started.fetch_add(1, Relaxed) < options.jobs {
+                    run_job(&job, &mut random, counts);
                 }
             });
         }
         let mut random = fastrand::Rng::with_seed(options.seed);
-        for round in (0..).take_while(|_| tally.started.load(Relaxed) < options.jobs) {
+        for round in (0..).take_while(|_| counts.started.load(Relaxed) < options.jobs) {
             std::thread::sleep(Duration::from_millis(random.u64(1500..4000)));
-            // One daemon lasts through the second half, so that growth would show.
-            let in_first_half = tally.started.load(Relaxed) < options.jobs / 2;
-            if tally.started.load(Relaxed) > options.jobs * 7 / 10 {
+            // The last fault restarts the daemon. It is left out in the second half, so that a leak has time to show.
+            let in_first_half = counts.started.load(Relaxed) < options.jobs / 2;
+            if counts.started.load(Relaxed) > options.jobs * 7 / 10 {
                 footprints.push((resident_kib(node.pid()), node.descriptors().len()));
             }
             let fault = FAULTS[round % (FAULTS.len() - usize::from(!in_first_half))];
-            inflict(fault, &node, &disk, port);
+            inject(fault, &node, &disk, port);
             *faults.entry(fault).or_default() += 1;
         }
     });
-    println!("in {:.0?}: {tally:?}\nfaults: {faults:?}", start.elapsed());
+    println!("in {:.0?}: {counts:?}\nfaults: {faults:?}", start.elapsed());
     let [first, .., last] = footprints[..] else { panic!("the run is too short to show growth: ask for more jobs") };
     println!("KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
     let is_flat = last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize;
-    let mistakes = tally.wrong_kills.load(Relaxed) + tally.missed_hangs.load(Relaxed);
+    let mistakes = counts.wrong_kills.load(Relaxed) + counts.missed_hangs.load(Relaxed);
     if is_flat && mistakes == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -78,7 +78,7 @@ pub fn spank(release: &str) -> Result<Vec<PathBuf>> {
         version: format!("{VERSION}+slurm{release}"),
         summary: format!("The --iostall and --io-watchdog options for Slurm {release}"),
         deb_relations: "Enhances: slurmd, slurm-smd".into(),
-        // In one transaction Slurm goes first, so that the check sees the new release.
+        // If both are upgraded together, rpm installs Slurm first, so that the plugin's release check sees the new one.
         rpm_relations: "OrderWithRequires: slurm".into(),
         scripts: scripts::for_plugin(release)?,
     };
@@ -95,7 +95,8 @@ fn compile(selection: &[&str], file: &str, slurm_release: Option<&str>) -> Resul
     packages::install(&["rpm", "binutils", "gcc"])?;
     let prefix = packages::from_conda_forge("sysroot_linux-64", &format!("2.{OLDEST_GLIBC}"))?;
     let sysroot = prefix.join("x86_64-conda-linux-gnu/sysroot").display().to_string();
-    // This machine's libgcc_s needs this machine's glibc. The one where the package is installed will not.
+    // The linker sees this machine's libgcc_s, which needs symbols that the old glibc lacks. They may stay undefined,
+    // because the installed program uses that system's own libgcc_s.
     let flags = [
         "-Wl,--allow-shlib-undefined".to_owned(),
         format!("--sysroot={sysroot}"),

@@ -23,7 +23,7 @@ pub fn for_service() -> Result<Scripts> {
     Ok(Scripts { deb, rpm: fs::read_to_string(packaging.join("rpm-scriptlets"))? })
 }
 
-/// They refuse the plugin beside another Slurm release, and warn when a package brings one later.
+/// These refuse to install the plugin if Slurm is of another release, and warn if Slurm's release changes later.
 pub fn for_plugin(release: &str) -> Result<Scripts> {
     let functions = fs::read_to_string(workspace().join("integrations/spank/check-release"))?;
     let check = format!("check_release {release}");

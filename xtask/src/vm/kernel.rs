@@ -14,7 +14,7 @@ use crate::shell::{Run, fresh_dir, workspace};
 const MODULES: [&str; 11] =
     ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_blk", "crc32c", "ext4", "xfs", "fuse", "loop", "autofs4"];
 
-/// One of Debian's meta-packages.
+/// A Debian meta-package, which depends on the suite's current kernel.
 #[derive(Clone, Copy)]
 pub struct KernelPackage {
     pub suite: &'static str,
@@ -64,7 +64,7 @@ impl Kernel {
         Ok(fs::remove_dir_all(root)?)
     }
 
-    /// Numbers them in the order in which they load.
+    /// Names the copies `00.ko`, `01.ko` and so on, so that the guest's init loads them in dependency order.
     fn copy_modules(&self, to: &Path) -> Result<()> {
         fs::create_dir(to)?;
         let mut modprobe = Command::new("/sbin/modprobe");

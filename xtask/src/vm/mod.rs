@@ -25,7 +25,7 @@ pub struct Options {
     /// The guests to boot [default: those that CI boots]
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(GUESTS.map(|guest| guest.name)))]
     pub guests: Vec<String>,
-    /// Run every test that applies to a guest, instead of its share, and by default every guest
+    /// Run every test that applies to a guest, instead of those that CI runs, and by default every guest
     #[arg(long)]
     pub full: bool,
     /// Run only the tests whose names hold one of these
@@ -62,11 +62,11 @@ pub fn test(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Making a root mostly waits for downloads, so it goes on beside the rest.
+/// Making a root file system mostly waits for downloads, so a second thread does that while this one compiles.
 fn prepare(guests: &[&'static Guest], has_release: bool) -> Result<Vec<Machine>> {
     std::thread::scope(|scope| {
         let roots = scope.spawn(|| guests.iter().try_for_each(|guest| guest.root.prepare().map(drop)));
-        // The guests with roots of their own come first in the list.
+        // In reverse, because the guests that wait for such a root come first in the list.
         let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest, has_release)?));
         let machines = machines.collect::<Result<Vec<_>>>();
         roots.join().expect("it only runs programs")?;
@@ -74,7 +74,7 @@ fn prepare(guests: &[&'static Guest], has_release: bool) -> Result<Vec<Machine>>
     })
 }
 
-/// In CI nothing is skipped, so there the guest fails instead.
+/// Skips the systemd guest if micromamba is missing, except in CI, where it is left to fail.
 fn can_run(guest: &Guest) -> bool {
     let lacks_tool = guest.cgroups == "systemd" && !on_path("micromamba") && std::env::var_os("CI").is_none();
     if lacks_tool {

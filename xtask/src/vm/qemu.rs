@@ -1,4 +1,4 @@
-//! Lays out one guest's files and boots it. A guest that gives no verdict fails.
+//! Lays out one guest's files and boots it. A guest that stops without writing its exit status fails.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,10 +12,10 @@ use super::kernel::Kernel;
 use crate::packages;
 use crate::shell::{Run, fresh_dir, target_dir, workspace};
 
-/// With addresses that are the same in every process, QEMU translates each library once.
+/// `norandmaps` gives a library the same address in every process, so that QEMU translates its code only once.
 const KERNEL_FLAGS: &str = "panic=-1 quiet mitigations=off init_on_alloc=0 norandmaps";
 /// Over twice what the longest guest takes with all its tests.
-const PATIENCE: &str = "30m";
+const GUEST_TIMEOUT: &str = "30m";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Processor {
@@ -45,7 +45,7 @@ impl Processor {
 pub struct Machine {
     pub guest: &'static Guest,
     kernel: Kernel,
-    /// The folder that the guest can write to. Its console, output and Slurm's logs stay there.
+    /// The folder that the guest mounts as `/share` and can write to. Its console, output and Slurm's logs stay there.
     share: PathBuf,
 }
 
@@ -89,11 +89,11 @@ impl Machine {
         let output = read("output");
         print!("{output}");
         eprintln!("guest {}: took {} s", self.guest.name, start.elapsed().as_secs());
-        match read("verdict").trim() {
+        match read("exit-status").trim() {
             "0" => Ok(output),
             "" => ran
                 .and_then(|()| bail!("it stopped"))
-                .with_context(|| format!("no verdict. Its console:\n{}", read("console"))),
+                .with_context(|| format!("no exit status. Its console:\n{}", read("console"))),
             status => bail!("its run exited with {status}"),
         }
     }
@@ -102,7 +102,7 @@ impl Machine {
         let (qemu, machine, console) = self.guest.processor.qemu();
         let share = self.share.display();
         let mut command = Command::new("timeout");
-        command.args(["--foreground", PATIENCE, qemu]).args(machine);
+        command.args(["--foreground", GUEST_TIMEOUT, qemu]).args(machine);
         // One processor: with two, emulation can miss the kernel's patching of its own code, and the guest panics.
         command.args(["-accel", "tcg", "-smp", "1", "-m", "4096"]);
         command.args(["-nodefaults", "-display", "none", "-no-reboot", "-nic", "none"]);
@@ -115,7 +115,7 @@ impl Machine {
         command
     }
 
-    /// Gives a script its environment, and records its output and its verdict.
+    /// Gives a script its environment, and records its output and its exit status.
     fn wrap(&self, script: &str) -> String {
         let Guest { name, slowdown, backend, slurm, modules, .. } = self.guest;
         let mut lines = vec![
@@ -130,6 +130,6 @@ impl Machine {
             lines.push(format!("mkdir -p /lib/modules && ln -s '{}' /lib/modules", self.kernel.modules().display()));
             lines.push(format!("modprobe --all {}", modules.join(" ")));
         }
-        format!("{}\n({script}) < /dev/null > /share/output 2>&1\necho $? > /share/verdict\n", lines.join("\n"))
+        format!("{}\n({script}) < /dev/null > /share/output 2>&1\necho $? > /share/exit-status\n", lines.join("\n"))
     }
 }

@@ -13,7 +13,7 @@ use crate::{archive, cache, checks, packages};
 pub enum Root {
     /// This machine's, with the tests' packages and these.
     Host(&'static [&'static str]),
-    /// Another Debian suite, with the packages named by these words.
+    /// Another Debian suite, and the packages to install, separated by spaces.
     Suite(&'static str, &'static str),
     Busybox,
 }

@@ -13,9 +13,9 @@ use crate::{quantile, spread, syscall_node, unwatch, watch};
 const ROUNDS: usize = 11;
 /// The machine can be slow for seconds at a time, so a round takes the best of several passes over all the ways.
 const PASSES: usize = 6;
-/// With the test's own cgroup, five levels.
+/// The job's cgroup: five levels deep, counting the benchmark's own.
 const JOB: &str = "a/b/c/d";
-/// Calls that do not count cost most in a job that makes no progress, so they have one of their own.
+/// Calls that are not progress cost most in a job that makes none, so they are measured in a separate, silent job.
 const SILENT_JOB: &str = "e/f/g/h";
 const CASES: [(&str, &str, &str); 6] = [
     ("write", JOB, "write"),
@@ -75,11 +75,11 @@ fn while_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
     watch(&job.node, &job.name, &job.cgroup.make(JOB), "10m");
     let result = measure();
     unwatch(&job.node, &job.name);
-    wait_until("the hooks to detach", || job.node.attachments() == 0);
+    wait_until("the probes to detach", || job.node.attachments() == 0);
     result
 }
 
-/// The callers' answers are output, so that is left out.
+/// Watches the silent job too. Its `--count` leaves out output, or the times that its callers print would be progress.
 fn while_both_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
     job.node
         .cli(&["watch", "silent", "--cgroup", job.cgroup.make(SILENT_JOB).to_str().unwrap(), "--count", "write,read"])
@@ -158,7 +158,7 @@ pub fn resting() {
     let silent = job.cgroup.make("silent");
     job.start_in("silent", "exec sleep 1000");
     let attached = || job.node.metric("iostall_hooks_attached_seconds_total").unwrap();
-    // Returns the mean time of a write, and the share of the time for which the hooks were attached.
+    // Returns the mean time of a write, and the share of the time for which the probes were attached.
     let mut write_for = |length: Duration| {
         let (start, before, mut times) = (Instant::now(), attached(), Vec::new());
         while start.elapsed() < length {
@@ -191,7 +191,7 @@ pub fn resting() {
     );
 }
 
-/// For when the job `silent` is watched too.
+/// Like `while_watched`, but also unwatches the job `silent`, so that the probes can detach.
 fn while_watched_beside<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
     while_watched(job, || (measure(), unwatch(&job.node, "silent")).0)
 }
@@ -211,7 +211,7 @@ pub fn fio() {
     );
 }
 
-/// In a guest whose clock counts instructions.
+/// Runs in a guest whose clock advances one nanosecond for each instruction.
 pub fn instructions() {
     println!("instructions added to one call, in an emulated guest");
     for backend in ["syscall", "vfs"] {

@@ -7,8 +7,8 @@ use iostall_tests::*;
 
 use crate::{quantile, spread, syscall_node, watch};
 
-/// Silent jobs with a timeout of 10 minutes are each looked at once in this time: the count of them, and the seconds.
-const CROWDS: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
+/// How many silent jobs, and for how many seconds to measure: long enough for the daemon to sample each job once.
+const SCALES: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
 
 pub fn lateness() {
     let node = syscall_node("");
@@ -56,7 +56,7 @@ fn cpu_time(pid: u32) -> Duration {
 pub fn scale() {
     let job = Job::on(&syscall_node(""));
     let mut sleepers = Vec::new();
-    for (count, seconds) in CROWDS {
+    for (count, seconds) in SCALES {
         for index in sleepers.len()..count {
             let name = index.to_string();
             let sleeper = Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();

@@ -44,7 +44,7 @@ fn repeat(mut step: routes::Step) -> ! {
     hang()
 }
 
-/// Writes some times, each with the monotonic clock from just before it, and hangs.
+/// Prints the monotonic clock `beats` times, and then hangs.
 fn beat(every_ms: u64, beats: u64) {
     for _ in 0..beats {
         std::thread::sleep(Duration::from_millis(every_ms));

@@ -22,7 +22,7 @@ use crate::asynchronous;
 pub type Step = Box<dyn FnMut()>;
 
 const PAGE: usize = 4096;
-/// Each step touches a page this far on, beyond what the kernel maps around a fault.
+/// The distance between the pages that steps touch. It exceeds the kernel's fault-around, so that each step faults.
 const STRIDE: usize = 64 * PAGE;
 const STEPS: usize = 4096;
 
@@ -117,7 +117,7 @@ pub fn step(route: &str) -> Step {
             try_fast_calls(&data);
         }),
         "looking" => each(|| (fs::metadata("data").unwrap(), File::open("data").unwrap())),
-        // The one write comes in the same tick as a crowd of events that do not count.
+        // The one write comes in the same tick as many events that are not progress.
         "write_among_noise" => {
             let (mut near, mut far) = UnixStream::pair().unwrap();
             let mut noise =
