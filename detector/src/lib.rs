@@ -1,17 +1,20 @@
 //! iostall ends batch jobs that have stopped doing I/O.
 //!
-//! Data flows one way: `probe`, `cgroup` and `inspect` observe, `watchdog` decides, and `daemon` acts. `cli`, `run`
-//! and `compat` are the daemon's clients, and `slurm` holds what is known of one scheduler.
+//! `probe` and `evidence` observe, `core` decides, and `daemon` performs what it decides, with the help of `scheduler`
+//! and `cluster`. `cli`, `run` and `compat` are the daemon's clients. `docs/architecture.md` has the map.
 
 mod actions;
+mod caller;
 mod cgroup;
 pub mod cli;
+mod cluster;
 pub mod compat;
 mod conventions;
 mod core;
 mod daemon;
 mod evidence;
 mod explain;
+mod limits;
 mod os;
 mod probe;
 mod process;
@@ -22,6 +25,6 @@ mod scheduler;
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]
 pub mod bench {
+    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER};
     pub use crate::probe::Programs;
-    pub use crate::scheduler::slurm::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER, SlurmJob};
 }

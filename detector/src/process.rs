@@ -82,6 +82,15 @@ pub fn has_program_named(pid: u32, globs: &[String]) -> bool {
     globs.iter().any(|it| glob::matches(it, &program) || glob::matches(it, base_name))
 }
 
+pub fn descriptors(pid: u32) -> impl Iterator<Item = u64> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn read_maps(pid: u32) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?).into_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use procfs_core::process::Stat;

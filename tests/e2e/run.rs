@@ -14,7 +14,7 @@ pub fn assert_nothing_left(job: &Job) {
     let mentions_run = |entry: std::fs::DirEntry| {
         std::fs::read_to_string(entry.path().join("cmdline")).is_ok_and(|it| it.contains(job.cgroup.name()))
     };
-    wait_until("the keeper to go", || !std::fs::read_dir("/proc").unwrap().flatten().any(mentions_run));
+    wait_until("the reaper to go", || !std::fs::read_dir("/proc").unwrap().flatten().any(mentions_run));
 }
 
 fn kills_only_the_hung(job: &Job) {

@@ -11,7 +11,7 @@ use detector_client::policy::{Key, Policy, Settings};
 
 use crate::actions::{self, RunAs};
 use crate::daemon::ConfigSource;
-use crate::scheduler::slurm::hook::Hook;
+use crate::scheduler::slurm::hooks::Hook;
 use crate::scheduler::standalone::ReaperArgs;
 
 /// Ends batch jobs that have stopped doing I/O
@@ -134,8 +134,10 @@ pub enum Helper {
     Detector {
         address: PathBuf,
     },
-    Keeper(ReaperArgs),
-    Witness {
+    #[command(name = "keeper")]
+    Reaper(ReaperArgs),
+    #[command(name = "witness")]
+    SignalProbe {
         address: Option<PathBuf>,
         job: Option<String>,
     },

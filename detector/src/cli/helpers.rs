@@ -20,8 +20,8 @@ pub fn run(helper: Helper) -> Result<()> {
             // The guard reads the error from standard output.
             daemon::run_embedded(address).inspect_err(|cause| println!("{cause:#}"))
         }
-        Helper::Keeper(args) => reaper::run(&args),
-        Helper::Witness { address, job } => {
+        Helper::Reaper(args) => reaper::run(&args),
+        Helper::SignalProbe { address, job } => {
             signal_probe::serve(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
         }
         Helper::SelfTest => probe::exercise_routes(),

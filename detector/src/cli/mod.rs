@@ -20,11 +20,12 @@ use detector_client::protocol::{Reply, Request};
 use detector_client::text::printable;
 use tracing::level_filters::LevelFilter;
 
+use crate::cluster::Cluster;
 use crate::daemon::{self, ConfigSource};
 use crate::scheduler::slurm;
 use crate::{os, run};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -70,13 +71,13 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         Command::Daemon { source, check: true } => {
             let config = source.load()?;
             config.check_programs()?;
-            config.cluster.map(slurm::Cluster::load).transpose()?;
+            config.cluster.map(Cluster::load).transpose()?;
         }
         Command::Daemon { source, check: false } => {
             start_log();
             daemon::run(&ConfigSource { socket: named, ..source })?;
         }
-        Command::Slurm(hook) => slurm::hook::run(hook, socket),
+        Command::Slurm(hook) => slurm::hooks::run(hook, socket),
         Command::Helper(helper) => helpers::run(helper)?,
 
         Command::Status { job, json, watch } => queries::status(&socket, job, json, watch)?,
@@ -104,7 +105,7 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
 }
 
 fn tell(socket: &Path, request: &Request) -> Result<()> {
-    if let Reply::Done { notes } = connection::call(socket, PATIENCE, request)? {
+    if let Reply::Done { notes } = connection::call(socket, REPLY_TIMEOUT, request)? {
         notes.iter().for_each(|note| os::say("iostall", &printable(note)));
     }
     Ok(())

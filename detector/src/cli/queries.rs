@@ -9,7 +9,7 @@ use detector_client::connection::{self, Connection};
 use detector_client::protocol::{Reply, Request};
 use serde::Serialize;
 
-use super::PATIENCE;
+use super::REPLY_TIMEOUT;
 use super::output::{self, Palette};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -29,7 +29,8 @@ fn print(text: &str) -> Result<()> {
 
 pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Result<()> {
     loop {
-        let Reply::Jobs { jobs } = connection::call(socket, PATIENCE, &Request::Status { job: job.clone() })? else {
+        let Reply::Jobs { jobs } = connection::call(socket, REPLY_TIMEOUT, &Request::Status { job: job.clone() })?
+        else {
             bail!(UNEXPECTED_REPLY)
         };
         let clear = if watch && !json && stdout().is_terminal() { CLEAR_SCREEN } else { "" };
@@ -44,7 +45,7 @@ pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Re
 }
 
 pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> Result<()> {
-    let mut connection = Connection::open(socket, PATIENCE)?;
+    let mut connection = Connection::open(socket, REPLY_TIMEOUT)?;
     let mut reply = connection.call(&Request::Events { job, follow })?;
     connection.set_timeout(Duration::ZERO)?;
     loop {
@@ -60,14 +61,14 @@ pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> R
 }
 
 pub fn report(socket: &Path, job: String, json: bool) -> Result<()> {
-    let Reply::Report { report } = connection::call(socket, PATIENCE, &Request::Report { job })? else {
+    let Reply::Report { report } = connection::call(socket, REPLY_TIMEOUT, &Request::Report { job })? else {
         bail!(UNEXPECTED_REPLY)
     };
     print(&if json { json_line(&report)? } else { output::report(&report, Palette::for_stdout()) })
 }
 
 pub fn metrics(socket: &Path) -> Result<()> {
-    let Reply::Metrics { text } = connection::call(socket, PATIENCE, &Request::Metrics)? else {
+    let Reply::Metrics { text } = connection::call(socket, REPLY_TIMEOUT, &Request::Metrics)? else {
         bail!(UNEXPECTED_REPLY)
     };
     print(&text)

@@ -1,3 +1,5 @@
+//! What the probes can see.
+
 use serde::Deserialize;
 
 /// A way for a job to do I/O. A job that may be using an unseen one is only reported, unless the site waives it.
@@ -33,4 +35,12 @@ impl Route {
     pub fn list(routes: &[Self]) -> String {
         routes.iter().map(|route| route.name()).collect::<Vec<_>>().join(", ")
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProbeMode {
+    Off,
+    /// Only the probes that add no cost to system calls are attached.
+    Resting,
+    On,
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Nanoseconds on `CLOCK_MONOTONIC`, the clock that the kernel side stamps with.
+/// Nanoseconds on `CLOCK_MONOTONIC`, the clock that the probes stamp with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct MonotonicTime(pub u64);
 

@@ -1,6 +1,36 @@
 //! What could not be seen, read or asked. It is neither silence nor progress: the clock runs on, no kill is made, and
 //! a verdict is given as a report that names it.
 
+/// A value, or the reason why it could not be had.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reading<T> {
+    Known(T),
+    Unknown(String),
+}
+
+impl<T> Reading<T> {
+    pub fn known(&self) -> Option<&T> {
+        if let Self::Known(value) = self { Some(value) } else { None }
+    }
+
+    pub fn why_unknown(&self) -> Option<&str> {
+        if let Self::Unknown(why) = self { Some(why) } else { None }
+    }
+}
+
+impl Reading<bool> {
+    pub fn is_true(&self) -> bool {
+        *self == Self::Known(true)
+    }
+}
+
+impl<T, E: std::fmt::Display> From<Result<T, E>> for Reading<T> {
+    fn from(result: Result<T, E>) -> Self {
+        result.map_or_else(|cause| Self::Unknown(format!("{cause:#}")), Self::Known)
+    }
+}
+
+/// The kinds of thing that can be unknown about a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unknown {
     /// The job can be doing I/O by a route that this kernel's probes do not see.
@@ -9,7 +39,7 @@ pub enum Unknown {
     Probes,
     /// A network mount does not answer, and any job may be waiting for it through some other process.
     Mount,
-    /// Not all of the job's processes on this node could be looked at.
+    /// Not all of the job's processes on this node could be read.
     Processes,
     /// The job may have started processes on its other nodes, outside its cgroups.
     RemoteProcesses,
@@ -17,7 +47,7 @@ pub enum Unknown {
     NodeLost,
     /// One of these holds on another of the job's nodes.
     OtherNode,
-    /// The prolog's file for the job cannot be read.
+    /// The scheduler's record of a job on this node cannot be read.
     Spool,
 }
 

@@ -9,13 +9,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use detector_client::policy::{Policy, SHORTEST_TIMEOUT, Settings, glob};
 use detector_client::text::{printable, quoted};
 use detector_client::{connection, duration};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+use toml::de::{DeTable, ValueDeserializer};
 
-use super::limits::Limits;
 use crate::actions::{self, RunAs};
+use crate::cluster::ClusterConfig;
 use crate::core::Route;
+use crate::limits::{Limits, Span};
 use crate::probe::{self, Backend};
-use crate::scheduler::slurm::{ClusterConfig, SlurmConfig};
+use crate::scheduler::{self, Scheduler};
 
 pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
 
@@ -36,8 +38,10 @@ pub struct Config {
     pub mount_timeout: Span,
     pub policy: Settings,
     pub limits: Limits,
-    pub slurm: SlurmConfig,
     pub cluster: Option<ClusterConfig>,
+    /// The file, from which each scheduler reads its own table.
+    #[serde(skip)]
+    pub(super) text: String,
 }
 
 impl Default for Config {
@@ -56,23 +60,9 @@ impl Default for Config {
             mount_timeout: Span(Duration::from_secs(10)),
             policy: Settings::default(),
             limits: Limits::default(),
-            slurm: SlurmConfig::default(),
             cluster: None,
+            text: String::new(),
         }
-    }
-}
-
-/// A duration, as text or as a number of seconds.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Span(pub Duration);
-
-impl<'de> Deserialize<'de> for Span {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text,
-            other => other.to_string(),
-        };
-        duration::parse(&text).map(Self).map_err(serde::de::Error::custom)
     }
 }
 
@@ -118,12 +108,32 @@ impl ConfigSource {
 
 impl Config {
     fn parse(text: &str, file: &str) -> Result<Self> {
-        let config: Self = toml::from_str(text).map_err(|error| {
+        let config = Self::read(text, &mut scheduler::all()).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             anyhow!("{file}:{}: {}", before.matches('\n').count() + 1, printable(error.message().trim()))
         })?;
         config.check().with_context(|| file.to_owned())?;
         Ok(config)
+    }
+
+    /// Gives each scheduler its table, and reads the rest.
+    fn read(text: &str, schedulers: &mut [Box<dyn Scheduler>]) -> Result<Self, toml::de::Error> {
+        let mut document = DeTable::parse(text)?;
+        for scheduler in schedulers {
+            let table = scheduler.table().and_then(|name| document.get_mut().remove(name));
+            scheduler.configure(table.map(ValueDeserializer::from))?;
+        }
+        Ok(Self { text: text.to_owned(), ..Self::deserialize(toml::Deserializer::from(document))? })
+    }
+
+    pub fn configure(&self, schedulers: &mut [Box<dyn Scheduler>]) {
+        Self::read(&self.text, schedulers).expect("the text was checked when it was loaded");
+    }
+
+    pub fn schedulers(&self) -> Vec<Box<dyn Scheduler>> {
+        let mut schedulers = scheduler::all();
+        self.configure(&mut schedulers);
+        schedulers
     }
 
     fn check(&self) -> Result<()> {
@@ -156,19 +166,14 @@ impl Config {
 
     /// Apart from `check`, because a missing program must not keep the daemon from watching.
     pub fn check_programs(&self) -> Result<()> {
-        if let Some(dir) = &self.slurm.bin_dir {
-            let (shown, has_squeue) = (quoted(&dir.to_string_lossy()), crate::os::is_executable(&dir.join("squeue")));
-            ensure!(
-                dir.is_absolute() && has_squeue,
-                "slurm.bin-dir: {shown} is not the full path of a folder with squeue"
-            );
-        }
+        self.schedulers().iter().try_for_each(|scheduler| scheduler.check_programs())?;
         let check = |(place, policy): (String, Policy)| actions::check(&policy.action, &RunAs::Site).context(place);
         self.policies().into_iter().try_for_each(check)
     }
 
     fn policies(&self) -> Vec<(String, Policy)> {
-        [vec![("policy".to_owned(), self.site_policy())], self.slurm.policies(self.site_policy())].concat()
+        let of_schedulers = self.schedulers().into_iter().flat_map(|it| it.policies(self.site_policy()));
+        [("policy".to_owned(), self.site_policy())].into_iter().chain(of_schedulers).collect()
     }
 
     pub fn site_policy(&self) -> Policy {
@@ -216,7 +221,7 @@ mod tests {
             ConfigSource { config: Some(file.path().into()), ..ConfigSource::default() }.load()
         };
         for saved in texts {
-            assert_eq!(load(saved.as_bytes()).unwrap(), clean);
+            assert_eq!(Config { text: SAMPLE.into(), ..load(saved.as_bytes()).unwrap() }, clean);
         }
         let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
         assert!(format!("{:#}", load(&latin1).unwrap_err()).contains("line 1 is not UTF-8"));
@@ -230,6 +235,7 @@ mod tests {
             ("[policy]\ngrace = 5\n\ntimeout = '10:30'", "f:4: timeout: '10:30' could be"),
             ("[limits]\nmax-pause = 'long'", "f:2: 'long' is not a duration"),
             ("[policy]\ntimeout = 10m", "f:2: "),
+            ("rest = true\n[slurm]\nwach = 'all'", "f:3: unknown field `wach`"),
             ("[limits]\nmin-timeout = '2h'", "f: the default timeout, 1h, is under"),
             ("disregard-mounts = ['nfs']", "f: disregard-mounts: 'nfs' is not a mount point"),
             ("[limits]\nmax-timeout = '1m'", "f: the default timeout, 1h, is over"),

@@ -6,8 +6,8 @@ use detector_client::protocol::{Event, Reply};
 use detector_client::text::printable;
 use tracing::{debug, info, warn};
 
-use super::server::{Caller, Outbox};
 use super::store::{MAX_EVENTS, Store};
+use crate::caller::{Caller, Outbox};
 
 pub struct Journal {
     events: VecDeque<Event>,

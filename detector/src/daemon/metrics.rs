@@ -12,7 +12,7 @@ use crate::core::Unknown;
 pub enum ErrorKind {
     State,
     Config,
-    Hooks,
+    Probes,
     Cgroup,
     Action,
     Scheduler,

@@ -1,16 +1,27 @@
-//! The node daemon. The `engine` joins probe, cgroups and watchdog on one thread that never waits. Clients come in
-//! through the `front`, and whatever can wait (samples, actions, kills, the scheduler, the `store`) runs aside.
+//! The node daemon. It performs the core's effects, and turns their results into events.
+//!
+//! One thread, the `engine`, owns the jobs and never waits. Clients reach it through the `server`. Whatever can wait
+//! (samples, actions, kills, the scheduler, the `store`) runs on other threads, and reports back with a `message`.
 
 mod config;
+mod effects;
 mod engine;
+mod host;
 mod job;
 mod journal;
-mod limits;
+mod lifecycle;
+mod message;
 mod metrics;
-mod mounts;
+mod probes;
+mod registration;
+mod registry;
+mod reports;
+mod requests;
+mod resources;
 mod server;
 mod service;
 mod store;
+mod supervisor;
 mod tracker;
 
 pub use config::{Config, ConfigSource};

@@ -15,19 +15,20 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
 
 use super::config::{Config, ConfigSource};
-use super::engine::{Engine, EngineHandle, Parts};
+use super::message::{Mailbox, Message};
 use super::metrics::ErrorKind;
-use super::server;
+use super::resources::Parts;
 use super::store::{self, Saved, Store};
+use super::{engine, server};
 use crate::cgroup::Hierarchies;
+use crate::cluster::Cluster;
 use crate::core::Route;
 use crate::os;
-use crate::probe::{self, KernelLog, Probe};
-use crate::scheduler::slurm::Cluster;
+use crate::probe::{self, KernelLog, LoadedBackend};
 
 /// An embedded detector serves one command, and any runs inside it.
 const EMBEDDED_MAX_JOBS: u32 = 512;
-/// A look at a job's processes can get stuck, and then keeps its thread.
+/// A sample of a job's processes can get stuck, and then keeps its thread.
 const SPARE_THREADS: usize = 512;
 
 pub fn run(source: &ConfigSource) -> Result<()> {
@@ -42,7 +43,7 @@ pub fn run(source: &ConfigSource) -> Result<()> {
         let engine = service.serve(&config)?;
         info!("ready at {}", config.socket.display());
         notify(&[NotifyState::Ready]);
-        tokio::spawn(reassure_systemd(engine.clone()));
+        tokio::spawn(feed_systemd_watchdog(engine.clone()));
         loop {
             tokio::select! {
                 _ = hangup.recv() => reload(source, &engine).await,
@@ -74,7 +75,7 @@ pub fn run_embedded(socket: PathBuf) -> Result<()> {
 }
 
 struct Service {
-    engine: EngineHandle,
+    engine: Mailbox,
     log: KernelLog,
     cluster: Option<Cluster>,
 }
@@ -85,8 +86,8 @@ impl Service {
         allow_many_files(u64::from(config.limits.max_jobs));
         let cluster = config.cluster.clone().map(Cluster::load).transpose()?;
         let hierarchies = Hierarchies::find()?;
-        let Probe { programs, mut table, log, coverage } =
-            Probe::load(config.backend, &hierarchies, config.limits.max_jobs)?;
+        let LoadedBackend { programs, mut table, log, coverage } =
+            LoadedBackend::load(config.backend, &hierarchies, config.limits.max_jobs)?;
         crate::scheduler::CONVENTIONS.daemons().try_for_each(|name| table.never_count(name))?;
         os::trim_memory();
         info!("the {} back end passed its self-test, on cgroup {}", coverage.backend, hierarchies.mode());
@@ -96,13 +97,13 @@ impl Service {
                 Route::list(&coverage.unseen)
             );
         }
-        let work = start_work_thread(config.limits.max_jobs as usize + SPARE_THREADS)?;
-        let parts = Parts { config, hierarchies, programs, table, coverage, store, work, cluster: cluster.clone() };
-        Ok(Self { engine: Engine::start(parts, saved)?, log, cluster })
+        let tasks = start_task_thread(config.limits.max_jobs as usize + SPARE_THREADS)?;
+        let parts = Parts { config, hierarchies, programs, table, coverage, store, cluster: cluster.clone() };
+        Ok(Self { engine: engine::start(parts, saved, tasks)?, log, cluster })
     }
 
-    /// The control socket comes last, because that it answers means that the daemon is ready.
-    fn serve(self, config: &Config) -> Result<EngineHandle> {
+    /// The control socket comes last, because clients take its answer to mean that the daemon is ready.
+    fn serve(self, config: &Config) -> Result<Mailbox> {
         let Self { engine, log, cluster } = self;
         if let Some(address) = config.listen {
             tokio::spawn(server::serve_metrics(TcpListener::from_std(server::bind_http(address)?)?, engine.clone()));
@@ -112,27 +113,27 @@ impl Service {
             tokio::spawn(server::serve_peers(listener, engine.clone(), cluster.key));
         }
         // SAFETY: the log owns its descriptor, and keeps the same one for as long as it lives.
-        tokio::spawn(pass_on(
+        tokio::spawn(forward_kernel_log(
             unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.map_err(std::io::Error::from)?,
         ));
         let listener = UnixListener::from_std(server::bind_socket(&config.socket)?)?;
         // A hook that ran while the daemon started found no socket, and only left its file.
-        engine.tell(Engine::sync_spool);
+        engine.send(Message::SyncSchedulers);
         tokio::spawn(server::serve_socket(listener, engine.clone(), config.limits.max_user_jobs as usize));
         Ok(engine)
     }
 }
 
-fn start_work_thread(max_threads: usize) -> Result<Handle> {
+fn start_task_thread(max_threads: usize) -> Result<Handle> {
     let runtime =
-        Builder::new_current_thread().enable_all().max_blocking_threads(max_threads).thread_name("aside").build()?;
+        Builder::new_current_thread().enable_all().max_blocking_threads(max_threads).thread_name("blocking").build()?;
     let handle = runtime.handle().clone();
-    let thread = std::thread::Builder::new().name("work".into());
+    let thread = std::thread::Builder::new().name("tasks".into());
     thread.spawn(move || runtime.block_on(std::future::pending::<()>())).context("cannot start a thread")?;
     Ok(handle)
 }
 
-/// Each job holds its cgroup open, and a run its connection and its keeper too.
+/// Each job holds its cgroup open, and a run its connection and its reaper too.
 fn allow_many_files(max_jobs: u64) {
     let wanted = 3 * max_jobs + 8192;
     let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
@@ -144,17 +145,17 @@ fn allow_many_files(max_jobs: u64) {
     let _ = setrlimit(Resource::RLIMIT_MEMLOCK, libc::RLIM_INFINITY, libc::RLIM_INFINITY);
 }
 
-async fn pass_on(mut log: AsyncFd<KernelLog>) {
+async fn forward_kernel_log(mut log: AsyncFd<KernelLog>) {
     while let Ok(mut ready) = log.readable_mut().await {
         ready.clear_ready();
         ready.get_inner_mut().flush();
     }
 }
 
-async fn reload(source: &ConfigSource, engine: &EngineHandle) {
+async fn reload(source: &ConfigSource, engine: &Mailbox) {
     let source = source.clone();
     match tokio::task::spawn_blocking(move || source.load()).await.map_err(Into::into).flatten() {
-        Ok(config) => engine.ask(|engine| engine.reload(config)).await,
+        Ok(config) => engine.ask(|reply| Message::Reload(Box::new(config), reply)).await,
         Err(cause) => {
             error!("the configuration stays as it was: {cause:#}");
             engine.count_error(ErrorKind::Config);
@@ -163,10 +164,10 @@ async fn reload(source: &ConfigSource, engine: &EngineHandle) {
 }
 
 /// Goes through the engine, so that systemd restarts a daemon whose engine is stuck.
-async fn reassure_systemd(engine: EngineHandle) {
+async fn feed_systemd_watchdog(engine: Mailbox) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
-        engine.ask(|_| ()).await;
+        engine.ask(Message::Heartbeat).await;
         notify(&[NotifyState::Watchdog]);
         tokio::time::sleep((limit / 3).max(Duration::from_millis(100))).await;
     }

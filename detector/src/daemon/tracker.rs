@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use tracing::warn;
 
-use super::engine::EngineHandle;
+use super::message::{Mailbox, Message};
 
 /// Lasts for as long as a job holds it.
 pub struct DirectoryWatch {
@@ -30,7 +30,7 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn start(engine: EngineHandle) -> std::io::Result<Self> {
+    pub fn start(engine: Mailbox) -> std::io::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC).map(Arc::new);
         let inotify =
             inotify.inspect_err(|cause| warn!("without inotify ({cause}), cgroups are found more slowly")).ok();
@@ -38,19 +38,19 @@ impl Tracker {
             std::thread::Builder::new().name("tracker".into()).spawn(move || {
                 // Waiting for each batch to be handled keeps a storm of changes in the kernel's bounded queue.
                 while let Ok(events) = inotify.read_events() {
-                    engine.ask_blocking(move |engine| engine.cgroups_changed(&events));
+                    engine.ask_blocking(|reply| Message::CgroupsChanged(events, reply));
                 }
             })?;
         }
         Ok(Self { inotify, watches: HashMap::new() })
     }
 
-    /// Watches the nearest directory that exists above `place`.
-    pub fn watch_above(&mut self, place: &Path) -> Option<Arc<DirectoryWatch>> {
+    /// Watches the nearest directory that exists above `cgroup`.
+    pub fn watch_above(&mut self, cgroup: &Path) -> Option<Arc<DirectoryWatch>> {
         let inotify = self.inotify.as_ref()?;
         let flags = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE;
         let (descriptor, path) =
-            place.ancestors().skip(1).find_map(|dir| Some((inotify.add_watch(dir, flags).ok()?, dir)))?;
+            cgroup.ancestors().skip(1).find_map(|dir| Some((inotify.add_watch(dir, flags).ok()?, dir)))?;
         if let Some(known) = self.watches.get(&descriptor).and_then(Weak::upgrade) {
             return Some(known);
         }

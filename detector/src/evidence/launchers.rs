@@ -1,6 +1,8 @@
 //! Processes that start work outside the job's cgroup.
 
+use super::interface::{Evidence, Findings, Listing, Subject};
 use crate::conventions::Conventions;
+use crate::core::{Launchers, Reading};
 use crate::process::{credentials, process_name};
 
 const REMOTE_SHELLS: [&str; 4] = ["ssh", "rsh", "pdsh", "clush"];
@@ -10,11 +12,25 @@ const SCHEDULERS_LAUNCHERS: [&str; 8] =
 /// Starts of names.
 const PARALLEL_LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prte", "charmrun", "horovodrun", "pdsh"];
 
-pub fn is_remote_shell(name: &str) -> bool {
+pub struct RunningLaunchers;
+
+impl Evidence for RunningLaunchers {
+    fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
+        let processes = || listing.processes.iter();
+        let found = Launchers {
+            task_launcher: processes().any(|it| starts_tasks_elsewhere(it.pid, &it.name, subject.conventions)),
+            remote_shell: processes().any(|it| is_remote_shell(&it.name)),
+        };
+        let problem = listing.problem.clone().filter(|_| found == Launchers::default());
+        findings.sample.launchers = problem.map_or(Reading::Known(found), Reading::Unknown);
+    }
+}
+
+fn is_remote_shell(name: &str) -> bool {
     REMOTE_SHELLS.contains(&name)
 }
 
-pub fn starts_tasks_elsewhere(pid: u32, name: &str, conventions: Conventions) -> bool {
+fn starts_tasks_elsewhere(pid: u32, name: &str, conventions: Conventions) -> bool {
     let is_launchers_child = || {
         let parent = credentials(pid).and_then(|it| process_name(it.parent));
         parent.is_some_and(|parent| PARALLEL_LAUNCHERS.iter().any(|start| parent.starts_with(start)))

@@ -25,7 +25,7 @@ pub use table::{Filtering, SlotId, Table, TableError, check_globs};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};
-use crate::core::Route;
+use crate::core::{ProbeCoverage, Route};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -50,7 +50,7 @@ impl fmt::Display for Backend {
 }
 
 /// A back end that has loaded and passed its self-test. Its probes are detached.
-pub struct Probe {
+pub struct LoadedBackend {
     pub programs: Programs,
     pub table: Table,
     pub log: KernelLog,
@@ -62,11 +62,18 @@ pub struct Probe {
 pub struct Coverage {
     pub backend: Backend,
     pub fallback: Option<String>,
-    pub hooks: Vec<HookStatus>,
+    pub probes: Vec<HookStatus>,
     pub unseen: Vec<Route>,
 }
 
-impl Probe {
+impl Coverage {
+    /// The part that the core decides by.
+    pub fn summary(&self) -> ProbeCoverage {
+        ProbeCoverage { gains_from_rest: self.backend == Backend::Syscall, unseen_routes: self.unseen.clone() }
+    }
+}
+
+impl LoadedBackend {
     pub fn load(backend: Backend, hierarchies: &Hierarchies, max_jobs: u32) -> Result<Self> {
         check_privilege()?;
         check_lockdown()?;
@@ -85,7 +92,7 @@ impl Probe {
             },
             chosen => start(chosen)?,
         };
-        for status in &loaded.coverage.hooks {
+        for status in &loaded.coverage.probes {
             if let Some(problem) = &status.problem {
                 warn!("the hook {} is not in use: {problem}", status.name);
             }
@@ -118,7 +125,8 @@ impl Programs {
         ensure!(self.backend() == Backend::Vfs, "there is no back end after {}", self.backend());
         let switched = KernelTypes::read().and_then(|kernel| {
             // The self-test runs on maps of its own, because the table belongs to another thread and may be full.
-            let trial = Probe::start(Backend::Syscall, &kernel, &Hierarchies::find()?, 1)?.with_fallback_reason(why);
+            let trial =
+                LoadedBackend::start(Backend::Syscall, &kernel, &Hierarchies::find()?, 1)?.with_fallback_reason(why);
             self.switch_to_syscall(&kernel)?;
             Ok(self.coverage(trial.coverage.fallback, trial.coverage.unseen))
         });
@@ -131,7 +139,7 @@ impl Programs {
         let mut unseen = [self.unprobed_routes(), failed].concat();
         unseen.sort();
         unseen.dedup();
-        Coverage { backend: self.backend(), fallback, hooks: self.statuses(), unseen }
+        Coverage { backend: self.backend(), fallback, probes: self.statuses(), unseen }
     }
 }
 

@@ -46,7 +46,7 @@ impl SignalProbe {
         // SAFETY: setting the signal mask is safe between fork and exec.
         let process = unsafe { command.pre_exec(|| Ok(SigSet::all().thread_set_mask()?)) }.spawn()?;
         drop(command);
-        channel.read_exact(&mut [0]).context("the run's witness did not start")?;
+        channel.read_exact(&mut [0]).context("the run's signal probe did not start")?;
         channel.set_read_timeout(Some(TIMEOUT))?;
         let cgroup = ticket.and_then(|ticket| cgroup_of_run(process.id(), &ticket.job)).map(Arc::new);
         Ok(Self { process, channel, sequence: 0, cgroup })

@@ -1,8 +1,14 @@
-//! The schedulers.
+//! Whatever starts jobs and ends them. Each scheduler is one module that implements [`Scheduler`], and has one line in
+//! `wiring.rs`.
 
+mod host;
+mod interface;
+mod job;
 pub mod slurm;
 pub mod standalone;
+mod wiring;
 
-use crate::conventions::Conventions;
-
-pub const CONVENTIONS: Conventions = Conventions(&[slurm::CONVENTIONS]);
+pub use host::{Host, HostCall, NewJob, Remote, Site, WatchedJob};
+pub use interface::{Checklist, Health, PeerJob, Scheduler};
+pub use job::{Announcement, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Task};
+pub use wiring::{CONVENTIONS, all};

@@ -7,8 +7,16 @@ use super::resolve::{Dependency, Target};
 const CORE: &str = "core";
 const ALL_OTHERS: &str = "*";
 /// Top-level modules, from the top. Each may import from its own layer and those below.
-const LAYERS: [&[&str]; 8] =
-    [&["cli"], &["compat"], &["run"], &["daemon"], &["scheduler"], &["evidence", "cluster"], &[ALL_OTHERS], &[CORE]];
+const LAYERS: [&[&str]; 8] = [
+    &["cli"],
+    &["compat"],
+    &["run"],
+    &["daemon"],
+    &["scheduler", "explain"],
+    &["evidence", "cluster"],
+    &[ALL_OTHERS],
+    &[CORE],
+];
 
 /// What does I/O or reads a clock. The core must do neither, so that tests can simulate it.
 const IMPURE_STD_MODULES: [&str; 6] = ["fs", "io", "net", "process", "thread", "env"];

@@ -1,6 +1,6 @@
 //! `iostall doctor`: is it really working here?
 
-mod slurm;
+mod cluster;
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -18,12 +18,13 @@ use super::output::Palette;
 use crate::cgroup::Hierarchies;
 use crate::daemon::{Config, ConfigSource};
 use crate::run::link::Link;
+use crate::scheduler::Checklist;
 use crate::{os, probe};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const TRIAL_POLICY: &str =
     "timeout=1s,on-stall=kill,count=default,startup=none,launch-timeout=none,signal=none,target=none,warn-at=none";
-const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Findings {
     palette: Palette,
@@ -35,8 +36,9 @@ impl Findings {
         let verdict = self.palette.by_meaning(verdict, &format!("{verdict:4}"));
         let _ = writeln!(std::io::stdout(), "{verdict}  {subject:14} {}", printable(text));
     }
+}
 
-    /// An error's text must name its cure.
+impl Checklist for Findings {
     fn check(&mut self, subject: &str, result: Result<String>) {
         match result {
             Ok(text) => self.print("ok", subject, &text),
@@ -77,12 +79,16 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
             Err(cause) => findings.check("back end", Err(cause)),
         }
     }
-    slurm::examine(&config, &mut findings);
+    for scheduler in config.schedulers() {
+        if let Some(nodes) = scheduler.doctor(&config.socket, &mut findings) {
+            cluster::examine(config.cluster.as_ref(), nodes, &mut findings);
+        }
+    }
     Ok(if findings.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn node_status(socket: &Path) -> Result<NodeStatus> {
-    let Reply::Node(node) = connection::call(socket, PATIENCE, &Request::Node)? else {
+    let Reply::Node(node) = connection::call(socket, REPLY_TIMEOUT, &Request::Node)? else {
         bail!("it is too old: restart it")
     };
     Ok(node)
@@ -139,7 +145,7 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
 fn trial(link: &Link) -> Result<String> {
     let ticket = link.ticket().clone();
     // An older daemon refuses this, as any does for a user, and then counts the trial.
-    let _ = connection::call(&ticket.socket, PATIENCE, &Request::Trial { job: ticket.job.clone() });
+    let _ = connection::call(&ticket.socket, REPLY_TIMEOUT, &Request::Trial { job: ticket.job.clone() });
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "echo trial; read never"]).stdin(Stdio::piped()).stdout(Stdio::null());
     // SAFETY: this process has one thread, so its child may allocate and use the socket before the exec.
@@ -148,16 +154,16 @@ fn trial(link: &Link) -> Result<String> {
     let ticket = link.ticket();
     let mut status = None;
     let wanted = |status: &JobStatus| if status.report_only.is_none() { State::Killed } else { State::Stalled };
-    let reached = os::wait_until(TRIAL_PATIENCE, || {
+    let reached = os::wait_until(TRIAL_TIMEOUT, || {
         if let Ok(Reply::Jobs { mut jobs }) =
-            connection::call(&ticket.socket, PATIENCE, &Request::Status { job: Some(ticket.job.clone()) })
+            connection::call(&ticket.socket, REPLY_TIMEOUT, &Request::Status { job: Some(ticket.job.clone()) })
         {
             status = jobs.pop();
         }
         status.as_ref().is_some_and(|status| status.state == wanted(status))
     });
     let kills = status.as_ref().is_some_and(|status| status.report_only.is_none());
-    let died = kills && reached && os::wait_until(PATIENCE, || matches!(job.try_wait(), Ok(Some(_))));
+    let died = kills && reached && os::wait_until(REPLY_TIMEOUT, || matches!(job.try_wait(), Ok(Some(_))));
     job.kill().and_then(|()| job.wait())?;
 
     let status = status.context("the daemon lost the scratch job: read its log")?;

@@ -2,13 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::future::Future;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net;
 use std::path::Path;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,8 +20,9 @@ use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_util::codec::{AnyDelimiterCodec, Decoder};
 
-use super::rate_limit::Share;
-use crate::daemon::engine::EngineHandle;
+use super::rate_limit::RateLimit;
+use crate::caller::{Caller, Outbox, Response};
+use crate::daemon::message::{Mailbox, Message};
 use crate::daemon::metrics::ErrorKind;
 
 /// A user may have this many connections beyond one for each job that they may run.
@@ -32,49 +31,6 @@ const ALL_USERS_CONNECTIONS: usize = 4096;
 /// How long a client may take to send a request, or to read a reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const OUTBOX_REPLIES: usize = 1024;
-
-#[derive(Clone)]
-pub struct Caller {
-    pub uid: u32,
-    pub pid: u32,
-    pub outbox: Outbox,
-}
-
-/// Pushes messages to a client between its requests: notices to a run, and events to a follower.
-#[derive(Clone)]
-pub struct Outbox {
-    replies: mpsc::Sender<Box<Reply>>,
-    overflow: Arc<Notify>,
-}
-
-impl Outbox {
-    /// Returns whether the reply was queued. A full queue closes the connection, so that no loss goes unnoticed.
-    pub fn send(&self, reply: Reply) -> bool {
-        self.replies.try_send(Box::new(reply)).inspect_err(|_| self.overflow.notify_one()).is_ok()
-    }
-
-    pub fn is_open(&self) -> bool {
-        !self.replies.is_closed()
-    }
-
-    pub fn is_same(&self, other: &Self) -> bool {
-        self.replies.same_channel(&other.replies)
-    }
-}
-
-pub enum Response {
-    Now(Reply),
-    /// Work to do outside the engine, which counts against the caller's rate limit.
-    Render(Box<dyn FnOnce() -> Reply + Send>),
-    /// Something to wait for outside the engine.
-    Later(Pin<Box<dyn Future<Output = Result<Reply, Refusal>> + Send>>),
-}
-
-impl Response {
-    pub fn later(reply: impl Future<Output = Result<Reply, Refusal>> + Send + 'static) -> Self {
-        Self::Later(Box::pin(reply))
-    }
-}
 
 pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
     let bind = || {
@@ -97,9 +53,9 @@ pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
     Ok(listener)
 }
 
-pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user_jobs: usize) {
+pub async fn serve_socket(listener: UnixListener, engine: Mailbox, max_user_jobs: usize) {
     let all_users = Arc::new(Semaphore::new(ALL_USERS_CONNECTIONS));
-    let mut rate_limits: HashMap<u32, Arc<Share>> = HashMap::new();
+    let mut rate_limits: HashMap<u32, Arc<RateLimit>> = HashMap::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             engine.count_error(ErrorKind::Request);
@@ -114,7 +70,7 @@ pub async fn serve_socket(listener: UnixListener, engine: EngineHandle, max_user
         }
         rate_limits.retain(|_, rate_limit| !rate_limit.is_idle());
         let limit = max_user_jobs + SPARE_CONNECTIONS;
-        let rate_limit = rate_limits.entry(uid).or_insert_with(|| Share::new(limit)).clone();
+        let rate_limit = rate_limits.entry(uid).or_insert_with(|| RateLimit::new(limit)).clone();
         match rate_limit.connect().zip(all_users.clone().try_acquire_owned().ok()) {
             Some(permits) => {
                 let session = Session::serve(stream, uid, pid, Some(rate_limit), engine.clone());
@@ -144,8 +100,8 @@ struct Session {
     codec: AnyDelimiterCodec,
     caller: Caller,
     /// `None` for root.
-    rate_limit: Option<Arc<Share>>,
-    engine: EngineHandle,
+    rate_limit: Option<Arc<RateLimit>>,
+    engine: Mailbox,
 }
 
 impl Session {
@@ -154,12 +110,12 @@ impl Session {
         stream: UnixStream,
         uid: u32,
         pid: u32,
-        rate_limit: Option<Arc<Share>>,
-        engine: EngineHandle,
+        rate_limit: Option<Arc<RateLimit>>,
+        engine: Mailbox,
     ) -> Option<()> {
         let (replies, mut pushed) = mpsc::channel(OUTBOX_REPLIES);
         let overflow = Arc::new(Notify::new());
-        let caller = Caller { uid, pid, outbox: Outbox { replies, overflow: overflow.clone() } };
+        let caller = Caller { uid, pid, outbox: Outbox::new(replies, overflow.clone()) };
         let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_REQUEST_BYTES);
         let mut session = Self { stream, unread: BytesMut::new(), codec, caller, rate_limit, engine };
         loop {
@@ -212,7 +168,7 @@ impl Session {
     async fn answer(&self, request: Request) -> Vec<u8> {
         let caller = self.caller.clone();
         let work = async {
-            match self.engine.ask(move |engine| engine.handle(&caller, request)).await {
+            match self.engine.ask(|reply| Message::Request { caller, request, reply }).await {
                 Ok(Response::Now(reply)) => Ok(encode(&reply)),
                 Ok(Response::Render(render)) => Ok(encode(&render())),
                 Ok(Response::Later(reply)) => Err(reply),

@@ -18,10 +18,10 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::rate_limit::Share;
-use crate::daemon::engine::EngineHandle;
+use super::rate_limit::RateLimit;
+use crate::cluster::{ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, SIGNATURE_HEADER};
+use crate::daemon::message::{Mailbox, Message};
 use crate::daemon::metrics::ErrorKind;
-use crate::scheduler::slurm::{ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, SIGNATURE_HEADER};
 
 const CONNECTIONS: usize = 512;
 const CONNECTIONS_PER_ADDRESS: usize = 128;
@@ -48,26 +48,26 @@ fn refuse(status: StatusCode, why: &'static str) -> Response {
     respond(status, "text/plain", why)
 }
 
-pub async fn serve_metrics(listener: TcpListener, engine: EngineHandle) {
-    // Anyone who can connect may ask, so all of them together get one user's share.
-    let share = Share::new(0);
+pub async fn serve_metrics(listener: TcpListener, engine: Mailbox) {
+    // Anyone who can connect may ask, so all of them together get one user's rate limit.
+    let rate_limit = RateLimit::new(0);
     serve(listener, move |request| {
-        let (engine, share) = (engine.clone(), share.clone());
+        let (engine, rate_limit) = (engine.clone(), rate_limit.clone());
         async move {
             if request.uri().path() != "/metrics" || ![Method::GET, Method::HEAD].contains(request.method()) {
                 return refuse(StatusCode::NOT_FOUND, "the metrics are at GET /metrics\n");
             }
-            let text = share.spend(async { engine.ask(|engine| engine.snapshot(0)).await.render() }).await;
+            let text = rate_limit.spend(async { engine.ask(Message::Metrics).await.render() }).await;
             respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
         }
     })
     .await;
 }
 
-pub async fn serve_peers(listener: TcpListener, engine: EngineHandle, key: ClusterKey) {
-    let share = Share::new(0);
+pub async fn serve_peers(listener: TcpListener, engine: Mailbox, key: ClusterKey) {
+    let rate_limit = RateLimit::new(0);
     serve(listener, move |request| {
-        let (engine, key, share) = (engine.clone(), key.clone(), share.clone());
+        let (engine, key, rate_limit) = (engine.clone(), key.clone(), rate_limit.clone());
         async move {
             let (head, body) = request.into_parts();
             if head.uri.path() != QUESTION_PATH || head.method != Method::POST {
@@ -80,7 +80,8 @@ pub async fn serve_peers(listener: TcpListener, engine: EngineHandle, key: Clust
                 engine.count_error(ErrorKind::Peer);
                 return refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n");
             };
-            let Ok(answer) = share.spend(engine.ask(move |engine| engine.answer_peer(&question))).await.await else {
+            let Ok(answer) = rate_limit.spend(engine.ask(|reply| Message::Question { question, reply })).await.await
+            else {
                 return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n");
             };
             let (answer, signature) = key.seal_answer(&body, &answer);
@@ -97,15 +98,16 @@ where
     F: Future<Output = Response> + Send + 'static,
 {
     let all = Arc::new(Semaphore::new(CONNECTIONS));
-    let mut shares: HashMap<IpAddr, Arc<Share>> = HashMap::new();
+    let mut rate_limits: HashMap<IpAddr, Arc<RateLimit>> = HashMap::new();
     loop {
         let Ok((stream, client)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        shares.retain(|_, share| !share.is_idle());
-        let share = shares.entry(client.ip()).or_insert_with(|| Share::new(CONNECTIONS_PER_ADDRESS)).clone();
-        let Some(permits) = share.connect().zip(all.clone().try_acquire_owned().ok()) else { continue };
+        rate_limits.retain(|_, rate_limit| !rate_limit.is_idle());
+        let rate_limit =
+            rate_limits.entry(client.ip()).or_insert_with(|| RateLimit::new(CONNECTIONS_PER_ADDRESS)).clone();
+        let Some(permits) = rate_limit.connect().zip(all.clone().try_acquire_owned().ok()) else { continue };
         let handle = handle.clone();
         let service = hyper::service::service_fn(move |request| {
             let response = handle(request);
@@ -119,7 +121,7 @@ where
         tokio::spawn(async move {
             // hyper has told a client that sent garbage what it can.
             let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
-            drop((permits, share));
+            drop((permits, rate_limit));
         });
     }
 }

@@ -5,5 +5,5 @@ mod control;
 mod http;
 mod rate_limit;
 
-pub use control::{Caller, Outbox, Response, bind_socket, serve_socket};
+pub use control::{bind_socket, serve_socket};
 pub use http::{bind_http, serve_metrics, serve_peers};

@@ -12,13 +12,13 @@ const COST_FACTOR: u32 = 5;
 /// How far a client may overdraw its budget before it is slowed.
 const BURST: Duration = Duration::from_millis(250);
 
-pub struct Share {
+pub struct RateLimit {
     connections: Arc<Semaphore>,
     /// When the budget will be full again.
     refilled_at: Mutex<Instant>,
 }
 
-impl Share {
+impl RateLimit {
     pub fn new(connections: usize) -> Arc<Self> {
         Arc::new(Self { connections: Arc::new(Semaphore::new(connections)), refilled_at: Mutex::new(Instant::now()) })
     }

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use tracing::error;
 use writer::{EVENT_FILES, REPORTS, Writer};
 
-use super::job::Registration;
+use super::registration::StoredJob;
 use crate::records::{decode, encode};
 
 pub use writer::MAX_EVENTS;
@@ -25,7 +25,7 @@ const DISARMED: &str = "disarmed.json";
 
 #[derive(Default)]
 pub struct Saved {
-    pub jobs: Vec<Registration>,
+    pub jobs: Vec<StoredJob>,
     pub events: Vec<Event>,
     pub disarmed: bool,
     /// How many records could not be read.
@@ -66,8 +66,15 @@ impl Store {
         }
     }
 
-    pub fn save_job(&self, registration: &Registration) {
-        self.put(file_for(JOBS, &registration.name), Some(encode(registration)));
+    pub fn save_job(&self, job: &StoredJob) {
+        self.put(file_for(JOBS, &job.registration.name), Some(encode(job)));
+    }
+
+    /// Only for the daemon's start, since it may wait.
+    pub fn set_aside_job(&self, name: &str, why: &str) {
+        if let Some(writer) = &self.0 {
+            set_aside(&writer.dir().join(file_for(JOBS, name)), why);
+        }
     }
 
     pub fn remove_job(&self, name: &str) {
@@ -115,6 +122,12 @@ fn file_for(folder: &str, job: &str) -> PathBuf {
     format!("{folder}/{}.json", hex::encode(&Sha256::digest(job)[..16])).into()
 }
 
+fn set_aside(path: &Path, why: &str) {
+    let kept = path.with_extension("unreadable");
+    error!("cannot read a registration, so its job is not watched: {why}. It is kept as {}", kept.display());
+    let _ = fs::rename(path, kept);
+}
+
 impl Saved {
     fn read_jobs(&mut self, dir: &Path) -> Result<()> {
         for entry in fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {
@@ -123,15 +136,10 @@ impl Saved {
                 continue;
             }
             match fs::read(&path).map_err(Into::into).and_then(|bytes| decode(&bytes)) {
-                Ok(registration) => self.jobs.push(registration),
+                Ok(job) => self.jobs.push(job),
                 Err(cause) => {
-                    let kept = path.with_extension("unreadable");
-                    error!(
-                        "cannot read a registration, so its job is not watched: {cause}. It is kept as {}",
-                        kept.display()
-                    );
+                    set_aside(&path, &cause.to_string());
                     self.damaged += 1;
-                    let _ = fs::rename(&path, kept);
                 }
             }
         }

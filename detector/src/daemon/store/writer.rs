@@ -74,6 +74,10 @@ struct Shared {
 pub struct Writer(Arc<Shared>);
 
 impl Writer {
+    pub fn dir(&self) -> &Path {
+        &self.0.dir
+    }
+
     pub fn start(dir: PathBuf, lock: File, event_lines: usize) -> io::Result<Self> {
         let writer = Self(Arc::new(Shared { dir, queue: Mutex::default(), changed: Condvar::new(), _lock: lock }));
         let worker = writer.clone();

@@ -1,5 +1,6 @@
 //! Runs Slurm's own commands, within the node's rate limit. No text passes through a shell.
 
+use std::collections::HashMap;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,61 +10,56 @@ use detector_client::text::{printable, quoted};
 use tokio::time::{sleep, timeout};
 use tracing::error;
 
+use super::config::SlurmConfig;
+use super::job::SlurmJob;
 use super::rate_limit::RateLimit;
 use super::record::{self, Record};
-use super::{SlurmConfig, SlurmJob};
 use crate::os;
+use crate::scheduler::{HostCall, Remote};
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a call that no kill depends on may wait for its turn, and so how long such calls can delay a kill.
 const LONGEST_OPTIONAL_WAIT: Duration = Duration::from_mins(2);
 const MAX_PROBLEM_CHARACTERS: usize = 200;
 
+/// What all of a node's Slurm jobs share.
 #[derive(Clone, Default)]
-pub struct SharedRateLimit(Arc<Mutex<RateLimit>>);
+pub struct Shared(Arc<Mutex<SharedState>>);
 
-impl SharedRateLimit {
-    pub fn lock(&self) -> MutexGuard<'_, RateLimit> {
+#[derive(Default)]
+pub struct SharedState {
+    pub config: SlurmConfig,
+    pub rate_limit: RateLimit,
+    /// The run of each job that has been decided on and is not watched, so that its owner is told only once.
+    pub passed_over: HashMap<u32, String>,
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, SharedState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// What came of asking about a job.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub enum Controller {
-    #[default]
     NotAsked,
     Says(Record),
     HasNoSuchJob,
     Unknown(String),
 }
 
-pub struct Scheduler {
+/// Slurm's commands, for one job.
+pub struct Commands {
     pub job: SlurmJob,
-    pub(super) max_requeues: u32,
-    search_path: String,
-    limit: SharedRateLimit,
-    calls_per_minute: u32,
+    pub shared: Shared,
+    pub remote: Remote,
     longest_wait: Duration,
-    on_error: Box<dyn Fn() + Send + Sync>,
 }
 
-impl Scheduler {
-    pub fn new(
-        job: SlurmJob,
-        config: &SlurmConfig,
-        limit: SharedRateLimit,
-        on_error: impl Fn() + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            job,
-            max_requeues: config.max_requeues,
-            search_path: config.search_path(),
-            limit,
-            calls_per_minute: config.calls_per_minute.get(),
-            longest_wait: Duration::MAX,
-            on_error: Box::new(on_error),
-        }
+impl Commands {
+    pub fn new(job: SlurmJob, shared: Shared, remote: Remote) -> Self {
+        Self { job, shared, remote, longest_wait: Duration::MAX }
     }
 
     /// For calls that are skipped when the node has too many waiting.
@@ -72,21 +68,27 @@ impl Scheduler {
     }
 
     /// Returns false if the call is to be skipped.
-    pub(super) async fn wait_for_turn(&self) -> bool {
-        let wait = self.limit.lock().reserve(self.calls_per_minute, self.longest_wait, os::now());
+    pub async fn wait_for_turn(&self) -> bool {
+        let wait = self.reserve(self.longest_wait);
         sleep(wait.unwrap_or_default()).await;
         wait.is_some()
     }
 
     /// For the call that begins a kill, which must follow its confirmation at once. Later calls wait for it instead.
-    pub(super) fn skip_queue(&self) {
-        self.limit.lock().reserve(self.calls_per_minute, Duration::MAX, os::now());
+    pub fn skip_queue(&self) {
+        self.reserve(Duration::MAX);
     }
 
-    /// The caller has had its turn.
-    pub(super) async fn execute(&self, program: &str, arguments: &[&str]) -> Result<String> {
+    fn reserve(&self, longest_wait: Duration) -> Option<Duration> {
+        let SharedState { config, rate_limit, .. } = &mut *self.shared.lock();
+        rate_limit.reserve(config.calls_per_minute.get(), longest_wait, os::now())
+    }
+
+    /// The caller must have waited for its turn, or skipped the queue.
+    pub async fn execute(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let search_path = self.shared.lock().config.search_path();
         let mut command = tokio::process::Command::new(program);
-        command.args(arguments).env_clear().env("PATH", &self.search_path).stdin(Stdio::null()).kill_on_drop(true);
+        command.args(arguments).env_clear().env("PATH", search_path).stdin(Stdio::null()).kill_on_drop(true);
         command.envs(self.job.conf.as_ref().map(|conf| ("SLURM_CONF", conf)));
         let output = timeout(CONTROLLER_TIMEOUT, command.output()).await.context("the controller did not answer")?;
         let output = output.context("it cannot be started: set slurm.bin-dir")?;
@@ -95,21 +97,21 @@ impl Scheduler {
     }
 
     /// Logs and counts a failure, and returns it as a short line.
-    pub(super) fn complain(&self, program: &str, cause: &str) -> String {
+    pub fn note_failure(&self, program: &str, cause: &str) -> String {
         let problem = printable(&format!("{program} failed: {cause}"));
         error!("job {}: {problem}", self.job.name());
-        (self.on_error)();
+        self.remote.tell(HostCall::CountError);
         problem.chars().take(MAX_PROBLEM_CHARACTERS).collect()
     }
 
     /// Returns whether it worked.
-    pub(super) async fn run(&self, program: &str, arguments: &[&str]) -> bool {
-        let complain = |cause| self.complain(&format!("{program} {}", arguments[0]), &format!("{cause:#}"));
-        self.wait_for_turn().await && self.execute(program, arguments).await.map_err(complain).is_ok()
+    pub async fn run(&self, program: &str, arguments: &[&str]) -> bool {
+        let note_failure = |cause| self.note_failure(&format!("{program} {}", arguments[0]), &format!("{cause:#}"));
+        self.wait_for_turn().await && self.execute(program, arguments).await.map_err(note_failure).is_ok()
     }
 
     pub async fn query(&self) -> Controller {
-        if let Some(problem) = self.limit.lock().recent_failure(os::now()) {
+        if let Some(problem) = self.shared.lock().rate_limit.recent_failure(os::now()) {
             return Controller::Unknown(problem);
         }
         if !self.wait_for_turn().await {
@@ -119,12 +121,16 @@ impl Scheduler {
         let output = self.execute("squeue", &[&jobs, "--noheader", "--all", "--states=all", record::FORMAT]).await;
         let output = match output.map_err(|cause| format!("{cause:#}")) {
             Err(cause) if cause.contains("Invalid job id") => Ok(None),
-            output => output.map(Some).map_err(|cause| self.complain("squeue", &cause)),
+            output => output.map(Some).map_err(|cause| self.note_failure("squeue", &cause)),
         };
-        self.limit.lock().note_query(output.clone().err(), os::now());
+        self.shared.lock().rate_limit.note_query(output.clone().err(), os::now());
         match output {
             Ok(Some(output)) => Record::parse(self.job.id, &output).map_or_else(
-                || Controller::Unknown(self.complain("squeue", &format!("cannot read its output {}", quoted(&output)))),
+                || {
+                    Controller::Unknown(
+                        self.note_failure("squeue", &format!("cannot read its output {}", quoted(&output))),
+                    )
+                },
                 Controller::Says,
             ),
             Ok(None) => Controller::HasNoSuchJob,

@@ -1,14 +1,15 @@
-//! The `[slurm]` and `[cluster]` tables: which jobs a site watches, and how its nodes reach each other.
+//! The `[slurm]` table: which jobs a site watches, and with which policy.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use detector_client::policy::{Outcome, Policy, Settings, glob};
+use detector_client::text::quoted;
 use serde::Deserialize;
 
-use super::{Asked, SlurmJob};
+use super::comment::Asked;
+use super::job::SlurmJob;
 
 const CALLS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 
@@ -88,31 +89,16 @@ impl SlurmConfig {
         [("slurm.policy".to_owned(), common.clone())].into_iter().chain(rules).collect()
     }
 
+    pub fn check_bin_dir(&self) -> Result<()> {
+        let Some(dir) = &self.bin_dir else { return Ok(()) };
+        let (shown, has_squeue) = (quoted(&dir.to_string_lossy()), crate::os::is_executable(&dir.join("squeue")));
+        ensure!(dir.is_absolute() && has_squeue, "slurm.bin-dir: {shown} is not the full path of a folder with squeue");
+        Ok(())
+    }
+
     pub fn search_path(&self) -> String {
         let own = self.bin_dir.as_ref().map(|dir| format!("{}:", dir.display()));
         own.unwrap_or_default() + crate::os::SYSTEM_PATH
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct ClusterConfig {
-    pub key_file: PathBuf,
-    pub listen: SocketAddr,
-    /// This node's name in Slurm, if it is not the short host name.
-    pub node: Option<String>,
-    /// Another node's host name, with `{node}` for its name in Slurm.
-    pub host: Option<String>,
-    /// `HOST:PORT` for the nodes that `host` and the port of `listen` do not fit.
-    #[serde(default)]
-    pub addresses: BTreeMap<String, String>,
-}
-
-impl ClusterConfig {
-    pub fn address_of(&self, node: &str) -> String {
-        self.addresses.get(node).cloned().unwrap_or_else(|| {
-            format!("{}:{}", self.host.as_deref().unwrap_or("{node}").replace("{node}", node), self.listen.port())
-        })
     }
 }
 

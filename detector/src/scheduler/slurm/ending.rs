@@ -7,26 +7,21 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use super::Record;
-use super::commands::{Controller, Scheduler};
+use super::commands::{Commands, Controller};
 use super::job::{MAX_COMPONENTS, StepKind};
+use super::record::Record;
 use crate::cgroup::Cgroup;
-use crate::core::Restraint;
+use crate::core::EndCheck;
 
 /// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
 const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
 const COMPONENT_EXIT: Duration = Duration::from_secs(2);
 
-impl Scheduler {
+impl Commands {
     fn user_cgroups(&self, cgroup: Option<&Arc<Cgroup>>) -> Vec<(StepKind, Arc<Cgroup>)> {
         let mut found = cgroup.map(|cgroup| self.job.user_cgroups(cgroup)).unwrap_or_default();
         found.retain(|(_, cgroup)| cgroup.is_populated());
         found
-    }
-
-    /// `JOB` or `JOB.STEP`, as `scancel` takes it.
-    fn target(&self, record: &Record) -> String {
-        self.job.step.map_or_else(|| record.handle.clone(), |step| format!("{}.{step}", record.handle))
     }
 
     /// Signals the job's steps on every node. Returns the cgroups that are still to be signalled here.
@@ -44,34 +39,40 @@ impl Scheduler {
         }
         if let Some(record) = record.filter(|_| self.job.spans_nodes()) {
             self.skip_queue();
-            if self.execute("scancel", &[&format!("--signal={}", signal as i32), &self.target(record)]).await.is_ok() {
+            if self
+                .execute("scancel", &[&format!("--signal={}", signal as i32), &record.name_of(&self.job)])
+                .await
+                .is_ok()
+            {
                 local.retain(|(kind, _)| *kind == StepKind::Batch);
             }
         }
         local.into_iter().map(|(_, cgroup)| cgroup).collect()
     }
 
-    /// After the grace time, the record from before it is too old. `None` if the controller has nothing more to do:
-    /// someone has cancelled the job, or it has gone on to another run.
-    pub async fn record_after_grace(&self) -> Result<Option<Record>, Restraint> {
+    /// The record of the judged run, read afresh. There is none if someone has cancelled the job, or it has gone on to
+    /// another run.
+    pub async fn live_record(&self) -> Result<Record, EndCheck> {
         let mut polls = COMPLETION_POLLS.into_iter();
         loop {
             match (self.query().await, polls.next()) {
-                (Controller::HasNoSuchJob, _) => return Ok(None),
-                (Controller::Says(record), last) if record.state != "COMPLETING" || last.is_none() => {
-                    return Ok(Some(record).filter(|it| it.state != "CANCELLED" && !it.is_another_run_than(&self.job)));
+                (Controller::HasNoSuchJob, _) => return Err(EndCheck::RunIsOver),
+                (Controller::Says(record), next) if record.state != "COMPLETING" || next.is_none() => {
+                    let is_live = record.state != "CANCELLED" && !record.is_another_run_than(&self.job);
+                    return if is_live { Ok(record) } else { Err(EndCheck::RunIsOver) };
                 }
                 (_, Some(seconds)) => sleep(Duration::from_secs(seconds)).await,
-                (_, None) => return Err(Restraint::SchedulerFailed),
+                (_, None) => return Err(EndCheck::SchedulerUnreachable),
             }
         }
     }
 
     pub fn obstacle_to_requeue(&self, record: &Record) -> Option<String> {
+        let max_requeues = self.shared.lock().config.max_requeues;
         if self.job.step.is_some() {
             Some("a step cannot be requeued".into())
-        } else if self.job.restarts >= self.max_requeues {
-            Some(format!("it has reached the limit of {} requeues", self.max_requeues))
+        } else if self.job.restarts >= max_requeues {
+            Some(format!("it has reached the limit of {max_requeues} requeues"))
         } else if !record.is_batch {
             Some("only a batch job can be requeued".into())
         } else {
@@ -79,8 +80,8 @@ impl Scheduler {
         }
     }
 
-    /// Slurm ends the run itself, and can run the job again even if it has already exited. On an error it goes on.
-    pub async fn requeue(&self, record: &Record) -> Result<(), Restraint> {
+    /// Slurm ends the run itself, and can run the job again even if it has already exited. Returns whether it worked.
+    pub async fn requeue(&self, record: &Record) -> bool {
         self.end_with("scontrol", &["requeue", &record.handle]).await
     }
 
@@ -90,29 +91,34 @@ impl Scheduler {
         !has_script && (self.job.step.is_none() || self.job.spans_nodes())
     }
 
-    pub async fn cancel(&self, record: &Record) -> Result<(), Restraint> {
-        let target = self.target(record);
+    /// Returns whether it worked.
+    pub async fn cancel(self, record: Record) -> bool {
+        let target = record.name_of(&self.job);
         let arguments: Vec<&str> = self.job.step.map(|_| "--signal=KILL").into_iter().chain([&*target]).collect();
-        self.end_with("scancel", &arguments).await
+        let has_worked = self.end_with("scancel", &arguments).await;
+        if has_worked {
+            tokio::spawn(async move { self.cancel_other_components(&record).await });
+        }
+        has_worked
     }
 
     /// Each `scancel` of a heterogeneous step ends only the first component that is left, and fails once none is.
     /// Slurm 26.05 does not show which steps have components.
-    pub async fn cancel_other_components(&self, record: &Record) {
+    async fn cancel_other_components(&self, record: &Record) {
         for _ in (0..MAX_COMPONENTS).filter(|_| self.job.step.is_some() && self.job.spans_nodes()) {
             sleep(COMPONENT_EXIT).await;
             self.skip_queue();
-            if self.execute("scancel", &["--signal=KILL", &self.target(record)]).await.is_err() {
+            if self.execute("scancel", &["--signal=KILL", &record.name_of(&self.job)]).await.is_err() {
                 break;
             }
         }
     }
 
-    async fn end_with(&self, program: &str, arguments: &[&str]) -> Result<(), Restraint> {
+    async fn end_with(&self, program: &str, arguments: &[&str]) -> bool {
         self.skip_queue();
-        self.execute(program, arguments).await.map(drop).map_err(|cause| {
-            self.complain(program, &format!("{cause:#}"));
-            Restraint::SchedulerFailed
-        })
+        self.execute(program, arguments)
+            .await
+            .map_err(|cause| self.note_failure(program, &format!("{cause:#}")))
+            .is_ok()
     }
 }

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use detector_client::policy::{Outcome, Scope};
 use serde::{Deserialize, Serialize};
 
 use super::comment::{self, Asked};
 use super::conventions::is_own_process;
-use super::{Record, hostlist};
+use super::hostlist;
 use crate::cgroup::{Cgroup, Hierarchies, Version};
-use crate::core::Role;
+use crate::cluster::JobKey;
+use crate::core::{CgroupLifetime, Nesting, Placement, Profile};
 
 /// The components of a heterogeneous step whose cgroups are looked for.
-pub(super) const MAX_COMPONENTS: u32 = 16;
+pub const MAX_COMPONENTS: u32 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -56,18 +56,34 @@ pub enum StepKind {
     Other,
 }
 
-pub fn name(id: u32, step: Option<u32>) -> String {
-    step.map_or_else(|| id.to_string(), |step| format!("{id}.{step}"))
+/// How a registration stores the job.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Origin {
+    Slurm(SlurmJob),
 }
 
-pub fn short_host_name() -> String {
-    let name = nix::unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+/// How one node names the job to another.
+#[derive(Serialize, Deserialize)]
+pub struct Key {
+    job: u32,
+    step: Option<u32>,
+    /// With these three, a node that does not know the job can still find its cgroup.
+    uid: u32,
+    sluid: Option<String>,
+    slice: Option<String>,
+}
+
+impl Key {
+    pub fn job_on(self, node: String) -> SlurmJob {
+        let Self { job, step, uid, sluid, slice } = self;
+        SlurmJob { id: job, step, uid, sluid, slice, node, ..SlurmJob::default() }
+    }
 }
 
 impl SlurmJob {
     pub fn name(&self) -> String {
-        name(self.id, self.step)
+        self.step.map_or_else(|| self.id.to_string(), |step| format!("{}.{step}", self.id))
     }
 
     pub fn request(&self) -> Asked {
@@ -98,18 +114,8 @@ impl SlurmJob {
         self.node_names().into_iter().flatten().collect()
     }
 
-    /// What to go by from now on, if the controller's record changes anything.
-    pub fn corrected_by(&self, record: &Record) -> Option<Self> {
-        let job = self.with_nodes(&record.nodes);
-        let latest = job.as_ref().unwrap_or(self);
-        match record.batch_host.clone().filter(|host| self.step.is_none() && Some(host) != latest.lead().as_ref()) {
-            Some(host) if latest.node_set().contains(&host) => Some(Self { batch_host: Some(host), ..latest.clone() }),
-            _ => job,
-        }
-    }
-
-    /// The same for what the cgroup shows, which costs no call: that the script runs here, or that a step
-    /// has components on nodes that its host list leaves out.
+    /// The job as its cgroup corrects it, if it does: the script may turn out to run here, or a step to have
+    /// components on nodes that its host list leaves out.
     pub fn corrected_by_cgroup(&self, cgroup: &Cgroup) -> Option<Self> {
         if self.step.is_some() {
             let is_part = cgroup.name().contains('+') && self.nodes == self.node && !self.heterogeneous;
@@ -119,7 +125,8 @@ impl SlurmJob {
         has_script.then(|| Self { batch_host: Some(self.node.clone()), ..self.clone() })
     }
 
-    fn with_nodes(&self, allocated: &str) -> Option<Self> {
+    /// The job with the host list that the controller gives, if that is news.
+    pub fn with_nodes(&self, allocated: &str) -> Option<Self> {
         if !self.nodes_in_doubt && allocated == self.nodes {
             return None;
         }
@@ -142,44 +149,50 @@ impl SlurmJob {
         self.lead().is_none_or(|lead| lead == self.node)
     }
 
-    pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
-        match self.node_names().as_deref() {
-            None => Role::Isolated,
-            _ if !self.is_lead() => Role::Follower,
-            _ if scope == Scope::Lead => Role::Scheduled,
-            _ if self.heterogeneous => Role::Isolated,
-            Some([_]) if !self.nodes_in_doubt => Role::Scheduled,
-            _ if can_ask_peers => Role::Lead,
-            _ => Role::Isolated,
+    pub fn profile(&self) -> Profile {
+        let placement = Placement {
+            node_count: self.node_names().map(|names| names.len()),
+            nodes_in_doubt: self.nodes_in_doubt,
+            leads: self.is_lead(),
+            is_component: self.heterogeneous,
+        };
+        let key = self.id.to_string();
+        Profile {
+            placement: Some(placement),
+            cgroup: CgroupLifetime::ComesAndGoes,
+            nesting: Some(if self.step.is_some() { Nesting::Step(key) } else { Nesting::Job(key) }),
+            can_requeue: true,
+            // The steps that `srun` starts are inside the job's cgroup.
+            tasks_escape: false,
         }
     }
 
-    /// A job that did not ask, and is not at risk, is not written to.
-    pub fn wants_to_hear(&self, outcome: Outcome) -> bool {
-        self.asked || outcome != Outcome::Report
+    pub fn key(&self) -> JobKey {
+        let Self { id, step, uid, sluid, slice, .. } = self.clone();
+        JobKey::new(&Key { job: id, step, uid, sluid, slice })
     }
 
-    /// Every place where some release or build of Slurm would put the cgroup.
-    pub fn places(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
+    /// Every path at which some release or build of Slurm would put the cgroup.
+    pub fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
         let by_id = format!("job_{}", self.id);
-        let mut places = Vec::new();
+        let mut paths = Vec::new();
         for (version, mount) in hierarchies.mount_points() {
             if version == Version::V1Freezer {
                 let roots = ["slurm".to_owned(), format!("slurm_{}", self.node)];
-                places.extend(roots.map(|root| mount.join(root).join(format!("uid_{}", self.uid)).join(&by_id)));
+                paths.extend(roots.map(|root| mount.join(root).join(format!("uid_{}", self.uid)).join(&by_id)));
                 continue;
             }
             for scope in ["slurmstepd.scope".to_owned(), format!("{}_slurmstepd.scope", self.node)] {
                 let scope = mount.join(self.slice.as_deref().unwrap_or("system.slice")).join(scope);
-                places.extend(self.sluid.iter().chain([&by_id]).map(|job| scope.join(job)));
+                paths.extend(self.sluid.iter().chain([&by_id]).map(|job| scope.join(job)));
             }
         }
         if let Some(step) = self.step {
             let components = (0..MAX_COMPONENTS).map(|component| format!("step_{step}+{component}"));
             let names: Vec<String> = [format!("step_{step}")].into_iter().chain(components).collect();
-            return names.iter().flat_map(|name| places.iter().map(move |job| job.join(name))).collect();
+            return names.iter().flat_map(|name| paths.iter().map(move |job| job.join(name))).collect();
         }
-        places
+        paths
     }
 
     /// The cgroups that hold only the user's processes. Killing the job's own would kill slurmstepd and leave the
@@ -203,7 +216,7 @@ impl SlurmJob {
     /// Whether the user has a process on this node.
     pub fn has_processes(&self, hierarchies: &Hierarchies) -> bool {
         let mut found = false;
-        for cgroup in self.places(hierarchies).iter().filter_map(|place| Cgroup::open(place).ok()) {
+        for cgroup in self.cgroup_candidates(hierarchies).iter().filter_map(|path| Cgroup::open(path).ok()) {
             cgroup.walk(&mut |cgroup| {
                 let is_users =
                     |pid| crate::process::process_name(pid).is_some_and(|name| !is_own_process(cgroup.path(), &name));
@@ -216,7 +229,10 @@ impl SlurmJob {
 
 #[cfg(test)]
 mod tests {
+    use detector_client::policy::Scope;
+
     use super::*;
+    use crate::core::Role;
 
     #[test]
     fn only_a_first_node_that_can_see_the_whole_job_decides() {
@@ -234,7 +250,7 @@ mod tests {
         ];
         for (node, nodes, heterogeneous, scope, has_key, role) in cases {
             let job = SlurmJob { node: node.into(), nodes: nodes.into(), heterogeneous, ..SlurmJob::default() };
-            assert_eq!(job.role(scope, has_key), role, "{node} of {nodes}");
+            assert_eq!(job.profile().role(scope, has_key), role, "{node} of {nodes}");
         }
     }
 
@@ -242,7 +258,7 @@ mod tests {
     fn the_controller_corrects_a_host_list_that_was_a_steps() {
         let role_after = |step, nodes: &str, nodes_in_doubt, allocated| {
             let job = SlurmJob { step, node: "n2".into(), nodes: nodes.into(), nodes_in_doubt, ..SlurmJob::default() };
-            job.with_nodes(allocated).map(|job| job.role(Scope::Job, true))
+            job.with_nodes(allocated).map(|job| job.profile().role(Scope::Job, true))
         };
         assert_eq!(role_after(None, "n2", true, "n[1-2]"), Some(Role::Follower));
         assert_eq!(role_after(None, "n2", false, "n[2-3]"), Some(Role::Lead));

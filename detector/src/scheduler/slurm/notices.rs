@@ -4,20 +4,23 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::commands::{Controller, Scheduler};
+use super::commands::{Commands, Controller};
 use super::rate_limit::jittered;
-use super::{Record, Spool};
+use super::record::Record;
+use super::spool::Spool;
 use crate::cgroup::Hierarchies;
+use crate::scheduler::HostCall;
 
 /// `scontrol notify` returns before the message has reached the job's output, which a kill would close.
 const NOTIFY_DELAY: Duration = Duration::from_secs(3);
+const OUTAGE_POLL: Duration = Duration::from_secs(10);
 const START_POLL: Duration = Duration::from_millis(500);
 /// The first node may never get a process, if the script runs on another.
 const START_QUERY_EVERY: Duration = Duration::from_mins(1);
 const CORRECTION_TRIES: u32 = 10;
 const WITHDRAWN: &str = "The kill was withdrawn.";
 
-impl Scheduler {
+impl Commands {
     fn label(&self) -> String {
         self.job.step.map_or_else(|| "iostall:".to_owned(), |step| format!("iostall: step {step}:"))
     }
@@ -27,8 +30,18 @@ impl Scheduler {
         self.run("scontrol", &["notify", &self.job.id.to_string(), &format!("{} {text}", self.label())]).await;
     }
 
-    /// A message sent before the job has started would be lost. Returns false if this run is over instead.
-    pub async fn wait_for_start(&self, hierarchies: &Hierarchies, spool: &Spool) -> bool {
+    /// For a job that is about to start, since a message sent before that would be lost. It need not be watched.
+    pub async fn notify_once_started(self, text: String, hierarchies: Hierarchies, spool: Spool) {
+        while self.remote.ask(HostCall::HasOutage).await {
+            sleep(jittered(OUTAGE_POLL)).await;
+        }
+        if self.wait_for_start(&hierarchies, &spool).await {
+            self.notify(&text).await;
+        }
+    }
+
+    /// Returns false if this run is over instead.
+    async fn wait_for_start(&self, hierarchies: &Hierarchies, spool: &Spool) -> bool {
         let mut next_query = Instant::now() + START_QUERY_EVERY;
         while spool.read(self.job.id).is_ok_and(|spooled| spooled.is_some_and(|it| it.run == self.job.run)) {
             if self.job.has_processes(hierarchies) {

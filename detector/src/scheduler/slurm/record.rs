@@ -1,6 +1,7 @@
 //! What the controller knows of a job, as `squeue` prints it.
 
-use super::{SlurmJob, hostlist};
+use super::hostlist;
+use super::job::SlurmJob;
 
 pub const FORMAT: &str = "--Format=JobID:|,JobArrayID:|,State:|,BatchFlag:|,HetJobID:|,NodeList:|,RestartCnt:|,\
                           BatchHost:|,Reason:|,Requeue:|,admin_comment:|iostall-end";
@@ -65,6 +66,23 @@ impl Record {
     pub fn is_another_run_than(&self, job: &SlurmJob) -> bool {
         let lacks_node = || hostlist::expand(&self.nodes).is_ok_and(|names| !names.contains(&job.node));
         self.restarts != job.restarts || (self.is_running() && lacks_node())
+    }
+
+    /// The job as this record corrects it, if it does: its nodes, or the one that runs its script.
+    pub fn correct(&self, job: &SlurmJob) -> Option<SlurmJob> {
+        let with_nodes = job.with_nodes(&self.nodes);
+        let latest = with_nodes.as_ref().unwrap_or(job);
+        match self.batch_host.clone().filter(|host| job.step.is_none() && Some(host) != latest.lead().as_ref()) {
+            Some(host) if latest.node_set().contains(&host) => {
+                Some(SlurmJob { batch_host: Some(host), ..latest.clone() })
+            }
+            _ => with_nodes,
+        }
+    }
+
+    /// `JOB` or `JOB.STEP`, as `scancel` takes it.
+    pub fn name_of(&self, job: &SlurmJob) -> String {
+        job.step.map_or_else(|| self.handle.clone(), |step| format!("{}.{step}", self.handle))
     }
 
     pub fn has_ended(&self) -> bool {

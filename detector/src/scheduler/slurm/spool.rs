@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::SlurmJob;
+use super::job::SlurmJob;
 use crate::records::{decode, encode, write_atomically};
 
 pub struct Spool(PathBuf);

@@ -3,40 +3,61 @@
 
 use std::fs;
 
-use super::{STEP_DAEMON, SlurmJob};
+use super::conventions::STEP_DAEMON;
+use super::job::SlurmJob;
+use crate::cgroup::Hierarchies;
+use crate::core::{Reading, UnwatchedJob};
+use crate::evidence::{Evidence, Findings, Listing, Subject};
 use crate::process::{credentials, process_name, program};
 
 /// What Open MPI, MPICH and Intel MPI start on each node, as the kernel shortens their names.
 const MPI_DAEMONS: [&str; 5] = ["orted", "prted", "hydra_pmi_proxy", "pmi_proxy", "hydra_bstrap_pr"];
 
-#[derive(Debug)]
-pub enum Stray {
-    /// The node is still running the job's Prolog.
-    Prolog,
-    /// With a description.
-    Process(String),
+/// The evidence of a watched job outside its cgroup.
+pub struct Strays(pub SlurmJob);
+
+impl Evidence for Strays {
+    fn read(&mut self, subject: &Subject, _: &Listing, findings: &mut Findings) {
+        findings.sample.is_being_prepared = is_in_prolog(&self.0, subject.cgroup.is_some());
+    }
 }
 
-pub fn find(job: &SlurmJob, has_cgroup: bool) -> Option<Stray> {
+/// For a job that another node asks about, and that is not watched here.
+pub fn find_unwatched(job: &SlurmJob, hierarchies: &Hierarchies) -> Reading<UnwatchedJob> {
+    if job.has_processes(hierarchies) {
+        return Reading::Known(UnwatchedJob::HasProcesses);
+    }
+    match is_in_prolog(job, false) {
+        Reading::Known(true) => Reading::Known(UnwatchedJob::BeingPrepared),
+        Reading::Known(false) => Reading::Known(UnwatchedJob::Absent),
+        Reading::Unknown(why) => Reading::Unknown(why),
+    }
+}
+
+/// Whether the node is still running the job's Prolog. Unknown if the job may have processes that are not watched.
+fn is_in_prolog(job: &SlurmJob, has_cgroup: bool) -> Reading<bool> {
     let entries = match fs::read_dir("/proc") {
         Ok(entries) => entries,
-        Err(cause) => return Some(Stray::Process(format!("cannot list /proc: {cause}"))),
+        Err(cause) => return Reading::Unknown(format!("cannot list /proc: {cause}")),
     };
     let mut pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.find_map(|pid| {
+    let found = pids.find_map(|pid| {
         let name = process_name(pid)?;
         let cgroups = || fs::read_to_string(format!("/proc/{pid}/cgroup")).ok();
         if name == STEP_DAEMON && !has_cgroup && serves(pid, job) && !is_another_nodes(&cgroups()?, &job.node) {
-            return Some(Stray::Process(format!("its cgroup cannot be found, though slurmstepd (pid {pid}) runs it")));
+            return Some(Reading::Unknown(format!(
+                "its cgroup cannot be found, though slurmstepd (pid {pid}) runs it"
+            )));
         }
         let owner = credentials(pid)?;
         if MPI_DAEMONS.contains(&name.as_str()) && owner.uid == job.uid && !cgroups()?.contains("slurm") {
-            return Some(Stray::Process(format!("its owner runs {name} (pid {pid}) outside Slurm's cgroups")));
+            return Some(Reading::Unknown(format!("its owner runs {name} (pid {pid}) outside Slurm's cgroups")));
         }
         // What a Prolog leaves running has its environment too, but not slurmd for a parent.
         let is_slurms_child = owner.uid == 0 && process_name(owner.parent)?.starts_with("slurm");
-        (is_slurms_child && is_prolog_of(pid, job)).then_some(Stray::Prolog)
-    })
+        (is_slurms_child && is_prolog_of(pid, job)).then_some(Reading::Known(true))
+    });
+    found.unwrap_or(Reading::Known(false))
 }
 
 /// Its title is `slurmstepd: [JOB.STEP]`.

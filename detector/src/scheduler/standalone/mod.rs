@@ -1,9 +1,47 @@
-//! Jobs that no scheduler announces: `iostall watch` and `iostall run`.
+//! Jobs that no scheduler announces: root's `iostall watch`, and anyone's `iostall run` or `io-watchdog`.
 
-pub mod reaper;
+mod reaper;
+mod run;
+mod watch;
 
+use std::path::PathBuf;
+
+use detector_client::protocol::Request;
 pub use reaper::ReaperArgs;
+pub use run::cgroup_name;
+use serde::Deserialize;
+use serde_json::Value;
 
-pub fn cgroup_name(job: &str) -> String {
-    format!("iostall-{job}")
+use super::{Host, ScheduledJob, Scheduler};
+use crate::caller::{Caller, Handled};
+
+pub struct Standalone;
+
+#[derive(Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+enum Origin {
+    Watch { path: PathBuf, wait: bool },
+    Run { path: PathBuf },
+}
+
+impl Scheduler for Standalone {
+    fn handle(&mut self, host: &mut dyn Host, caller: &Caller, request: &Request) -> Option<Handled> {
+        Some(match request {
+            Request::Watch { job, cgroup, wait, uid, policy } => {
+                caller.require_root().and_then(|()| watch::start(host, job, cgroup, *wait, *uid, policy))
+            }
+            Request::Run { policy, command_pid } => run::start(host, caller, policy, *command_pid),
+            Request::Join { job, parent } => run::join(host, caller, job, *parent),
+            Request::Attach { job } => run::attach(host, caller, job),
+            Request::End { job, release } => run::end(host, caller, job, *release),
+            _ => return None,
+        })
+    }
+
+    fn restore(&self, origin: &Value, _: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
+        Some(match Origin::deserialize(origin).ok()? {
+            Origin::Watch { path, wait } => Box::new(watch::Watch { path, wait }),
+            Origin::Run { path } => Box::new(run::Run::unguarded(path)),
+        })
+    }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER, SlurmJob};
+use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER};
 use iostall_tests::Scratch;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
@@ -20,7 +20,7 @@ async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 
     }
     let question = &request[request.iter().position(|&byte| byte == b'{').unwrap()..];
     let node = serde_json::from_slice::<serde_json::Value>(question).unwrap()["node"].as_str().unwrap().to_owned();
-    let (body, signature) = key.seal_answer(question, &Answer::unknown(node, false));
+    let (body, signature) = key.seal_answer(question, &Answer::abstention(node));
     let head = format!(
         "HTTP/1.1 200 OK\r\n{SIGNATURE_HEADER}: {}\r\ncontent-length: {}\r\n\r\n",
         signature.to_str().unwrap(),
@@ -48,8 +48,8 @@ pub fn ask_a_thousand() {
             }
         });
         let start = Instant::now();
-        let answers = cluster.ask(&SlurmJob::default(), (0..1000).map(|index| format!("n{index}")).collect()).await;
-        let (answered, most) = (answers.iter().filter(|(_, answer)| answer.is_ok()).count(), open[1].load(Ordering::Relaxed));
+        let answers = cluster.ask(&Default::default(), (0..1000).map(|index| format!("n{index}")).collect()).await;
+        let (answered, most) = (answers.iter().filter(|(_, answer)| answer.known().is_some()).count(), open[1].load(Ordering::Relaxed));
         println!("{answered} of 1000 nodes, each taking {DELAY:?}, answered in {:.2?} over at most {most} connections (target 5 s)", start.elapsed());
     });
 }

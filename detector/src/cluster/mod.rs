@@ -1,0 +1,12 @@
+//! Questions between nodes: their format, their authentication and the client. A job is known here only by a key that
+//! its scheduler makes and reads.
+
+mod client;
+mod config;
+mod key;
+mod wire;
+
+pub use client::Cluster;
+pub use config::{ClusterConfig, short_host_name};
+pub use key::ClusterKey;
+pub use wire::{Answer, JobKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER};

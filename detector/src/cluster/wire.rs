@@ -1,0 +1,98 @@
+//! The messages between nodes. A cluster is upgraded node by node, so a field is never removed or given a new meaning.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::core::Vote;
+use crate::os;
+
+pub const QUESTION_PATH: &str = "/v1/question";
+pub const SIGNATURE_HEADER: &str = "iostall-signature";
+pub const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// The fields by which a scheduler names a job. They stand in the question beside `nonce` and `node`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct JobKey(Map<String, Value>);
+
+impl JobKey {
+    pub fn new(fields: &impl Serialize) -> Self {
+        Self(serde_json::to_value(fields).and_then(serde_json::from_value).expect("a job's key is a plain struct"))
+    }
+
+    /// `None` if it is another scheduler's key.
+    pub fn parse<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(&self.0).ok()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    nonce: String,
+    /// The node that is being asked.
+    node: String,
+    #[serde(flatten)]
+    pub job: JobKey,
+}
+
+impl Question {
+    pub fn new(job: JobKey, node: &str) -> Self {
+        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), job }
+    }
+}
+
+/// A `Vote`, with the name of the node that casts it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub node: String,
+    state: String,
+    silence_ms: u64,
+    timeout_ms: u64,
+    last_io_ms_ago: Option<u64>,
+    has_processes: bool,
+    holds_off: bool,
+    only_reports: bool,
+    launched: bool,
+    target_seen: bool,
+    unknown: Option<String>,
+}
+
+impl Answer {
+    pub fn new(node: String, vote: Vote) -> Self {
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        Self {
+            node,
+            state: vote.state,
+            silence_ms: millis(vote.silence),
+            timeout_ms: millis(vote.timeout),
+            last_io_ms_ago: vote.last_io.map(millis),
+            has_processes: vote.has_processes,
+            holds_off: vote.holds_off,
+            only_reports: vote.only_reports,
+            launched: vote.launched,
+            target_seen: vote.target_seen,
+            unknown: vote.unknown,
+        }
+    }
+
+    pub fn abstention(node: String) -> Self {
+        Self::new(node, Vote::abstention())
+    }
+
+    pub fn into_vote(self) -> Vote {
+        Vote {
+            state: self.state,
+            silence: Duration::from_millis(self.silence_ms),
+            timeout: Duration::from_millis(self.timeout_ms),
+            last_io: self.last_io_ms_ago.map(Duration::from_millis),
+            has_processes: self.has_processes,
+            holds_off: self.holds_off,
+            only_reports: self.only_reports,
+            launched: self.launched,
+            target_seen: self.target_seen,
+            unknown: self.unknown,
+        }
+    }
+}

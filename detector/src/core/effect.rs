@@ -1,0 +1,116 @@
+//! What the core tells the daemon to do.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use detector_client::policy::Outcome;
+use detector_client::protocol::State;
+use nix::sys::signal::Signal;
+
+use super::{JobId, MonotonicTime, PersistedState, ProbeMode, QuestionId, Restraint, Verdict, Vote};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Attach or detach the probes, and send `Event::ProbesSet`. After a failure, keep trying.
+    SetProbes {
+        request: u64,
+        mode: ProbeMode,
+    },
+    /// Try the mounts and prove the probes, and send `Event::NodeChecked`.
+    CheckNode {
+        not_before: MonotonicTime,
+    },
+    /// Ask the schedulers for their jobs. While the daemon stood still, their hooks will have given up on it.
+    SyncSchedulers,
+    Log(NodeChange),
+    Job(JobId, JobEffect),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeChange {
+    MountDown(PathBuf),
+    MountUp(PathBuf),
+    ProbesNotAttached(String),
+    ProbesBlind(String),
+    ProbesSee,
+    /// The daemon stood still for long enough to restart some job's clock.
+    Lapsed(Duration),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum JobEffect {
+    // Readings.
+    /// Sample the job's processes, and send `Sampled`.
+    Sample {
+        /// Keep the threads and their stacks too.
+        for_report: bool,
+        /// A verdict or another node waits for it.
+        is_urgent: bool,
+        /// Also search the rest of the node for the job's processes, which is expensive.
+        search_outside: bool,
+    },
+    /// Ask each of the job's other nodes for its vote, and send `PeersAnswered`.
+    AskPeers,
+    /// Ask whether this run is still the live one, and send `SchedulerAnswered`. Unless a kill depends on it, a rate
+    /// limit may skip the question.
+    AskScheduler {
+        before_kill: bool,
+    },
+    /// Answer another node's question.
+    Answer(QuestionId, Box<Vote>),
+
+    // Records and messages.
+    Save,
+    /// Clear the probes' note that a process has matched `target`.
+    ForgetTarget,
+    Entered(State),
+    /// Progress has ended a warning or a reported stall.
+    Recovered,
+    PeerLost {
+        node: String,
+        why: String,
+    },
+    /// Tell the owner that no cgroup has appeared.
+    CgroupMissing,
+    Warn {
+        verdict: Verdict,
+        left: Duration,
+    },
+    /// Write the report, tell the owner, run the actions, and send `ActionsDone`.
+    Verdict(Verdict),
+    /// A verdict that was to end the job will not do so after all.
+    Withdrawn(Restraint),
+
+    // The kill.
+    /// See whether the cgroup is protected, and send `SignalPrepared` at once.
+    PrepareSignal,
+    /// Send the first signal, and then `SignalSent`.
+    Signal(Signal),
+    /// Make the last check, and send `EndPrepared`. The scheduler has to be asked again only `after_grace`: otherwise
+    /// it has just answered, and the event is sent at once.
+    PrepareEnd {
+        outcome: Outcome,
+        after_grace: bool,
+    },
+    /// Kill or requeue the job, and send `Ended`.
+    End {
+        outcome: Outcome,
+        through_scheduler: bool,
+    },
+
+    /// Stop watching the job, with `Event::Unwatch`. `reason` and `why` go into its last event.
+    Unwatch {
+        reason: &'static str,
+        why: &'static str,
+    },
+    /// The reply to `Event::Unwatch`.
+    Unwatched(FinalState),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FinalState {
+    pub state: State,
+    pub persisted: PersistedState,
+    /// It has had its signal, and was to be requeued once it had written its checkpoint.
+    pub awaits_requeue: bool,
+}

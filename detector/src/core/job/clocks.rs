@@ -1,0 +1,48 @@
+//! The times from which a job's silence is measured.
+
+use crate::core::MonotonicTime;
+
+#[derive(Clone, Debug)]
+pub struct Clocks {
+    /// When the observed silence began. This is "the clock" that `timeout` limits.
+    pub silence: MonotonicTime,
+    /// When the observed wait for the first output began. `launch-timeout` limits it.
+    pub launch: MonotonicTime,
+    /// When the present gap began, for the suggested timeout. Unobserved time does not restart it, so a gap is never
+    /// understated.
+    pub gap: MonotonicTime,
+    pub last_progress: MonotonicTime,
+    /// Stamps up to this time have been taken in, or are to be disregarded.
+    pub last_stamp: MonotonicTime,
+    /// There has been progress since the last step.
+    pub progressed: bool,
+    /// The probes were detached at the last step.
+    pub probes_detached: bool,
+}
+
+impl Clocks {
+    pub fn starting_at(now: MonotonicTime) -> Self {
+        Self {
+            silence: now,
+            launch: now,
+            gap: now,
+            last_progress: MonotonicTime::default(),
+            last_stamp: MonotonicTime::default(),
+            progressed: false,
+            probes_detached: false,
+        }
+    }
+
+    pub fn restart(&mut self, at: MonotonicTime) {
+        self.silence = self.silence.max(at);
+        self.launch = self.launch.max(at);
+    }
+
+    /// Leaves the launch clock running, since a job that only reads has not launched.
+    pub fn note_progress(&mut self, at: MonotonicTime) {
+        self.silence = self.silence.max(at);
+        self.gap = self.gap.max(at);
+        self.last_progress = self.last_progress.max(at);
+        self.progressed = true;
+    }
+}

@@ -1,0 +1,50 @@
+//! How far a job is on its way from silence to a kill.
+
+use crate::core::{MonotonicTime, Restraint, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Watching,
+    /// There is a verdict. The actions run, the owner is told, and then it is confirmed once more.
+    Acting(Acting),
+    /// The verdict was only a report. The job stays `stalled` until it makes progress or its restraint ends.
+    Reported(Verdict),
+    /// The first signal is on its way or has been sent. `until` is `NEVER` while it is on its way.
+    Grace {
+        verdict: Verdict,
+        until: MonotonicTime,
+    },
+    /// The last check before the kill is being made.
+    LastCheck(Verdict),
+    Killing(Verdict),
+    Killed {
+        at: MonotonicTime,
+    },
+    Unkillable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Acting {
+    pub verdict: Verdict,
+    pub since: MonotonicTime,
+    /// When the actions had finished and the owner had been told.
+    pub done: Option<MonotonicTime>,
+    pub any_action_ran: bool,
+    /// Why the kill will be withdrawn when they have.
+    pub reprieve: Option<Restraint>,
+}
+
+/// What earlier warnings and verdicts mean for the next one.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// The deadline that the owner has been warned of.
+    pub warned_of: Option<MonotonicTime>,
+    /// Whether a stall, and a wait for storage, would have ended the job at the last step.
+    pub was_lethal: Option<[bool; 2]>,
+    pub actions_ended: MonotonicTime,
+    /// When an action's debugger last let go of the job.
+    pub debugger_left: MonotonicTime,
+    /// When a kill was withdrawn after its actions had run, unless the job has clearly recovered since.
+    pub withdrawn_after_actions: Option<MonotonicTime>,
+    pub requeue_has_failed: bool,
+}

@@ -1,0 +1,147 @@
+//! What can be asked about a job without changing it.
+
+use std::time::Duration;
+
+use detector_client::policy::{Outcome, Policy};
+use detector_client::protocol::{NodeSilence, State};
+use detector_client::text::printable;
+
+use super::Job;
+use super::phase::{Acting, Phase};
+use crate::core::node::Demand;
+use crate::core::{
+    CgroupLifetime, MonotonicTime, Nesting, NodeView, PersistedState, Presence, Profile, Restraint, Role, Route,
+    Unknown, Verdict,
+};
+
+impl Job {
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    pub fn persisted(&self) -> &PersistedState {
+        &self.persisted
+    }
+
+    pub fn state(&self) -> State {
+        match self.phase {
+            Phase::Acting(_) | Phase::Reported(_) => State::Stalled,
+            Phase::Grace { .. } | Phase::LastCheck(_) | Phase::Killing(_) => State::Killing,
+            Phase::Killed { .. } => State::Killed,
+            Phase::Unkillable => State::Unkillable,
+            Phase::Watching if self.persisted.paused_until.is_some() => State::Paused,
+            Phase::Watching if self.samples.presence == Presence::Suspended => State::Suspended,
+            Phase::Watching if self.is_blocked() => State::Blocked,
+            Phase::Watching if self.history.warned_of.is_some() => State::Questionable,
+            Phase::Watching if self.samples.presence == Presence::Empty => State::Pending,
+            Phase::Watching => State::Running,
+        }
+    }
+
+    /// The observed silence.
+    pub fn idle(&self, now: MonotonicTime) -> Duration {
+        now.since(self.clocks.silence)
+    }
+
+    /// The gap that has not ended yet, if a timeout for this job would have to allow it.
+    pub fn open_gap(&self, now: MonotonicTime) -> Duration {
+        let is_judged = matches!(self.phase, Phase::Watching | Phase::Reported(_) | Phase::Acting(_));
+        let counts = is_judged && self.samples.presence == Presence::Active && self.persisted.paused_until.is_none();
+        if counts { now.since(self.clocks.gap) } else { Duration::ZERO }
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.samples.wait.is_confirmed()
+    }
+
+    /// Whether the next sample has to find out if a process has ever written.
+    pub fn doubts_launch(&self) -> bool {
+        !self.persisted.launched && (self.samples.launch_in_doubt.is_some() || self.awaits_output())
+    }
+
+    /// Whether the job is over, given that its cgroup is not there now.
+    pub fn ends_without_cgroup(&self, now: MonotonicTime) -> bool {
+        if !matches!(self.profile.nesting, Some(Nesting::Step(_))) {
+            return self.profile.cgroup == CgroupLifetime::EndsJob;
+        }
+        // No hook reports a step's end. It stays for as long as it may be running elsewhere, or its lead may ask for
+        // the time of its last I/O here.
+        self.cgroup.was_ever_present
+            && match self.role {
+                Role::Lead => self.consultation.found_no_process || self.state() == State::Killed,
+                Role::Follower => !self.cgroup.is_present && self.idle(now) > self.policy.timeout,
+                _ => true,
+            }
+    }
+
+    /// The other nodes' last I/O, as the newest round found it.
+    pub fn silences_elsewhere(&self) -> &[NodeSilence] {
+        &self.consultation.silences
+    }
+
+    pub fn lost_nodes(&self) -> impl Iterator<Item = &str> {
+        self.consultation.lost_nodes()
+    }
+
+    /// Why the job would be killed even if its policy is to requeue it. `scheduler` is the name to call that by.
+    pub fn requeue_obstacle(&self, scheduler: &str) -> Option<String> {
+        let failure = self.history.requeue_has_failed.then(|| format!("{scheduler} has failed to requeue it"));
+        self.consultation.run.as_ref()?.requeue_obstacle.clone().or(failure)
+    }
+
+    /// The restraint's explanation, with the particulars of what is unknown.
+    pub fn explain(&self, restraint: Restraint, node: &NodeView) -> String {
+        let routes = Route::list(&self.unseen_routes(node).collect::<Vec<_>>());
+        let detail = restraint.unknown().and_then(|unknown| match unknown {
+            Unknown::Route => Some(routes.as_str()).filter(|list| !list.is_empty()),
+            Unknown::Probes => node.probe_problem,
+            Unknown::Mount => node.outage,
+            Unknown::Processes => self.samples.problem.as_deref(),
+            Unknown::Scheduler => self.consultation.scheduler_problem.as_deref(),
+            Unknown::OtherNode => self.consultation.peer_problem.as_deref(),
+            Unknown::NodeLost | Unknown::RemoteProcesses | Unknown::Spool => None,
+        });
+        restraint.explanation().to_owned() + &detail.map_or_else(String::new, |it| format!(" ({})", printable(it)))
+    }
+
+    pub(in crate::core) fn add_to(&self, demand: &mut Demand) {
+        let clock_runs = !self.is_excused() && !matches!(self.phase, Phase::Killed { .. } | Phase::Unkillable);
+        let timeout = self.policy.timeout.min(self.policy.blocked_limit());
+        demand.add(timeout, self.awaits_output(), clock_runs.then_some(self.clocks.last_progress));
+    }
+
+    /// For a step that is running here: its job's key, and the longest silence that the step is allowed.
+    pub(in crate::core) fn allowance_as_step(&self) -> Option<(&String, Duration)> {
+        let Some(Nesting::Step(key)) = &self.profile.nesting else { return None };
+        self.cgroup.is_present.then(|| (key, self.policy.timeout.max(self.policy.startup.unwrap_or_default())))
+    }
+
+    pub(super) fn has_processes(&self) -> bool {
+        self.samples.presence != Presence::Empty
+    }
+
+    pub(super) fn awaits_output(&self) -> bool {
+        self.policy.launch_timeout.is_some() && !self.persisted.launched
+    }
+
+    pub(super) fn awaits_requeue(&self) -> bool {
+        matches!(self.phase, Phase::Grace { verdict: Verdict { outcome: Outcome::Requeue, .. }, .. })
+    }
+
+    pub(super) fn is_running_actions(&self) -> bool {
+        matches!(self.phase, Phase::Acting(Acting { done: None, .. }))
+    }
+
+    /// From the end of the grace time until the kill has reported back.
+    pub(super) fn is_being_ended(&self) -> bool {
+        matches!(self.phase, Phase::LastCheck(_) | Phase::Killing(_))
+    }
+}

@@ -1,0 +1,135 @@
+//! Asks a job's other nodes and its scheduler, and applies what they answer.
+
+use std::time::Duration;
+
+use detector_client::protocol::Reason;
+
+use super::Job;
+use super::consultation::{Finding, Others, Round, Stage};
+use super::phase::Phase;
+use crate::core::{JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, RunStatus, Unknown, Verdict, Vote};
+
+impl Job {
+    /// Starts a round, unless one is under way. Thousands of nodes share the scheduler, so it is asked only if the
+    /// other nodes have all been silent for `silence`, and with `None` not at all.
+    pub(super) fn consult(
+        &mut self,
+        silence: Option<Duration>,
+        before_kill: bool,
+        node: &NodeView,
+        now: MonotonicTime,
+    ) {
+        if self.consultation.round.is_some() {
+            return;
+        }
+        let nodes_in_doubt = self.profile.nodes_in_doubt();
+        let silence = if nodes_in_doubt { Some(Duration::ZERO) } else { silence };
+        self.consultation.round = Some(Box::new(Round {
+            started: now,
+            stage: Stage::AskingPeers,
+            // In an outage every verdict is a report, whatever the scheduler says.
+            scheduler_after: silence.filter(|_| before_kill || node.outage.is_none()),
+            before_kill,
+            nodes_in_doubt,
+            votes: Vec::new(),
+            run: RunStatus::NotAsked,
+        }));
+        if self.role == Role::Lead && !nodes_in_doubt {
+            self.emit(JobEffect::AskPeers);
+        } else {
+            self.take_votes(Vec::new(), now);
+        }
+    }
+
+    pub(super) fn peers_answered(&mut self, votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
+        self.take_votes(votes, now);
+        self.conclude_round(now);
+    }
+
+    fn take_votes(&mut self, votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
+        let Some(round) = &mut self.consultation.round else { return };
+        round.votes = votes;
+        let all_are_silent = round.scheduler_after.is_some_and(|silence| {
+            round.votes_cast().all(|vote| !vote.holds_off && vote.unknown.is_none() && vote.silence >= silence)
+        });
+        if round.stage == Stage::AskingPeers && all_are_silent {
+            round.stage = Stage::AskingScheduler { since: now };
+            let before_kill = round.before_kill;
+            self.emit(JobEffect::AskScheduler { before_kill });
+        } else {
+            round.stage = Stage::Finished;
+        }
+    }
+
+    pub(super) fn scheduler_answered(&mut self, run: RunStatus, node: &NodeView, now: MonotonicTime) {
+        let Some(round) = &mut self.consultation.round else { return };
+        let Stage::AskingScheduler { since } = round.stage else { return };
+        // The round stays open, so nothing more is decided before the job is removed.
+        if let Some((reason, why)) = Self::reason_to_drop(&run) {
+            return self.emit(JobEffect::Unwatch { reason, why });
+        }
+        let correction = if let RunStatus::Live(run) = &run { run.correction.clone() } else { None };
+        let asks_again = correction.is_none() && !round.votes.is_empty() && Self::votes_are_stale(now.since(since));
+        (round.run, round.stage) = (run, if asks_again { Stage::AskingPeersAgain } else { Stage::Finished });
+        if let Some(profile) = correction {
+            self.set_profile(profile, node, now);
+        }
+        if asks_again {
+            self.emit(JobEffect::AskPeers);
+        }
+        self.conclude_round(now);
+    }
+
+    /// Returns whether there was a finished round to conclude.
+    pub(super) fn conclude_round(&mut self, now: MonotonicTime) -> bool {
+        let Some(round) = self.consultation.round.take_if(|round| round.stage == Stage::Finished) else { return false };
+        for (node, why) in self.consultation.record(&round) {
+            self.emit(JobEffect::PeerLost { node, why });
+        }
+        self.apply_finding(self.finding(&round), round.started, now);
+        true
+    }
+
+    pub(super) fn apply_finding(&mut self, finding: Finding, started: MonotonicTime, now: MonotonicTime) {
+        (self.consultation.started, self.consultation.finished) = (started, now);
+        let restraint_before = self.consultation.others.take().and_then(|others| others.restraint);
+        let others = match finding {
+            Finding::Unanswered => return,
+            Finding::Excused => return self.restart_clock(now),
+            Finding::Heard(others) => others,
+        };
+        (self.consultation.others, self.consultation.others_timeout) = (Some(others), others.timeout);
+        self.persisted.launched |= others.launched;
+        self.persisted.target_seen |= others.target_seen;
+        self.take_progress_of(&others, started, now);
+
+        let was_restrained_by_peer =
+            matches!(self.phase, Phase::Reported(Verdict { restraint: Some(Restraint::NodeRestrained), .. }));
+        // While the scheduler was down, the job may have been waiting for it too.
+        let scheduler_was_down = restraint_before == Some(Restraint::Unknown(Unknown::Scheduler));
+        let restraint_has_ended = (was_restrained_by_peer || scheduler_was_down) && others.restraint.is_none();
+        // With no process here, silence counts only between two rounds that both found processes elsewhere.
+        let had_processes = std::mem::replace(&mut self.consultation.others_had_processes, others.have_processes);
+        let was_running = self.has_processes() || (had_processes && others.have_processes);
+        if restraint_has_ended || !was_running {
+            self.watch_afresh(now);
+        }
+    }
+
+    fn take_progress_of(&mut self, others: &Others, round_started: MonotonicTime, now: MonotonicTime) {
+        // They measured their silence before now, so this is late by up to the length of the round, and never early.
+        let their_progress = now - others.silence;
+        if their_progress > self.clocks.silence + now.since(round_started) {
+            self.clocks.progressed = true;
+            self.reprieve(Restraint::Recovered, now);
+        }
+        self.clocks.silence = self.clocks.silence.max(their_progress);
+        self.clocks.gap = self.clocks.gap.max(their_progress);
+        if let Phase::Acting(acting) = self.phase
+            && acting.verdict.reason == Reason::NoIo
+            && (others.timeout > acting.verdict.limit || others.silence < acting.verdict.limit)
+        {
+            self.reprieve(Restraint::ClockRestarted, now);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Scenarios in which the other nodes and the scheduler answer one question at a time.
+
+use super::*;
+use crate::core::{LiveRun, RunStatus, UnwatchedJob};
+
+/// A lead whose deadline has passed, and which has just asked its peer.
+fn asking() -> World {
+    let mut world = World::new("timeout=10,warn-at=none", Role::Lead);
+    world.finding = None;
+    world.pass(seconds(11));
+    world
+}
+
+impl World {
+    fn answer(&mut self, vote: Reading<Vote>) {
+        self.tell(JobEvent::PeersAnswered(vec![("n2".into(), vote)]));
+    }
+
+    fn confirm_run(&mut self) {
+        self.tell(JobEvent::SchedulerAnswered(RunStatus::Live(LiveRun { is_running: true, ..LiveRun::default() })));
+    }
+
+    /// The peer gives no answer, and the lead asks again.
+    fn miss(&mut self) {
+        self.answer(Reading::Unknown("down".into()));
+        self.confirm_run();
+        self.pass(seconds(2));
+    }
+}
+
+#[test]
+fn a_node_is_lost_after_two_misses_in_a_row() {
+    let mut world = asking();
+    let losses = |world: &World| world.count(|it| matches!(it, JobEffect::PeerLost { .. }));
+    world.miss();
+    world.answer(Reading::Known(Vote { silence: Duration::ZERO, ..Vote::abstention() }));
+    world.pass(seconds(11));
+    world.miss();
+    assert_eq!((losses(&world), world.verdicts().len()), (0, 0));
+    world.miss();
+    assert_eq!((losses(&world), world.verdicts()[0].restraint), (1, Some(Restraint::Unknown(Unknown::NodeLost))));
+}
+
+#[test]
+fn processes_that_nobody_watches_hold_the_kill_off() {
+    let cases =
+        [(UnwatchedJob::HasProcesses, Some(Restraint::Unknown(Unknown::OtherNode))), (UnwatchedJob::Absent, None)];
+    for (found, restraint) in cases {
+        let mut world = asking();
+        world.answer(Reading::Known(Vote::on_unwatched(&Reading::Known(found))));
+        world.confirm_run();
+        assert_eq!(world.verdicts()[0].restraint, restraint);
+    }
+}
+
+#[test]
+fn the_nodes_are_asked_again_after_a_slow_scheduler() {
+    for (delay, questions) in [(1, 1), (3, 2)] {
+        let mut world = asking();
+        world.actions_finish = false;
+        world.answer(Reading::Known(Vote::abstention()));
+        world.pass(seconds(delay));
+        world.confirm_run();
+        assert_eq!((world.count(|it| *it == JobEffect::AskPeers), world.verdicts().len()), (questions, 2 - questions));
+    }
+}

@@ -1,0 +1,288 @@
+//! How each event changes a job's state.
+
+use std::time::Duration;
+
+use detector_client::policy::{Policy, Source};
+
+use super::Job;
+use super::phase::Phase;
+use super::safeguards::launch_limit;
+use crate::core::node::scan_spacing;
+use crate::core::{
+    CgroupLifetime, JobEffect, JobEvent, MonotonicTime, NodeView, Presence, Profile, Restraint, Role, Sample, Stamps,
+    StorageWait,
+};
+
+impl Job {
+    pub(super) fn apply(&mut self, event: JobEvent, node: &NodeView, now: MonotonicTime) {
+        match event {
+            JobEvent::Refresh => {}
+            JobEvent::Pinged => self.ping(now),
+            JobEvent::Paused { until } => self.pause(until, now),
+            JobEvent::Resumed => self.resume(now),
+            JobEvent::PolicyChanged(policy) => self.set_policy(*policy, node, now),
+
+            JobEvent::ProfileChanged(profile) => self.set_profile(profile, node, now),
+            JobEvent::CgroupChanged { lost, present } => self.cgroup_changed(lost, present, now),
+            JobEvent::ProcessJoined => self.samples.is_wanted = true,
+            JobEvent::TargetsAdded => self.may_have_missed_progress(now),
+            JobEvent::TargetsOverflowed => self.samples.target_overflows = true,
+            JobEvent::ReadingsWanted { since } => {
+                self.samples.is_wanted |= self.samples.started < since;
+                self.request_node_check(since);
+            }
+            JobEvent::Asked(question) => {
+                self.questions.push((question, now));
+                self.samples.is_wanted = true;
+                self.request_node_check(now);
+            }
+
+            JobEvent::Sampled(sample) => self.sampled(&sample, now),
+            JobEvent::SampleStuck => self.sampled(&Self::stuck_sample(now), now),
+            JobEvent::PeersAnswered(votes) => self.peers_answered(votes, now),
+            JobEvent::SchedulerAnswered(run) => self.scheduler_answered(run, node, now),
+            JobEvent::ActionsDone { any_ran, debugger_ran } => self.actions_done(any_ran, debugger_ran, now),
+            JobEvent::SignalPrepared { is_protected } => self.signal_prepared(is_protected, now),
+            JobEvent::SignalSent => self.start_grace(now),
+            JobEvent::EndPrepared(check) => self.end_prepared(check, node, now),
+            JobEvent::Ended(result) => self.ended(result, now),
+        }
+    }
+
+    pub(super) fn discount_unobserved_time(&mut self, stamps: &Stamps, node: &NodeView, now: MonotonicTime) {
+        let were_detached = std::mem::replace(&mut self.clocks.probes_detached, node.seeing_since.is_none());
+        if self.has_excuse() {
+            self.clocks.gap = now;
+        }
+        // The first output may have come while the probes were detached.
+        if let Some(since) = node.seeing_since.filter(|&since| were_detached || since > self.clocks.launch)
+            && self.awaits_output()
+        {
+            self.may_have_missed_progress(since);
+        }
+        self.restart_clock(self.observed_since(stamps, node, now));
+    }
+
+    pub(super) fn take_in(&mut self, stamps: &Stamps) {
+        self.persisted.launched |= stamps.has_output;
+        self.persisted.target_seen |= stamps.target_seen;
+        if let Some(stamp) = stamps.last_progress.filter(|&stamp| stamp > self.clocks.last_stamp) {
+            self.clocks.last_stamp = stamp;
+            self.set_presence(Presence::Active, stamp);
+            self.progress(stamps.first_progress.unwrap_or(stamp), stamp);
+        }
+    }
+
+    fn ping(&mut self, now: MonotonicTime) {
+        if self.policy.count.contains(Source::Ping) {
+            self.persisted.launched = true;
+            self.progress(now, now);
+        }
+    }
+
+    fn pause(&mut self, until: MonotonicTime, now: MonotonicTime) {
+        self.close_gap(now);
+        self.persisted.paused_until = Some(until);
+        self.watch_afresh(now);
+    }
+
+    pub(super) fn resume(&mut self, now: MonotonicTime) {
+        if self.persisted.paused_until.take().is_some() {
+            self.clocks.gap = now;
+            self.restart_clock(now);
+        }
+    }
+
+    fn set_policy(&mut self, policy: Policy, node: &NodeView, now: MonotonicTime) {
+        if policy == self.policy {
+            return;
+        }
+        self.set_role(self.profile.role(policy.scope, node.can_ask_peers), now);
+        // A vote carries no launch-timeout, so a follower can pass on a longer one only by saying that it has launched.
+        self.persisted.launched |= self.role == Role::Follower && launch_limit(&policy) > launch_limit(&self.policy);
+        if policy.target != self.policy.target {
+            (self.persisted.target_seen, self.samples.target_overflows) = (false, false);
+        }
+        if self.policy_restarts_clock(&policy) {
+            self.restart_clock(now);
+            self.doubt_launch(now);
+        }
+        self.policy = policy;
+        if matches!(self.phase, Phase::Reported(_) | Phase::Acting(_)) {
+            self.watch_afresh(now);
+        }
+        self.changed(now);
+    }
+
+    pub(super) fn set_profile(&mut self, profile: Profile, node: &NodeView, now: MonotonicTime) {
+        self.set_role(profile.role(self.policy.scope, node.can_ask_peers), now);
+        self.profile = profile;
+        self.save();
+    }
+
+    fn set_role(&mut self, role: Role, now: MonotonicTime) {
+        if std::mem::replace(&mut self.role, role) == role {
+            return;
+        }
+        self.consultation.others = None;
+        self.reprieve(Restraint::ClockRestarted, now);
+        if Self::role_restarts_clock(role) {
+            self.restart_clock(now);
+        }
+    }
+
+    pub(in crate::core) fn set_step_allowance(&mut self, allowance: Duration, now: MonotonicTime) {
+        let before = self.timeout();
+        self.step_allowance = allowance;
+        if self.step_end_restarts_clock(before) {
+            self.restart_clock(now);
+        }
+    }
+
+    fn cgroup_changed(&mut self, lost: bool, present: bool, now: MonotonicTime) {
+        // The verdict was on the program that has gone, and not on one that takes over its cgroup's name.
+        if lost && self.profile.cgroup == CgroupLifetime::Reused && !self.is_being_ended() {
+            self.drop_verdict(now);
+            self.set_presence(Presence::Empty, now);
+            self.clocks.last_stamp = now;
+            self.expect_new_program();
+        }
+        self.cgroup.is_present = present;
+        self.cgroup.was_ever_present |= present;
+        self.may_have_missed_progress(now);
+        self.changed(now);
+    }
+
+    /// The job is new, or has a new policy or cgroup: store it, and observe it closely.
+    pub(super) fn changed(&mut self, now: MonotonicTime) {
+        self.save();
+        self.output.wakes_probes = true;
+        self.step_again_by(now + scan_spacing(self.policy.timeout));
+    }
+
+    /// What runs from now on is a new program: it gets its `startup`, and its `target` has to match again.
+    pub(super) fn expect_new_program(&mut self) {
+        (self.persisted.first_process, self.persisted.target_seen) = (None, false);
+        self.history.withdrawn_after_actions = None;
+        self.emit(JobEffect::ForgetTarget);
+    }
+
+    fn may_have_missed_progress(&mut self, until: MonotonicTime) {
+        if Self::missed_progress_restarts_clock() {
+            self.restart_clock(until);
+        }
+        self.doubt_launch(until);
+    }
+
+    fn doubt_launch(&mut self, until: MonotonicTime) {
+        self.samples.launch_in_doubt = Some(until);
+        self.samples.is_wanted = true;
+    }
+
+    fn sampled(&mut self, sample: &Sample, now: MonotonicTime) {
+        let (has_progressed, previous_sample) = (self.shows_mapped_progress(sample), self.samples.started);
+        self.samples.record(sample, now);
+        self.persisted.target_seen |= sample.target_seen.is_true();
+        self.persisted.delegates |=
+            self.profile.tasks_escape && sample.launchers.known().is_some_and(|it| it.task_launcher);
+        if self.samples.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
+            self.persisted.launched |= sample.has_written.is_true();
+        }
+        // A newer stamp says more than the rest of the sample. And an action's debugger would pass for a suspension.
+        if sample.started < self.clocks.last_stamp.max(self.history.actions_ended) || self.is_running_actions() {
+            return;
+        }
+
+        // Processes that cannot be listed may well be there.
+        let presence = sample.presence.known().copied().unwrap_or(Presence::Active);
+        self.set_presence(presence, now);
+        let wait = Self::storage_wait_in(sample);
+        if has_progressed {
+            // The pages came at some time since the previous sample, so the next gap may have begun as early as that.
+            let earliest = self.clocks.gap.max(previous_sample);
+            self.progress(now, now);
+            self.clocks.gap = earliest;
+        } else if wait != StorageWait::None && presence == Presence::Active {
+            self.samples.wait.add_sighting(wait, now);
+        } else {
+            if self.samples.wait.end() {
+                self.unblock(now);
+            }
+            self.samples.wait.last_clear = now;
+        }
+    }
+
+    /// The end of a wait restarts the clock. If the waiting process's I/O is not progress, the clock only skips the
+    /// length of the wait: otherwise a helper beside a hung target could keep the job alive for ever.
+    fn unblock(&mut self, now: MonotonicTime) {
+        if self.samples.wait.is_counted || self.phase != Phase::Watching {
+            self.watch_afresh(now);
+        } else {
+            let waited = now.since(self.clocks.silence.max(self.samples.wait.last_clear));
+            (self.clocks.silence, self.clocks.launch) = (self.clocks.silence + waited, now);
+        }
+    }
+
+    /// The job has made progress from `first` to `last`.
+    fn progress(&mut self, first: MonotonicTime, last: MonotonicTime) {
+        self.close_gap(first);
+        if self.samples.wait.end() {
+            self.clocks.launch = self.clocks.launch.max(last);
+        }
+        self.clocks.note_progress(last);
+        self.reprieve(Restraint::Recovered, MonotonicTime::NEVER);
+        // I/O that an action provoked is over well within a timeout, so this is the job's own.
+        self.history.withdrawn_after_actions.take_if(|withdrawn| last > *withdrawn + self.policy.timeout);
+    }
+
+    /// A silence that the job outlived is one that its timeout has to allow, even if no I/O ended it.
+    pub(super) fn close_gap(&mut self, end: MonotonicTime) {
+        self.persisted.longest_gap = self.persisted.longest_gap.max(self.open_gap(end));
+    }
+
+    pub(super) fn set_presence(&mut self, presence: Presence, now: MonotonicTime) {
+        if presence == self.samples.presence {
+            return;
+        }
+        self.close_gap(now);
+        self.clocks.gap = now;
+        if presence != Presence::Empty {
+            self.persisted.first_process.get_or_insert(now);
+        }
+        self.samples.presence = presence;
+        match self.phase {
+            // The cgroup is in use again, and must not go unwatched.
+            Phase::Killed { at } if now > at => self.phase = Phase::Watching,
+            Phase::Unkillable if presence == Presence::Empty => {
+                self.phase = Phase::Killed { at: now };
+                self.expect_new_program();
+            }
+            _ => {}
+        }
+        self.watch_afresh(now);
+    }
+
+    /// Gives up the verdict that is being carried out. The job is judged anew.
+    pub(super) fn drop_verdict(&mut self, now: MonotonicTime) {
+        if matches!(self.phase, Phase::Acting(_) | Phase::Grace { .. }) || self.is_being_ended() {
+            self.phase = Phase::Watching;
+        }
+        self.watch_afresh(now);
+    }
+
+    /// Restarts the clock, and forgets a verdict that was only reported.
+    pub(super) fn watch_afresh(&mut self, now: MonotonicTime) {
+        if matches!(self.phase, Phase::Reported(_)) {
+            self.phase = Phase::Watching;
+        }
+        self.restart_clock(now);
+    }
+
+    /// Also calls off a kill that has not begun. A reported stall lasts until real progress, so its clock runs on.
+    pub(super) fn restart_clock(&mut self, at: MonotonicTime) {
+        self.reprieve(Restraint::ClockRestarted, at);
+        if self.phase == Phase::Watching {
+            self.clocks.restart(at);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What a job's scheduler says about it, and what is kept of it across a restart of the daemon.
+
+use std::time::Duration;
+
+use detector_client::policy::Scope;
+use serde::{Deserialize, Serialize};
+
+use super::MonotonicTime;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    /// `None` if there is no scheduler to ask, and so no other node.
+    pub placement: Option<Placement>,
+    pub cgroup: CgroupLifetime,
+    pub nesting: Option<Nesting>,
+    pub can_requeue: bool,
+    /// The tasks that a launcher such as `srun` starts for it run outside its cgroup.
+    pub tasks_escape: bool,
+}
+
+/// The job's nodes, as far as this one knows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    /// `None` if the list of them cannot be read.
+    pub node_count: Option<usize>,
+    /// The list may be incomplete until the scheduler has confirmed it.
+    pub nodes_in_doubt: bool,
+    /// This is the node that decides.
+    pub leads: bool,
+    /// It is one component of a larger job, whose other nodes are not in the list.
+    pub is_component: bool,
+}
+
+/// What it means when a job's cgroup is not there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CgroupLifetime {
+    /// The job has ended.
+    #[default]
+    EndsJob,
+    /// Nothing runs. A cgroup that takes its name will hold a new program.
+    Reused,
+    /// The job has no process on this node just now, and goes on until its scheduler ends it.
+    ComesAndGoes,
+}
+
+/// A step can be watched by itself, inside a job that is watched too. Both hold the same key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Nesting {
+    Job(String),
+    Step(String),
+}
+
+/// This node's part in a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It decides by itself.
+    Alone,
+    /// It judges the job by this node alone, and asks the scheduler before it decides.
+    Scheduled,
+    /// It decides for several nodes, and asks them and the scheduler.
+    Lead,
+    /// Another node decides, and asks this one.
+    Follower,
+    /// It would decide for several nodes but cannot ask them, so it only reports.
+    Isolated,
+}
+
+impl Profile {
+    pub fn role(&self, scope: Scope, can_ask_peers: bool) -> Role {
+        let Some(placement) = self.placement else { return Role::Alone };
+        match placement.node_count {
+            None => Role::Isolated,
+            _ if !placement.leads => Role::Follower,
+            _ if scope == Scope::Lead => Role::Scheduled,
+            _ if placement.is_component => Role::Isolated,
+            Some(1) if !placement.nodes_in_doubt => Role::Scheduled,
+            _ if can_ask_peers => Role::Lead,
+            _ => Role::Isolated,
+        }
+    }
+
+    pub fn nodes_in_doubt(&self) -> bool {
+        self.placement.is_some_and(|placement| placement.nodes_in_doubt)
+    }
+}
+
+/// What is still true after the daemon has restarted. The clocks are not part of it, since that time was not observed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PersistedState {
+    /// When the job first had a process here. `startup` counts from then.
+    pub first_process: Option<MonotonicTime>,
+    pub paused_until: Option<MonotonicTime>,
+    /// It has written something, so `launch-timeout` no longer applies.
+    pub launched: bool,
+    /// A process has matched `target`.
+    pub target_seen: bool,
+    /// It has started tasks outside its cgroup.
+    pub delegates: bool,
+    pub longest_gap: Duration,
+}
+
+impl PersistedState {
+    /// The longest gap grows a little all the time, so it is worth a write only when it has grown by a quarter.
+    pub(super) fn differs_much_from(&self, saved: &Self) -> bool {
+        self != saved
+            && (self.longest_gap > saved.longest_gap.mul_f32(1.25) + Duration::from_secs(1)
+                || *self != Self { longest_gap: self.longest_gap, ..saved.clone() })
+    }
+}

@@ -1,0 +1,138 @@
+//! What the evidence shows of a job, and of the node.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{MonotonicTime, Reading, Route};
+
+/// What the probes have recorded for one job. Whether they can be trusted is a reading of the node: see `NodeCheck`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stamps {
+    pub last_progress: Option<MonotonicTime>,
+    /// The first progress since the stamps were last read.
+    pub first_progress: Option<MonotonicTime>,
+    /// When the job was last thawed or continued.
+    pub resumed: Option<MonotonicTime>,
+    pub has_output: bool,
+    pub target_seen: bool,
+}
+
+/// One pass over a job's processes. Each reading comes from one kind of evidence.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    /// When it was ordered.
+    pub started: MonotonicTime,
+    pub cost: Duration,
+    pub presence: Reading<Presence>,
+    pub storage_wait: Reading<StorageWait>,
+    /// A process matches `target`.
+    pub target_seen: Reading<bool>,
+    /// A process has mapped in more pages of files since the sample before.
+    pub mapped_more: Reading<bool>,
+    /// A process has written something, at any time in its life.
+    pub has_written: Reading<bool>,
+    pub launchers: Reading<Launchers>,
+    pub async_io: Reading<AsyncIo>,
+    /// The scheduler is still preparing this node for the job. Unknown if the job may run here outside its cgroup.
+    pub is_being_prepared: Reading<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Empty,
+    Active,
+    /// Frozen, stopped or held by a debugger.
+    Suspended,
+}
+
+/// Whether a thread waits for storage or memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StorageWait {
+    None,
+    /// Only in processes whose I/O is not progress: ignored ones, or others than the `target`.
+    Uncounted,
+    Counted,
+}
+
+/// Programs that the job runs to start work somewhere else.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Launchers {
+    /// One such as `srun`, or `mpirun` with a remote shell.
+    pub task_launcher: bool,
+    pub remote_shell: bool,
+}
+
+/// Which kinds of asynchronous I/O the job has set up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct AsyncIo {
+    pub aio: bool,
+    pub io_uring: bool,
+}
+
+impl AsyncIo {
+    pub fn add(&mut self, other: Self) {
+        self.aio |= other.aio;
+        self.io_uring |= other.io_uring;
+    }
+}
+
+impl Sample {
+    /// Of a job that has no process here.
+    pub fn empty(started: MonotonicTime) -> Self {
+        Self {
+            started,
+            cost: Duration::ZERO,
+            presence: Reading::Known(Presence::Empty),
+            storage_wait: Reading::Known(StorageWait::None),
+            target_seen: Reading::Known(false),
+            mapped_more: Reading::Known(false),
+            has_written: Reading::Known(false),
+            launchers: Reading::Known(Launchers::default()),
+            async_io: Reading::Known(AsyncIo::default()),
+            is_being_prepared: Reading::Known(false),
+        }
+    }
+
+    /// Why the first unknown reading is unknown.
+    pub fn why_unknown(&self) -> Option<&str> {
+        // Without `..`, a new reading cannot be forgotten here.
+        let Self {
+            started: _,
+            cost: _,
+            presence,
+            storage_wait,
+            target_seen,
+            mapped_more,
+            has_written,
+            launchers,
+            async_io,
+            is_being_prepared,
+        } = self;
+        let flags = [target_seen, mapped_more, has_written, is_being_prepared].map(Reading::why_unknown);
+        [presence.why_unknown(), storage_wait.why_unknown(), launchers.why_unknown(), async_io.why_unknown()]
+            .into_iter()
+            .chain(flags)
+            .find_map(|why| why)
+    }
+}
+
+/// Whether the node can tell silence at all.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeCheck {
+    pub started: MonotonicTime,
+    /// How long each network mount took to answer.
+    pub mounts: BTreeMap<PathBuf, Reading<Duration>>,
+    /// Whether the probes saw I/O that was made for the purpose. `None` if they were detached.
+    pub proof: Option<Reading<()>>,
+    /// The probes had gone blind, and another back end has taken over.
+    pub new_coverage: Option<ProbeCoverage>,
+}
+
+/// What the probes' back end can do on this kernel.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ProbeCoverage {
+    /// Detaching them saves the jobs time.
+    pub gains_from_rest: bool,
+    pub unseen_routes: Vec<Route>,
+}

@@ -1,0 +1,94 @@
+//! Performs the core's effects, and turns what comes of them into events.
+
+mod kills;
+mod node;
+mod notices;
+mod peers;
+mod samples;
+mod verdicts;
+
+use super::job::Job;
+use super::message::{JobResult, Message};
+use super::resources::Resources;
+use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint};
+
+/// One job, and all that its effects need. The core can only be read from here.
+pub struct JobContext<'a> {
+    pub job: &'a mut Job,
+    /// The core's side of the job.
+    pub decided: &'a core::Job,
+    pub core: &'a Core,
+    pub resources: &'a mut Resources,
+    pub now: MonotonicTime,
+}
+
+impl JobContext<'_> {
+    /// Returns the result if it is there at once. Otherwise it comes to `events_for`.
+    pub fn perform(&mut self, effect: JobEffect) -> Option<JobEvent> {
+        match effect {
+            JobEffect::Sample { for_report, is_urgent, search_outside } => {
+                self.take_sample(for_report, is_urgent, search_outside);
+            }
+            JobEffect::AskPeers => self.ask_peers(),
+            JobEffect::AskScheduler { before_kill } => self.ask_scheduler(before_kill),
+            JobEffect::Answer(question, vote) => self.answer(question, *vote),
+
+            JobEffect::Save => self.save(),
+            JobEffect::ForgetTarget => self.resources.table.forget_target(self.job.slot),
+            JobEffect::Entered(state) => self.entered(state),
+            JobEffect::Recovered => self.record("recovered", "progress", "it is doing I/O again".into()),
+            JobEffect::PeerLost { node, why } => self.peer_lost(&node, &why),
+            JobEffect::CgroupMissing => self.cgroup_missing(),
+            JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
+            JobEffect::Verdict(verdict) => self.open_verdict(&verdict),
+            JobEffect::Withdrawn(restraint) => self.withdraw(restraint),
+
+            JobEffect::PrepareSignal => return Some(JobEvent::SignalPrepared { is_protected: self.is_protected() }),
+            JobEffect::Signal(signal) => self.send_signal(signal),
+            JobEffect::PrepareEnd { outcome, after_grace } => return self.prepare_end(outcome, after_grace),
+            JobEffect::End { outcome, through_scheduler } => self.end(outcome, through_scheduler),
+
+            // These change the registry, so the supervisor performs them.
+            JobEffect::Unwatch { .. } | JobEffect::Unwatched(_) => {}
+        }
+        None
+    }
+
+    pub fn events_for(&mut self, result: JobResult) -> Vec<JobEvent> {
+        match result {
+            JobResult::Sampled(findings, sampler) => self.sampled(*findings, sampler),
+            JobResult::SampleStuck => vec![self.sample_stuck()],
+            JobResult::Votes(votes) => vec![JobEvent::PeersAnswered(votes)],
+            JobResult::Run(run) => vec![JobEvent::SchedulerAnswered(run)],
+            JobResult::DaemonActions { verdict, results } => Vec::from_iter(self.daemon_actions_done(verdict, results)),
+            JobResult::GuardTimedOut { verdict } => Vec::from_iter(self.guard_timed_out(verdict)),
+            JobResult::SignalSent => vec![self.signal_sent()],
+            JobResult::LastCheck(check) => vec![self.last_check_done(check)],
+            JobResult::Ended(result) => vec![self.ended(result)],
+        }
+    }
+
+    /// Returns a function by which a task sends its results to the engine.
+    fn reporter(&self) -> impl Fn(JobResult) + Send + use<> {
+        let (mailbox, id) = (self.resources.mailbox.clone(), self.job.id);
+        move |result| mailbox.send(Message::Job(id, result))
+    }
+
+    fn spawn(&self, task: impl Future<Output = JobResult> + Send + 'static) {
+        let report = self.reporter();
+        tokio::spawn(async move { report(task.await) });
+    }
+
+    fn save(&mut self) {
+        self.job.registration.persisted = self.decided.persisted().clone();
+        self.job.save(&self.resources.store);
+    }
+
+    fn record(&mut self, event: &str, reason: &str, message: String) {
+        self.resources.journal.record(self.job.event(event, reason, message));
+    }
+
+    fn explain(&self, restraint: Restraint) -> String {
+        self.decided.explain(restraint, &self.core.view(self.now))
+    }
+}

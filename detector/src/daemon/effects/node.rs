@@ -1,0 +1,74 @@
+//! The effects that concern the whole node: checks of its probes and mounts, and its log.
+
+use detector_client::duration;
+use detector_client::text::printable;
+use tracing::{error, info, warn};
+
+use crate::core::{Event, MonotonicTime, NodeChange, NodeCheck, Reading};
+use crate::daemon::message::{Message, NodeResult, Proof};
+use crate::daemon::metrics::ErrorKind;
+use crate::daemon::resources::Resources;
+use crate::os;
+use crate::probe::Backend;
+
+impl Resources {
+    pub fn check_node(&self, not_before: MonotonicTime) {
+        let (checker, mailbox) = (self.mounts.clone(), self.mailbox.clone());
+        let (disregarded, timeout) = (self.config.disregard_mounts.clone(), self.config.mount_timeout.0);
+        let proof = self.probes.prove(self.config.backend == Backend::Auto && self.coverage.backend == Backend::Vfs);
+        tokio::spawn(async move {
+            let report = move |result| mailbox.send(Message::Node(result));
+            let report_late = report.clone();
+            tokio::time::sleep(not_before.since(os::now())).await;
+            let started = os::now();
+            let mounts =
+                checker.check(&disregarded, timeout, move || report_late(NodeResult::StuckMountAnswered)).await;
+            report(NodeResult::Checked { started, mounts, proof: proof.await });
+        });
+    }
+
+    pub fn event_for(&mut self, result: NodeResult) -> Event {
+        match result {
+            NodeResult::ProbesSet { request, result } => {
+                if result.known().is_none() {
+                    self.counters.error(ErrorKind::Probes);
+                }
+                Event::ProbesSet { request, result }
+            }
+            NodeResult::Checked { started, mounts, proof } => {
+                let (proof, new_coverage) = match proof {
+                    Proof::NotAttached => (None, None),
+                    Proof::Passed => (Some(Reading::Known(())), None),
+                    Proof::Failed(why) => (Some(Reading::Unknown(why)), None),
+                    Proof::FellBack(coverage) => {
+                        self.counters.error(ErrorKind::Probes);
+                        self.coverage = coverage;
+                        (Some(Reading::Known(())), Some(self.coverage.summary()))
+                    }
+                };
+                Event::NodeChecked(NodeCheck { started, mounts, proof, new_coverage })
+            }
+            NodeResult::StuckMountAnswered => Event::StuckMountAnswered,
+        }
+    }
+
+    pub fn log(&mut self, change: NodeChange) {
+        match change {
+            NodeChange::MountDown(point) => {
+                let point = printable(&point.to_string_lossy());
+                warn!("{point} does not answer, so nothing on this node is killed until it does");
+            }
+            NodeChange::MountUp(point) => info!("{} answers again", printable(&point.to_string_lossy())),
+            NodeChange::ProbesNotAttached(why) => error!("{why}. Nothing is killed until that works"),
+            NodeChange::ProbesBlind(why) => {
+                error!("the probes do not see known I/O, so nothing is killed until they do: {why}");
+                self.counters.error(ErrorKind::Probes);
+            }
+            NodeChange::ProbesSee => info!("the probes see I/O again"),
+            NodeChange::Lapsed(lapse) => {
+                warn!("the daemon was held up for {}, so clocks restart", duration::format(lapse));
+                self.counters.error(ErrorKind::Lapse);
+            }
+        }
+    }
+}

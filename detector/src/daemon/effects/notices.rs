@@ -1,0 +1,101 @@
+//! Records a job's changes of state, and tells its owner what is about to happen.
+
+use std::time::Duration;
+
+use detector_client::duration;
+use detector_client::policy::Outcome;
+use detector_client::protocol::{Reason, State};
+use detector_client::text::printable;
+use tracing::warn;
+
+use super::JobContext;
+use crate::cluster::short_host_name;
+use crate::core::{Role, Verdict};
+use crate::daemon::metrics::ErrorKind;
+use crate::evidence::Resource;
+use crate::explain;
+use crate::scheduler::Notice;
+
+impl JobContext<'_> {
+    pub(super) fn entered(&mut self, state: State) {
+        let verdict = self.job.verdicts.last_reason().name();
+        let waits_on = explain::on(self.job.details.waits_for.as_ref());
+        let (reason, message) = match state {
+            // These come with the warning and the verdict, which say more.
+            State::Questionable | State::Stalled => return,
+            State::Pending => ("no-process", "it has no process on this node".into()),
+            State::Running => ("active", "its clock is running".into()),
+            State::Suspended => ("frozen-or-stopped", "it is frozen, stopped or held by a debugger".into()),
+            State::Paused => ("paused-by-owner", "its owner has paused the watch".into()),
+            State::Blocked if self.job.details.waits_for == Some(Resource::Memory) => {
+                ("blocked-in-storage", format!("it is waiting{waits_on}"))
+            }
+            State::Blocked => ("blocked-in-storage", format!("it is waiting inside storage I/O{waits_on}")),
+            State::Killing => (verdict, self.kill_begins()),
+            State::Killed => (verdict, "its processes are gone".into()),
+            State::Unkillable => (verdict, format!("processes outlived SIGKILL{waits_on}")),
+        };
+        self.record(state.name(), reason, message);
+        if matches!(state, State::Killed | State::Unkillable) {
+            self.job.registration.kill_is_announced = false;
+            self.save();
+            self.tell(Notice::KillFinished);
+        }
+    }
+
+    /// Returns the message for the event.
+    fn kill_begins(&mut self) -> String {
+        let policy = self.decided.policy();
+        let grace = policy.signal.map_or(Duration::ZERO, |_| policy.grace);
+        self.tell(Notice::Killing { within: grace + self.resources.config.kill_timeout.0 });
+        match policy.signal {
+            Some(signal) => format!("sending {signal}, and SIGKILL in {}", duration::format(grace)),
+            None => "ending it now".into(),
+        }
+    }
+
+    pub(super) fn warn(&mut self, verdict: &Verdict, left: Duration) {
+        let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it));
+        let text = explain::warning(verdict, left, self.job.details.waits_for.as_ref(), unknown.as_deref());
+        if verdict.reason != Reason::BlockedInStorage {
+            self.record(State::Questionable.name(), verdict.reason.name(), text.clone());
+        } else if verdict.outcome == Outcome::Report {
+            return;
+        }
+        self.tell(Notice::Warning {
+            text: format!("warning: {text}"),
+            outcome: verdict.outcome,
+            is_unknown: unknown.is_some(),
+        });
+    }
+
+    pub(super) fn cgroup_missing(&mut self) {
+        // On one of several nodes, a job may well have no step.
+        if self.decided.role() == Role::Follower {
+            return;
+        }
+        let node = printable(&self.job.scheduled.node_name().unwrap_or_else(short_host_name));
+        let text = format!(
+            "no cgroup of this job has appeared on {node}, so anything that runs there is not watched: \
+             `iostall doctor` checks the node"
+        );
+        warn!("{} job {}: {text}", self.job.scheduled.scheduler_name(), printable(self.job.name()));
+        self.resources.counters.error(ErrorKind::Cgroup);
+        self.tell(Notice::CgroupMissing { text });
+    }
+
+    pub fn release_held_notice(&mut self) {
+        if !self.output_may_be_stuck() {
+            self.tell(Notice::OutputRecovered { timeout: self.decided.policy().timeout });
+        }
+    }
+
+    pub(super) fn tell(&mut self, notice: Notice) {
+        let output_is_stuck = self.output_may_be_stuck();
+        self.job.scheduled.tell(notice, output_is_stuck);
+    }
+
+    pub(super) fn output_may_be_stuck(&self) -> bool {
+        self.core.node().has_outage() || (self.decided.is_blocked() && self.job.details.output_may_be_stuck)
+    }
+}

@@ -1,0 +1,102 @@
+//! Samples jobs' processes, a few at a time. A sample that gets stuck keeps its thread and delays no other.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use detector_client::policy::Source;
+use tokio::time::timeout;
+
+use super::JobContext;
+use crate::core::{JobEvent, Route, Sample};
+use crate::daemon::message::JobResult;
+use crate::evidence::{Details, Findings, Sampler, Subject};
+use crate::scheduler::CONVENTIONS;
+
+/// After this long a sample lets the next one in its queue start.
+const TURN: Duration = Duration::from_millis(100);
+/// A sample that gets no further in this time is reported as stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(3);
+const MAX_MORE_TARGETS: usize = 32;
+
+impl JobContext<'_> {
+    pub(super) fn take_sample(&mut self, for_report: bool, is_urgent: bool, search_outside: bool) {
+        // The previous one is stuck, and goes on reporting that.
+        let Some(mut sampler) = self.job.sampler.take() else { return };
+        let (subject, ordered, report) = (self.subject(for_report), self.now, self.reporter());
+        let outside = search_outside.then(|| self.job.scheduled.outside_evidence()).flatten();
+        if subject.cgroup.is_none() && outside.is_none() {
+            let nothing = Findings { sample: Sample::empty(ordered), details: Details::default() };
+            return report(JobResult::Sampled(Box::new(nothing), Sampler::default()));
+        }
+        let queues = &self.resources.sample_queues;
+        let queue = if is_urgent { &queues.urgent } else { &queues.routine }.clone();
+        tokio::spawn(async move {
+            let (mut turn, progress, mut progress_before) =
+                (queue.acquire_owned().await.ok(), subject.progress.clone(), 0);
+            let mut sample = tokio::task::spawn_blocking(move || {
+                JobResult::Sampled(Box::new(sampler.sample(&subject, outside, ordered)), sampler)
+            });
+            loop {
+                if let Ok(sampled) = timeout(if turn.is_some() { TURN } else { STUCK_AFTER }, &mut sample).await {
+                    return report(sampled.expect("a panic ends the daemon"));
+                }
+                let progress = progress.load(Ordering::Relaxed);
+                let has_moved = std::mem::replace(&mut progress_before, progress) != progress;
+                if turn.take().is_none() && !has_moved {
+                    report(JobResult::SampleStuck);
+                }
+            }
+        });
+    }
+
+    fn subject(&self, for_report: bool) -> Subject {
+        let (policy, node) = (self.decided.policy(), self.core.node());
+        Subject {
+            cgroup: self.job.cgroup.clone(),
+            filtering: self.job.filtering.clone(),
+            conventions: CONVENTIONS,
+            targets: policy.target.clone(),
+            counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
+            doubts_launch: self.decided.doubts_launch(),
+            for_report,
+            wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
+            mounts_down: node.checks().mounts_down().cloned().collect(),
+            progress: Arc::default(),
+        }
+    }
+
+    /// The sample comes last, since it can complete a verdict that the other events would have held off.
+    pub(super) fn sampled(&mut self, findings: Findings, sampler: Sampler) -> Vec<JobEvent> {
+        let Findings { sample, mut details } = findings;
+        let job = &mut *self.job;
+        let has_learnt = job.cgroup.as_ref().is_some_and(|cgroup| job.scheduled.learn_from_cgroup(cgroup));
+        let profile = has_learnt.then(|| JobEvent::ProfileChanged(job.scheduled.profile()));
+        let targets = self.add_targets(std::mem::take(&mut details.more_targets));
+        (self.job.sampler, self.job.details) = (Some(sampler), details);
+        [profile, targets, Some(JobEvent::Sampled(Box::new(sample)))].into_iter().flatten().collect()
+    }
+
+    pub(super) fn sample_stuck(&mut self) -> JobEvent {
+        self.job.details.output_may_be_stuck = true;
+        JobEvent::SampleStuck
+    }
+
+    /// The probes know only short names, so they are told those of the processes that match by their full name.
+    fn add_targets(&mut self, mut found: Vec<String>) -> Option<JobEvent> {
+        found.sort();
+        found.dedup();
+        found.retain(|name| !self.job.more_targets.contains(name));
+        if found.is_empty() {
+            return None;
+        }
+        let known = self.job.more_targets.len();
+        self.job.more_targets.extend(found);
+        let fits = self.job.more_targets.len() <= MAX_MORE_TARGETS;
+        if fits && self.job.set_filter(self.decided.policy(), &mut self.resources.table).is_ok() {
+            return Some(JobEvent::TargetsAdded);
+        }
+        self.job.more_targets.truncate(known);
+        Some(JobEvent::TargetsOverflowed)
+    }
+}

@@ -1,0 +1,226 @@
+//! A verdict: its report, the announcement to the owner, the actions, and its withdrawal.
+
+use std::time::Duration;
+
+use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, State};
+use detector_client::text::printable;
+use tokio::time::{Instant, sleep_until, timeout_at};
+use tracing::{info, warn};
+
+use super::JobContext;
+use crate::actions::{self, RunAs};
+use crate::core::{JobEvent, Restraint, Verdict};
+use crate::daemon::job::OpenVerdict;
+use crate::daemon::message::JobResult;
+use crate::daemon::metrics::ErrorKind;
+use crate::scheduler::{Announcement, Notice};
+use crate::{explain, os};
+
+/// Time for whoever runs actions to say that it has stopped them.
+const ACTION_MARGIN: Duration = Duration::from_secs(1);
+const MAX_USER_ACTIONS: usize = 32;
+/// gdb runs `iconv` as it starts.
+const DEBUGGERS: [&str; 3] = ["gdb", "iconv", "py-spy"];
+
+impl JobContext<'_> {
+    pub(super) fn open_verdict(&mut self, verdict: &Verdict) {
+        // The core drops a verdict without a word when the job gets a new cgroup.
+        self.close_verdict();
+        let report = self.report(verdict);
+        self.job.verdicts.last_reason = Some(verdict.reason);
+        self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.is_trial);
+        self.note_unknown(verdict.restraint);
+        self.record(State::Stalled.name(), verdict.reason.name(), report.message.clone());
+        self.resources.reports.keep(report.clone(), self.job.scheduled.alias());
+
+        let (daemon_actions, guard_actions) = if verdict.runs_actions { self.actions() } else { Default::default() };
+        let ignores_debuggers = daemon_actions.iter().chain(&guard_actions).any(|action| action == actions::STACKS);
+        if ignores_debuggers {
+            self.ignore_debuggers();
+        }
+        let (timeout, output_is_stuck) = (self.resources.config.action_timeout.0, self.output_may_be_stuck());
+        let Announcement { guard_runs_actions: awaits_guard, recording } =
+            self.job.scheduled.announce(&report, guard_actions, timeout, output_is_stuck);
+        if recording.is_some() {
+            self.job.registration.kill_is_announced = true;
+            self.save();
+        }
+        let number = self.resources.next_number();
+        let open = OpenVerdict {
+            number,
+            report: report.clone(),
+            awaits_daemon: true,
+            awaits_guard,
+            ignores_debuggers,
+            any_ran: false,
+        };
+        self.job.verdicts.open = Some(Box::new(open));
+
+        let send = self.reporter();
+        tokio::spawn(async move {
+            let deadline = Instant::now() + timeout + ACTION_MARGIN;
+            let record = async {
+                if let Some(recording) = recording {
+                    recording.await;
+                }
+            };
+            let (results, ()) = tokio::join!(run_as_site(daemon_actions, report, timeout, deadline), record);
+            send(JobResult::DaemonActions { verdict: number, results });
+            if awaits_guard {
+                sleep_until(deadline).await;
+                send(JobResult::GuardTimedOut { verdict: number });
+            }
+        });
+    }
+
+    /// Those that the daemon runs as root, and those that the job's guard runs as its owner.
+    fn actions(&self) -> (Vec<String>, Vec<String>) {
+        let site = self.job.scheduled.site_policy(self.resources.config.site_policy()).action;
+        let own = self.decided.policy().action.clone();
+        // Only root can give actions to a job that has no guard.
+        if self.job.has_guard() { (site, own) } else { ([site, own].concat(), Vec::new()) }
+    }
+
+    fn report(&mut self, verdict: &Verdict) -> Report {
+        let (job, table) = (&mut *self.job, &self.resources.table);
+        let threads = job.details.threads.take();
+        let truncated = threads.as_ref().map_or(job.cgroup.is_some(), |threads| threads.truncated);
+        let threads = threads.unwrap_or_default();
+        let earlier_actions = std::mem::take(&mut job.verdicts.last_actions);
+        let (last_io, last_failure) = (job.last_io(table, self.now), table.recorded(job.slot).last_failure(self.now));
+
+        let job = &*self.job;
+        let obstacle =
+            self.decided.requeue_obstacle(job.scheduled.scheduler_name()).filter(|_| verdict.kills_instead_of_requeue);
+        let why_not = verdict.restraint.map(|restraint| self.explain(restraint)).or(obstacle);
+        let nodes = self.nodes(last_io.as_ref());
+        // A failure from before the last progress is one that the job got over.
+        let is_recent = |seconds_ago: f64| last_io.as_ref().is_none_or(|io| seconds_ago <= io.seconds_ago + 1.0);
+        let failure = last_failure.as_ref().filter(|failure| is_recent(failure.seconds_ago));
+        Report {
+            time: os::timestamp(),
+            job: job.name().to_owned(),
+            uid: job.registration.uid,
+            cgroup: job.cgroup_name(),
+            reason: verdict.reason,
+            outcome: verdict.outcome,
+            message: explain::verdict(
+                verdict,
+                why_not.as_deref(),
+                job.details.waits_for.as_ref(),
+                last_io.as_ref(),
+                failure,
+                &nodes,
+            ),
+            idle_seconds: verdict.silence.as_secs_f64(),
+            timeout_seconds: verdict.limit.as_secs_f64(),
+            last_io,
+            last_failure,
+            mount: job.mount().filter(|_| verdict.reason == Reason::BlockedInStorage),
+            pids: threads.pids,
+            threads: threads.groups,
+            truncated,
+            nodes,
+            actions: if verdict.runs_actions { Vec::new() } else { earlier_actions },
+        }
+    }
+
+    /// This node and the job's others. Empty if it has no others.
+    fn nodes(&self, last_io: Option<&LastIo>) -> Vec<NodeSilence> {
+        let others = self.decided.silences_elsewhere();
+        let own = self.job.scheduled.node_name().filter(|_| !others.is_empty()).map(|node| NodeSilence {
+            node,
+            state: self.decided.state().name().into(),
+            last_io_seconds_ago: last_io.map(|io| io.seconds_ago),
+        });
+        own.into_iter().chain(others.iter().cloned()).collect()
+    }
+
+    pub(super) fn daemon_actions_done(&mut self, verdict: u64, mut results: Vec<ActionResult>) -> Option<JobEvent> {
+        self.job.verdicts.open.as_mut().filter(|open| open.number == verdict)?.awaits_daemon = false;
+        for result in &mut results {
+            let line = printable(&format!("job {}: the action {}: {}", self.job.name(), result.action, result.result));
+            if result.result == "ok" {
+                info!("{line}");
+            } else {
+                warn!("{line}");
+                self.resources.counters.error(ErrorKind::Action);
+            }
+            // The owner reads the report, and must not see what root's programs print.
+            if result.action != actions::STACKS {
+                std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
+            }
+        }
+        self.add_action_results(results)
+    }
+
+    pub(super) fn guard_timed_out(&mut self, verdict: u64) -> Option<JobEvent> {
+        self.job.verdicts.open.as_ref().filter(|open| open.number == verdict)?;
+        self.guard_actions_done(Vec::new())
+    }
+
+    pub fn guard_actions_done(&mut self, mut results: Vec<ActionResult>) -> Option<JobEvent> {
+        self.job.verdicts.open.as_mut().filter(|open| open.awaits_guard)?.awaits_guard = false;
+        results.truncate(MAX_USER_ACTIONS);
+        self.add_action_results(results)
+    }
+
+    /// Returns the event once both the daemon's actions and the guard's have finished.
+    fn add_action_results(&mut self, results: Vec<ActionResult>) -> Option<JobEvent> {
+        let open = self.job.verdicts.open.as_mut()?;
+        open.any_ran |= !results.is_empty();
+        open.report.actions.extend(results);
+        if open.awaits_daemon || open.awaits_guard {
+            return None;
+        }
+        let OpenVerdict { report, any_ran, .. } = self.close_verdict()?;
+        let debugger_ran = any_ran && report.actions.iter().any(|it| it.action == actions::STACKS);
+        if any_ran {
+            self.job.verdicts.last_actions = report.actions.clone();
+            self.resources.reports.keep(report, self.job.scheduled.alias());
+        }
+        Some(JobEvent::ActionsDone { any_ran, debugger_ran })
+    }
+
+    pub(super) fn withdraw(&mut self, restraint: Restraint) {
+        let text = format!("the job is not killed after all, because {}", self.explain(restraint));
+        self.record("withdrawn", self.job.verdicts.last_reason().name(), text.clone());
+        self.note_unknown(Some(restraint));
+        self.tell(Notice::Withdrawn { text: text.clone() });
+        if self.job.retract_kill(&text) {
+            self.save();
+        }
+        self.close_verdict();
+    }
+
+    fn close_verdict(&mut self) -> Option<OpenVerdict> {
+        let open = self.job.verdicts.open.take()?;
+        if open.ignores_debuggers && self.job.set_filter(self.decided.policy(), &mut self.resources.table).is_err() {
+            self.resources.counters.error(ErrorKind::Probes);
+        }
+        Some(*open)
+    }
+
+    /// The debuggers of `stacks` run inside the job's cgroup, where their I/O would pass for its recovery.
+    fn ignore_debuggers(&mut self) {
+        let mut policy = self.decided.policy().clone();
+        policy.ignore.extend(DEBUGGERS.map(String::from));
+        // With no room for these names the kill is withdrawn once, and the next verdict makes it.
+        let _ = self.job.set_filter(&policy, &mut self.resources.table);
+    }
+
+    fn note_unknown(&mut self, restraint: Option<Restraint>) {
+        if let Some(restraint @ Restraint::Unknown(unknown)) = restraint {
+            self.resources.counters.unknowns[unknown as usize] += u64::from(!self.job.is_trial);
+            self.record("unknown", unknown.name(), self.explain(restraint));
+        }
+    }
+}
+
+async fn run_as_site(actions: Vec<String>, report: Report, timeout: Duration, deadline: Instant) -> Vec<ActionResult> {
+    if actions.is_empty() {
+        return Vec::new();
+    }
+    let run = tokio::task::spawn_blocking(move || actions::run(&actions, &report, &RunAs::Site, timeout));
+    timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
+}

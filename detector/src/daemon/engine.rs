@@ -1,0 +1,150 @@
+//! The thread that owns the jobs. It waits for nothing but the next message, or the time of the next scan.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+
+use anyhow::Result;
+use detector_client::protocol::Request;
+use detector_client::text::printable;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tracing::{info, warn};
+
+use super::config::Config;
+use super::message::{Mailbox, Message};
+use super::metrics::ErrorKind;
+use super::requests;
+use super::resources::Parts;
+use super::store::Saved;
+use super::supervisor::Supervisor;
+use crate::caller::{Caller, Handled};
+use crate::cluster::{Answer, Question, short_host_name};
+use crate::core::{Event, Vote};
+use crate::os;
+use crate::scheduler::{Health, Scheduler};
+
+struct Engine {
+    schedulers: Vec<Box<dyn Scheduler>>,
+    supervisor: Supervisor,
+}
+
+/// Returns once the stored jobs are watched again. The engine spawns its tasks on `tasks`.
+pub fn start(parts: Parts, mut saved: Saved, tasks: Handle) -> Result<Mailbox> {
+    let (mailbox, messages) = Mailbox::new();
+    let (schedulers, stored_jobs) = (parts.config.schedulers(), std::mem::take(&mut saved.jobs));
+    let mut engine = Engine { schedulers, supervisor: Supervisor::new(parts, saved, mailbox.clone())? };
+    let entered = tasks.enter();
+    for stored in stored_jobs {
+        match engine.schedulers.iter().find_map(|scheduler| scheduler.restore(&stored.origin, &engine.supervisor)) {
+            Some(scheduled) => engine.supervisor.restore(stored.registration, scheduled),
+            None => engine.supervisor.set_aside(&stored.registration),
+        }
+    }
+    drop(entered);
+    std::thread::Builder::new().name("engine".into()).spawn(move || {
+        let _entered = tasks.enter();
+        engine.run(&messages);
+    })?;
+    Ok(mailbox)
+}
+
+impl Engine {
+    fn run(&mut self, messages: &Receiver<Message>) {
+        loop {
+            let received = messages.recv_timeout(self.supervisor.core.node().next_scan().since(os::now()));
+            if os::now() >= self.supervisor.core.node().next_scan() {
+                self.supervisor.scan();
+            }
+            if std::mem::take(&mut self.supervisor.resources.wants_sync) {
+                self.sync_schedulers();
+            }
+            match received {
+                Ok(message) => self.handle(message),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// Nobody needs a reply that cannot be sent: its client has left.
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Request { caller, request, reply } => _ = reply.send(self.request(&caller, request)),
+            Message::Question { question, reply } => _ = reply.send(self.question(&question)),
+            Message::Metrics(reply) => {
+                let health = self.health();
+                _ = reply.send(requests::snapshot(&mut self.supervisor, health, 0));
+            }
+            Message::Reload(config, reply) => {
+                self.reload(*config);
+                _ = reply.send(());
+            }
+            Message::Heartbeat(reply) => _ = reply.send(()),
+            Message::SyncSchedulers => self.sync_schedulers(),
+            Message::FromScheduler(call) => self.supervisor.answer_scheduler(call),
+            Message::Error(kind) => self.supervisor.resources.counters.error(kind),
+            Message::CgroupsChanged(changes, reply) => {
+                self.supervisor.cgroups_changed(&changes);
+                _ = reply.send(());
+            }
+            Message::Node(result) => self.supervisor.take_node_result(result),
+            Message::Job(job, result) => self.supervisor.take_job_result(job, result),
+        }
+    }
+
+    fn request(&mut self, caller: &Caller, request: Request) -> Handled {
+        let by_scheduler = self.schedulers.iter_mut().find_map(|it| it.handle(&mut self.supervisor, caller, &request));
+        by_scheduler.unwrap_or_else(|| {
+            let health = self.health();
+            requests::handle(&mut self.supervisor, health, caller, request)
+        })
+    }
+
+    fn question(&mut self, question: &Question) -> oneshot::Receiver<Answer> {
+        let (reply, answer) = oneshot::channel();
+        let node = self.supervisor.resources.config.cluster.as_ref().and_then(|cluster| cluster.node.clone());
+        let find =
+            |scheduler: &dyn Scheduler| scheduler.find_for_peer(&question.job, node.as_deref(), &self.supervisor);
+        let Some(job) = self.schedulers.iter().find_map(|scheduler| find(&**scheduler)) else {
+            let vote = Vote::abstention().not_knowing("this release of iostall does not know the job's scheduler");
+            _ = reply.send(Answer::new(node.unwrap_or_else(short_host_name), vote));
+            return answer;
+        };
+        match job.watched_as.and_then(|name| Some(self.supervisor.jobs.named(&name)?.id)) {
+            Some(id) => self.supervisor.ask_for_vote(id, reply),
+            None => {
+                tokio::task::spawn_blocking(move || {
+                    reply.send(Answer::new(job.node, Vote::on_unwatched(&(job.search)())))
+                });
+            }
+        }
+        answer
+    }
+
+    fn reload(&mut self, mut config: Config) {
+        let fixed = config.keep_fixed_keys_of(&self.supervisor.resources.config);
+        if !fixed.is_empty() {
+            warn!("a change to {} takes a restart", fixed.join(", "));
+        }
+        config.configure(&mut self.schedulers);
+        self.supervisor.resources.config = config;
+        self.supervisor.dispatch(Event::Configured(self.supervisor.resources.node_config()));
+        self.sync_schedulers();
+        for (id, name) in self.supervisor.jobs.iter().map(|job| (job.id, printable(job.name()))).collect::<Vec<_>>() {
+            if let Err(refusal) = self.supervisor.apply_policy(id) {
+                warn!("job {name} keeps its old policy: {refusal}");
+                self.supervisor.resources.counters.error(ErrorKind::Config);
+            }
+        }
+        info!("reloaded the configuration");
+    }
+
+    fn sync_schedulers(&mut self) {
+        self.schedulers.iter_mut().for_each(|scheduler| scheduler.sync(&mut self.supervisor));
+    }
+
+    fn health(&self) -> Health {
+        let mut health = Health::default();
+        self.schedulers.iter().for_each(|scheduler| scheduler.add_health(&mut health));
+        health
+    }
+}

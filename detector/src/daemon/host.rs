@@ -1,0 +1,163 @@
+//! What the daemon does for a scheduler.
+
+use std::sync::Arc;
+
+use detector_client::policy::Outcome;
+use detector_client::protocol::{Reason, Refusal, Reply, State};
+use detector_client::text::printable;
+use tracing::error;
+
+use super::job::Job;
+use super::lifecycle::waits_for_cgroup;
+use super::message::Message;
+use super::metrics::ErrorKind;
+use super::registration::Registration;
+use super::requests::not_stored;
+use super::supervisor::Supervisor;
+use crate::caller::{Response, no_such_job};
+use crate::core::{JobEvent, PersistedState, Restraint, Role, Unknown};
+use crate::os;
+use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
+
+impl Host for Supervisor {
+    fn site(&self) -> Site<'_> {
+        let (config, hierarchies) = (&self.resources.config, &self.resources.hierarchies);
+        Site {
+            hierarchies,
+            conventions: CONVENTIONS,
+            socket: &config.socket,
+            limits: &config.limits,
+            settings: &config.policy,
+        }
+    }
+
+    fn remote(&self) -> Remote {
+        let mailbox = self.resources.mailbox.clone();
+        Remote(Arc::new(move |call| mailbox.send(Message::FromScheduler(call))))
+    }
+
+    fn job(&self, name: &str) -> Option<WatchedJob<'_>> {
+        self.describe(self.jobs.named(name)?)
+    }
+
+    fn jobs<'a>(&'a self, prefix: &'a str) -> Box<dyn Iterator<Item = WatchedJob<'a>> + 'a> {
+        Box::new(self.jobs.with_prefix(prefix).filter_map(|job| self.describe(job)))
+    }
+
+    fn watch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal> {
+        let NewJob { name, uid, settings, scheduled, is_starting } = job;
+        let boot_id = self.resources.boot_id.clone();
+        self.register(
+            Registration { name, uid, boot_id, settings, ..Registration::default() },
+            scheduled,
+            reason,
+            is_starting,
+        )
+    }
+
+    fn rewatch(&mut self, new: NewJob, reason: &str) -> Result<(), Refusal> {
+        let NewJob { name, uid, settings, scheduled, is_starting } = new;
+        let job = self.jobs.named(&name).ok_or_else(|| no_such_job(&name))?;
+        let update = |registration: &mut Registration| {
+            registration.uid = uid;
+            registration.settings.update(&settings);
+        };
+        let (id, candidates) = (job.id, scheduled.cgroup_candidates(&self.resources.hierarchies));
+        if candidates == job.cgroup_candidates && (job.cgroup.is_some() || waits_for_cgroup(&*scheduled)) {
+            self.amend(id, update)?;
+            let profile = scheduled.profile();
+            self.jobs.get_mut(id).ok_or_else(|| no_such_job(&name))?.scheduled = scheduled;
+            self.dispatch_for(id, JobEvent::ProfileChanged(profile));
+            return Ok(());
+        }
+
+        self.locate(&name, &*scheduled)?;
+        let old = self
+            .remove(id, "moved", "it is watched in another cgroup from now on")
+            .ok_or_else(|| no_such_job(&name))?;
+        let mut moved = Registration { persisted: PersistedState::default(), ..old.registration.clone() };
+        update(&mut moved);
+        self.register(moved, scheduled, reason, is_starting)
+            .inspect_err(|_| self.restore(old.registration, old.scheduled))
+    }
+
+    fn unwatch(&mut self, name: &str, reason: &str, why: &str) {
+        if let Some(job) = self.jobs.named(name) {
+            self.remove(job.id, reason, why);
+        }
+    }
+
+    fn refresh_cgroup(&mut self, name: &str) {
+        if let Some(job) = self.jobs.named(name) {
+            self.track(job.id, false);
+        }
+    }
+
+    fn notes_on(&self, name: &str) -> Vec<String> {
+        let Some((job, decided)) = self.jobs.named(name).and_then(|job| Some((job, self.core.job(job.id)?))) else {
+            return Vec::new();
+        };
+        let (node, mut notes) = (self.core.view(os::now()), Vec::new());
+        let is_worth_a_note = |restraint: &Restraint| match restraint {
+            // A scheduler can write the note to the job's output only when the outage is over.
+            Restraint::Unknown(Unknown::Mount) => decided.role() == Role::Alone,
+            Restraint::Policy | Restraint::TargetUnmatched => false,
+            _ => decided.role() != Role::Follower,
+        };
+        if let Some(restraint) = decided.restraint(Reason::NoIo, &node).filter(is_worth_a_note) {
+            notes.push(format!("a stall will only be reported, because {}", decided.explain(restraint, &node)));
+        }
+        let asked = job.scheduled.site_policy(self.resources.config.site_policy()).with(&job.registration.settings);
+        if asked.on_stall == Outcome::Requeue && !decided.profile().can_requeue {
+            notes.push("only a scheduler's batch job can be requeued, so a stall will kill this one".into());
+        }
+        notes
+    }
+
+    fn once_in_force(&self, mut notes: Vec<String>, reply: Box<dyn FnOnce(Vec<String>) -> Reply + Send>) -> Response {
+        let (store, attached) = (self.resources.store.clone(), self.resources.probes.until_attached());
+        Response::later(async move {
+            notes.extend(attached.await);
+            notes.extend(store.flush().await.err().map(not_stored));
+            Ok(reply(notes))
+        })
+    }
+
+    fn note_unreadable(&mut self, job: Option<&str>, message: String) {
+        self.resources.counters.error(ErrorKind::Scheduler);
+        self.resources.counters.unknowns[Unknown::Spool as usize] += 1;
+        let Some(name) = job else { return error!("{message}") };
+        let uid = self.jobs.named(name).map_or(0, |job| job.registration.uid);
+        let about = Registration { name: name.to_owned(), uid, ..Registration::default() };
+        self.resources.journal.record(about.event("unknown", Unknown::Spool.name(), printable(&message)));
+    }
+}
+
+impl Supervisor {
+    pub fn answer_scheduler(&mut self, call: HostCall) {
+        match call {
+            HostCall::CountError => self.resources.counters.error(ErrorKind::Scheduler),
+            HostCall::HasOutage(reply) => _ = reply.send(self.core.node().has_outage()),
+            HostCall::ProcessJoined(id) => self.dispatch_for(id, JobEvent::ProcessJoined),
+            HostCall::CommandEnded(id, reply) => {
+                let is_unkillable = self.core.job(id).is_some_and(|job| job.state() == State::Unkillable);
+                if !is_unkillable {
+                    self.remove(id, "exited", "its command has ended");
+                }
+                _ = reply.send(is_unkillable);
+            }
+        }
+    }
+
+    fn describe<'a>(&'a self, job: &'a Job) -> Option<WatchedJob<'a>> {
+        let decided = self.core.job(job.id)?;
+        Some(WatchedJob {
+            id: job.id,
+            uid: job.registration.uid,
+            state: decided.state(),
+            policy: decided.policy(),
+            cgroup: job.cgroup.as_ref(),
+            scheduled: &*job.scheduled,
+        })
+    }
+}

@@ -1,0 +1,236 @@
+//! Adds, changes and removes jobs, and keeps each tied to its cgroup, which may come and go.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use detector_client::duration::{self, LONGEST};
+use detector_client::policy::SHORTEST_TIMEOUT;
+use detector_client::protocol::{Refusal, RefusalKind, State};
+use detector_client::text::printable;
+use nix::sys::inotify::InotifyEvent;
+use tracing::error;
+
+use super::job::Job;
+use super::metrics::ErrorKind;
+use super::registration::Registration;
+use super::resources::Resources;
+use super::supervisor::Supervisor;
+use crate::cgroup::{Cgroup, CgroupError};
+use crate::core::{CgroupLifetime, Effect, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence};
+use crate::os;
+use crate::probe::TableError;
+use crate::scheduler::ScheduledJob;
+
+impl From<CgroupError> for Refusal {
+    fn from(error: CgroupError) -> Self {
+        if matches!(error, CgroupError::Io { .. }) { RefusalKind::Failed } else { RefusalKind::Invalid }.because(error)
+    }
+}
+
+impl From<TableError> for Refusal {
+    fn from(error: TableError) -> Self {
+        if matches!(error, TableError::Map(_)) { RefusalKind::Failed } else { RefusalKind::Limit }.because(error)
+    }
+}
+
+/// Whether the job can be watched while it has no cgroup.
+pub fn waits_for_cgroup(scheduled: &dyn ScheduledJob) -> bool {
+    scheduled.profile().cgroup != CgroupLifetime::EndsJob
+}
+
+impl Supervisor {
+    /// Starts to watch a job whose name is free. On an error nothing has changed.
+    pub fn register(
+        &mut self,
+        registration: Registration,
+        scheduled: Box<dyn ScheduledJob>,
+        reason: &str,
+        is_starting: bool,
+    ) -> Result<(), Refusal> {
+        let (candidates, found) = self.locate(&registration.name, &*scheduled)?;
+        let (resources, now) = (&mut self.resources, os::now());
+        let spec = JobSpec {
+            policy: registration.policy(&*scheduled, resources.config.site_policy()),
+            profile: scheduled.profile(),
+            persisted: registration.persisted.clone(),
+            presence: if found.as_ref().is_some_and(Cgroup::is_populated) { Presence::Active } else { Presence::Empty },
+            has_cgroup: found.is_some(),
+            had_cgroup: registration.cgroup.is_some(),
+            is_starting,
+        };
+        let (id, table) = (JobId(resources.next_number()), &mut resources.table);
+        let mut job = Job::new(id, registration, scheduled, table.allocate()?, candidates);
+        let is_counted =
+            job.set_filter(&spec.policy, table).and_then(|()| found.map_or(Ok(()), |it| job.bind(it, table)));
+        is_counted.inspect_err(|_| table.release(job.slot))?;
+
+        let stamps = table.observe(job.slot);
+        let timeout = duration::format(spec.policy.timeout);
+        resources.journal.record(job.event("watched", reason, format!("with a timeout of {timeout}")));
+        job.retract_kill("the daemon has restarted");
+        self.jobs.insert(job);
+        let effects = self.decide(Event::Watch { job: id, spec: Box::new(spec), stamps }, now);
+        self.perform(effects, now);
+        self.track(id, false);
+        Ok(())
+    }
+
+    /// Where the job's cgroup may appear, and the cgroup if it is there. Refuses a job that cannot be watched there.
+    pub fn locate(&self, name: &str, scheduled: &dyn ScheduledJob) -> Result<(Vec<PathBuf>, Option<Cgroup>), Refusal> {
+        let candidates = scheduled.cgroup_candidates(&self.resources.hierarchies);
+        self.jobs.check_free(name, &candidates)?;
+        let found = self.resources.find_cgroup(&candidates)?;
+        if found.is_none() && !waits_for_cgroup(scheduled) {
+            return Err(CgroupError::Missing(candidates.first().cloned().unwrap_or_default()).into());
+        }
+        Ok((candidates, found))
+    }
+
+    pub fn restore(&mut self, mut registration: Registration, scheduled: Box<dyn ScheduledJob>) {
+        // No stored figure may overflow a deadline, or the daemon would abort at every start.
+        registration.library_timeout = registration.library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
+        registration.persisted.longest_gap = registration.persisted.longest_gap.min(LONGEST);
+        let found =
+            self.resources.find_cgroup(&scheduled.cgroup_candidates(&self.resources.hierarchies)).ok().flatten();
+        let same_cgroup = found.filter(|found| Some(found.identity()) == registration.cgroup);
+        let (reason, why) = if registration.boot_id != self.resources.boot_id {
+            ("node-rebooted", "the node has rebooted".into())
+        } else if same_cgroup.is_none() && !waits_for_cgroup(&*scheduled) {
+            ("cgroup-removed", "its cgroup went while the daemon was down".into())
+        } else {
+            if let (true, Some(cgroup)) = (std::mem::take(&mut registration.may_be_frozen), same_cgroup) {
+                scheduled.victims()(&Arc::new(cgroup)).iter().for_each(|it| it.set_frozen(false));
+            }
+            let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) else {
+                return;
+            };
+            self.resources.counters.error(ErrorKind::State);
+            ("not-restored", format!("it cannot be watched again: {refusal}"))
+        };
+        self.resources.journal.record(registration.ended(reason, &why));
+        self.resources.store.remove_job(&registration.name);
+    }
+
+    /// For a stored job that no scheduler recognises, such as one from a later release.
+    pub fn set_aside(&mut self, registration: &Registration) {
+        self.resources.store.set_aside_job(&registration.name, "no scheduler recognises its origin");
+        self.resources.counters.error(ErrorKind::State);
+    }
+
+    /// Changes a job's registration, or on an error leaves it as it was.
+    pub fn amend(&mut self, id: JobId, change: impl FnOnce(&mut Registration)) -> Result<(), Refusal> {
+        // The stamps so far were made under the old policy.
+        self.dispatch_for(id, JobEvent::Refresh);
+        let Some(job) = self.jobs.get_mut(id) else { return Ok(()) };
+        let before = job.registration.clone();
+        change(&mut job.registration);
+        if job.registration == before {
+            return Ok(());
+        }
+        let applied = self.apply_policy(id);
+        if let Some(job) = self.jobs.get_mut(id) {
+            match applied {
+                Ok(()) => job.save(&self.resources.store),
+                Err(_) => job.registration = before,
+            }
+        }
+        applied
+    }
+
+    /// Works out the job's policy anew, and puts it into force. On an error the old policy stays.
+    pub fn apply_policy(&mut self, id: JobId) -> Result<(), Refusal> {
+        let Some((job, decided)) = self.jobs.get_mut(id).zip(self.core.job(id)) else { return Ok(()) };
+        let policy = job.registration.policy(&*job.scheduled, self.resources.config.site_policy());
+        let outdated = (policy.target != decided.policy().target).then(|| std::mem::take(&mut job.more_targets));
+        if let Err(refusal) = job.set_filter(&policy, &mut self.resources.table) {
+            job.more_targets.extend(outdated.into_iter().flatten());
+            return Err(refusal);
+        }
+        self.dispatch_for(id, JobEvent::PolicyChanged(Box::new(policy)));
+        Ok(())
+    }
+
+    /// `reason` and `why` go into the job's last event.
+    pub fn remove(&mut self, id: JobId, reason: &str, why: &str) -> Option<Job> {
+        let (mut job, now) = (self.jobs.remove(id)?, os::now());
+        let stamps = self.resources.table.observe(job.slot);
+        for effect in self.decide(Event::Unwatch { job: id, stamps }, now) {
+            if let Effect::Job(_, JobEffect::Unwatched(last)) = effect {
+                self.resources.record_end(&mut job, last, reason, why);
+            }
+        }
+        self.resources.unbind(&mut job);
+        self.resources.table.release(job.slot);
+        self.resources.store.remove_job(job.name());
+        Some(job)
+    }
+
+    pub fn cgroups_changed(&mut self, changes: &[InotifyEvent]) {
+        for change in changes {
+            let affected = self.resources.tracker.changed_path(change).map(|path| self.jobs.below(&path));
+            affected.into_iter().flatten().for_each(|id| self.track(id, true));
+        }
+    }
+
+    /// Brings a job up to date with the cgroup tree. `tree_changed`: a cgroup of its may have come and gone unseen.
+    pub fn track(&mut self, id: JobId, tree_changed: bool) {
+        let Some((job, decided)) = self.jobs.get_mut(id).zip(self.core.job(id)) else { return };
+        let (resources, had_cgroup) = (&mut self.resources, job.cgroup.is_some());
+        if job.directory_watches.is_empty() || !had_cgroup || tree_changed {
+            // Add the inotify watches before looking, so that a cgroup created in between is not missed.
+            job.directory_watches =
+                job.cgroup_candidates.iter().filter_map(|it| resources.tracker.watch_above(it)).collect();
+        }
+        if job.cgroup.as_ref().is_some_and(|cgroup| cgroup.exists()) {
+            return;
+        }
+        if decided.ends_without_cgroup(os::now()) {
+            self.remove(id, "cgroup-removed", "its cgroup is gone");
+            return;
+        }
+
+        resources.unbind(job);
+        let found = resources.find_cgroup(&job.cgroup_candidates);
+        if let Err(refusal) = found.and_then(|found| found.map_or(Ok(()), |it| job.bind(it, &mut resources.table))) {
+            error!("job {} is not watched: {refusal}", printable(job.name()));
+            resources.counters.error(ErrorKind::Cgroup);
+        }
+        let present = job.cgroup.is_some();
+        if tree_changed || had_cgroup || present {
+            self.dispatch_for(id, JobEvent::CgroupChanged { lost: had_cgroup, present });
+        }
+    }
+}
+
+impl Resources {
+    fn find_cgroup(&self, candidates: &[PathBuf]) -> Result<Option<Cgroup>, Refusal> {
+        let mut opened = candidates.iter().map(|path| self.hierarchies.open(path));
+        Ok(opened.find(|opened| !matches!(opened, Err(CgroupError::Missing(_)))).transpose()?)
+    }
+
+    fn unbind(&mut self, job: &mut Job) {
+        if let Some(Err(cause)) = job.cgroup.take().map(|cgroup| self.table.unbind(cgroup.identity())) {
+            error!("{cause}");
+            self.counters.error(ErrorKind::Probes);
+        }
+    }
+
+    fn record_end(&mut self, job: &mut Job, last: FinalState, reason: &str, why: &str) {
+        // A scheduler can remove the cgroup before the kill has reported back.
+        if last.state == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
+            let verdict = job.verdicts.last_reason();
+            self.counters.kills[verdict as usize] += u64::from(!job.is_trial);
+            self.journal.record(job.event(State::Killed.name(), verdict.name(), "its processes are gone".into()));
+        }
+        job.scheduled.unwatched(reason, &last);
+        if last.state == State::Stalled {
+            job.retract_kill("the job ended before it was signalled");
+        }
+        job.registration.persisted = last.persisted;
+        self.journal.record(if job.is_trial {
+            job.event("ended", "trial", "it was the trial of `iostall doctor`".into())
+        } else {
+            job.registration.ended(reason, why)
+        });
+    }
+}

@@ -1,0 +1,109 @@
+//! Everything that other threads can send to the engine.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use detector_client::protocol::{ActionResult, Request};
+use nix::sys::inotify::InotifyEvent;
+use tokio::sync::oneshot;
+
+use super::config::Config;
+use super::metrics::{ErrorKind, Snapshot};
+use crate::caller::{Caller, Handled};
+use crate::cluster::{Answer, Question};
+use crate::core::{EndCheck, EndResult, JobId, MonotonicTime, Reading, RunStatus, Vote};
+use crate::evidence::{Findings, Sampler};
+use crate::probe::Coverage;
+use crate::scheduler::HostCall;
+
+pub enum Message {
+    Request {
+        caller: Caller,
+        request: Request,
+        reply: oneshot::Sender<Handled>,
+    },
+    /// The reply comes at once, and the answer when the job has fresh readings.
+    Question {
+        question: Question,
+        reply: oneshot::Sender<oneshot::Receiver<Answer>>,
+    },
+    Metrics(oneshot::Sender<Snapshot>),
+    Reload(Box<Config>, oneshot::Sender<()>),
+    /// The reply shows that the engine is not stuck.
+    Heartbeat(oneshot::Sender<()>),
+    SyncSchedulers,
+    FromScheduler(HostCall),
+    Error(ErrorKind),
+    CgroupsChanged(Vec<InotifyEvent>, oneshot::Sender<()>),
+    Node(NodeResult),
+    Job(JobId, JobResult),
+}
+
+/// What has come of an effect on the node.
+pub enum NodeResult {
+    ProbesSet { request: u64, result: Reading<MonotonicTime> },
+    Checked { started: MonotonicTime, mounts: BTreeMap<PathBuf, Reading<Duration>>, proof: Proof },
+    StuckMountAnswered,
+}
+
+/// Whether the probes saw I/O that was made for the purpose.
+pub enum Proof {
+    NotAttached,
+    Passed,
+    Failed(String),
+    /// `vfs` has failed, and `syscall` has taken its place and passed.
+    FellBack(Coverage),
+}
+
+/// What has come of an effect on a job.
+pub enum JobResult {
+    /// The sampler comes back with its findings, for the next sample.
+    Sampled(Box<Findings>, Sampler),
+    SampleStuck,
+    Votes(Vec<(String, Reading<Vote>)>),
+    Run(RunStatus),
+    /// `verdict` is the number of the verdict that they ran for.
+    DaemonActions {
+        verdict: u64,
+        results: Vec<ActionResult>,
+    },
+    GuardTimedOut {
+        verdict: u64,
+    },
+    SignalSent,
+    LastCheck(EndCheck),
+    Ended(EndResult),
+}
+
+#[derive(Clone)]
+pub struct Mailbox(mpsc::Sender<Message>);
+
+impl Mailbox {
+    pub fn new() -> (Self, mpsc::Receiver<Message>) {
+        let (sender, messages) = mpsc::channel();
+        (Self(sender), messages)
+    }
+
+    pub fn send(&self, message: Message) {
+        // The engine ends only with the process.
+        let _ = self.0.send(message);
+    }
+
+    pub async fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> T {
+        let (reply, answer) = oneshot::channel();
+        self.send(message(reply));
+        answer.await.expect("the engine outlives its clients")
+    }
+
+    pub fn ask_blocking(&self, message: impl FnOnce(oneshot::Sender<()>) -> Message) {
+        let (reply, done) = oneshot::channel();
+        self.send(message(reply));
+        let _ = done.blocking_recv();
+    }
+
+    pub fn count_error(&self, kind: ErrorKind) {
+        self.send(Message::Error(kind));
+    }
+}

@@ -1,0 +1,74 @@
+//! What is stored of a job, so that it is watched again after a restart of the daemon.
+
+use std::time::Duration;
+
+use detector_client::policy::{Policy, Settings};
+use detector_client::protocol::Event;
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Identity;
+use crate::core::{PersistedState, effective_policy};
+use crate::scheduler::ScheduledJob;
+use crate::{explain, os};
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredJob {
+    #[serde(flatten)]
+    pub registration: Registration,
+    /// Its scheduler's part, which only that can read.
+    pub origin: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Registration {
+    pub name: String,
+    pub uid: u32,
+    /// Cgroup IDs and monotonic times mean nothing after a reboot.
+    pub boot_id: String,
+    pub settings: Settings,
+    /// What the program asked for through the C library.
+    pub library_timeout: Option<Duration>,
+    /// The cgroup that the job was last found in.
+    pub cgroup: Option<Identity>,
+    #[serde(rename = "memory")]
+    pub persisted: PersistedState,
+    /// The daemon may have frozen the job in order to signal it. One that finds this set thaws it.
+    pub may_be_frozen: bool,
+    /// The scheduler's record says that the job is being killed. A daemon that finds this set corrects it.
+    #[serde(default)]
+    pub kill_is_announced: bool,
+}
+
+impl Registration {
+    /// `site` is the site's policy for all jobs.
+    pub fn policy(&self, scheduled: &dyn ScheduledJob, site: Policy) -> Policy {
+        effective_policy(
+            scheduled.site_policy(site),
+            &self.settings,
+            self.library_timeout,
+            scheduled.profile().can_requeue,
+        )
+    }
+
+    pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
+        Event {
+            time: os::timestamp(),
+            job: self.name.clone(),
+            event: event.to_owned(),
+            reason: reason.to_owned(),
+            message,
+            uid: self.uid,
+            longest_gap_seconds: None,
+            suggested_timeout_seconds: None,
+        }
+    }
+
+    pub fn ended(&self, reason: &str, why: &str) -> Event {
+        let (gap, suggested) = (self.persisted.longest_gap, explain::suggested_timeout(self.persisted.longest_gap));
+        Event {
+            longest_gap_seconds: Some(gap.as_secs_f64()),
+            suggested_timeout_seconds: Some(suggested.as_secs_f64()),
+            ..self.event("ended", reason, explain::ending(why, gap, suggested))
+        }
+    }
+}

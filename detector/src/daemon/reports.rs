@@ -1,0 +1,39 @@
+//! Each job's last report. The newest few are also kept in memory, so that a full disk does not lose them.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use detector_client::protocol::Report;
+
+use super::store::Store;
+
+const IN_MEMORY: usize = 8;
+
+pub struct Reports {
+    newest: VecDeque<Report>,
+    store: Store,
+}
+
+impl Reports {
+    pub fn new(store: Store) -> Self {
+        Self { newest: VecDeque::new(), store }
+    }
+
+    /// `alias` is a second name by which it can be found.
+    pub fn keep(&mut self, report: Report, alias: Option<String>) {
+        alias.iter().chain([&report.job]).for_each(|name| self.store.save_report(name, &report));
+        self.newest.retain(|kept| kept.job != report.job);
+        self.newest.truncate(IN_MEMORY - 1);
+        self.newest.push_front(report);
+    }
+
+    pub fn find(&self, job: String) -> impl Future<Output = Result<Option<Report>>> + use<> {
+        let (in_memory, store) = (self.newest.iter().find(|report| report.job == job).cloned(), self.store.clone());
+        async move {
+            match in_memory {
+                Some(report) => Ok(Some(report)),
+                None => tokio::task::spawn_blocking(move || store.read_report(&job)).await?,
+            }
+        }
+    }
+}

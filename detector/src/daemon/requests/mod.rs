@@ -1,0 +1,99 @@
+//! The requests of the control socket that are the same under every scheduler.
+
+mod job_control;
+mod queries;
+
+use detector_client::protocol::{ActionResult, Refusal, RefusalKind, Reply, Request};
+pub use queries::snapshot;
+use tracing::warn;
+
+use super::job::Job;
+use super::supervisor::Supervisor;
+use crate::caller::{Caller, Handled, Response, no_such_job};
+use crate::core::{Event, JobId};
+use crate::os;
+use crate::scheduler::{Health, Notice};
+
+pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request: Request) -> Handled {
+    match request {
+        Request::Unwatch { job } => unwatch(daemon, caller, &job),
+        Request::Arm => set_disarmed(daemon, caller, false),
+        Request::Disarm => set_disarmed(daemon, caller, true),
+        Request::Trial { job } => mark_as_trial(daemon, caller, &job),
+        Request::ActionsDone { job, results } => actions_done(daemon, caller, &job, results),
+
+        Request::Status { job } => queries::status(daemon, caller, job.as_deref()),
+        Request::Events { job, follow } => {
+            Ok(Response::Now(Reply::Events { events: daemon.resources.journal.select(caller, job, follow) }))
+        }
+        Request::Report { job } => Ok(queries::report(daemon, caller, job)),
+        Request::Metrics => {
+            let snapshot = snapshot(daemon, health, caller.uid);
+            Ok(Response::Render(Box::new(move || Reply::Metrics { text: snapshot.render() })))
+        }
+        Request::Node => Ok(Response::Now(Reply::Node(queries::node_status(daemon, health.problem)))),
+
+        Request::Ping { job } => job_control::ping(daemon, caller, job.as_deref()),
+        Request::Set { job, policy } => job_control::set(daemon, caller, job.as_deref(), &policy),
+        Request::Pause { job, seconds } => job_control::pause(daemon, caller, job.as_deref(), seconds),
+        Request::Resume { job } => job_control::resume(daemon, caller, job.as_deref()),
+        Request::Timeout { seconds } => job_control::library_timeout(daemon, caller, seconds),
+
+        _ => Err(RefusalKind::Invalid.because("no scheduler on this node takes this request")),
+    }
+}
+
+fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
+    caller.require_root()?;
+    let id = daemon.jobs.named(name).map(|job| job.id);
+    if let Some(mut job) = id.and_then(|id| daemon.remove(id, "unwatched", "root has stopped the watch")) {
+        job.scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
+    }
+    Ok(once_stored(daemon, Vec::new()))
+}
+
+fn set_disarmed(daemon: &mut Supervisor, caller: &Caller, disarmed: bool) -> Handled {
+    caller.require_root()?;
+    warn!("root has {} the daemon", if disarmed { "disarmed" } else { "armed" });
+    daemon.resources.store.save_disarmed(disarmed);
+    daemon.dispatch(Event::Disarmed(disarmed));
+    let is_in_dry_run = !disarmed && daemon.resources.config.dry_run;
+    Ok(once_stored(daemon, Vec::from_iter(is_in_dry_run.then(|| "the daemon is still in a dry run".into()))))
+}
+
+fn mark_as_trial(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
+    caller.require_root()?;
+    let id = guarded(daemon, caller, name)?;
+    daemon.jobs.get_mut(id).into_iter().for_each(|job| job.is_trial = true);
+    Ok(Response::DONE)
+}
+
+fn actions_done(daemon: &mut Supervisor, caller: &Caller, name: &str, results: Vec<ActionResult>) -> Handled {
+    let id = guarded(daemon, caller, name)?;
+    if let Some(event) = daemon.context(id, os::now()).and_then(|mut context| context.guard_actions_done(results)) {
+        daemon.dispatch_for(id, event);
+    }
+    Ok(Response::DONE)
+}
+
+fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Result<&'a Job, Refusal> {
+    daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid)).ok_or_else(|| no_such_job(name))
+}
+
+fn guarded(daemon: &Supervisor, caller: &Caller, name: &str) -> Result<JobId, Refusal> {
+    let job = visible(daemon, caller, name)?;
+    if job.has_guard() { Ok(job.id) } else { Err(no_such_job(name)) }
+}
+
+/// Replies when the change would survive the daemon's death, or says that it would not.
+fn once_stored(daemon: &Supervisor, mut notes: Vec<String>) -> Response {
+    let store = daemon.resources.store.clone();
+    Response::later(async move {
+        notes.extend(store.flush().await.err().map(not_stored));
+        Ok(Reply::Done { notes })
+    })
+}
+
+pub fn not_stored(why: String) -> String {
+    format!("this is in force, but a restart of the daemon would forget it: {why}")
+}

@@ -1,0 +1,117 @@
+//! Status, metrics and reports, of the jobs that the caller may see.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply};
+use detector_client::text::quoted;
+
+use super::{guarded, visible};
+use crate::caller::{Caller, Handled, Response};
+use crate::core::{JobEvent, MonotonicTime, Restraint, Role, Unknown};
+use crate::daemon::job::Job;
+use crate::daemon::metrics::{ErrorKind, Snapshot};
+use crate::daemon::supervisor::Supervisor;
+use crate::evidence::Resource;
+use crate::scheduler::Health;
+use crate::{explain, os};
+
+const GUARDS_READINGS_STAY_FRESH: Duration = Duration::from_millis(800);
+
+pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
+    refresh(daemon);
+    let Some(name) = name else { return Ok(Response::Now(Reply::Jobs { jobs: statuses(daemon, caller.uid) })) };
+    // A guard goes by this status to tell whether to give up on what its command left running.
+    if let Ok(id) = guarded(daemon, caller, name) {
+        daemon.dispatch_for(id, JobEvent::ReadingsWanted { since: os::now() - GUARDS_READINGS_STAY_FRESH });
+    }
+    let status = status_of(daemon, visible(daemon, caller, name)?, os::now());
+    Ok(Response::Now(Reply::Jobs { jobs: Vec::from_iter(status) }))
+}
+
+pub fn snapshot(daemon: &mut Supervisor, health: Health, uid: u32) -> Snapshot {
+    refresh(daemon);
+    let (node, resources) = (daemon.core.node(), &daemon.resources);
+    let mut counters = resources.counters.clone();
+    counters.attached_time = node.probes().attached_time(os::now());
+    counters.errors[ErrorKind::State as usize] += resources.store.failures();
+    (counters.scheduler_calls, counters.scheduler_calls_skipped) = (health.calls, health.calls_skipped);
+    let decided = daemon.jobs.iter().filter_map(|job| daemon.core.job(job.id));
+    Snapshot {
+        node: node_status(daemon, health.problem),
+        jobs: statuses(daemon, uid),
+        counters,
+        mounts: node.checks().mounts.iter().map(|(point, answers)| (point.display().to_string(), *answers)).collect(),
+        unreadable_jobs: health.unreadable_jobs,
+        lost_nodes: decided.flat_map(|job| job.lost_nodes()).collect::<BTreeSet<_>>().len(),
+    }
+}
+
+/// So that a reader sees the I/O that has just happened.
+fn refresh(daemon: &mut Supervisor) {
+    if !daemon.core.node().has_just_scanned(os::now()) {
+        daemon.scan();
+    }
+}
+
+fn statuses(daemon: &Supervisor, uid: u32) -> Vec<JobStatus> {
+    let (visible, now) = (daemon.jobs.with_prefix("").filter(|job| uid == 0 || uid == job.registration.uid), os::now());
+    visible.filter_map(|job| status_of(daemon, job, now)).collect()
+}
+
+fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobStatus> {
+    let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
+    let (longest_gap, is_follower) = (decided.persisted().longest_gap, decided.role() == Role::Follower);
+    // That a follower sees only part of the job is no restraint: its lead sees all.
+    let restraint =
+        decided.restraint_of_verdict(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
+    let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
+    Some(JobStatus {
+        job: job.name().to_owned(),
+        state: decided.state(),
+        cgroup: job.cgroup_name(),
+        uid: job.registration.uid,
+        timeout_seconds: decided.timeout().as_secs_f64(),
+        idle_seconds: decided.idle(now).as_secs_f64(),
+        longest_gap_seconds: longest_gap.as_secs_f64(),
+        suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap(now))).as_secs_f64(),
+        last_io: job.last_io(&daemon.resources.table, now),
+        report_only: restraint.map(|restraint| decided.explain(restraint, &node)),
+        mount: job.mount().filter(|_| decided.is_blocked()),
+        waits_for_memory: decided.is_blocked() && job.details.waits_for == Some(Resource::Memory),
+        unknown: unknown.map(|it| it.name().into()),
+        decided_by: is_follower.then(|| job.scheduled.lead()).flatten(),
+    })
+}
+
+pub fn node_status(daemon: &Supervisor, scheduler_problem: Option<String>) -> NodeStatus {
+    let (node, coverage) = (daemon.core.node(), &daemon.resources.coverage);
+    NodeStatus {
+        version: env!("CARGO_PKG_VERSION").into(),
+        backend: coverage.backend.to_string(),
+        fallback: coverage.fallback.clone(),
+        hooks: coverage.probes.clone(),
+        unseen_routes: node.unseen_routes().iter().map(|route| route.name().to_owned()).collect(),
+        armed: !node.is_disarmed(),
+        dry_run: daemon.resources.config.dry_run,
+        hooks_attached: node.probes().are_attached(),
+        probe_problem: node.probes().problem().map(String::from),
+        unresponsive_mounts: node.checks().mounts_down().map(|point| point.display().to_string()).collect(),
+        scheduler_problem,
+    }
+}
+
+pub fn report(daemon: &Supervisor, caller: &Caller, job: String) -> Response {
+    let missing = format!(
+        "you have no report for job {}: one is made at a verdict, and `iostall events` lists those",
+        quoted(&job)
+    );
+    let (found, caller) = (daemon.resources.reports.find(job), caller.clone());
+    Response::later(async move {
+        let found =
+            found.await.map_err(|cause| RefusalKind::Failed.because(format!("cannot read the report: {cause}")))?;
+        let report =
+            found.filter(|report| caller.may_see(report.uid)).ok_or_else(|| RefusalKind::NoJob.because(missing))?;
+        Ok(Reply::Report { report: Box::new(report) })
+    })
+}

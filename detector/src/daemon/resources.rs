@@ -1,0 +1,114 @@
+//! What effects are performed with. Nothing in here decides anything.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::sync::Semaphore;
+use tracing::warn;
+
+use super::config::Config;
+use super::journal::Journal;
+use super::message::Mailbox;
+use super::metrics::{Counters, ErrorKind};
+use super::probes::ProbeThread;
+use super::reports::Reports;
+use super::store::{Saved, Store};
+use super::tracker::Tracker;
+use crate::cgroup::Hierarchies;
+use crate::cluster::Cluster;
+use crate::core::NodeConfig;
+use crate::evidence::mounts::MountChecker;
+use crate::probe::{Coverage, Programs, Table};
+
+/// What has to work before the daemon can start.
+pub struct Parts {
+    pub config: Config,
+    pub hierarchies: Hierarchies,
+    pub programs: Programs,
+    pub table: Table,
+    pub coverage: Coverage,
+    pub store: Store,
+    pub cluster: Option<Cluster>,
+}
+
+pub struct Resources {
+    pub config: Config,
+    pub hierarchies: Hierarchies,
+    pub boot_id: String,
+    pub mailbox: Mailbox,
+    pub cluster: Option<Cluster>,
+    /// The core has asked for a sync of the schedulers, which only the engine can reach.
+    pub wants_sync: bool,
+    last_number: u64,
+
+    pub table: Table,
+    pub coverage: Coverage,
+    pub probes: ProbeThread,
+    pub mounts: MountChecker,
+    pub sample_queues: SampleQueues,
+    pub tracker: Tracker,
+
+    pub store: Store,
+    pub journal: Journal,
+    pub reports: Reports,
+    pub counters: Counters,
+}
+
+impl Resources {
+    pub fn new(parts: Parts, saved: Saved, mailbox: Mailbox) -> Result<Self> {
+        let Parts { config, hierarchies, programs, table, coverage, store, cluster } = parts;
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot ID")?;
+        let mut counters = Counters::default();
+        counters.errors[ErrorKind::State as usize] = saved.damaged;
+        if saved.disarmed {
+            warn!("the daemon is disarmed, and kills nothing until `iostall arm`");
+        }
+        Ok(Self {
+            config,
+            hierarchies,
+            boot_id: boot_id.trim().to_owned(),
+            cluster,
+            wants_sync: false,
+            last_number: 0,
+            table,
+            coverage,
+            probes: ProbeThread::start(programs, mailbox.clone())?,
+            mounts: MountChecker::default(),
+            sample_queues: SampleQueues::default(),
+            tracker: Tracker::start(mailbox.clone())?,
+            mailbox,
+            journal: Journal::new(saved.events, store.clone()),
+            reports: Reports::new(store.clone()),
+            store,
+            counters,
+        })
+    }
+
+    /// For jobs, verdicts and questions. No number is given twice.
+    pub fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn node_config(&self) -> NodeConfig {
+        let Config { dry_run, rest, waive, .. } = &self.config;
+        NodeConfig {
+            dry_run: *dry_run,
+            rest: *rest,
+            waived_routes: waive.clone(),
+            can_ask_peers: self.cluster.is_some(),
+        }
+    }
+}
+
+/// Samples that a verdict or another node waits for do not queue behind routine ones.
+pub struct SampleQueues {
+    pub routine: Arc<Semaphore>,
+    pub urgent: Arc<Semaphore>,
+}
+
+impl Default for SampleQueues {
+    fn default() -> Self {
+        Self { routine: Arc::new(Semaphore::new(1)), urgent: Arc::new(Semaphore::new(4)) }
+    }
+}

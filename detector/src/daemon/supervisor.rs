@@ -1,0 +1,126 @@
+//! The loop between the core and the world: an event goes in with the job's stamps and the time, and each effect that
+//! comes out is performed.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+use tracing::trace;
+
+use super::effects::JobContext;
+use super::message::{JobResult, Mailbox, NodeResult};
+use super::registry::Registry;
+use super::resources::{Parts, Resources};
+use super::store::Saved;
+use crate::cluster::Answer;
+use crate::core::{Core, Effect, Event, JobEffect, JobEvent, JobId, MonotonicTime, Presence, QuestionId, Reading};
+use crate::os;
+
+pub struct Supervisor {
+    pub core: Core,
+    /// Holds the same jobs as the core.
+    pub jobs: Registry,
+    pub resources: Resources,
+}
+
+impl Supervisor {
+    pub fn new(parts: Parts, saved: Saved, mailbox: Mailbox) -> Result<Self> {
+        let disarmed = saved.disarmed;
+        let resources = Resources::new(parts, saved, mailbox)?;
+        let core = Core::new(resources.node_config(), resources.coverage.summary(), disarmed, os::now());
+        Ok(Self { core, jobs: Registry::default(), resources })
+    }
+
+    /// Reads every job's stamps, and lets the core judge them.
+    pub fn scan(&mut self) {
+        let now = os::now();
+        let stamps = self.jobs.iter().map(|job| (job.id, self.resources.table.observe(job.slot))).collect();
+        let effects = self.decide(Event::Scan(stamps), now);
+        self.perform(effects, now);
+        for id in self.jobs.iter().filter(|job| job.scheduled.holds_notice()).map(|job| job.id).collect::<Vec<_>>() {
+            self.context(id, now).iter_mut().for_each(JobContext::release_held_notice);
+        }
+        self.resources.counters.scans += 1;
+        self.resources.counters.scan_time += os::now().since(now);
+    }
+
+    /// For an event that carries no stamps.
+    pub fn dispatch(&mut self, event: Event) {
+        let now = os::now();
+        let effects = self.decide(event, now);
+        self.perform(effects, now);
+    }
+
+    /// Does nothing if the job is no longer watched.
+    pub fn dispatch_for(&mut self, id: JobId, event: JobEvent) {
+        let now = os::now();
+        let effects = self.decide_for(id, event, now);
+        self.perform(effects, now);
+    }
+
+    pub fn take_node_result(&mut self, result: NodeResult) {
+        let event = self.resources.event_for(result);
+        self.dispatch(event);
+        self.resources.probes.publish(self.core.node().probes().are_attached());
+    }
+
+    pub fn take_job_result(&mut self, id: JobId, result: JobResult) {
+        // inotify may have no room, and no hook reports a step's end. These results can show either.
+        let may_have_ended = match &result {
+            JobResult::Sampled(findings, _) => findings.sample.presence == Reading::Known(Presence::Empty),
+            result => matches!(result, JobResult::Votes(_) | JobResult::Run(_)),
+        };
+        let events = self.context(id, os::now()).map(|mut context| context.events_for(result));
+        events.into_iter().flatten().for_each(|event| self.dispatch_for(id, event));
+        if may_have_ended {
+            self.track(id, false);
+        }
+    }
+
+    /// `reply` is dropped if the job ends first.
+    pub fn ask_for_vote(&mut self, id: JobId, reply: oneshot::Sender<Answer>) {
+        self.track(id, false);
+        let question = QuestionId(self.resources.next_number());
+        if let Some(job) = self.jobs.get_mut(id) {
+            job.questions.push((question, reply));
+            self.dispatch_for(id, JobEvent::Asked(question));
+        }
+    }
+
+    pub fn context(&mut self, id: JobId, now: MonotonicTime) -> Option<JobContext<'_>> {
+        let (job, decided) = self.jobs.get_mut(id).zip(self.core.job(id))?;
+        Some(JobContext { job, decided, core: &self.core, resources: &mut self.resources, now })
+    }
+
+    /// The only way into the core. `now` must be from before the event's stamps were read.
+    pub fn decide(&mut self, event: Event, now: MonotonicTime) -> Vec<Effect> {
+        trace!(now = now.0, ?event);
+        self.core.handle(event, now)
+    }
+
+    fn decide_for(&mut self, id: JobId, event: JobEvent, now: MonotonicTime) -> Vec<Effect> {
+        let Some(job) = self.jobs.get(id) else { return Vec::new() };
+        let stamps = self.resources.table.observe(job.slot);
+        self.decide(Event::Job { job: id, stamps, event }, now)
+    }
+
+    /// Also performs the effects of any result that is there at once.
+    pub fn perform(&mut self, effects: Vec<Effect>, now: MonotonicTime) {
+        let mut effects = VecDeque::from(effects);
+        while let Some(effect) = effects.pop_front() {
+            trace!(?effect);
+            match effect {
+                Effect::SetProbes { request, mode } => self.resources.probes.set(request, mode),
+                Effect::CheckNode { not_before } => self.resources.check_node(not_before),
+                Effect::SyncSchedulers => self.resources.wants_sync = true,
+                Effect::Log(change) => self.resources.log(change),
+                Effect::Job(id, JobEffect::Unwatch { reason, why }) => _ = self.remove(id, reason, why),
+                Effect::Job(id, effect) => {
+                    if let Some(result) = self.context(id, now).and_then(|mut context| context.perform(effect)) {
+                        effects.extend(self.decide_for(id, result, os::now()));
+                    }
+                }
+            }
+        }
+    }
+}

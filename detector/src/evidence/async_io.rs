@@ -1,0 +1,33 @@
+//! Whether the job has set up AIO or io_uring. It matters on a kernel where the probes cannot see those.
+
+use std::fs;
+use std::path::Path;
+
+use super::interface::{Evidence, Findings, Listing, Subject};
+use crate::core::{AsyncIo, Reading};
+use crate::process::{descriptors, read_maps};
+
+pub struct AsyncRings;
+
+impl Evidence for AsyncRings {
+    fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
+        let mut found = AsyncIo::default();
+        for process in listing.processes.iter().filter(|it| subject.wants_async_io && !it.is_ignored) {
+            found.add(rings_of(process.pid));
+            subject.note_progress();
+        }
+        findings.sample.async_io = Reading::Known(found);
+    }
+}
+
+/// A process that cannot be read is taken to have both, which holds off the kill.
+fn rings_of(pid: u32) -> AsyncIo {
+    let maps = match read_maps(pid) {
+        Ok(maps) => maps,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => String::new(),
+        Err(_) => return AsyncIo { aio: true, io_uring: true },
+    };
+    let is_ring = |it| fs::read_link(format!("/proc/{pid}/fd/{it}")).is_ok_and(|it| it == Path::new(RING));
+    const RING: &str = "anon_inode:[io_uring]";
+    AsyncIo { aio: maps.contains("/[aio]"), io_uring: maps.contains(RING) || descriptors(pid).any(is_ring) }
+}

@@ -1,0 +1,106 @@
+//! What every kind of evidence is given, and what it gives.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use detector_client::protocol::ThreadGroup;
+
+use crate::cgroup::Cgroup;
+use crate::conventions::Conventions;
+use crate::core::{Reading, Sample};
+use crate::probe::Filtering;
+
+pub trait Evidence: Send {
+    /// Sets this kind's readings in `findings`. What cannot be read is `Reading::Unknown`, and never "nothing there".
+    fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings);
+}
+
+/// The job to be sampled, and which readings are worth their cost this time.
+pub struct Subject {
+    pub cgroup: Option<Arc<Cgroup>>,
+    pub filtering: Filtering,
+    pub conventions: Conventions,
+    /// The globs of the policy's `target`.
+    pub targets: Vec<String>,
+    pub counts_mappings: bool,
+    pub doubts_launch: bool,
+    pub for_report: bool,
+    /// Set where the probes do not see AIO or io_uring.
+    pub wants_async_io: bool,
+    /// Mounts that are known not to answer. They settle which of several a thread waits on.
+    pub mounts_down: Vec<PathBuf>,
+    /// Grows as the sample goes on, so that a long one can be told from a stuck one.
+    pub progress: Arc<AtomicUsize>,
+}
+
+impl Subject {
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// The processes in the job's cgroup and below it.
+#[derive(Default)]
+pub struct Listing {
+    pub processes: Vec<Process>,
+    /// The scheduler's processes that write the job's output.
+    pub output_writers: Vec<u32>,
+    pub is_frozen: bool,
+    /// Why some processes may be missing.
+    pub problem: Option<String>,
+}
+
+pub struct Process {
+    pub pid: u32,
+    /// The kernel's short name for it.
+    pub name: String,
+    pub is_ignored: bool,
+    /// Its I/O is the job's progress.
+    pub counts: bool,
+    /// It matches `target` by its full name only, so the probes have yet to be told its short one.
+    pub is_new_target: bool,
+}
+
+impl Listing {
+    pub fn counted(&self) -> impl Iterator<Item = &Process> {
+        self.processes.iter().filter(|process| process.counts)
+    }
+
+    /// The reading for whether any process shows something. A "no" is unknown if some may be missing.
+    pub fn any(&self, found: bool) -> Reading<bool> {
+        self.problem.clone().filter(|_| !found).map_or(Reading::Known(found), Reading::Unknown)
+    }
+}
+
+pub struct Findings {
+    /// What the core decides by.
+    pub sample: Sample,
+    pub details: Details,
+}
+
+/// What goes only into messages, reports and the probes' filter.
+#[derive(Default)]
+pub struct Details {
+    /// Present if the sample was for a report.
+    pub threads: Option<ThreadReport>,
+    pub waits_for: Option<Resource>,
+    /// The scheduler writes the job's output to the mount that the job waits on, or may do so.
+    pub output_may_be_stuck: bool,
+    /// Globs for the short names of processes that match `target` only by their full name.
+    pub more_targets: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct ThreadReport {
+    pub pids: Vec<u32>,
+    pub groups: Vec<ThreadGroup>,
+    pub truncated: bool,
+}
+
+/// What a blocked job waits for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Resource {
+    Mount(String),
+    Memory,
+}

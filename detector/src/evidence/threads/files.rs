@@ -1,0 +1,125 @@
+//! A process's open files and mounts, from what the kernel has cached. Nothing here asks a file system's server.
+
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+
+use super::task::Thread;
+use super::waits::{Kernel, Object};
+use crate::cgroup::{Mount, read_mounts};
+use crate::process::{descriptors, read_maps};
+
+const MAX_DESCRIPTORS: usize = 4096;
+
+/// Answers `Kernel` from `/proc`. It caches, so make a new one for each sample.
+#[derive(Default)]
+pub struct Files {
+    file_system_types: OnceCell<String>,
+}
+
+impl Kernel for Files {
+    fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool {
+        match cached_file_type(&thread.path(&format!("fd/{descriptor}"))) {
+            // A lazily unmounted file system is not in mountinfo, but can still be waited on. Its files have a path.
+            Some(FileType::RegularFile | FileType::Directory | FileType::BlockDevice) => {
+                match mount_of_descriptor(thread, descriptor) {
+                    Some(mount) => !mount.is_pseudo(),
+                    None => {
+                        fs::read_link(thread.path(&format!("fd/{descriptor}"))).is_ok_and(|path| path.is_absolute())
+                    }
+                }
+            }
+            Some(_) => false,
+            // A file system may refuse even root, as FUSE does without `allow_other`. Pipes and sockets never do.
+            None => mount_of_descriptor(thread, descriptor).is_some_and(|mount| !mount.is_pseudo()),
+        }
+    }
+
+    fn direct_file(&self, thread: &Thread) -> Object {
+        let is_direct = |descriptor: u64| {
+            let info = thread.file(&format!("fdinfo/{descriptor}"))?;
+            Some(i32::from_str_radix(fdinfo_field(&info, "flags:")?, 8).ok()? & libc::O_DIRECT != 0)
+        };
+        let mut descriptors = descriptors(thread.pid);
+        let is_wanted = |&it: &u64| is_direct(it) == Some(true) && self.is_storage(thread, it);
+        let found = descriptors.by_ref().take(MAX_DESCRIPTORS).find(is_wanted);
+        found.map(Object::Descriptor).or_else(|| descriptors.next().map(|_| Object::AnyOfMany)).unwrap_or(Object::None)
+    }
+
+    fn has_file_system(&self, name: &str) -> bool {
+        let types = self.file_system_types.get_or_init(|| fs::read_to_string("/proc/filesystems").unwrap_or_default());
+        types.split_whitespace().any(|known| known == name)
+    }
+}
+
+/// `DONT_SYNC` answers from the cache, where a plain `stat` would wait for a dead server.
+fn cached_file_type(path: &str) -> Option<FileType> {
+    let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+    Some(FileType::from_raw_mode(status.stx_mode.into()))
+}
+
+fn mounts(pid: u32) -> Vec<Mount> {
+    read_mounts(&pid.to_string()).unwrap_or_default()
+}
+
+/// `procfs_core` has no parser for `fdinfo`.
+fn fdinfo_field<'a>(fdinfo: &'a str, key: &str) -> Option<&'a str> {
+    Some(fdinfo.lines().find_map(|line| line.strip_prefix(key))?.trim())
+}
+
+fn mount_id(pid: u32, descriptor: u64) -> Option<u64> {
+    fdinfo_field(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?, "mnt_id:")?.parse().ok()
+}
+
+fn mount_of_descriptor(thread: &Thread, descriptor: u64) -> Option<Mount> {
+    let id: u64 = fdinfo_field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?.parse().ok()?;
+    mounts(thread.pid).into_iter().find(|mount| u64::from(mount.id) == id)
+}
+
+pub fn has_file_on(pid: u32, mount: &Mount) -> bool {
+    let ids: Vec<u64> = mounts(pid).iter().filter(|it| it.device == mount.device).map(|it| it.id.into()).collect();
+    descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|it| mount_id(pid, it)).any(|id| ids.contains(&id))
+}
+
+/// Reads the call's path from the thread's memory, and matches it as text: resolving it would block on the same mount.
+fn mount_of_path(thread: &Thread, directory: Option<u64>, address: u64) -> Option<Mount> {
+    let mut bytes = [0; 1024];
+    let length = File::open(thread.path("mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    let path = Path::new(OsStr::from_bytes(bytes[..length].split(|&byte| byte == 0).next()?));
+    let base = directory.map_or_else(|| "cwd".to_owned(), |descriptor| format!("fd/{descriptor}"));
+    let path: PathBuf = fs::read_link(thread.path(&base)).unwrap_or_default().join(path);
+    mounts(thread.pid).into_iter().filter(|it| path.starts_with(&it.point)).max_by_key(|it| it.point.as_os_str().len())
+}
+
+/// The mount that a thread waits on. `file_system` is a prefix of its type, or empty if the stack did not show that.
+pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsive: &[PathBuf]) -> Option<Mount> {
+    let fits = |mount: &Mount| mount.file_system.starts_with(file_system) && !mount.is_pseudo();
+    let named = match *object {
+        Object::Descriptor(descriptor) => mount_of_descriptor(thread, descriptor),
+        Object::Path { directory, address } => mount_of_path(thread, directory, address),
+        _ => None,
+    };
+    if named.as_ref().is_some_and(fits) {
+        return named;
+    }
+    // Otherwise, narrow down the mounts of that type. This happens for a page fault, which names no file, for `close`,
+    // whose descriptor is gone, and for a symbolic link to another mount.
+    let mut candidates: Vec<Mount> = mounts(thread.pid).into_iter().filter(fits).collect();
+    let mut narrow = |keep: &dyn Fn(&Mount) -> bool| {
+        let applies = candidates.iter().any(keep);
+        candidates.retain(|mount| !applies || keep(mount));
+        applies
+    };
+    if *object == Object::Mapping {
+        let maps = read_maps(thread.pid).unwrap_or_default();
+        narrow(&|it| maps.contains(&format!(" {:02x}:{:02x} ", it.device.0, it.device.1)));
+    }
+    let is_down = narrow(&|it| unresponsive.contains(&it.point));
+    let first = candidates.first().filter(|first| is_down || candidates.iter().all(|it| it.device == first.device));
+    first.cloned().or(named)
+}

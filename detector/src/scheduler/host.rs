@@ -1,0 +1,124 @@
+//! What a scheduler may ask of the daemon.
+
+use std::any::Any;
+use std::path::Path;
+use std::sync::Arc;
+
+use detector_client::policy::{Policy, Settings};
+use detector_client::protocol::{Refusal, Reply, State};
+use tokio::sync::oneshot;
+
+use super::ScheduledJob;
+use crate::caller::Response;
+use crate::cgroup::{Cgroup, Hierarchies};
+use crate::conventions::Conventions;
+use crate::core::{JobId, effective_policy};
+use crate::limits::Limits;
+
+pub trait Host {
+    fn site(&self) -> Site<'_>;
+
+    fn remote(&self) -> Remote;
+
+    fn job(&self, name: &str) -> Option<WatchedJob<'_>>;
+
+    /// The jobs whose names begin with `prefix`.
+    fn jobs<'a>(&'a self, prefix: &'a str) -> Box<dyn Iterator<Item = WatchedJob<'a>> + 'a>;
+
+    /// Starts to watch a job whose name is free. `reason` goes into its first event. On an error nothing has changed.
+    fn watch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal>;
+
+    /// Replaces a watched job's owner and `ScheduledJob`, and adds to its settings. If that moves it to another
+    /// cgroup, it starts afresh there. On an error it is watched as before.
+    fn rewatch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal>;
+
+    /// `reason` and `why` go into its last event.
+    fn unwatch(&mut self, name: &str, reason: &str, why: &str);
+
+    /// Looks for a job's cgroup again, and unwatches the job if it has ended with that.
+    fn refresh_cgroup(&mut self, name: &str);
+
+    /// What someone who has just asked for a watch on this job should know, and might not expect.
+    fn notes_on(&self, name: &str) -> Vec<String>;
+
+    /// Replies once the probes are attached and the registrations are stored, with a note for each that is not.
+    fn once_in_force(&self, notes: Vec<String>, reply: Box<dyn FnOnce(Vec<String>) -> Reply + Send>) -> Response;
+
+    /// Logs and counts that the scheduler's record of this job cannot be read. With `None`, it is its list of jobs.
+    fn note_unreadable(&mut self, job: Option<&str>, message: String);
+}
+
+/// The node, and the daemon's configuration.
+pub struct Site<'a> {
+    pub hierarchies: &'a Hierarchies,
+    pub conventions: Conventions,
+    pub socket: &'a Path,
+    pub limits: &'a Limits,
+    pub settings: &'a Settings,
+}
+
+impl Site<'_> {
+    /// The site's policy for all jobs.
+    pub fn policy(&self) -> Policy {
+        Policy::default().with(self.settings)
+    }
+
+    /// Whether the site lets a user turn the policy `granted` into the one that this job would get.
+    pub fn check_request(&self, granted: &Policy, job: &NewJob) -> Result<(), Refusal> {
+        let NewJob { settings, scheduled, .. } = job;
+        let wanted =
+            effective_policy(scheduled.site_policy(self.policy()), settings, None, scheduled.profile().can_requeue);
+        self.limits.check_policy(granted, &wanted, scheduled.is_imposed(self.limits))
+    }
+}
+
+pub struct NewJob {
+    pub name: String,
+    pub uid: u32,
+    pub settings: Settings,
+    pub scheduled: Box<dyn ScheduledJob>,
+    /// It is about to start here, so its owner is to be told if no cgroup appears.
+    pub is_starting: bool,
+}
+
+pub struct WatchedJob<'a> {
+    pub id: JobId,
+    pub uid: u32,
+    pub state: State,
+    pub policy: &'a Policy,
+    pub cgroup: Option<&'a Arc<Cgroup>>,
+    pub scheduled: &'a dyn ScheduledJob,
+}
+
+impl<'a> WatchedJob<'a> {
+    /// `None` if the job is of another kind.
+    pub fn scheduled_as<T: ScheduledJob>(&self) -> Option<&'a T> {
+        (self.scheduled as &dyn Any).downcast_ref()
+    }
+}
+
+/// Reaches the daemon from a task.
+#[derive(Clone)]
+pub struct Remote(pub Arc<dyn Fn(HostCall) + Send + Sync>);
+
+pub enum HostCall {
+    /// A call to the scheduler has failed.
+    CountError,
+    /// Whether a network mount is down.
+    HasOutage(oneshot::Sender<bool>),
+    ProcessJoined(JobId),
+    /// Unwatches a job whose command has ended, unless it is unkillable. Replies whether it is.
+    CommandEnded(JobId, oneshot::Sender<bool>),
+}
+
+impl Remote {
+    pub fn tell(&self, call: HostCall) {
+        (self.0)(call);
+    }
+
+    pub async fn ask(&self, call: impl FnOnce(oneshot::Sender<bool>) -> HostCall) -> bool {
+        let (reply, answer) = oneshot::channel();
+        self.tell(call(reply));
+        answer.await.unwrap_or_default()
+    }
+}

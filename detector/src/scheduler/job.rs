@@ -1,0 +1,192 @@
+//! What the daemon asks of a scheduler about one of its jobs.
+//!
+//! These methods run on the thread that owns the jobs, so none may wait. Whatever can is returned as a [`Task`], or
+//! spawned.
+
+use std::any::Any;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use detector_client::policy::{Outcome, Policy};
+use detector_client::protocol::Report;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cluster::JobKey;
+use crate::core::{EndCheck, FinalState, Profile, RunStatus};
+use crate::evidence::Evidence;
+use crate::limits::Limits;
+
+pub type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// From a job's cgroup to the cgroups through which it is killed. It is called again for as long as any is left.
+pub type FindVictims = Box<dyn Fn(&Arc<Cgroup>) -> Vec<Arc<Cgroup>> + Send>;
+
+/// One watched job, as its scheduler knows it. The defaults suit a job on one node with nobody to ask or tell.
+pub trait ScheduledJob: Any + Send {
+    // What it knows.
+
+    /// The scheduler's name in messages.
+    fn scheduler_name(&self) -> &'static str {
+        "the scheduler"
+    }
+
+    /// What `Scheduler::restore` needs, as an object with a field `kind`. It is stored, so old forms must stay readable.
+    fn origin(&self) -> Value;
+
+    fn profile(&self) -> Profile;
+
+    /// Every path at which its cgroup may appear.
+    fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf>;
+
+    fn requester(&self) -> Requester;
+
+    /// Whether it would be watched even if its owner had not asked.
+    fn is_imposed(&self, limits: &Limits) -> bool;
+
+    /// The site's policy for this job, from the one for all jobs.
+    fn site_policy(&self, for_all_jobs: Policy) -> Policy {
+        for_all_jobs
+    }
+
+    /// Returns whether the cgroup has shown something that changes its `profile` or `origin`.
+    fn learn_from_cgroup(&mut self, _cgroup: &Cgroup) -> bool {
+        false
+    }
+
+    /// Searches the rest of the node for the job, and sets `Sample::is_being_prepared`.
+    fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
+        None
+    }
+
+    fn peers(&self) -> Option<Peers> {
+        None
+    }
+
+    /// The scheduler's name for this node.
+    fn node_name(&self) -> Option<String> {
+        None
+    }
+
+    /// The name of the node that decides.
+    fn lead(&self) -> Option<String> {
+        None
+    }
+
+    /// Another name by which its owner may ask for its report.
+    fn alias(&self) -> Option<String> {
+        None
+    }
+
+    // Confirming that this run is still the live one.
+
+    /// Unless it is `before_kill`, a rate limit may skip the question.
+    fn confirm(&mut self, _before_kill: bool) -> Task<RunStatus> {
+        Box::pin(async { RunStatus::Unknown("this job has no scheduler to ask".into()) })
+    }
+
+    // Telling the owner.
+
+    /// `output_is_stuck`: writing to the job's output may hang on a dead mount.
+    fn tell(&mut self, _notice: Notice, _output_is_stuck: bool) {}
+
+    /// Whether it keeps a message for `Notice::OutputRecovered`.
+    fn holds_notice(&self) -> bool {
+        false
+    }
+
+    /// Tells of a verdict. A guard is also given the owner's `actions`, and `timeout` to run them in.
+    fn announce(
+        &mut self,
+        _report: &Report,
+        _actions: Vec<String>,
+        _timeout: Duration,
+        _output_is_stuck: bool,
+    ) -> Announcement {
+        Announcement::default()
+    }
+
+    /// Corrects the scheduler's record of an announced kill.
+    fn retract(&mut self, _why: String) {}
+
+    // Ending the job.
+
+    fn victims(&self) -> FindVictims {
+        Box::new(|cgroup| vec![cgroup.clone()])
+    }
+
+    /// Sends the first signal where only the scheduler can. Returns the cgroups that the daemon is to signal here.
+    fn signal(&self, cgroup: Option<Arc<Cgroup>>, _signal: Signal) -> Task<Vec<Arc<Cgroup>>> {
+        Box::pin(async { cgroup.into_iter().collect() })
+    }
+
+    /// Whether ending the job takes the scheduler, and if so whether it still has the run that was judged.
+    fn last_check(&self, _cgroup: Option<&Arc<Cgroup>>, _outcome: Outcome, _after_grace: bool) -> LastCheck {
+        LastCheck::Now(EndCheck::LocalKillSuffices)
+    }
+
+    /// Cancels or requeues the job. Returns whether that worked. The daemon then kills what is left on this node.
+    fn end(&self, _outcome: Outcome) -> Task<bool> {
+        Box::pin(async { false })
+    }
+
+    /// The daemon has stopped watching it, for the `reason` in its last event.
+    fn unwatched(&mut self, _reason: &str, _last: &FinalState) {}
+}
+
+/// Who gave a job its own settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requester {
+    Root,
+    /// Its owner, through the scheduler.
+    Owner,
+    /// A process of its owner's that stays connected, and runs the owner's actions: `iostall run` or `io-watchdog`.
+    Guard,
+}
+
+pub struct Peers {
+    pub key: JobKey,
+    /// The job's other nodes.
+    pub nodes: Vec<String>,
+}
+
+pub enum Notice {
+    /// `is_unknown`: the job will only be reported, because something about it is unknown.
+    Warning {
+        text: String,
+        outcome: Outcome,
+        is_unknown: bool,
+    },
+    Withdrawn {
+        text: String,
+    },
+    /// The kill has begun, and will be over within this time.
+    Killing {
+        within: Duration,
+    },
+    KillFinished,
+    CgroupMissing {
+        text: String,
+    },
+    UnwatchedByRoot,
+    /// The job's output can be written again. Thousands of nodes find that at once, and should spread their messages.
+    OutputRecovered {
+        timeout: Duration,
+    },
+}
+
+#[derive(Default)]
+pub struct Announcement {
+    /// A guard has taken the owner's actions, and will report on them.
+    pub guard_runs_actions: bool,
+    /// Writes the kill into the scheduler's record, and ends when the owner has had time to get the message.
+    pub recording: Option<Task<()>>,
+}
+
+pub enum LastCheck {
+    Now(EndCheck),
+    Later(Task<EndCheck>),
+}

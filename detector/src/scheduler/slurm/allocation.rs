@@ -1,0 +1,313 @@
+//! A watched Slurm job or step: confirms it with the controller, tells its owner, and ends it.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use detector_client::policy::{Outcome, Policy};
+use detector_client::protocol::Report;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tokio::task::AbortHandle;
+
+use super::commands::{Commands, Controller, Shared};
+use super::job::{Origin, SlurmJob};
+use super::rate_limit::{BackOff, jittered};
+use super::record::Record;
+use super::strays::Strays;
+use crate::cgroup::{Cgroup, Hierarchies};
+use crate::core::{EndCheck, FinalState, LiveRun, Profile, RunStatus};
+use crate::evidence::Evidence;
+use crate::limits::Limits;
+use crate::os;
+use crate::scheduler::{Announcement, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task};
+
+/// An outage ends on all nodes at once, so the messages that it held back are spread over up to this long.
+const LONGEST_SPREAD: Duration = Duration::from_mins(1);
+
+pub struct Allocation {
+    /// Shared with the tasks that ask the controller.
+    known: Arc<Mutex<Known>>,
+    shared: Shared,
+    remote: Remote,
+    /// For the calls that no kill depends on.
+    back_off: BackOff,
+    /// The newest message that waits for the job's output to be writable.
+    held_notice: Option<String>,
+    /// Held while a kill is announced, so that its retraction cannot overtake it.
+    comment_turn: Arc<tokio::sync::Mutex<()>>,
+    retraction: Option<AbortHandle>,
+}
+
+struct Known {
+    job: SlurmJob,
+    /// The controller's last answer.
+    record: Option<Record>,
+    /// The controller has shown that this run is not to be watched, though its file is still in the spool.
+    is_passed_over: bool,
+}
+
+fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
+    known.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Known {
+    fn status_from(&mut self, answer: Controller, commands: &Commands) -> RunStatus {
+        let stale = RunStatus::Over("Slurm has ended this run or started the job again, and no epilog ran here");
+        let ending = match answer {
+            Controller::NotAsked => return RunStatus::NotAsked,
+            Controller::Unknown(why) => return RunStatus::Unknown(why),
+            Controller::HasNoSuchJob => stale,
+            Controller::Says(record) if record.has_ended() || record.is_another_run_than(&self.job) => stale,
+            Controller::Says(record) if !self.job.asked && !record.is_batch => {
+                RunStatus::Exempt("it is interactive and did not ask to be watched")
+            }
+            Controller::Says(record) => return RunStatus::Live(self.live_run(record, commands)),
+        };
+        self.is_passed_over = true;
+        ending
+    }
+
+    fn live_run(&mut self, record: Record, commands: &Commands) -> LiveRun {
+        let corrected = record.is_running().then(|| record.correct(&self.job)).flatten();
+        let run = LiveRun {
+            is_running: record.is_running(),
+            is_component: record.is_heterogeneous,
+            is_first_component: record.leads,
+            requeue_obstacle: commands.obstacle_to_requeue(&record),
+            correction: corrected.as_ref().map(SlurmJob::profile),
+        };
+        if let Some(corrected) = corrected {
+            self.job = corrected;
+        }
+        self.record = Some(record);
+        run
+    }
+}
+
+impl Allocation {
+    pub fn new(job: SlurmJob, shared: Shared, remote: Remote) -> Self {
+        Self {
+            known: Arc::new(Mutex::new(Known { job, record: None, is_passed_over: false })),
+            shared,
+            remote,
+            back_off: BackOff::default(),
+            held_notice: None,
+            comment_turn: Arc::default(),
+            retraction: None,
+        }
+    }
+
+    pub fn job(&self) -> SlurmJob {
+        self.known().job.clone()
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        lock(&self.known)
+    }
+
+    fn commands(&self) -> Commands {
+        Commands::new(self.job(), self.shared.clone(), self.remote.clone())
+    }
+
+    /// For calls that no kill depends on. `None` while the job has had its share of those.
+    fn optional_commands(&mut self) -> Option<Commands> {
+        let is_allowed = self.back_off.allows_call(os::now());
+        self.shared.lock().rate_limit.skipped += u64::from(!is_allowed);
+        is_allowed.then(|| self.commands().optional())
+    }
+
+    /// Only the lead writes to the job's output, and only if the job has asked to be watched or is at risk.
+    fn tell_owner(&mut self, text: String, outcome: Outcome, output_is_stuck: bool) {
+        let job = self.job();
+        if !job.is_lead() || (!job.asked && outcome == Outcome::Report) {
+            return;
+        }
+        // `scontrol notify` would hold one of slurmd's few threads until the message had been written.
+        if output_is_stuck {
+            self.held_notice = Some(text);
+        } else {
+            self.notify(text, Duration::ZERO);
+        }
+    }
+
+    fn notify(&mut self, text: String, delay: Duration) {
+        if let Some(commands) = self.optional_commands() {
+            tokio::spawn(async move {
+                tokio::time::sleep(delay).await;
+                commands.notify(&text).await;
+            });
+        }
+    }
+}
+
+impl ScheduledJob for Allocation {
+    fn scheduler_name(&self) -> &'static str {
+        "Slurm"
+    }
+
+    fn origin(&self) -> Value {
+        serde_json::json!(Origin::Slurm(self.job()))
+    }
+
+    fn profile(&self) -> Profile {
+        self.known().job.profile()
+    }
+
+    fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
+        self.known().job.cgroup_candidates(hierarchies)
+    }
+
+    fn requester(&self) -> Requester {
+        Requester::Owner
+    }
+
+    fn is_imposed(&self, limits: &Limits) -> bool {
+        let job = self.job();
+        job.step.is_none() && self.shared.lock().config.watches(&job, limits.allow_opt_out)
+    }
+
+    fn site_policy(&self, for_all_jobs: Policy) -> Policy {
+        let job = self.job();
+        self.shared.lock().config.policy_for(&job, for_all_jobs)
+    }
+
+    fn learn_from_cgroup(&mut self, cgroup: &Cgroup) -> bool {
+        let job = &mut self.known().job;
+        job.corrected_by_cgroup(cgroup).map(|corrected| *job = corrected).is_some()
+    }
+
+    fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
+        Some(Box::new(Strays(self.job())))
+    }
+
+    fn peers(&self) -> Option<Peers> {
+        let job = &self.known().job;
+        Some(Peers { key: job.key(), nodes: job.other_nodes() })
+    }
+
+    fn node_name(&self) -> Option<String> {
+        Some(self.known().job.node.clone())
+    }
+
+    fn lead(&self) -> Option<String> {
+        self.known().job.lead()
+    }
+
+    /// The owner of an array's task knows it as `5_0`, and Slurm soon forgets which job that was.
+    fn alias(&self) -> Option<String> {
+        let Known { job, record, .. } = &*self.known();
+        record.as_ref().filter(|record| record.handle.contains('_')).map(|record| record.name_of(job))
+    }
+
+    fn confirm(&mut self, before_kill: bool) -> Task<RunStatus> {
+        let commands = if before_kill { Some(self.commands()) } else { self.optional_commands() };
+        let known = self.known.clone();
+        Box::pin(async move {
+            let Some(commands) = commands else { return RunStatus::NotAsked };
+            let answer = commands.query().await;
+            lock(&known).status_from(answer, &commands)
+        })
+    }
+
+    fn tell(&mut self, notice: Notice, output_is_stuck: bool) {
+        match notice {
+            // What is unknown tends to be so for many jobs at once, so each gets only one message: its verdict.
+            Notice::Warning { is_unknown: true, .. } => {}
+            Notice::Warning { text, outcome, .. } => self.tell_owner(text, outcome, output_is_stuck),
+            Notice::Withdrawn { text } => self.tell_owner(text, Outcome::Kill, output_is_stuck),
+            Notice::CgroupMissing { text } => self.tell_owner(text, Outcome::Report, output_is_stuck),
+            Notice::OutputRecovered { timeout } => {
+                let text = format!("while storage did not answer: {}", self.held_notice.take().unwrap_or_default());
+                self.notify(text, jittered((timeout / 4).min(LONGEST_SPREAD)));
+            }
+            Notice::Killing { .. } | Notice::KillFinished | Notice::UnwatchedByRoot => {}
+        }
+    }
+
+    fn holds_notice(&self) -> bool {
+        self.held_notice.is_some()
+    }
+
+    fn announce(&mut self, report: &Report, _: Vec<String>, _: Duration, output_is_stuck: bool) -> Announcement {
+        if report.outcome == Outcome::Report {
+            self.tell_owner(report.message.clone(), report.outcome, output_is_stuck);
+            return Announcement::default();
+        }
+        self.retraction.take().inspect(AbortHandle::abort);
+        let (commands, turn, message) = (self.commands(), self.comment_turn.clone(), report.message.clone());
+        let record = self.known().record.clone();
+        let recording = Box::pin(async move {
+            let _turn = turn.lock().await;
+            commands.announce_kill(&message, !output_is_stuck, record.as_ref()).await;
+        });
+        Announcement { guard_runs_actions: false, recording: Some(recording) }
+    }
+
+    fn retract(&mut self, why: String) {
+        let (commands, turn) = (self.commands(), self.comment_turn.clone());
+        let task = tokio::spawn(async move {
+            drop(turn.lock().await);
+            commands.retract_kill(&why).await;
+        });
+        self.retraction = Some(task.abort_handle());
+    }
+
+    fn victims(&self) -> FindVictims {
+        let job = self.job();
+        Box::new(move |cgroup| job.user_cgroups(cgroup).into_iter().map(|(_, cgroup)| cgroup).collect())
+    }
+
+    fn signal(&self, cgroup: Option<Arc<Cgroup>>, signal: Signal) -> Task<Vec<Arc<Cgroup>>> {
+        let commands = self.commands();
+        let record = self.known().record.clone();
+        Box::pin(async move { commands.signal_steps(cgroup.as_ref(), signal, record.as_ref()).await })
+    }
+
+    fn last_check(&self, cgroup: Option<&Arc<Cgroup>>, outcome: Outcome, after_grace: bool) -> LastCheck {
+        let (commands, known) = (self.commands(), self.known.clone());
+        if outcome != Outcome::Requeue && !commands.needs_cancelling(cgroup) {
+            return LastCheck::Now(EndCheck::LocalKillSuffices);
+        }
+        if !after_grace && self.known().record.is_some() {
+            return LastCheck::Now(EndCheck::RunIsLive);
+        }
+        LastCheck::Later(Box::pin(async move {
+            commands.live_record().await.map_or_else(
+                |no_record| no_record,
+                |record| {
+                    lock(&known).record = Some(record);
+                    EndCheck::RunIsLive
+                },
+            )
+        }))
+    }
+
+    fn end(&self, outcome: Outcome) -> Task<bool> {
+        let commands = self.commands();
+        let record = self.known().record.clone();
+        Box::pin(async move {
+            match record {
+                Some(record) if outcome == Outcome::Requeue => commands.requeue(&record).await,
+                Some(record) => commands.cancel(record).await,
+                None => false,
+            }
+        })
+    }
+
+    fn unwatched(&mut self, reason: &str, last: &FinalState) {
+        let job = self.job();
+        if self.known().is_passed_over {
+            self.shared.lock().passed_over.insert(job.id, job.run);
+        }
+        // The job has written its checkpoint and exited within the grace time.
+        if last.awaits_requeue && reason == "epilog" {
+            let commands = self.commands();
+            tokio::spawn(async move {
+                if let Ok(record) = commands.live_record().await {
+                    commands.requeue(&record).await;
+                }
+            });
+        }
+    }
+}
