@@ -12,6 +12,8 @@ mod policy;
 mod profile;
 mod readings;
 mod route;
+#[cfg(test)]
+mod simulation;
 mod time;
 mod unknown;
 mod verdict;

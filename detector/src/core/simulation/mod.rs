@@ -1,0 +1,26 @@
+//! Plays a cluster of cores from a seed, and holds what they do against what the jobs truly did.
+//! `docs/simulation.md` has the rules.
+//!
+//! | Part | Modules |
+//! |---|---|
+//! | The truth | `run`, `facts`; made by `submission`, `behaviour` and `incidents` |
+//! | The daemons around the cores | `daemon`, `evidence`, `network`, `kills` |
+//! | The judge | `oracle` |
+//! | The machinery | `cluster`, `agenda`, `random`, `log`, `tally` |
+
+mod agenda;
+mod behaviour;
+mod cluster;
+mod daemon;
+mod evidence;
+mod facts;
+mod incidents;
+mod kills;
+mod log;
+mod network;
+mod oracle;
+mod random;
+mod run;
+mod submission;
+mod tally;
+mod tests;

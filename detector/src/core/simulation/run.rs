@@ -1,0 +1,149 @@
+//! One run of a job as it truly is. A requeued job has several.
+
+use std::time::Duration;
+
+use detector_client::policy::{Policy, Scope};
+
+use super::facts::Facts;
+use crate::core::{CgroupLifetime, MonotonicTime, Nesting, Placement, Profile, Stamps};
+
+/// A run's index in `Cluster::runs`. It is also its `JobId` on each node.
+pub type RunId = usize;
+
+/// What sets a job apart. Each has one at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quirk {
+    None,
+    /// Its I/O goes through a mapping.
+    Maps,
+    /// It has a `launch-timeout`, reads a lot, and writes once or never.
+    MostlyReads,
+    UsesIoUring,
+    /// The actions make it do I/O, even when it hangs.
+    DumpsOnAction,
+    HasTarget,
+    MistypedTarget,
+    HasSteps,
+    IsStep,
+    EscapingTasks,
+    RemoteShell,
+    /// It is one component of a larger job, and its nodes know that from the start.
+    KnownComponent,
+    /// Only the scheduler knows that it is one.
+    HiddenComponent,
+    UnreadableNodeList,
+    /// Its nodes begin with a wrong idea of the others, and of which one leads.
+    NodesInDoubt,
+    UnwatchedNode,
+    EmptyFirstNode,
+    SlowProlog,
+}
+
+pub struct Run {
+    /// The scheduler's ID, which all runs of a job share.
+    pub job: usize,
+    pub quirk: Quirk,
+    pub has_scheduler: bool,
+    /// Killing its cgroup on the first node would not end it.
+    pub needs_cancelling: bool,
+    pub can_requeue: bool,
+    /// The first is the true lead.
+    pub parts: Vec<Part>,
+    pub facts: Facts,
+    /// The timeout that it was submitted with, to which its behaviour is scaled.
+    pub timeout: Duration,
+
+    pub starts: MonotonicTime,
+    /// `NEVER` if it is going to finish.
+    pub hangs: MonotonicTime,
+    /// I/O before this time is reading.
+    pub first_write: MonotonicTime,
+    /// Some of its gaps are longer than its timeout.
+    pub is_erratic: bool,
+    /// The part that does the I/O. With `None` they all do.
+    pub writer: Option<usize>,
+    pub has_io_planned: bool,
+    /// Its processes are gone.
+    pub is_over: bool,
+    pub was_told_of_failed_start: bool,
+}
+
+/// A run on one of its nodes.
+pub struct Part {
+    pub node: usize,
+    pub policy: Policy,
+    /// When the owner changed the timeout here, and from what.
+    pub earlier_timeout: Option<(MonotonicTime, Duration)>,
+    pub gets_processes: bool,
+    pub is_released: bool,
+    /// What the probes have recorded.
+    pub stamps: Stamps,
+    pub has_written: bool,
+    /// A process matches `target` under a name that the probes have not been told.
+    pub new_target_since: Option<MonotonicTime>,
+}
+
+impl Run {
+    pub fn lead(&self) -> usize {
+        self.parts[0].node
+    }
+
+    pub fn part(&self, node: usize) -> &Part {
+        self.parts.iter().find(|part| part.node == node).expect("a node of this run")
+    }
+
+    pub fn part_mut(&mut self, node: usize) -> &mut Part {
+        self.parts.iter_mut().find(|part| part.node == node).expect("a node of this run")
+    }
+
+    pub fn has_processes(&self, node: usize, time: MonotonicTime) -> bool {
+        let part = self.part(node);
+        part.gets_processes && !part.is_released && time >= self.starts && !self.is_over
+    }
+
+    /// Whether what happens on `node` counts for the job.
+    pub fn counts(&self, node: Option<usize>) -> bool {
+        self.parts[0].policy.scope == Scope::Job || node.is_none_or(|node| node == self.lead())
+    }
+
+    pub fn longest_timeout(&self) -> Duration {
+        self.parts.iter().map(|part| part.policy.timeout).fold(self.timeout, Duration::max)
+    }
+
+    /// What the scheduler would say of it to `node`.
+    pub fn profile(&self, node: usize) -> Profile {
+        let node_count = self.parts.iter().filter(|part| !part.is_released).count();
+        let placement = Placement {
+            node_count: (self.quirk != Quirk::UnreadableNodeList).then_some(node_count),
+            nodes_in_doubt: false,
+            leads: node == self.lead(),
+            is_component: self.quirk == Quirk::KnownComponent,
+        };
+        Profile {
+            placement: self.has_scheduler.then_some(placement),
+            cgroup: if self.has_scheduler { CgroupLifetime::ComesAndGoes } else { CgroupLifetime::EndsJob },
+            nesting: match self.quirk {
+                Quirk::HasSteps => Some(Nesting::Job(self.job.to_string())),
+                Quirk::IsStep => Some(Nesting::Step(self.job.to_string())),
+                _ => None,
+            },
+            can_requeue: self.has_scheduler,
+            tasks_escape: self.quirk == Quirk::EscapingTasks,
+        }
+    }
+}
+
+impl Part {
+    pub fn new(node: usize, policy: Policy) -> Self {
+        Self {
+            node,
+            policy,
+            earlier_timeout: None,
+            gets_processes: true,
+            is_released: false,
+            stamps: Stamps::default(),
+            has_written: false,
+            new_target_since: None,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::cluster::{Cluster, JOBS_PER_SEED, NODES};
+use super::facts::Kind;
+use super::log::Entry;
+use super::tally::Tally;
+use crate::core::Core;
+use crate::core::mutation::{SWITCHED_OFF, Safeguard};
+
+const SEED_VARIABLE: &str = "IOSTALL_SIMULATION_SEED";
+const SEEDS: Range<u64> = 0..(100_000 / JOBS_PER_SEED) as u64;
+
+/// What must have happened besides every kind of fact, or the simulation has stopped reaching it.
+const REQUIRED: &[&str] = &[
+    "role Alone",
+    "role Scheduled",
+    "role Lead",
+    "role Follower",
+    "role Isolated",
+    "answers after their poll",
+    "answers out of order",
+    "changes of back end",
+    "node lists corrected",
+    "requeues",
+    "rests",
+    "stale runs dropped",
+    "targets added",
+    "pings",
+    "I/O while the probes were detached",
+    "I/O provoked by actions",
+    "warnings",
+    "verdict NoIo",
+    "verdict FailedToStart",
+    "verdict BlockedInStorage",
+    "report Policy",
+    "report DryRun",
+    "report Disarmed",
+    "report TargetUnmatched",
+    "report TargetOverflows",
+    "report PartOfJob",
+    "report NodeRestrained",
+    "report Unknown(Route)",
+    "report Unknown(Probes)",
+    "report Unknown(Mount)",
+    "report Unknown(Processes)",
+    "report Unknown(RemoteProcesses)",
+    "report Unknown(Scheduler)",
+    "report Unknown(NodeLost)",
+    "report Unknown(OtherNode)",
+    "withdrawn Recovered",
+    "withdrawn ClockRestarted",
+    "withdrawn DaemonLapsed",
+    "withdrawn SchedulerFailed",
+    "signals",
+    "last check Protected",
+    "last check RunIsOver",
+    "last check SchedulerUnreachable",
+    "ended by Kill",
+    "ended by Requeue",
+    "left to run out of time",
+];
+
+/// A panic counts as a violation too, so that its seed is named.
+fn play(seed: u64, keeps_log: bool) -> Cluster {
+    let mut cluster = Cluster::new(seed, keeps_log);
+    if catch_unwind(AssertUnwindSafe(|| cluster.play())).is_err() {
+        cluster.violation = Some("a panic".into());
+    }
+    cluster.violation = cluster.violation.map(|what| format!("{SEED_VARIABLE}={seed} fails: {what}"));
+    cluster
+}
+
+fn log_of(seed: u64) -> Vec<Entry> {
+    play(seed, true).log.unwrap()
+}
+
+fn seeds_from(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
+}
+
+#[test]
+fn no_healthy_job_is_killed_and_no_hung_one_is_missed() {
+    if let Some(seed) = seeds_from(SEED_VARIABLE) {
+        let cluster = play(seed, true);
+        cluster.log.iter().flatten().for_each(|entry| println!("{entry}"));
+        return assert_eq!(cluster.violation, None);
+    }
+    let (mut tally, mut violations) = (Tally::default(), Vec::new());
+    for seed in 0..seeds_from("IOSTALL_SIMULATION_SEEDS").unwrap_or_default().max(SEEDS.end) {
+        let cluster = play(seed, false);
+        tally.add(cluster.tally);
+        violations.extend(cluster.violation);
+    }
+    println!("{tally}");
+    assert!(violations.is_empty(), "{} seeds fail:\n{}", violations.len(), violations.join("\n"));
+    assert!(tally.jobs >= 100_000);
+    for kind in Kind::ALL {
+        assert!(tally.facts[*kind as usize] >= 10, "too few facts of the kind {kind:?}");
+    }
+    for what in REQUIRED {
+        assert!(tally.of(what) >= 10, "too few of: {what}");
+    }
+}
+
+#[test]
+fn it_fails_without_any_one_safeguard() {
+    let is_missed = |safeguard: &&Safeguard| {
+        SWITCHED_OFF.set(Some(**safeguard));
+        let violation = SEEDS.into_iter().find_map(|seed| play(seed, false).violation);
+        SWITCHED_OFF.set(None);
+        println!("without {safeguard:?}: {}", violation.as_deref().unwrap_or("nothing fails"));
+        violation.is_some()
+    };
+    let unnoticed: Vec<_> = Safeguard::ALL.iter().filter(|safeguard| !is_missed(safeguard)).collect();
+    assert!(unnoticed.is_empty(), "the simulation passes without {unnoticed:?}");
+}
+
+#[test]
+fn a_seed_always_gives_the_same_log() {
+    let text = |seed| log_of(seed).iter().map(Entry::to_string).collect::<Vec<_>>();
+    let first = text(1);
+    assert!(first == text(1));
+    assert!(first != text(2));
+}
+
+#[test]
+fn logged_events_give_a_new_core_the_same_effects() {
+    for seed in 0..10 {
+        let mut cores = [const { None }; NODES];
+        for entry in log_of(seed) {
+            match entry {
+                Entry::Boot { now, node, config, coverage, disarmed } => {
+                    cores[node] = Some(Core::new(config, coverage, disarmed, now));
+                }
+                Entry::Handled { now, node, event, effects } => {
+                    assert_eq!(cores[node].as_mut().unwrap().handle(event, now), effects, "seed {seed} at {now:?}");
+                }
+                Entry::Fact { .. } => {}
+            }
+        }
+    }
+}
