@@ -7,6 +7,7 @@ use super::daemon::{Daemon, Work};
 use super::facts::{Fact, Facts, Kind};
 use super::log::Entry;
 use super::network::Question;
+use super::oracle::Harm;
 use super::random::Random;
 use super::run::{Run, RunId};
 use super::tally::Tally;
@@ -33,6 +34,8 @@ pub struct Cluster {
     pub log: Option<Vec<Entry>>,
     /// The first thing that the oracle has objected to.
     pub violation: Option<String>,
+    /// Lets all other kinds of harm pass.
+    pub looks_only_for: Option<Harm>,
 }
 
 /// What stays the same for a whole seed.
@@ -67,7 +70,7 @@ pub enum Task {
 }
 
 impl Cluster {
-    pub fn new(seed: u64, keeps_log: bool) -> Self {
+    pub fn new(seed: u64) -> Self {
         let mut random = Random(seed);
         // The probes rest only with long timeouts, which take many more scans.
         let timeout = Duration::from_secs(if random.percent(3) { 70 } else { 10 });
@@ -92,8 +95,9 @@ impl Cluster {
             conditions: Facts::default(),
             questions: Vec::new(),
             tally: Tally::default(),
-            log: keeps_log.then(Vec::new),
+            log: None,
             violation: None,
+            looks_only_for: None,
         }
     }
 
@@ -145,10 +149,13 @@ impl Cluster {
     }
 
     /// Stops the simulation if the oracle has objected.
-    pub fn enforce(&mut self, run: RunId, ruling: Result<(), String>) {
-        if let Err(objection) = ruling {
+    pub fn enforce(&mut self, run: RunId, harm: Harm, ruling: Result<(), String>) {
+        if let Err(objection) = ruling
+            && self.looks_only_for.is_none_or(|wanted| wanted == harm)
+        {
             let (time, quirk) = (self.now.0, self.runs[run].quirk);
-            self.violation.get_or_insert(format!("at {time}, JobId({run}) with quirk {quirk:?}: {objection}"));
+            let description = format!("at {time}, JobId({run}) with quirk {quirk:?}: {harm:?}: {objection}");
+            self.violation.get_or_insert(description);
         }
     }
 }

@@ -133,6 +133,7 @@ impl Cluster {
         let core = self.daemons[node].core.as_ref();
         let Some(believed) = core.and_then(|core| core.job(JobId(id as u64))).map(|job| job.profile()) else { return };
         let status = if !before_kill && self.random.percent(20) {
+            self.record(id, Kind::RateLimited, None, Duration::ZERO);
             RunStatus::NotAsked
         } else if self.conditions.on(node, self.now).has(Kind::SchedulerDown) {
             RunStatus::Unknown("no answer".into())

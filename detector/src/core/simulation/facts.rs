@@ -78,6 +78,8 @@ kinds! {
     SchedulerSlow,
     /// One answer from a slow scheduler is on its way.
     SlowAnswer,
+    /// A rate limit has skipped a question to the scheduler.
+    RateLimited,
     /// The scheduler's command to end the job has failed.
     CommandFailed,
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{Outcome, Source};
+use detector_client::policy::Outcome;
 
 use super::cluster::{Cluster, JOBS_PER_SEED, NODES, Task};
 use super::daemon::Work;
@@ -143,12 +143,13 @@ impl Cluster {
             7 => self.record(id, Kind::UnreadableProcesses, Some(node), length),
             8 if run.has_scheduler => self.record(id, Kind::NotRunning, None, short),
             9 | 10 if is_listening => self.change_policy(id, node),
-            11 if self.random.percent(30) => self.record(id, Kind::Protected, Some(lead), Duration::MAX),
+            11 if node == lead && self.random.percent(50) => {
+                self.record(id, Kind::Protected, Some(lead), Duration::MAX)
+            }
             12 if run.has_scheduler => self.replace(id),
             13 | 14 => self.release_last_node(id),
-            15 if is_listening && run.parts[0].policy.count.contains(Source::Ping) => {
+            15 if is_listening && run.quirk != Quirk::MostlyReads => {
                 self.record(id, Kind::Io, Some(node), Duration::ZERO);
-                self.record(id, Kind::Launched, Some(node), Duration::MAX);
                 self.tally.count("pings");
                 self.tell_job(node, id, JobEvent::Pinged);
             }

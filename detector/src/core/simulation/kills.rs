@@ -8,7 +8,7 @@ use detector_client::protocol::{Reason, State};
 use super::cluster::{Cluster, Task};
 use super::daemon::Work;
 use super::facts::Kind;
-use super::oracle::{self, Accusation, Audit};
+use super::oracle::{self, Accusation, Audit, Harm};
 use super::run::{Quirk, RunId};
 use crate::core::{EndCheck, EndResult, JobEvent, JobId, MonotonicTime, Restraint, Verdict};
 
@@ -28,7 +28,7 @@ impl Cluster {
     /// The open verdict, for a step that the core may order only if there is one.
     fn verdict_for(&mut self, step: &str, node: usize, id: RunId) -> Option<OpenVerdict> {
         let open = self.verdict(node, id).copied();
-        self.enforce(id, open.map(drop).ok_or_else(|| format!("{step} without a verdict")));
+        self.enforce(id, Harm::WrongKill, open.map(drop).ok_or_else(|| format!("{step} without a verdict")));
         open
     }
 
@@ -36,14 +36,13 @@ impl Cluster {
         let (run, now) = (&mut self.runs[id], self.now);
         let accusation = Accusation { node, reason: verdict.reason, outcome: verdict.outcome, actions_ended: None };
         let runs_actions = verdict.runs_actions && !run.part(node).policy.action.is_empty();
-        run.was_told_of_failed_start |= verdict.reason == Reason::FailedToStart && verdict.outcome == Outcome::Report;
+        run.was_told_of_failed_start |= verdict.reason == Reason::FailedToStart;
         let took = if runs_actions { self.random.share(run.timeout, 1, 50) } else { self.random.delay() };
-        let ruling = match verdict.restraint {
-            Some(restraint) => oracle::report_fits(run, node, verdict.reason, restraint, now),
-            // The owner is told of the kill and the actions run, which a healthy job must be spared too.
-            None => oracle::may_kill(run, accusation, now).map_err(|why| format!("a verdict to kill, but {why}")),
+        let (harm, ruling) = match verdict.restraint {
+            Some(restraint) => (Harm::WrongReport, oracle::report_fits(run, node, verdict.reason, restraint, now)),
+            None => (Harm::WrongVerdict, oracle::may_kill(run, accusation, now)),
         };
-        self.enforce(id, ruling);
+        self.enforce(id, harm, ruling);
         self.tally.count_one_of("verdict", verdict.reason);
         verdict.restraint.inspect(|restraint| self.tally.count_one_of("report", restraint));
 
@@ -69,7 +68,8 @@ impl Cluster {
 
     pub fn withdraw(&mut self, node: usize, id: RunId, restraint: Restraint) {
         let Some(open) = self.verdict_for("a withdrawal", node, id) else { return };
-        self.enforce(id, oracle::report_fits(&self.runs[id], node, open.accusation.reason, restraint, self.now));
+        let ruling = oracle::report_fits(&self.runs[id], node, open.accusation.reason, restraint, self.now);
+        self.enforce(id, Harm::WrongReport, ruling);
         self.tally.count_one_of("withdrawn", restraint);
         self.daemons[node].watched.entry(id).and_modify(|watched| watched.verdict = None);
     }
@@ -87,7 +87,7 @@ impl Cluster {
         let run = &self.runs[id];
         let ruling = oracle::may_touch(run, node, self.now).and(oracle::may_kill(run, open.accusation, self.now));
         let grace = run.part(node).policy.grace;
-        self.enforce(id, ruling.map_err(|why| format!("signalled, but {why}")));
+        self.enforce(id, Harm::WrongKill, ruling.map_err(|why| format!("signalled, but {why}")));
         self.tally.count("signals");
         let delay = self.random.delay();
         self.spawn(node, delay, Work::FinishSignal { run: id, verdict: open.given });
@@ -148,7 +148,8 @@ impl Cluster {
             Some(signalled) => oracle::may_follow_signal(run, node, signalled, now),
             None => oracle::may_kill(run, Accusation { outcome, ..open.accusation }, now),
         };
-        self.enforce(id, oracle::may_touch(run, node, now).and(ruling).map_err(|why| format!("ended, but {why}")));
+        let ruling = oracle::may_touch(run, node, now).and(ruling);
+        self.enforce(id, Harm::WrongKill, ruling.map_err(|why| format!("ended, but {why}")));
 
         let scheduler_is_down = self.conditions.on(node, now).has(Kind::SchedulerDown);
         let result = if through_scheduler && (scheduler_is_down || self.random.percent(3)) {
@@ -181,7 +182,10 @@ impl Cluster {
                 self.tally.count("left to run out of time");
                 self.finish(id);
             }
-            Err(objection) => self.enforce(id, Err(objection)),
+            Err(objection) => {
+                self.enforce(id, Harm::MissedHang, Err(objection));
+                self.finish(id);
+            }
         }
     }
 }

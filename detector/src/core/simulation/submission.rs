@@ -93,7 +93,7 @@ impl Cluster {
             0..3 => self.random.pick(ANY_QUIRK),
             3 if has_scheduler => self.random.pick(SCHEDULED_QUIRKS),
             3 => Quirk::EscapingTasks,
-            4 | 5 if node_count > 1 => self.random.pick(PARALLEL_QUIRKS),
+            4 | 5 if node_count > 1 && self.site.has_cluster_key => self.random.pick(PARALLEL_QUIRKS),
             _ => Quirk::None,
         };
         let (policy, first_node) = (self.draw_policy(quirk, has_scheduler), self.random.below(NODES));

@@ -1,15 +1,15 @@
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::cluster::{Cluster, JOBS_PER_SEED, NODES};
 use super::facts::Kind;
 use super::log::Entry;
+use super::oracle::Harm;
 use super::tally::Tally;
 use crate::core::Core;
 use crate::core::mutation::{SWITCHED_OFF, Safeguard};
 
 const SEED_VARIABLE: &str = "IOSTALL_SIMULATION_SEED";
-const SEEDS: Range<u64> = 0..(100_000 / JOBS_PER_SEED) as u64;
+const SEEDS: u64 = (100_000 / JOBS_PER_SEED) as u64;
 
 /// What must have happened besides every kind of fact, or the simulation has stopped reaching it.
 const REQUIRED: &[&str] = &[
@@ -62,8 +62,9 @@ const REQUIRED: &[&str] = &[
 ];
 
 /// A panic counts as a violation too, so that its seed is named.
-fn play(seed: u64, keeps_log: bool) -> Cluster {
-    let mut cluster = Cluster::new(seed, keeps_log);
+fn play(seed: u64, prepare: impl FnOnce(&mut Cluster)) -> Cluster {
+    let mut cluster = Cluster::new(seed);
+    prepare(&mut cluster);
     if catch_unwind(AssertUnwindSafe(|| cluster.play())).is_err() {
         cluster.violation = Some("a panic".into());
     }
@@ -71,24 +72,25 @@ fn play(seed: u64, keeps_log: bool) -> Cluster {
     cluster
 }
 
-fn log_of(seed: u64) -> Vec<Entry> {
-    play(seed, true).log.unwrap()
+fn play_with_log(seed: u64) -> (Vec<Entry>, Option<String>) {
+    let cluster = play(seed, |cluster| cluster.log = Some(Vec::new()));
+    (cluster.log.unwrap(), cluster.violation)
 }
 
-fn seeds_from(variable: &str) -> Option<u64> {
+fn number_in(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
 }
 
 #[test]
 fn no_healthy_job_is_killed_and_no_hung_one_is_missed() {
-    if let Some(seed) = seeds_from(SEED_VARIABLE) {
-        let cluster = play(seed, true);
-        cluster.log.iter().flatten().for_each(|entry| println!("{entry}"));
-        return assert_eq!(cluster.violation, None);
+    if let Some(seed) = number_in(SEED_VARIABLE) {
+        let (log, violation) = play_with_log(seed);
+        log.iter().for_each(|entry| println!("{entry}"));
+        return assert_eq!(violation, None);
     }
     let (mut tally, mut violations) = (Tally::default(), Vec::new());
-    for seed in 0..seeds_from("IOSTALL_SIMULATION_SEEDS").unwrap_or_default().max(SEEDS.end) {
-        let cluster = play(seed, false);
+    for seed in 0..number_in("IOSTALL_SIMULATION_SEEDS").unwrap_or_default().max(SEEDS) {
+        let cluster = play(seed, |_| {});
         tally.add(cluster.tally);
         violations.extend(cluster.violation);
     }
@@ -103,22 +105,36 @@ fn no_healthy_job_is_killed_and_no_hung_one_is_missed() {
     }
 }
 
+/// The worst that comes of doing without a safeguard.
+fn harm_without(safeguard: Safeguard) -> Harm {
+    match safeguard {
+        // The confirmation before the first signal withdraws these verdicts.
+        Safeguard::PeerTimeout | Safeguard::NodesInDoubt => Harm::WrongVerdict,
+        // A vote that names something unknown also sets `only_reports`, so `PeerRestraint` stops the kill.
+        Safeguard::PeerUnknown => Harm::WrongReport,
+        _ => Harm::WrongKill,
+    }
+}
+
 #[test]
 fn it_fails_without_any_one_safeguard() {
-    let is_missed = |safeguard: &&Safeguard| {
-        SWITCHED_OFF.set(Some(**safeguard));
-        let violation = SEEDS.into_iter().find_map(|seed| play(seed, false).violation);
+    let goes_unnoticed = |&safeguard: &Safeguard| {
+        let violation_in = |seed| play(seed, |it| it.looks_only_for = Some(harm_without(safeguard))).violation;
+        SWITCHED_OFF.set(Some(safeguard));
+        let found = (0..SEEDS).find_map(|seed| Some((seed, violation_in(seed)?)));
         SWITCHED_OFF.set(None);
-        println!("without {safeguard:?}: {}", violation.as_deref().unwrap_or("nothing fails"));
-        violation.is_some()
+        let Some((seed, violation)) = found else { return true };
+        println!("without {safeguard:?}: {violation}");
+        assert_eq!(violation_in(seed), None, "it fails with {safeguard:?} too");
+        false
     };
-    let unnoticed: Vec<_> = Safeguard::ALL.iter().filter(|safeguard| !is_missed(safeguard)).collect();
+    let unnoticed: Vec<_> = Safeguard::ALL.iter().copied().filter(goes_unnoticed).collect();
     assert!(unnoticed.is_empty(), "the simulation passes without {unnoticed:?}");
 }
 
 #[test]
 fn a_seed_always_gives_the_same_log() {
-    let text = |seed| log_of(seed).iter().map(Entry::to_string).collect::<Vec<_>>();
+    let text = |seed| play_with_log(seed).0.iter().map(Entry::to_string).collect::<Vec<_>>();
     let first = text(1);
     assert!(first == text(1));
     assert!(first != text(2));
@@ -128,7 +144,7 @@ fn a_seed_always_gives_the_same_log() {
 fn logged_events_give_a_new_core_the_same_effects() {
     for seed in 0..10 {
         let mut cores = [const { None }; NODES];
-        for entry in log_of(seed) {
+        for entry in play_with_log(seed).0 {
             match entry {
                 Entry::Boot { now, node, config, coverage, disarmed } => {
                     cores[node] = Some(Core::new(config, coverage, disarmed, now));

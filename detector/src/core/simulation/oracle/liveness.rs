@@ -31,6 +31,8 @@ fn settled(fact: &Fact, run: &Run, now: MonotonicTime) -> MonotonicTime {
     let never_starts = run.quirk == Quirk::MostlyReads && run.hangs < run.first_write && !run.was_told_of_failed_start;
     match fact.kind {
         Kind::Io | Kind::HiddenIo if never_starts => run.starts,
+        // Any wait for storage may be why there is no output yet.
+        Kind::HelperWait if never_starts => fact.to,
         Kind::NoProcess
         | Kind::Startup
         | Kind::Suspended

@@ -1,5 +1,5 @@
-//! Judges what the cores do by what the jobs truly did. It reads only the facts and the policies, never a core's state
-//! or logic. Its rules are the promises of `docs/safeguards.md`.
+//! Judges what the cores do by what the jobs truly did. It reads only the facts and the policies, and uses none of
+//! the core's logic. Its rules are the promises of `docs/safeguards.md`.
 
 mod liveness;
 mod reasons;
@@ -8,3 +8,15 @@ mod safety;
 pub use liveness::{Audit, audit};
 pub use reasons::report_fits;
 pub use safety::{Accusation, may_follow_signal, may_kill, may_touch, race_window};
+
+/// What the oracle can object to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    /// A signal or a kill that must not happen.
+    WrongKill,
+    /// The owner is told of such a kill and the actions run, even if it is withdrawn later.
+    WrongVerdict,
+    /// A report names something that has not happened.
+    WrongReport,
+    MissedHang,
+}

@@ -94,6 +94,7 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation) -> Protection {
         | Kind::LateMessage
         | Kind::SchedulerSlow
         | Kind::SlowAnswer
+        | Kind::RateLimited
         | Kind::CommandFailed => Protection::None,
     };
     // `launch-timeout` is measured on the lead alone.
