@@ -81,6 +81,12 @@ impl Wait {
         self.is_counted |= wait == StorageWait::Counted;
     }
 
+    pub fn confirm_if_seen(&mut self) {
+        if self.is_seen() {
+            self.sightings = self.sightings.max(SIGHTINGS_FOR_BLOCKED);
+        }
+    }
+
     /// Returns whether it had lasted long enough to make the job `blocked`.
     pub fn end(&mut self) -> bool {
         std::mem::take(&mut self.sightings) >= SIGHTINGS_FOR_BLOCKED

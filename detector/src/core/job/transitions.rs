@@ -38,7 +38,7 @@ impl Job {
             }
 
             JobEvent::Sampled(sample) => self.sampled(&sample, now),
-            JobEvent::SampleStuck => self.sampled(&Self::stuck_sample(now), now),
+            JobEvent::SampleStuck => self.sample_stuck(now),
             JobEvent::PeersAnswered(votes) => self.peers_answered(votes, now),
             JobEvent::SchedulerAnswered(run) => self.scheduler_answered(run, node, now),
             JobEvent::ActionsDone { any_ran, debugger_ran } => self.actions_done(any_ran, debugger_ran, now),
@@ -210,6 +210,12 @@ impl Job {
             }
             self.samples.wait.last_clear = now;
         }
+    }
+
+    /// A sample is called stuck only after seconds, so this wait is no passing call and needs no more sightings.
+    fn sample_stuck(&mut self, now: MonotonicTime) {
+        self.sampled(&Self::stuck_sample(now), now);
+        self.samples.wait.confirm_if_seen();
     }
 
     /// The end of a wait restarts the clock. If the waiting process's I/O is not progress, the clock only skips the

@@ -190,3 +190,12 @@ fn a_gap_begins_as_early_as_the_sampled_progress_before_it_can_have_been() {
     world.pass(TICK);
     assert!(world.job.persisted().longest_gap >= seconds(40));
 }
+
+#[test]
+fn the_end_of_a_stuck_sample_restarts_the_clock() {
+    let mut world = World::new("timeout=10", Role::Alone);
+    world.pass(seconds(9));
+    world.tell(JobEvent::SampleStuck);
+    assert_eq!(world.job.state(), State::Blocked);
+    world.is_killed_after(seconds(11));
+}
