@@ -18,6 +18,8 @@ pub struct Clocks {
     pub progressed: bool,
     /// The probes were detached at the last step.
     pub probes_detached: bool,
+    /// When the probes were last attached, or the node last recovered from a fault.
+    pub trusted_since: MonotonicTime,
 }
 
 impl Clocks {
@@ -30,6 +32,7 @@ impl Clocks {
             last_stamp: MonotonicTime::default(),
             progressed: false,
             probes_detached: false,
+            trusted_since: now,
         }
     }
 

@@ -50,15 +50,17 @@ impl Job {
     }
 
     pub(super) fn discount_unobserved_time(&mut self, stamps: &Stamps, node: &NodeView, now: MonotonicTime) {
-        let were_detached = std::mem::replace(&mut self.clocks.probes_detached, node.seeing_since.is_none());
+        self.clocks.probes_detached = node.seeing_since.is_none();
         if self.has_excuse() {
             self.clocks.gap = now;
         }
-        // The first output may have come while the probes were detached.
-        if let Some(since) = node.seeing_since.filter(|&since| were_detached || since > self.clocks.launch)
-            && self.awaits_output()
-        {
-            self.may_have_missed_progress(since);
+        // The first output may have come while the probes were detached or blind.
+        let trusted_since = node.seeing_since.unwrap_or_default().max(node.recovered_at);
+        if trusted_since > self.clocks.trusted_since {
+            self.clocks.trusted_since = trusted_since;
+            if self.awaits_output() {
+                self.may_have_missed_progress(trusted_since);
+            }
         }
         self.restart_clock(self.observed_since(stamps, node, now));
     }

@@ -199,3 +199,14 @@ fn the_end_of_a_stuck_sample_restarts_the_clock() {
     assert_eq!(world.job.state(), State::Blocked);
     world.is_killed_after(seconds(11));
 }
+
+#[test]
+fn output_that_blind_probes_missed_is_a_launch() {
+    let mut world = World::new("timeout=60,launch-timeout=10", Role::Alone);
+    world.set_unknown(Some(Unknown::Probes));
+    world.pass(seconds(5));
+    world.has_written = true;
+    world.set_unknown(None);
+    world.node.recovered_at = world.now;
+    world.is_killed_after(seconds(60));
+}
