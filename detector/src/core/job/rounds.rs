@@ -27,8 +27,8 @@ impl Job {
         self.consultation.round = Some(Box::new(Round {
             started: now,
             stage: Stage::AskingPeers,
-            // In an outage every verdict is a report, whatever the scheduler says.
-            scheduler_after: silence.filter(|_| before_kill || node.outage.is_none()),
+            // In an outage every verdict is a report, whatever the scheduler says. But only it can tell whom to ask.
+            scheduler_after: silence.filter(|_| before_kill || nodes_in_doubt || node.outage.is_none()),
             before_kill,
             nodes_in_doubt,
             votes: Vec::new(),

@@ -64,3 +64,18 @@ fn the_nodes_are_asked_again_after_a_slow_scheduler() {
         assert_eq!((world.count(|it| *it == JobEffect::AskPeers), world.verdicts().len()), (questions, 2 - questions));
     }
 }
+
+fn with_nodes(node_count: usize, nodes_in_doubt: bool) -> Profile {
+    let placement = Placement { node_count: Some(node_count), nodes_in_doubt, leads: true, is_component: false };
+    Profile { placement: Some(placement), ..Profile::default() }
+}
+
+#[test]
+fn nodes_in_doubt_are_settled_even_in_an_outage() {
+    let mut world = World::new("timeout=10,warn-at=none", Role::Lead);
+    world.finding = None;
+    world.tell(JobEvent::ProfileChanged(with_nodes(2, true)));
+    world.set_unknown(Some(Unknown::Mount));
+    world.pass(seconds(11));
+    assert_eq!(world.count(|it| matches!(it, JobEffect::AskScheduler { .. })), 1);
+}
