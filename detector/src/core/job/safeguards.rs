@@ -22,7 +22,7 @@ use super::phase::Acting;
 use crate::core::mutation::Safeguard;
 use crate::core::node::{TOLERATED_LAPSE, is_long_lapse};
 use crate::core::{
-    EndCheck, MonotonicTime, NodeView, Presence, Reading, Restraint, Role, Route, RunStatus, Sample, Stamps,
+    EndCheck, MonotonicTime, NodeView, Presence, Profile, Reading, Restraint, Role, Route, RunStatus, Sample, Stamps,
     StorageWait, Unknown, UnwatchedJob, Vote,
 };
 
@@ -89,6 +89,12 @@ impl Job {
     /// Restart when this node begins to decide, or decides by other nodes than before.
     pub(super) fn role_restarts_clock(new: Role) -> bool {
         Safeguard::RoleChange.when(new != Role::Follower)
+    }
+
+    /// Restart when the job gives up nodes. They can no longer say when it last made progress there.
+    pub(super) fn loses_nodes(&self, new: &Profile) -> bool {
+        let node_count = |profile: &Profile| profile.placement?.node_count;
+        Safeguard::RoleChange.when(node_count(new) < node_count(&self.profile))
     }
 
     /// Restart when the probes have only just been told of the job's cgroup, or of a name that matches its target.

@@ -118,6 +118,9 @@ impl Job {
 
     pub(super) fn set_profile(&mut self, profile: Profile, node: &NodeView, now: MonotonicTime) {
         self.set_role(profile.role(self.policy.scope, node.can_ask_peers), now);
+        if self.loses_nodes(&profile) {
+            self.restart_clock(now);
+        }
         self.profile = profile;
         self.save();
     }

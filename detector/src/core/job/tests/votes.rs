@@ -79,3 +79,12 @@ fn nodes_in_doubt_are_settled_even_in_an_outage() {
     world.pass(seconds(11));
     assert_eq!(world.count(|it| matches!(it, JobEffect::AskScheduler { .. })), 1);
 }
+
+#[test]
+fn giving_up_a_node_restarts_the_clock() {
+    let mut world = World::new("timeout=10", Role::Lead);
+    world.tell(JobEvent::ProfileChanged(with_nodes(3, false)));
+    world.pass(seconds(9));
+    world.tell(JobEvent::ProfileChanged(with_nodes(2, false)));
+    world.is_killed_after(seconds(10));
+}
