@@ -54,6 +54,8 @@ fn allows_only_a_report(fact: &Fact, run: &Run) -> bool {
     match fact.kind {
         Kind::Launched | Kind::SchedulerSlow => false,
         Kind::Unreachable => !is_on_lead,
+        // A lead that cannot ask other nodes reports a wait without finding out whether there are any.
+        Kind::StorageWait | Kind::HelperWait if run.quirk == Quirk::NodesInDoubt => true,
         Kind::StorageWait | Kind::HelperWait => !is_on_lead || run.parts[0].policy.on_blocked == Outcome::Report,
         _ => true,
     }
