@@ -42,11 +42,11 @@ impl Job {
     }
 
     fn consult_about(&mut self, suspicion: Suspicion, node: &NodeView, now: MonotonicTime) {
-        let is_retry = self.consultation.started >= suspicion.due;
-        match self.next_retry() {
-            Some(retry) if is_retry && now < retry => return self.step_again_by(retry),
-            None if is_retry => return,
-            _ => {}
+        // A round that left a question unanswered is repeated, but not at once.
+        let wait = (self.policy.timeout / RETRIES_PER_TIMEOUT).min(LONGEST_WAIT_TO_ASK_AGAIN);
+        let retry = self.consultation.finished + wait;
+        if self.consultation.started >= suspicion.due && now < retry {
+            return self.step_again_by(retry);
         }
         // The node is checked first, so that the scheduler is not asked during an outage.
         if self.use_node_check(suspicion.due, node, now) {
@@ -54,14 +54,6 @@ impl Job {
             let before_kill = suspicion.is_final && self.restraint(suspicion.reason, node).is_none();
             self.consult(Some(silence), before_kill, node, now);
         }
-    }
-
-    /// When to repeat a round that left a question unanswered.
-    fn next_retry(&self) -> Option<MonotonicTime> {
-        let consultation = &self.consultation;
-        let was_unanswered = consultation.others.is_none() && consultation.finished > self.clocks.silence;
-        let wait = (self.policy.timeout / RETRIES_PER_TIMEOUT).min(LONGEST_WAIT_TO_ASK_AGAIN);
-        (was_unanswered && consultation.round.is_none()).then(|| consultation.finished + wait)
     }
 
     /// Returns whether a node check has begun at `after` or later and finished, and requests one if not.

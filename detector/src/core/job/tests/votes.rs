@@ -88,3 +88,16 @@ fn giving_up_a_node_restarts_the_clock() {
     world.tell(JobEvent::ProfileChanged(with_nodes(2, false)));
     world.is_killed_after(seconds(10));
 }
+
+#[test]
+fn a_missed_question_is_repeated_for_a_job_that_only_reads() {
+    let mut world = World::new("timeout=60,launch-timeout=10,warn-at=none", Role::Lead);
+    world.finding = None;
+    world.pass(seconds(11));
+    world.answer(Reading::Unknown("down".into()));
+    world.confirm_run();
+    world.pass(TICK);
+    world.read();
+    world.pass(seconds(7));
+    assert_eq!(world.count(|it| *it == JobEffect::AskPeers), 2);
+}
