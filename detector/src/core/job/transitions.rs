@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use detector_client::policy::{Policy, Source};
+use detector_client::protocol::Reason;
 
 use super::Job;
 use super::phase::Phase;
@@ -210,7 +211,9 @@ impl Job {
         } else if wait != StorageWait::None && presence == Presence::Active {
             self.samples.wait.add_sighting(wait, now);
         } else {
-            if self.samples.wait.end() {
+            // I/O during the actions ends the wait but not the report, so the report has to end here.
+            let was_reported = matches!(self.phase, Phase::Reported(it) if it.reason == Reason::BlockedInStorage);
+            if self.samples.wait.end() || was_reported {
                 self.unblock(now);
             }
             self.samples.wait.last_clear = now;

@@ -210,3 +210,15 @@ fn output_that_blind_probes_missed_is_a_launch() {
     world.node.recovered_at = world.now;
     world.is_killed_after(seconds(60));
 }
+
+#[test]
+fn a_wait_that_ends_while_the_actions_of_its_report_run_is_over() {
+    let mut world = World::new("timeout=10", Role::Alone);
+    (world.in_storage, world.actions_finish) = (true, false);
+    world.pass(seconds(45));
+    (world.in_storage, world.actions_finish) = (false, true);
+    world.write();
+    world.finish_actions();
+    world.pass(seconds(13));
+    assert_eq!(world.job.state(), State::Killed);
+}
