@@ -12,6 +12,8 @@ pub struct Clocks {
     /// understated.
     pub gap: MonotonicTime,
     pub last_progress: MonotonicTime,
+    /// When the clocks last had a reason to restart. They do not while a stall stands reported.
+    pub last_restart: MonotonicTime,
     /// Stamps up to this time have been taken in, or are to be disregarded.
     pub last_stamp: MonotonicTime,
     /// There has been progress since the last step.
@@ -29,6 +31,7 @@ impl Clocks {
             launch: now,
             gap: now,
             last_progress: MonotonicTime::default(),
+            last_restart: now,
             last_stamp: MonotonicTime::default(),
             progressed: false,
             probes_detached: false,

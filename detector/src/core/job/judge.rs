@@ -60,6 +60,8 @@ impl Job {
         let progressed = std::mem::take(&mut self.clocks.progressed);
         if progressed && matches!(self.phase, Phase::Reported(_)) {
             self.phase = Phase::Watching;
+            // The progress may be older than a lapse, or other time that was not observed.
+            self.clocks.restart(self.clocks.last_restart);
         }
         if self.history.warned_of.is_some_and(|warned| self.is_excused() || self.deadline().at > warned) {
             self.history.warned_of = None;

@@ -295,6 +295,7 @@ impl Job {
     /// Also calls off a kill that has not begun. A reported stall lasts until real progress, so its clock runs on.
     pub(super) fn restart_clock(&mut self, at: MonotonicTime) {
         self.reprieve(Restraint::ClockRestarted, at);
+        self.clocks.last_restart = self.clocks.last_restart.max(at);
         if self.phase == Phase::Watching {
             self.clocks.restart(at);
         }

@@ -222,3 +222,15 @@ fn a_wait_that_ends_while_the_actions_of_its_report_run_is_over() {
     world.pass(seconds(13));
     assert_eq!(world.job.state(), State::Killed);
 }
+
+#[test]
+fn a_lapse_counts_for_a_reported_job_that_had_recovered_before_it() {
+    let mut world = World::new("timeout=10", Role::Alone);
+    world.incomplete = true;
+    world.pass(seconds(11));
+    world.write();
+    (world.now, world.node.lapse) = (world.now + seconds(9), seconds(9));
+    world.tell(JobEvent::Refresh);
+    world.incomplete = false;
+    world.is_killed_after(seconds(10));
+}
