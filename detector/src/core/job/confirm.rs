@@ -28,7 +28,7 @@ pub(super) struct Suspicion {
 impl Job {
     /// Orders the next reading that is missing. Returns true if none is.
     pub(super) fn confirm(&mut self, suspicion: Suspicion, node: &NodeView, now: MonotonicTime) -> bool {
-        match self.missing_reading(suspicion.reason, suspicion.due, node) {
+        match self.missing_reading(suspicion, node) {
             None => return true,
             Some(Missing::Consultation) => self.consult_about(suspicion, node, now),
             Some(Missing::NodeCheck(after)) => {

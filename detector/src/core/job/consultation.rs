@@ -33,6 +33,8 @@ pub struct Consultation {
     pub peer_problem: Option<String>,
     /// Why the scheduler gave no answer, until it gives one.
     pub scheduler_problem: Option<String>,
+    /// The newest round did not ask the scheduler.
+    pub skipped_scheduler: bool,
     /// The scheduler's last answer.
     pub run: Option<Box<LiveRun>>,
 }
@@ -97,6 +99,7 @@ impl Consultation {
             RunStatus::Unknown(why) => self.scheduler_problem = Some(why.clone()),
             RunStatus::NotAsked | RunStatus::Over(_) | RunStatus::Exempt(_) => {}
         }
+        self.skipped_scheduler = round.run == RunStatus::NotAsked;
         let (missed_before, mut newly_lost) = (std::mem::take(&mut self.misses), Vec::new());
         self.silences.clear();
         self.peer_problem = None;

@@ -17,6 +17,7 @@ use detector_client::policy::{Outcome, Policy, Scope, Source};
 use detector_client::protocol::Reason;
 
 use super::Job;
+use super::confirm::Suspicion;
 use super::consultation::{Finding, Others, Round};
 use super::phase::Acting;
 use crate::core::mutation::Safeguard;
@@ -193,11 +194,17 @@ pub(super) enum Missing {
 impl Job {
     /// Readings from before `due` do not count. Each must also be newer than the one before it in this list, since
     /// that one may have taken minutes.
-    pub(super) fn missing_reading(&self, reason: Reason, due: MonotonicTime, node: &NodeView) -> Option<Missing> {
+    pub(super) fn missing_reading(&self, suspicion: Suspicion, node: &NodeView) -> Option<Missing> {
+        let Suspicion { reason, due, is_final, .. } = suspicion;
         let (consultation, (check_started, check_finished)) = (&self.consultation, self.node_check);
         let mut fresh_after = due;
         if self.must_consult(reason, node) {
-            if consultation.others.is_none() || Safeguard::FreshConsultation.when(consultation.started < due) {
+            // A round that began for another purpose may have left the scheduler out.
+            let lacks_run =
+                consultation.skipped_scheduler && is_final && self.restraint_of_verdict(reason, node).is_none();
+            if consultation.others.is_none()
+                || Safeguard::FreshConsultation.when(consultation.started < due || lacks_run)
+            {
                 return Some(Missing::Consultation);
             }
             fresh_after = consultation.finished;

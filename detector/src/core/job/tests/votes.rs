@@ -101,3 +101,20 @@ fn a_missed_question_is_repeated_for_a_job_that_only_reads() {
     world.pass(seconds(7));
     assert_eq!(world.count(|it| *it == JobEffect::AskPeers), 2);
 }
+
+#[test]
+fn no_kill_is_announced_before_the_scheduler_has_been_asked() {
+    let mut world = World::new("timeout=10,launch-timeout=11,warn-at=none", Role::Lead);
+    world.finding = None;
+    world.pass(seconds(9));
+    world.now = world.now + seconds(3);
+    world.tell(JobEvent::Refresh);
+    // The peer has been reading, so the round about silence ends early. The launch is overdue all the same.
+    let reading = || Reading::Known(Vote { silence: seconds(1), ..Vote::abstention() });
+    world.answer(reading());
+    world.pass(seconds(2));
+    assert!(world.verdicts().is_empty());
+    world.answer(reading());
+    world.confirm_run();
+    assert_eq!(world.verdicts()[0].reason, Reason::FailedToStart);
+}
