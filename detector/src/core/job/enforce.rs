@@ -17,10 +17,9 @@ impl Job {
     /// Takes the verdict, if there is one, as far as it can go now.
     pub(super) fn carry_out(&mut self, node: &NodeView, now: MonotonicTime) {
         match self.phase {
-            Phase::Acting(Acting { verdict, done, .. }) if verdict.outcome == Outcome::Report => {
-                if done.is_some() {
-                    self.phase = Phase::Reported(verdict);
-                }
+            Phase::Acting(Acting { verdict: Verdict { outcome: Outcome::Report, .. }, done: None, .. }) => {}
+            Phase::Acting(Acting { verdict, .. }) if verdict.outcome == Outcome::Report => {
+                self.phase = Phase::Reported(verdict);
             }
             Phase::Acting(acting) => match (self.late_brake(false, node), acting.done) {
                 (Some(brake), _) => self.stop_kill(acting.verdict, brake, now),
