@@ -120,11 +120,7 @@ impl Cluster {
         let length = if self.random.percent(15) { timeout * 10 } else { self.random.share(timeout, 1, 200) };
         let short = length.min(timeout * 2);
         match self.random.below(16) {
-            0..10 if run.quirk == Quirk::HasSteps => {
-                if run.facts.end_of(&[Kind::Step, Kind::Suspended], None, self.now).is_none() {
-                    self.start_step(id);
-                }
-            }
+            0..10 if run.quirk == Quirk::HasSteps => self.start_step(id),
             0..6 if run.quirk == Quirk::HasTarget => {
                 self.runs[id].part_mut(node).new_target_since.get_or_insert(self.now);
             }

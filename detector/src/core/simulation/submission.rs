@@ -56,6 +56,9 @@ impl Cluster {
 
     /// Starts a silent step, which ends within its own timeout but not within its job's.
     pub fn start_step(&mut self, parent: RunId) {
+        if self.runs[parent].facts.end_of(&[Kind::Step, Kind::Suspended], None, self.now).is_some() {
+            return;
+        }
         let (job, node, timeout) = (self.runs[parent].job, self.runs[parent].lead(), self.runs[parent].timeout);
         let length = self.random.share(timeout, 120, 190);
         let policy = Policy { timeout: timeout * 2, ..Policy::default() };
