@@ -133,7 +133,8 @@ impl SlurmJob {
         let whole = Self { nodes: allocated.to_owned(), nodes_in_doubt: false, ..self.clone() };
         if self.step.is_none() {
             // The controller may sort the list, so the same nodes in another order are no correction.
-            return (self.nodes_in_doubt || !whole.node_set().is_subset(&self.node_set())).then_some(whole);
+            let differs = whole.node_names().is_some() && whole.node_set() != self.node_set();
+            return (self.nodes_in_doubt || differs).then_some(whole);
         }
         // A step that names other nodes than the job's is left with none, and so is only reported.
         let nodes = if self.node_set().is_subset(&whole.node_set()) { self.nodes.clone() } else { String::new() };
@@ -262,6 +263,7 @@ mod tests {
         };
         assert_eq!(role_after(None, "n2", true, "n[1-2]"), Some(Role::Follower));
         assert_eq!(role_after(None, "n2", false, "n[2-3]"), Some(Role::Lead));
+        assert_eq!(role_after(None, "n[2-3]", false, "n2"), Some(Role::Scheduled), "it has given up a node");
         assert_eq!(role_after(None, "n2,n1", false, "n[1-2]"), None);
         assert_eq!(role_after(Some(0), "n[2-3]", true, "n[1-3]"), Some(Role::Lead));
         assert_eq!(role_after(Some(0), "n2,elsewhere", true, "n[1-3]"), Some(Role::Isolated));
