@@ -13,3 +13,12 @@ pub const IPC_RECEIVE: u32 = 1 << 8;
 /// What shows that a job has launched.
 pub const OUTPUT: u32 = WRITE | STDOUT | STDERR;
 pub const ALL: u32 = (IPC_RECEIVE << 1) - 1;
+
+/// What a program prints, as against what it writes to its other files.
+pub const CONSOLE: u32 = STDOUT | STDERR;
+/// Traffic on sockets and pipes.
+pub const SENT: u32 = NET_SEND | IPC_SEND;
+pub const RECEIVED: u32 = NET_RECEIVE | IPC_RECEIVE;
+
+/// A process has started a program. That is no I/O, and is never stamped.
+pub const EXEC: u32 = ALL + 1;

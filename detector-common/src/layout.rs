@@ -6,13 +6,18 @@ pub struct Layout {
     pub task_files: u32,
     pub task_group_leader: u32,
     pub task_comm: u32,
+    pub task_memory: u32,
+    pub task_directories: u32,
+    pub memory_arguments: u32,
+    pub memory_arguments_end: u32,
+    pub directories_current: u32,
     /// The word of `task_struct` in which `compat_mask` marks a 32-bit call.
     pub task_compat: u32,
     pub compat_mask: u32,
 
     pub regs_call_number: u32,
-    /// The first three arguments of a 64-bit call, then those of a 32-bit call.
-    pub regs_arguments: [[u32; 3]; 2],
+    /// The first four arguments of a 64-bit call, then those of a 32-bit call.
+    pub regs_arguments: [[u32; 4]; 2],
 
     pub css_set_unified: u32,
     /// The freezer's entry in `css_set.subsys`. `u32::MAX` if no v1 freezer is mounted.
@@ -33,7 +38,13 @@ pub struct Layout {
     pub file_inode: u32,
     pub file_mode: u32,
     pub file_flags: u32,
+    pub file_dentry: u32,
+    pub file_position: u32,
     pub socket_file: u32,
+    pub inode_number: u32,
+    pub inode_size: u32,
+    pub inode_modified_seconds: u32,
+    pub inode_modified_nanoseconds: u32,
     pub inode_mode: u32,
     pub inode_superblock: u32,
     pub inode_first_alias: u32,
@@ -41,7 +52,10 @@ pub struct Layout {
     pub dentry_alias: u32,
     pub dentry_parent: u32,
     pub dentry_name: u32,
+    pub dentry_name_hash: u32,
     pub dentry_inode: u32,
+    /// The two entries in `renamedata`. Zero before Linux 5.12, where they are arguments of `vfs_rename`.
+    pub rename_entries: [u32; 2],
 
     pub folio_mapping: u32,
     pub mapping_inode: u32,
@@ -78,4 +92,4 @@ pub struct Arguments {
 }
 
 /// How many `Arguments` the object has room for. A program's index is the number that ends its name.
-pub const HOOK_PLACES: usize = 40;
+pub const FEXIT_PROGRAMS: usize = 40;

@@ -6,9 +6,10 @@ mod calls;
 mod layout;
 mod names;
 mod slot;
+pub mod tap;
 
 pub use calls::{CALLS_PER_ABI, Call, CallTable};
-pub use layout::{Arguments, HOOK_PLACES, Layout, ancestry};
+pub use layout::{Arguments, FEXIT_PROGRAMS, Layout, ancestry};
 pub use names::{Comm, FILTER_WORDS, NameFilter, NameMatch, name_class};
 pub use slot::{Failure, Slot, Stamp, Verb, slot_flag};
 

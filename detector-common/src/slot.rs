@@ -1,4 +1,5 @@
 use crate::Comm;
+use crate::tap::Tap;
 
 /// One job's entry in the shared array. Times are `CLOCK_MONOTONIC` nanoseconds, and zero means never.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,11 +25,13 @@ pub struct Slot {
     pub resumed_ns: u64,
     pub last: Stamp,
     pub failure: Failure,
-    /// Fills the slot to two cache lines, so that jobs share none.
+    /// Fills the stamps to two cache lines.
     pub padding: u64,
+    pub tap: Tap,
 }
 
-const _: () = assert!(size_of::<Slot>() == 128);
+// Whole cache lines, so that jobs share none.
+const _: () = assert!(size_of::<Slot>() == 256);
 
 pub mod slot_flag {
     pub const USE_DEFAULT_IGNORE: u32 = 1 << 0;
@@ -41,6 +44,10 @@ pub mod slot_flag {
     pub const WATCHES_FREEZER: u32 = 1 << 4;
     /// In slot 0: the thread named in `last.comm` is proving the probes. Its events are stamped there and nowhere else.
     pub const PROVING: u32 = 1 << 5;
+    /// The job has patterns to match, so new I/O does not close its tap.
+    pub const MATCHES_LINES: u32 = 1 << 6;
+    /// The site does not let the daemon read what jobs write.
+    pub const HIDES_TEXT: u32 = 1 << 7;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

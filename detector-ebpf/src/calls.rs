@@ -21,7 +21,7 @@ const MAX_AIO_REQUESTS: u64 = 4;
 #[derive(Clone, Copy)]
 pub struct Registers {
     address: u64,
-    compat: bool,
+    pub compat: bool,
 }
 
 impl Registers {
@@ -31,20 +31,20 @@ impl Registers {
     }
 
     #[inline(always)]
-    fn argument(self, position: usize) -> u64 {
+    pub fn argument(self, position: usize) -> u64 {
         let offset = supplied(&LAYOUT.regs_arguments[usize::from(self.compat)][position]);
         let value: u64 = read(self.address + u64::from(offset));
         if self.compat { value & 0xffff_ffff } else { value }
     }
 
     #[inline(always)]
-    fn file(self, position: usize) -> File {
+    pub fn file(self, position: usize) -> File {
         File::numbered(self.argument(position))
     }
 }
 
 #[inline(always)]
-fn is_compat<M: Memory>(task: u64) -> bool {
+pub fn is_compat<M: Memory>(task: u64) -> bool {
     M::read::<u32>(at!(task, task_compat)) & supplied(&LAYOUT.compat_mask) != 0
 }
 

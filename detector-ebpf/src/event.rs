@@ -1,17 +1,16 @@
 //! What a probe found out, and the shortcuts by which most events cost almost nothing.
 
 use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_get_current_comm};
+use detector_common::tap::Audience;
 use detector_common::{Verb, activity, slot_flag};
 
 use crate::jobs::stamp_task;
-use crate::kernel::{Memory, Typed, at, current_pid, current_task, pointer, tick};
+use crate::kernel::{MIX, Memory, Typed, at, current_pid, current_task, hash, pointer, tick};
 use crate::maps::{SHORTCUTS, SLOTS};
-use crate::stamp::{UNCACHED, stamp};
+use crate::stamp::{UNCACHED, WANTS_EACH, audience_of, stamp};
 
 /// The cache key of the thread that proves the probes. No cgroup has it, and nothing is cached under it.
 const PROVER: u64 = 0;
-/// A multiplier for hashing: odd, with well-spread bits.
-const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 const ACTIVITY_BITS: u32 = u32::BITS - activity::ALL.leading_zeros();
 const MAX_ERRNO: i64 = 4095;
 const EINTR: i64 = 4;
@@ -56,25 +55,26 @@ pub fn is_error(result: i64) -> bool {
     (-MAX_ERRNO..0).contains(&result)
 }
 
-/// The common body of every probe. Most events end at its first comparison, before `describe` is called.
+/// The common body of every probe. Most events end at its first comparison, before `describe` is called. `examine`
+/// is called if a job wants to know more, with an `Audience` to pass to `tap`.
 #[inline(always)]
-pub fn observe(result: i64, describe: impl FnOnce() -> Event) {
+pub fn observe(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
     // SAFETY: the helper takes no argument and cannot fail.
-    observe_in(|| unsafe { bpf_get_current_cgroup_id() }, result, describe);
+    observe_in(|| unsafe { bpf_get_current_cgroup_id() }, result, describe, examine);
 }
 
 /// The same, given the current task as a `Typed` pointer.
 #[inline(always)]
-pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event) {
+pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
     let cgroup_id = || {
         let cgroup: u64 = Typed::read(at!(Typed::read::<u64>(at!(task, task_cgroups)), css_set_unified));
         Typed::read(at!(Typed::read::<u64>(at!(cgroup, cgroup_node)), node_id))
     };
-    observe_in(cgroup_id, result, describe);
+    observe_in(cgroup_id, result, describe, examine);
 }
 
 #[inline(always)]
-fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnce() -> Event) {
+fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
     // Tasks with the same key have the same jobs. The v2 ID is the cheapest, and is enough until a v1 cgroup is watched.
     let cgroups = match SLOTS.get(0).map_or(0, |node| node.flags) {
@@ -90,7 +90,10 @@ fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnc
     let event = describe();
     let is_unwanted = wanted >> ACTIVITY_BITS == 0 && wanted as u32 & event.activity == 0 && event.failure == 0;
     if event.activity != 0 && !is_unwanted {
-        record(cgroups, event.activity, event.failure);
+        let audience = Audience(record(cgroups, event.activity, event.failure));
+        if !audience.is_empty() {
+            examine(audience.0);
+        }
     }
 }
 
@@ -121,18 +124,15 @@ fn tick_token(cgroups: u64) -> u64 {
 #[inline(always)]
 fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 {
     let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());
-    let mut token = tick_token;
-    for word in [u64::from(pid), (u64::from(activity) << 32) | u64::from(failure), name as u64, (name >> 64) as u64] {
-        token = (token ^ word).wrapping_mul(MIX).rotate_left(32);
-    }
-    token
+    hash([tick_token, u64::from(pid), (u64::from(activity) << 32) | u64::from(failure), name as u64, (name >> 64) as u64])
 }
 
+/// Returns an `Audience`.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
+extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u64 {
     if cgroups == PROVER {
-        return stamp(0, activity, failure);
+        return stamp(0, activity, failure, 0);
     }
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return 0 };
     // SAFETY: the lookup succeeded, and each field is read or written as one word.
@@ -144,7 +144,8 @@ extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u32 {
     }
     let wanted = stamp_task(current_css_set(), activity, failure);
     if wanted & UNCACHED == 0 {
-        (shortcuts.handled, shortcuts.wanted) = (handled, token | u64::from(wanted));
+        shortcuts.handled = if wanted & WANTS_EACH == 0 { handled } else { 0 };
+        shortcuts.wanted = token | (wanted & u64::from(activity::ALL));
     }
-    wanted
+    audience_of(wanted, activity).0
 }

@@ -84,6 +84,11 @@ impl File {
     }
 
     #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    #[inline(always)]
     fn kind(self) -> Kind {
         Kind(kind(self.address))
     }
@@ -139,7 +144,7 @@ fn open_files() -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn file_of(descriptor: u32) -> u64 {
+pub extern "C" fn file_of(descriptor: u32) -> u64 {
     pointer(open_files() + u64::from(descriptor) * 8)
 }
 

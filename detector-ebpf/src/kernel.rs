@@ -3,7 +3,7 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated::{
-    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_probe_read_user,
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_probe_read_kernel_str, bpf_probe_read_user,
 };
 use detector_common::{Comm, Layout};
 
@@ -121,12 +121,24 @@ pub fn tick() -> u64 {
 #[inline(always)]
 pub fn process_name(name: &mut Comm) {
     let leader = pointer(at!(current_task(), task_group_leader));
+    read_name(name, at!(leader, task_comm));
+}
+
+/// Reads a string, and closes it with a zero.
+#[inline(always)]
+pub fn read_name<const N: usize>(name: &mut [u8; N], address: u64) {
     // SAFETY: the helper checks the address and writes at most the length given.
-    unsafe {
-        aya_ebpf::helpers::generated::bpf_probe_read_kernel_str(
-            name.as_mut_ptr().cast(),
-            size_of::<Comm>() as u32,
-            at!(leader, task_comm) as _,
-        );
+    unsafe { bpf_probe_read_kernel_str(name.as_mut_ptr().cast(), N as u32, address as _) };
+}
+
+/// A multiplier for hashing: odd, with well-spread bits.
+pub const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[inline(always)]
+pub fn hash<const N: usize>(words: [u64; N]) -> u64 {
+    let mut hash = 0u64;
+    for word in words {
+        hash = (hash ^ word).wrapping_mul(MIX).rotate_left(32);
     }
+    hash
 }

@@ -1,5 +1,6 @@
-//! The kernel side: a probe fires (`hooks`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
-//! stamped (`stamp`). `kernel` reads kernel memory by offsets that the daemon supplies, so one object fits all kernels.
+//! The kernel side: a probe fires (`probes`), its event is sorted (`files`, `calls`), its jobs are found (`jobs`) and
+//! stamped (`stamp`). For a job whose tap is open, the event is then described to the daemon (`tap`). `kernel` reads
+//! kernel memory by offsets that the daemon supplies, so one object fits all kernels.
 //!
 //! The larger functions are `no_mangle` and take only numbers. That makes them global, and the verifier checks a global
 //! function once, instead of once for every path that leads to it.
@@ -9,11 +10,12 @@
 mod calls;
 mod event;
 mod files;
-mod hooks;
 mod jobs;
 mod kernel;
 mod maps;
+mod probes;
 mod stamp;
+mod tap;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -2,7 +2,8 @@
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use detector_common::tap::RING_BYTES;
 use detector_common::{Comm, NameFilter, Slot};
 
 /// From a watched cgroup's ID to its slot. Not an LRU map, which would evict live jobs.
@@ -13,12 +14,22 @@ pub static CGROUPS: HashMap<u64, u32> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
+#[inline(always)]
+pub fn slot_at(index: u32) -> Option<&'static mut Slot> {
+    // SAFETY: the lookup succeeded. Other cores write the slot too, but any one of their values will do for each field.
+    SLOTS.get_ptr_mut(index).map(|slot| unsafe { &mut *slot })
+}
+
 #[map]
 pub static FILTERS: Array<NameFilter> = Array::with_max_entries(1, 0);
 
 /// From a process name to its `name_class`.
 #[map]
 pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
+
+/// The records of all open taps.
+#[map]
+pub static RING: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
 #[map]
 pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 0);

@@ -2,16 +2,20 @@
 
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::info;
+use detector_common::tap::Audience;
 use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 
 use crate::kernel::{current_pid, now_ns, process_name, tick};
-use crate::maps::{FILTERS, NAMES, SLOTS};
+use crate::maps::{FILTERS, NAMES, slot_at};
+use crate::tap::budget::{MAY_BE_TEXT, miss_in, tapped};
 
 /// In place of an activity: the job has been thawed or continued.
 pub const RESUMED: u32 = 1 << 31;
 
-/// Among the activities that `stamp` returns: the next event must be stamped too, even if it is the same.
-pub const UNCACHED: u32 = 1 << 31;
+/// Among the bits that `stamp` returns: the next event must be stamped too, whatever it is.
+pub const UNCACHED: u64 = 1 << 15;
+/// Among them too: the next event is wanted even if it is of the same kind, and from the same process.
+pub const WANTS_EACH: u64 = 1 << 14;
 
 const SHORT_BURST_TICKS: u64 = 32;
 
@@ -25,33 +29,56 @@ struct Record {
     failure: u32,
 }
 
-/// Returns the activities that could still matter to the job in this tick.
+/// Adds to `wanted` the activities that could still matter to the job in this tick. Its upper bits are an `Audience`,
+/// which the job joins if it wants to know more of the event.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn stamp(slot: u32, activity: u32, failure: u32) -> u32 {
-    let Some(slot) = SLOTS.get_ptr_mut(slot) else { return 0 };
-    // SAFETY: the lookup succeeded. Other cores write the slot too, but only whole, aligned fields, and any one of
-    // their values will do.
-    let slot = unsafe { &mut *slot };
+pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64) -> u64 {
+    let Some(slot) = slot_at(index) else { return wanted };
     let mut record = Record { name: [0; 16], tick: tick(), ns: now_ns(), pid: current_pid(), activity, failure };
     if activity == RESUMED {
         slot.resumed_ns = record.ns;
-        return 0;
+        return wanted;
+    }
+    if activity == activity::EXEC {
+        return if slot.tap.listens == 0 { wanted } else { join(index, activity, wanted) };
     }
     if slot.flags & (slot_flag::SELF_TEST | slot_flag::PROVING) != 0 {
         stamp_self_test(slot, &record);
-        return UNCACHED;
+        return wanted | UNCACHED;
     }
     process_name(&mut record.name);
     if process_counts(slot, &record.name) {
         if failure != 0 {
             stamp_failure(slot, &record);
         } else {
-            stamp_progress(slot, &record);
+            let is_stamped = stamp_progress(slot, &record);
+            let is_tapped = activity & tapped(slot) != 0;
+            if is_stamped || is_tapped {
+                wanted = join(index, activity, wanted) | if is_tapped { WANTS_EACH } else { 0 };
+            }
         }
     }
     let awaits_output = slot.flags & slot_flag::AWAITS_OUTPUT != 0 && slot.output_ns == 0;
-    if slot.tick != record.tick || awaits_output || yields_to_output(slot) { slot.counts | activity::OUTPUT } else { 0 }
+    if slot.tick != record.tick || awaits_output || yields_to_output(slot) {
+        wanted |= u64::from(slot.counts | activity::OUTPUT);
+    }
+    wanted | u64::from(tapped(slot) & activity::ALL)
+}
+
+/// The jobs that have joined in `stamp`.
+#[inline(always)]
+pub fn audience_of(wanted: u64, activity: u32) -> Audience {
+    Audience((wanted >> 16 << 16) | u64::from(activity))
+}
+
+#[inline(always)]
+fn join(index: u32, activity: u32, wanted: u64) -> u64 {
+    if Audience(wanted).is_full() {
+        miss_in(index, activity, MAY_BE_TEXT);
+        return wanted;
+    }
+    Audience(wanted).with(index).0
 }
 
 /// A short program reads its libraries and writes its result within one tick, and people want to be told of the write.
@@ -72,14 +99,15 @@ fn stamp_self_test(slot: &mut Slot, record: &Record) {
     }
 }
 
+/// Returns whether it has made a new stamp.
 #[inline(always)]
-fn stamp_progress(slot: &mut Slot, record: &Record) {
+fn stamp_progress(slot: &mut Slot, record: &Record) -> bool {
     if record.activity & activity::OUTPUT != 0 && slot.output_ns == 0 {
         slot.output_ns = record.ns;
     }
     let counted = record.activity & slot.counts;
     if counted == 0 || (slot.tick == record.tick && !(counted & activity::OUTPUT != 0 && yields_to_output(slot))) {
-        return;
+        return false;
     }
     if record.tick.wrapping_sub(slot.tick) > 1 {
         slot.burst_tick = record.tick;
@@ -92,6 +120,7 @@ fn stamp_progress(slot: &mut Slot, record: &Record) {
     if slot.first_ns == 0 {
         slot.first_ns = record.ns;
     }
+    true
 }
 
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! System call numbers, for 64-bit and 32-bit processes of this architecture.
 
+use detector_common::tap::{Shape, ShapeTable};
 use detector_common::{CALLS_PER_ABI, Call, CallTable};
 #[cfg(target_arch = "aarch64")]
 use syscalls::{aarch64::Sysno as Native, arm::Sysno as Compat};
@@ -14,6 +15,32 @@ pub fn table() -> CallTable {
     std::array::from_fn::<_, CALLS_PER_ABI, _>(|number| {
         [false, true].map(|compat| call_name(number, compat).map_or(Call::Other, meaning))
     })
+}
+
+pub fn shapes() -> ShapeTable {
+    std::array::from_fn(|number| [false, true].map(|compat| call_name(number, compat).map_or(Shape::Opaque, |it| shape(it, compat))))
+}
+
+fn shape(name: &str, compat: bool) -> Shape {
+    match name {
+        "read" | "readv" | "getdents" | "getdents64" => Shape::Read,
+        // A 32-bit process splits the position over two arguments.
+        "pread64" | "preadv" | "preadv2" if !compat => Shape::ReadAt,
+        "write" | "pwrite64" | "send" | "sendto" => Shape::Write,
+        "writev" | "pwritev" | "pwritev2" => Shape::WriteVector,
+        "sendfile" | "sendfile64" => Shape::Sendfile,
+        "splice" | "copy_file_range" => Shape::Splice,
+        "mkdir" | "rmdir" | "unlink" | "mknod" | "utime" | "utimes" | "chmod" | "chown" | "lchown" => Shape::Path,
+        "rename" | "link" | "symlink" => Shape::TwoPaths,
+        "mkdirat" | "unlinkat" | "mknodat" | "futimesat" | "utimensat" | "fchmodat" | "fchmodat2" | "fchownat" => Shape::PathAt,
+        "renameat" | "renameat2" | "linkat" => Shape::TwoPathsAt,
+        _ => match meaning(name) {
+            Call::Sync => Shape::Sync,
+            Call::ChangeFile => Shape::ChangeFile,
+            Call::Creat | Call::Open | Call::OpenAt | Call::OpenAt2 => Shape::Open,
+            _ => Shape::Opaque,
+        },
+    }
 }
 
 fn meaning(name: &str) -> Call {

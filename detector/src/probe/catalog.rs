@@ -82,6 +82,8 @@ const ENTRY_PREFIXES: [&[&str]; 2] = [&["__arm64_sys_"], &["__arm64_compat_sys_"
 /// The only probe that slows every system call, and so the only one that is detached in `ProbeMode::Resting`.
 pub const SYS_EXIT: &str = "sys_exit";
 
+pub const EXEC: &str = "sched_process_exec";
+
 /// The probes of a back end. The first is required: if it fails, the back end does.
 pub fn of(backend: Backend, btf: &Btf) -> Vec<ProbeSpec> {
     let mut probes = Vec::new();
@@ -122,6 +124,7 @@ pub fn shared(btf: &Btf) -> Vec<ProbeSpec> {
     probes.extend([
         tracepoint(btf, "page_dirtied", &["writeback_dirty_folio", "writeback_dirty_page"], Some(Route::Mmap)),
         tracepoint(btf, "page_loaded", &["mm_filemap_add_to_page_cache"], Some(Route::Mmap)),
+        tracepoint(btf, "program_started", &[EXEC], None),
         tracepoint(btf, "continued", &["signal_generate"], None),
         tracepoint(btf, "thawed", &["cgroup_notify_frozen"], None),
     ]);

@@ -11,7 +11,7 @@ struct Abi {
     compat_mask: u32,
     call_number: &'static str,
     /// Each argument is a member of `pt_regs`, and bytes to add to it.
-    arguments: [[(&'static str, u32); 3]; 2],
+    arguments: [[(&'static str, u32); 4]; 2],
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -19,7 +19,7 @@ const ABI: Abi = Abi {
     compat_word: "task_struct.thread_info.status",
     compat_mask: 0x2, // TS_COMPAT
     call_number: "pt_regs.orig_ax",
-    arguments: [[("di", 0), ("si", 0), ("dx", 0)], [("bx", 0), ("cx", 0), ("dx", 0)]],
+    arguments: [[("di", 0), ("si", 0), ("dx", 0), ("r10", 0)], [("bx", 0), ("cx", 0), ("dx", 0), ("si", 0)]],
 };
 
 /// The result has overwritten `regs[0]` by the time a call returns.
@@ -28,7 +28,7 @@ const ABI: Abi = Abi {
     compat_word: "task_struct.thread_info.flags",
     compat_mask: 1 << 22, // TIF_32BIT
     call_number: "pt_regs.syscallno",
-    arguments: [[("orig_x0", 0), ("regs", 8), ("regs", 16)]; 2],
+    arguments: [[("orig_x0", 0), ("regs", 8), ("regs", 16), ("regs", 24)]; 2],
 };
 
 /// The members of `io_kiocb` that the io_uring probes need.
@@ -41,7 +41,7 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
     };
     let at = |path: &str| any(&[path]);
 
-    let mut regs_arguments = [[0; 3]; 2];
+    let mut regs_arguments = [[0; 4]; 2];
     for (offset, (member, extra)) in regs_arguments.as_flattened_mut().iter_mut().zip(ABI.arguments.as_flattened()) {
         *offset = at(&format!("pt_regs.{member}"))? + extra;
     }
@@ -59,6 +59,11 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         task_files: at("task_struct.files")?,
         task_group_leader: at("task_struct.group_leader")?,
         task_comm: at("task_struct.comm")?,
+        task_memory: at("task_struct.mm")?,
+        task_directories: at("task_struct.fs")?,
+        memory_arguments: at("mm_struct.arg_start")?,
+        memory_arguments_end: at("mm_struct.arg_end")?,
+        directories_current: at("fs_struct.pwd.dentry")?,
         task_compat: at(ABI.compat_word)?,
         compat_mask: ABI.compat_mask,
         regs_call_number: at(ABI.call_number)?,
@@ -77,7 +82,13 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         file_inode: at("file.f_inode")?,
         file_mode: at("file.f_mode")?,
         file_flags: at("file.f_flags")?,
+        file_dentry: at("file.f_path.dentry")?,
+        file_position: at("file.f_pos")?,
         socket_file: at("socket.file")?,
+        inode_number: at("inode.i_ino")?,
+        inode_size: at("inode.i_size")?,
+        inode_modified_seconds: any(&["inode.i_mtime_sec", "inode.__i_mtime.tv_sec", "inode.i_mtime.tv_sec"])?,
+        inode_modified_nanoseconds: any(&["inode.i_mtime_nsec", "inode.__i_mtime.tv_nsec", "inode.i_mtime.tv_nsec"])?,
         inode_mode: at("inode.i_mode")?,
         inode_superblock: at("inode.i_sb")?,
         inode_first_alias: at("inode.i_dentry")?,
@@ -85,7 +96,9 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         dentry_alias: any(&["dentry.d_alias", "dentry.d_u.d_alias"])?,
         dentry_parent: at("dentry.d_parent")?,
         dentry_name: at("dentry.d_name.name")?,
+        dentry_name_hash: at("dentry.d_name.hash_len")?,
         dentry_inode: at("dentry.d_inode")?,
+        rename_entries: ["renamedata.old_dentry", "renamedata.new_dentry"].map(|it| btf.offset(it).unwrap_or_default()),
         folio_mapping: any(&["folio.mapping", "page.mapping"])?,
         mapping_inode: at("address_space.host")?,
         mapping_areas: at("address_space.i_mmap")?,

@@ -8,7 +8,7 @@ use aya::programs::{BtfTracePoint, FExit, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use detector_client::protocol::HookStatus;
-use detector_common::{Arguments, HOOK_PLACES};
+use detector_common::{Arguments, FEXIT_PROGRAMS};
 use tracing::{debug, info};
 
 use super::btf::Btf;
@@ -80,7 +80,7 @@ impl Programs {
         max_jobs: u32,
     ) -> Result<(Self, Table, KernelLog)> {
         let probes = catalog::of(backend, &kernel.btf);
-        let mut arguments = [Arguments::default(); HOOK_PLACES];
+        let mut arguments = [Arguments::default(); FEXIT_PROGRAMS];
         for probe in &probes {
             if let (Target::Function(found), Some(index)) = (&probe.target, probe.arguments_index()) {
                 arguments[index] = *found;
@@ -90,6 +90,7 @@ impl Programs {
             .btf(None)
             .override_global("LAYOUT", &Plain(layout::layout(&kernel.btf, has_freezer)?), true)
             .override_global("CALLS", &Plain(calls::table()), true)
+            .override_global("SHAPES", &Plain(calls::shapes()), true)
             .override_global("ARGUMENTS", &Plain(arguments), true)
             .map_max_entries("CGROUPS", max_jobs)
             .map_max_entries("SLOTS", max_jobs + 1)

@@ -8,23 +8,27 @@ use detector_common::activity::{READ, WRITE};
 
 use crate::event::{Event, observe};
 use crate::kernel::{LAYOUT, at, pointer, read, supplied};
+use crate::tap;
+use crate::tap::budget::NOT_TEXT;
 
 #[raw_tracepoint]
 fn page_dirtied(context: RawTracePointContext) {
-    observe(0, || {
+    let describe = || {
         let mapping: u64 = context.arg(1);
         let mapped_for_writing = read::<i32>(at!(mapping, mapping_writable_areas)) > 0;
         Event::done(if mapped_for_writing && !is_jvm_counters(mapping) { WRITE } else { 0 })
-    });
+    };
+    observe(0, describe, |audience| tap::opaque(audience, 0, 0, NOT_TEXT));
 }
 
 #[raw_tracepoint]
 fn page_loaded(context: RawTracePointContext) {
-    observe(0, || {
+    let describe = || {
         let mapping = pointer(at!(context.arg::<u64>(0), folio_mapping));
         let mapped = pointer(at!(mapping, mapping_areas)) != 0;
         Event::done(if mapped && !is_jvm_counters(mapping) { READ } else { 0 })
-    });
+    };
+    observe(0, describe, |audience| tap::opaque(audience, 0, 0, NOT_TEXT));
 }
 
 /// A JVM updates `/tmp/hsperfdata_USER/PID` many times a second, also when it is deadlocked.

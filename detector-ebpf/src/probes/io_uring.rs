@@ -10,6 +10,8 @@ use detector_common::activity::{ALL, META, READ, WRITE};
 use crate::event::{Event, observe};
 use crate::files::File;
 use crate::kernel::{at, pointer, read};
+use crate::tap;
+use crate::tap::budget::MAY_BE_TEXT;
 
 const FIXED_FILE: u32 = 1 << 0;
 const SKIP_COMPLETION: u32 = 1 << 6;
@@ -66,7 +68,8 @@ fn io_uring_complete(context: RawTracePointContext) {
         return;
     }
     let result = i64::from(read::<i32>(at!(request, request_result)));
-    observe(result, || describe(request, File::at(pointer(at!(request, request_file))), result));
+    let file = || pointer(at!(request, request_file));
+    observe(result, || describe(request, File::at(file()), result), |audience| tap::opaque(audience, file(), result as u64, MAY_BE_TEXT));
 }
 
 /// A request that asks for no completion when it succeeds can only be seen as it is submitted.
@@ -77,17 +80,18 @@ fn io_uring_submit(context: RawTracePointContext) {
     if flags & SKIP_COMPLETION == 0 {
         return;
     }
-    observe(0, || match (operation(request), flags & FIXED_FILE != 0) {
+    let describe_submission = || match (operation(request), flags & FIXED_FILE != 0) {
         (Operation::Other | Operation::Open, _) => Event::NOTHING,
         // A registered file has not been looked up yet, so it is taken for storage.
         (Operation::Read, true) => Event::done(READ),
         (_, true) => Event::done(WRITE),
         (_, false) => describe(request, File::numbered(u64::from(read::<u32>(at!(request, request_descriptor)))), 1),
-    });
+    };
+    observe(0, describe_submission, |audience| tap::opaque(audience, 0, 0, MAY_BE_TEXT));
 }
 
 /// Before Linux 6.0 the tracepoints do not say what a request works on, so each could be any kind of I/O.
 #[raw_tracepoint]
 fn io_uring_any(_context: RawTracePointContext) {
-    observe(0, || Event::done(ALL));
+    observe(0, || Event::done(ALL), |audience| tap::opaque(audience, 0, 0, MAY_BE_TEXT));
 }

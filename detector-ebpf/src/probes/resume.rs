@@ -20,6 +20,6 @@ fn continued(context: RawTracePointContext) {
 #[raw_tracepoint]
 fn thawed(context: RawTracePointContext) {
     if context.arg::<u32>(2) == 0 {
-        stamp_cgroup(context.arg(0), 0, RESUMED, 0);
+        stamp_cgroup(context.arg(0), 0, RESUMED, 0, 0);
     }
 }

@@ -7,6 +7,7 @@ use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use crate::calls::Meanings;
 use crate::event::{Event, observe, observe_task};
 use crate::kernel::{Probed, Typed, pointer, typed_current_task};
+use crate::tap;
 
 #[btf_tracepoint]
 fn typed_sys_exit(context: BtfTracePointContext) {
@@ -15,13 +16,15 @@ fn typed_sys_exit(context: BtfTracePointContext) {
     // Read through the helper, the same address is a plain number.
     let describe_slowly = || call.describe(pointer(context.as_ptr() as u64), result);
     let task = typed_current_task();
-    observe_task(task, result, || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly));
+    let examine = |audience| tap::system_call(audience, pointer(context.as_ptr() as u64), result);
+    observe_task(task, result, || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly), examine);
 }
 
 #[raw_tracepoint]
 fn sys_exit(context: RawTracePointContext) {
     let (registers, result) = (context.arg(0), context.arg(1));
-    observe(result, || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result)));
+    let describe = || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result));
+    observe(result, describe, |audience| tap::system_call(audience, registers, result));
 }
 
 /// Does nothing. The benchmark attaches it to measure what the tracepoint itself costs.

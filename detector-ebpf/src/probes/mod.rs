@@ -1,0 +1,8 @@
+//! The programs. A back end is `syscall` or `vfs`, together with the four modules that both share.
+
+mod exec;
+mod io_uring;
+mod mappings;
+mod resume;
+mod syscall;
+mod vfs;

@@ -1,0 +1,14 @@
+//! Describes an event to the daemon, for the jobs that have their tap open. Each function takes an `Audience` as a
+//! number, and its result means nothing.
+//!
+//! Whatever cannot be described is marked as opaque in the job's slot, and so counts as new.
+
+pub mod budget;
+mod calls;
+mod operations;
+mod records;
+mod text;
+
+pub use calls::system_call;
+pub use operations::{change, copy, exec, opaque, read, sync};
+pub use text::write;

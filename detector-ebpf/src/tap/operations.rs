@@ -1,0 +1,119 @@
+//! Reads, syncs, changes to files and runs of programs. Each gets an identity that is the same when it is repeated.
+
+use detector_common::tap::{Audience, record_kind};
+
+use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, has_name, leave_unread, miss};
+use super::records::{Subject, copy_from_user, send};
+use crate::kernel::{self, at, current_task, hash, pointer};
+
+const FMODE_STREAM: u32 = 1 << 21;
+/// Ways to use a file, beside those that the callers of `change` number.
+const SYNC: u64 = u64::MAX;
+const SHORT_ARGUMENTS: usize = 256;
+const LONG_ARGUMENTS: usize = 4096;
+
+#[inline(always)]
+pub fn inode_identity(inode: u64) -> u64 {
+    hash([pointer(at!(inode, inode_superblock)), kernel::read(at!(inode, inode_number))])
+}
+
+/// Of a name in a directory, whichever file has it.
+#[inline(always)]
+pub fn name_identity(entry: u64) -> u64 {
+    let directory = pointer(at!(pointer(at!(entry, dentry_parent)), dentry_inode));
+    hash([inode_identity(directory), kernel::read(at!(entry, dentry_name_hash))])
+}
+
+/// Changes when the file does.
+#[inline(always)]
+fn content_identity(file: u64) -> u64 {
+    let inode = pointer(at!(file, file_inode));
+    let nanoseconds: u32 = kernel::read(at!(inode, inode_modified_nanoseconds));
+    hash([inode_identity(inode), size_of_inode(inode), kernel::read(at!(inode, inode_modified_seconds)), u64::from(nanoseconds)])
+}
+
+#[inline(always)]
+fn size_of_inode(inode: u64) -> u64 {
+    kernel::read(at!(inode, inode_size))
+}
+
+#[inline(always)]
+pub fn current_directory() -> u64 {
+    let directories = pointer(at!(current_task(), task_directories));
+    inode_identity(pointer(at!(pointer(at!(directories, directories_current)), dentry_inode)))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_operation(audience: u64, identity: u64, entry: u64) -> u64 {
+    send::<0>(audience, Subject { kind: record_kind::OPERATION, identity, stream: 0, entry }, |_| Some(0))
+}
+
+/// `kind` is `NOT_TEXT` or `MAY_BE_TEXT`.
+#[unsafe(export_name = "tap_opaque")]
+#[inline(never)]
+pub extern "C" fn opaque(audience: u64, file: u64, bytes: u64, kind: u32) -> u64 {
+    miss(admit(audience, file, 0, bytes), kind)
+}
+
+#[unsafe(export_name = "tap_read")]
+#[inline(never)]
+pub extern "C" fn read(audience: u64, file: u64, position: u64, length: u64) -> u64 {
+    let audience = admit(audience, file, 0, length);
+    if Audience(audience).is_empty() || !has_name(file) || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0 {
+        return miss(audience, NOT_TEXT);
+    }
+    send_operation(audience, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))
+}
+
+/// The probes do not know where in its files a copy began, so only one of a whole file can be a repeat.
+#[unsafe(export_name = "tap_copy")]
+#[inline(never)]
+pub extern "C" fn copy(audience: u64, from: u64, to: u64, length: u64) -> u64 {
+    let named = if has_name(to) { to } else { from };
+    let audience = admit(audience, named, 0, length);
+    let is_whole = has_name(from) && size_of_inode(pointer(at!(from, file_inode))) == length;
+    if Audience(audience).is_empty() || !is_whole {
+        return miss(audience, MAY_BE_TEXT);
+    }
+    let entry = pointer(at!(named, file_dentry));
+    leave_unread(audience);
+    send_operation(audience, hash([content_identity(from), name_identity(entry)]), entry)
+}
+
+/// A sync adds nothing to the writes before it.
+#[unsafe(export_name = "tap_sync")]
+#[inline(never)]
+pub extern "C" fn sync(audience: u64, file: u64) -> u64 {
+    change(audience, SYNC, pointer(at!(file, file_dentry)), 0)
+}
+
+/// `way` is any number that tells this kind of change from the others. `other_entry` may be zero.
+#[unsafe(export_name = "tap_change")]
+#[inline(never)]
+pub extern "C" fn change(audience: u64, way: u64, entry: u64, other_entry: u64) -> u64 {
+    let audience = admit(audience, 0, entry, 0);
+    if Audience(audience).is_empty() {
+        return audience;
+    }
+    // A file that `ftruncate` or `fallocate` keeps growing is not changed in the same way.
+    let size = if way == SYNC { 0 } else { size_of_inode(pointer(at!(entry, dentry_inode))) };
+    send_operation(audience, hash([way, name_identity(entry), name_identity(other_entry), size]), entry)
+}
+
+/// The same arguments in another directory may well be other work.
+#[unsafe(export_name = "tap_exec")]
+#[inline(never)]
+pub extern "C" fn exec(audience: u64) -> u64 {
+    let (audience, memory) = (admit(audience, 0, 0, 0), pointer(at!(current_task(), task_memory)));
+    let start = pointer(at!(memory, memory_arguments));
+    let length = pointer(at!(memory, memory_arguments_end)).wrapping_sub(start);
+    let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, entry: 0 };
+    if Audience(audience).is_empty() || length > LONG_ARGUMENTS as u64 {
+        miss(audience, NOT_TEXT)
+    } else if length > SHORT_ARGUMENTS as u64 {
+        send::<LONG_ARGUMENTS>(audience, subject, |payload| copy_from_user(payload, start, length))
+    } else {
+        send::<SHORT_ARGUMENTS>(audience, subject, |payload| copy_from_user(payload, start, length))
+    }
+}

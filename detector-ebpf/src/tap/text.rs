@@ -1,0 +1,109 @@
+//! Sends what a job writes, as far as it may be text.
+
+use detector_common::activity::{CONSOLE, OUTPUT};
+use detector_common::slot_flag::HIDES_TEXT;
+use detector_common::tap::{Audience, MAX_WRITE_BYTES, record_kind};
+
+use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, has_name, miss};
+use super::operations::name_identity;
+use super::records::{Subject, copy_from_user, send};
+use crate::calls::is_compat;
+use crate::kernel::{Probed, at, current_task, pointer, read_user};
+use crate::maps::SLOTS;
+
+const SHORT_CHUNK: usize = 160;
+const LONG_CHUNK: usize = 1024;
+const MAX_SEGMENTS: u64 = 16;
+
+/// With `segments`, the buffer is an array of that many `iovec`.
+#[unsafe(export_name = "tap_write")]
+#[inline(never)]
+pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
+    let audience = Audience(admit(audience, file, 0, length));
+    let is_hidden = SLOTS.get(audience.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0);
+    if audience.is_empty() || is_hidden || audience.activity() & OUTPUT == 0 {
+        return miss(audience.0, NOT_TEXT);
+    }
+    if segments == 0 {
+        return send_buffer(audience.0, file, buffer, length, u64::from(record_kind::TEXT));
+    }
+    if segments > MAX_SEGMENTS || length > MAX_WRITE_BYTES || is_compat::<Probed>(current_task()) {
+        let [start, size]: [u64; 2] = read_user(buffer);
+        return miss(audience.0, if looks_binary(start, size) == 0 { MAY_BE_TEXT } else { NOT_TEXT });
+    }
+    let mut left = length;
+    for index in 0..MAX_SEGMENTS {
+        if index >= segments {
+            break;
+        }
+        left = send_segment(audience.0, file, buffer + index * 16, left, length);
+    }
+    left
+}
+
+/// `left` is how much of the `length` that was written has not been sent. Returns the same after this segment.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_segment(audience: u64, file: u64, segment: u64, left: u64, length: u64) -> u64 {
+    let [start, size]: [u64; 2] = read_user(segment);
+    let (size, kind) = (size.min(left), if left == length { record_kind::TEXT } else { record_kind::MORE_TEXT });
+    if size == 0 || send_buffer(audience, file, start, size, u64::from(kind)) != 0 { left - size } else { 0 }
+}
+
+/// Returns zero unless all of it was sent.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_buffer(mut audience: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
+    // On the console, lines can follow bytes that are not text.
+    if Audience(audience).activity() & CONSOLE == 0 && looks_binary(buffer, length) != 0 {
+        miss(audience, NOT_TEXT);
+        return 0;
+    }
+    if length > MAX_WRITE_BYTES {
+        audience = miss(audience, MAY_BE_TEXT);
+    }
+    for chunk in 0..MAX_WRITE_BYTES / LONG_CHUNK as u64 {
+        let (offset, kind) = (chunk * LONG_CHUNK as u64, if chunk == 0 { kind } else { u64::from(record_kind::MORE_TEXT) });
+        if offset >= length {
+            return audience;
+        }
+        if send_chunk(audience, file, buffer + offset, length - offset, kind) == 0 {
+            return 0;
+        }
+    }
+    if length > MAX_WRITE_BYTES {
+        miss(audience, MAY_BE_TEXT);
+        return 0;
+    }
+    audience
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: u64) -> u64 {
+    if Audience(audience).is_empty() {
+        return 0;
+    }
+    let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { 0 };
+    let subject = Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
+    if left > SHORT_CHUNK as u64 {
+        send::<LONG_CHUNK>(audience, subject, |payload| copy_from_user(payload, start, left))
+    } else {
+        send::<SHORT_CHUNK>(audience, subject, |payload| copy_from_user(payload, start, left))
+    }
+}
+
+/// Looks for control characters from 0 to 6 or 16 to 23 at the start, eight at a time. That catches nearly all data,
+/// and the daemon checks the rest.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn looks_binary(buffer: u64, length: u64) -> u64 {
+    const EACH: u64 = u64::MAX / 255;
+    let mut start = [b' '; 96];
+    if copy_from_user(&mut start, buffer, length).is_none() {
+        return 0;
+    }
+    let any_below = |word: u64, limit: u64| word.wrapping_sub(EACH * limit) & !word & (EACH * 0x80);
+    let words = start.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+    words.fold(0, |found, word| found | any_below(word, 7) | any_below(word ^ (EACH * 16), 8))
+}
