@@ -17,6 +17,8 @@ pub struct SchedulerConventions {
     pub output_writers: &'static [&'static str],
     /// Its programs that start tasks outside the caller's cgroup.
     pub launchers: &'static [&'static str],
+    /// Its programs that submit other jobs or ask about them.
+    pub clients: &'static [&'static str],
     /// The environment variables that hold a task's rank.
     pub rank_variables: &'static [&'static str],
     /// Those that count the tasks or nodes of a job with this environment.
@@ -43,6 +45,10 @@ impl Conventions {
 
     pub fn is_launcher(self, name: &str) -> bool {
         self.0.iter().any(|it| it.launchers.contains(&name))
+    }
+
+    pub fn is_client(self, name: &str) -> bool {
+        self.0.iter().any(|it| it.clients.contains(&name))
     }
 
     pub fn rank_variables(self) -> impl Iterator<Item = &'static str> {

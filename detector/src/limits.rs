@@ -55,6 +55,7 @@ impl Limits {
                 ("timeout", policy.timeout),
                 ("startup", policy.startup.unwrap_or_default()),
                 ("grace", policy.grace),
+                ("launch-timeout", policy.progress.as_ref().and(policy.launch_timeout).unwrap_or_default()),
                 ("quarter of a blocked-timeout", blocked),
             ]
         };
@@ -77,13 +78,17 @@ impl Limits {
             }
         }
         let drops = |granted, wanted| granted != Outcome::Report && wanted == Outcome::Report;
-        // A target that matches nothing is a way of being only reported.
+        // A target or a pattern that matches nothing is a way of being only reported.
         let opts_out = drops(granted.on_stall, wanted.on_stall)
             || drops(granted.on_blocked, wanted.on_blocked)
-            || (wanted.target != granted.target && !wanted.target.is_empty());
+            || drops(granted.busy_outcome(), wanted.busy_outcome())
+            || drops(granted.repeat_outcome(), wanted.repeat_outcome())
+            || (wanted.target != granted.target && !wanted.target.is_empty())
+            || (wanted.progress != granted.progress && wanted.progress.is_some() && wanted.launch_timeout.is_none());
         if imposed && opts_out && !self.allow_opt_out {
             return Err(RefusalKind::Denied.because(
-                "this site does not let jobs opt out, with 'report' or with a target: set a longer timeout, or pause",
+                "this site does not let jobs opt out, with 'report', a target, or progress without launch-timeout: \
+                 set a longer timeout, or pause",
             ));
         }
         Ok(())

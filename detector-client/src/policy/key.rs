@@ -30,10 +30,14 @@ keys! {
     BlockedTimeout "blocked-timeout" "DURATION" "Silence allowed while waiting inside storage I/O [default: 4x]",
     OnStall "on-stall" "OUTCOME" "kill, report or requeue [default: kill]",
     OnBlocked "on-blocked" "OUTCOME" "The same for a job blocked in storage [default: report]",
+    OnBusy "on-busy" "OUTCOME" "The same for a silent job that is working, and never harsher [default: as on-stall]",
+    OnRepeat "on-repeat" "OUTCOME" "notify, ignore, report, kill or requeue, for a job that only repeats its I/O and is not working [default: notify]",
+    Progress "progress" "REGEX" "Count only new lines of output that match this, and ping",
+    Fatal "fatal" "REGEX" "Give the verdict at once when a line of output matches this",
     Scope "scope" "SCOPE" "job, or lead to judge a parallel job by this node or task alone [default: job]",
     Signal "signal" "SIGNAL" "Send this first, and SIGKILL after the grace time",
     Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",
-    Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping, net, ipc. 'default' is all but the last two",
+    Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping, net, ipc. 'default' is all but the last two, and '-' takes one out",
     Ignore "ignore" "GLOBS" "Process names whose I/O is not progress, besides the default list",
     DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list applies [default: yes]",
     Target "target" "GLOBS" "The only process names whose I/O is progress",
@@ -53,6 +57,10 @@ impl Key {
 
     pub const fn is_duration(self) -> bool {
         matches!(self, Self::Timeout | Self::Startup | Self::LaunchTimeout | Self::BlockedTimeout | Self::Grace)
+    }
+
+    pub const fn is_pattern(self) -> bool {
+        matches!(self, Self::Progress | Self::Fatal)
     }
 
     pub const fn is_list(self) -> bool {

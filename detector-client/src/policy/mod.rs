@@ -4,6 +4,7 @@
 
 pub mod glob;
 mod key;
+pub mod pattern;
 mod settings;
 mod sources;
 
@@ -30,6 +31,11 @@ pub struct Policy {
     pub blocked_timeout: BlockedTimeout,
     pub on_stall: Outcome,
     pub on_blocked: Outcome,
+    /// `None` leaves it to `on_stall`. `busy_outcome` has the result.
+    pub on_busy: Option<Outcome>,
+    pub on_repeat: OnRepeat,
+    pub progress: Option<String>,
+    pub fatal: Option<String>,
     pub scope: Scope,
     pub signal: Option<Signal>,
     pub grace: Duration,
@@ -55,6 +61,14 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnRepeat {
+    Ignore,
+    /// One event and one message, and no verdict.
+    Notify,
+    Verdict(Outcome),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Job,
     Lead,
@@ -66,6 +80,8 @@ pub enum ValueError {
     Duration(#[from] DurationError),
     #[error(transparent)]
     Glob(#[from] glob::GlobError),
+    #[error(transparent)]
+    Pattern(#[from] pattern::PatternError),
     #[error("{0} is shorter than 100ms, which is the limit")]
     TooShort(String),
     #[error("{value} is not valid: write {expected}")]
@@ -86,6 +102,10 @@ impl Default for Policy {
             blocked_timeout: BlockedTimeout::TimesTimeout(4.0),
             on_stall: Outcome::Kill,
             on_blocked: Outcome::Report,
+            on_busy: None,
+            on_repeat: OnRepeat::Notify,
+            progress: None,
+            fatal: None,
             scope: Scope::Job,
             signal: None,
             grace: Duration::from_secs(30),
@@ -115,6 +135,30 @@ impl Policy {
         }
     }
 
+    /// For a silent job that is working. It is the milder of `on-busy` and `on-stall`.
+    pub fn busy_outcome(&self) -> Outcome {
+        let outcomes = [self.on_stall, self.on_busy.unwrap_or(self.on_stall)];
+        [Outcome::Report, Outcome::Requeue].into_iter().find(|it| outcomes.contains(it)).unwrap_or(Outcome::Kill)
+    }
+
+    /// For a job that only repeats its I/O. Without a verdict it lives on, as after a report.
+    pub fn repeat_outcome(&self) -> Outcome {
+        if let OnRepeat::Verdict(outcome) = self.on_repeat { outcome } else { Outcome::Report }
+    }
+
+    pub fn has_patterns(&self) -> bool {
+        self.progress.is_some() || self.fatal.is_some()
+    }
+
+    /// Whoever asks to be only reported does not expect an earlier layer's `on-repeat` to kill.
+    pub fn set_on_stall(&mut self, outcome: Outcome) {
+        self.on_stall = outcome;
+        if outcome == Outcome::Report && self.repeat_outcome() != Outcome::Report {
+            self.on_repeat = OnRepeat::Verdict(Outcome::Report);
+        }
+    }
+
+    /// Patterns are not checked here, since compiling one takes too long to do for each layer.
     fn apply(&mut self, key: Key, values: &[String]) -> Result<(), ValueError> {
         let text = values.join(",");
         let word = text.trim().to_ascii_lowercase();
@@ -126,8 +170,12 @@ impl Policy {
             Key::LaunchTimeout => self.launch_timeout = (!is_none).then(|| timeout(&text)).transpose()?,
             Key::WarnAt => self.warn_at = (!is_none).then(|| percentage(&word)).transpose()?,
             Key::BlockedTimeout => self.blocked_timeout = blocked_timeout(&word)?,
-            Key::OnStall => self.on_stall = outcome(&word)?,
+            Key::OnStall => self.set_on_stall(outcome(&word)?),
             Key::OnBlocked => self.on_blocked = outcome(&word)?,
+            Key::OnBusy => self.on_busy = Some(outcome(&word)?),
+            Key::OnRepeat => self.on_repeat = on_repeat(&word)?,
+            Key::Progress => self.progress = (!is_none).then_some(text),
+            Key::Fatal => self.fatal = (!is_none).then_some(text),
             Key::Scope => self.scope = choice(&word, &[("job", Scope::Job), ("lead", Scope::Lead)], "job or lead")?,
             Key::Signal => self.signal = (!is_none).then(|| signal(&word)).transpose()?,
             Key::Grace => self.grace = duration::parse(&text)?,
@@ -164,6 +212,11 @@ fn percentage(word: &str) -> Result<f64, ValueError> {
 fn outcome(word: &str) -> Result<Outcome, ValueError> {
     let choices = [("kill", Outcome::Kill), ("report", Outcome::Report), ("requeue", Outcome::Requeue)];
     choice(word, &choices, "kill, report or requeue")
+}
+
+fn on_repeat(word: &str) -> Result<OnRepeat, ValueError> {
+    let choices = [("notify", OnRepeat::Notify), ("ignore", OnRepeat::Ignore)];
+    outcome(word).map(OnRepeat::Verdict).or_else(|_| choice(word, &choices, "notify, ignore, report, kill or requeue"))
 }
 
 fn choice<T: Copy>(word: &str, choices: &[(&str, T)], expected: &'static str) -> Result<T, ValueError> {

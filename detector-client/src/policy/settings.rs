@@ -4,6 +4,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::pattern::{self, Quoted};
 use super::{Key, Policy, ValueError};
 use crate::text::{nearest, quoted};
 
@@ -26,6 +27,10 @@ pub enum SettingsError {
     TooLong(Key),
     #[error("{0} needs a value, as in {0}={1}")]
     NoValue(&'static str, &'static str),
+    #[error("{}: give one pattern, and join several with |", .0.name())]
+    SeveralPatterns(Key),
+    #[error("{0}: put the whole pattern in quotes, as in {0}='step [0-9]{{1,3}}'")]
+    Unquoted(&'static str),
     #[error("action needs a process of yours to run in: start the program with `iostall run --action ...`")]
     ActionWithoutProcess,
 }
@@ -46,6 +51,14 @@ fn key_named(name: &str) -> Result<Key, SettingsError> {
     Key::named(name).ok_or_else(|| SettingsError::UnknownKey { name: quoted(name), nearest: Key::nearest(name) })
 }
 
+fn check(key: Key, values: &[String]) -> Result<(), ValueError> {
+    let mut policy = Policy::default();
+    policy.apply(key, values)?;
+    policy.progress.as_deref().map(pattern::compile).transpose()?;
+    policy.fatal.as_deref().map(pattern::check_fatal).transpose()?;
+    Ok(())
+}
+
 impl Settings {
     /// Sets a key. A list may come in several values, each split at `,` and `:`.
     pub fn set<S: AsRef<str>>(&mut self, key: Key, values: &[S]) -> Result<(), SettingsError> {
@@ -53,7 +66,8 @@ impl Settings {
             return Err(SettingsError::TooLong(key));
         }
         let mut items = Vec::new();
-        for value in values.iter().map(|value| value.as_ref().trim()) {
+        // Spaces are part of a pattern.
+        for value in values.iter().map(|value| if key.is_pattern() { value.as_ref() } else { value.as_ref().trim() }) {
             let is_command_line = key == Key::Action && value.contains(char::is_whitespace);
             if key.is_list() && !is_command_line {
                 items.extend(value.split([',', ':']).map(str::trim).filter(|item| !item.is_empty()).map(String::from));
@@ -61,21 +75,32 @@ impl Settings {
                 items.push(value.to_owned());
             }
         }
-        Policy::default().apply(key, &items).map_err(|cause| SettingsError::Value { key, cause })?;
+        if key.is_pattern() && items.len() != 1 {
+            return Err(SettingsError::SeveralPatterns(key));
+        }
+        check(key, &items).map_err(|cause| SettingsError::Value { key, cause })?;
         self.0.insert(key, items);
         Ok(())
     }
 
     /// Reads a scheduler option such as `timeout=10m,count=write:read`. A bare duration first is the timeout.
+    /// A pattern with a comma in it stands in single or double quotes.
     pub fn parse(text: &str) -> Result<Self, SettingsError> {
         let mut words = text.split(|c: char| !c.is_alphabetic() && !"-_".contains(c));
         if words.next().is_some_and(|it| resembles_program(it) || it.to_lowercase().starts_with("iostall")) {
             return Err(SettingsError::Unclear(quoted(text)));
         }
-        let mut groups: Vec<(Key, Vec<&str>)> = Vec::new();
+        let ((text, patterns), mut groups) = (Quoted::hide(text), Vec::<(Key, Vec<&str>)>::new());
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             match (part.split_once('='), groups.last_mut()) {
-                (Some((name, value)), _) => groups.push((key_named(name)?, vec![value])),
+                (setting, Some((key, values)))
+                    if key.is_pattern()
+                        && !Quoted::is_stand_in(values[0])
+                        && setting.is_none_or(|(name, _)| Key::nearest(name).is_none()) =>
+                {
+                    return Err(SettingsError::Unquoted(key.name()));
+                }
+                (Some((name, value)), _) => groups.push((key_named(name)?, vec![value.trim()])),
                 (None, Some((key, values))) if key.is_list() => values.push(part),
                 (None, None) if part.starts_with(|c: char| c.is_ascii_digit()) => {
                     groups.push((Key::Timeout, vec![part]))
@@ -88,7 +113,10 @@ impl Settings {
         }
         let mut settings = Self::default();
         for (key, values) in groups {
-            settings.set(key, &values)?;
+            if key.is_pattern() && values[0].starts_with(['"', '\'']) {
+                return Err(SettingsError::Unquoted(key.name()));
+            }
+            settings.set(key, &values.iter().map(|it| patterns.restore(it, str::to_owned)).collect::<Vec<_>>())?;
         }
         Ok(settings)
     }
@@ -229,6 +257,29 @@ mod tests {
     }
 
     #[test]
+    fn a_source_can_be_taken_out() {
+        let count = policy("count=default,-stderr:net").count;
+        assert_eq!([Source::Stdout, Source::Stderr, Source::NetSend].map(|it| count.contains(it)), [true, false, true]);
+    }
+
+    #[test]
+    fn a_pattern_keeps_what_stands_in_its_quotes() {
+        let read = policy(r#"progress='step=\d{1,3}, loss ', Fatal = "can't go on",timeout=5m"#);
+        assert_eq!((read.progress.unwrap(), read.fatal.unwrap()), (r"step=\d{1,3}, loss ".into(), "can't go on".into()));
+        assert_eq!(policy("progress=step=[0-9]+,timeout=5m").progress.unwrap(), "step=[0-9]+");
+        assert_eq!(policy("progress=none").progress, None);
+    }
+
+    #[test]
+    fn neither_a_working_job_nor_one_that_opts_out_fares_worse_than_a_stalled_one() {
+        let busy = |text| policy(text).busy_outcome();
+        assert_eq!([busy(""), busy("on-busy=report")], [Outcome::Kill, Outcome::Report]);
+        assert_eq!([busy("on-stall=report,on-busy=kill"), busy("on-stall=requeue,on-busy=kill")], [Outcome::Report, Outcome::Requeue]);
+        let under_site = |text| policy("on-repeat=kill").with(&Settings::parse(text).unwrap()).repeat_outcome();
+        assert_eq!([under_site("on-stall=report"), under_site("on-stall=report,on-repeat=kill")], [Outcome::Report, Outcome::Kill]);
+    }
+
+    #[test]
     fn an_action_with_spaces_is_one_command_line() {
         let mut settings = Settings::default();
         settings.set(Key::Action, &["a,b", "echo c, d"]).unwrap();
@@ -246,6 +297,11 @@ mod tests {
             ("warn-at=80", "warn-at: '80' is not valid: write a share"),
             ("signal=LOUD", "signal: 'loud' is not valid"),
             ("target=a[", "target: 'a[' has a '['"),
+            ("count=-stderr", "count: '' is not valid: write one or more"),
+            ("on-repeat=warn", "on-repeat: 'warn' is not valid: write notify"),
+            ("progress=step [0-9]{1,3}", "progress: put the whole pattern in quotes"),
+            ("fatal='CUDA error", "fatal: put the whole pattern in quotes"),
+            ("fatal=(", "fatal: '(' is not a regular expression: unclosed group"),
         ];
         for (text, message) in mistakes {
             let error = Settings::parse(text).unwrap_err().to_string();

@@ -36,10 +36,11 @@ impl Sources {
     }
 
     pub(super) fn parse(names: &[String]) -> Result<Self, ValueError> {
-        const EXPECTED: &str = "one or more of write, read, stdout, stderr, meta, ping, net, ipc and default";
+        const EXPECTED: &str = "one or more of write, read, stdout, stderr, meta, ping, net, ipc and default, as in default,-stderr";
         let mut bits = 0;
         for name in names {
-            bits |= match name.to_ascii_lowercase().as_str() {
+            let (is_removed, source) = name.strip_prefix('-').map_or((false, name.as_str()), |source| (true, source));
+            let Self(named) = match source.to_ascii_lowercase().as_str() {
                 "write" => Self::of(&[Source::Write]),
                 "read" => Self::of(&[Source::Read]),
                 "stdout" => Self::of(&[Source::Stdout]),
@@ -52,8 +53,8 @@ impl Sources {
                 "ipc-send" => Self::of(&[Source::IpcSend]),
                 "default" => Self::DEFAULT,
                 _ => return Err(unexpected(name, EXPECTED)),
-            }
-            .0;
+            };
+            bits = if is_removed { bits & !named } else { bits | named };
         }
         // With nothing counted, every job would be killed.
         if bits == 0 { Err(unexpected("", EXPECTED)) } else { Ok(Self(bits)) }

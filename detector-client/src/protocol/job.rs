@@ -47,10 +47,59 @@ impl State {
     }
 }
 
+/// What a job is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Activity {
+    Progressing,
+    Repeating,
+    Computing,
+    Transferring,
+    Delegating,
+    Spinning,
+    Asleep,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Activity {
+    pub const ALL: [Self; 8] = [
+        Self::Progressing,
+        Self::Repeating,
+        Self::Computing,
+        Self::Transferring,
+        Self::Delegating,
+        Self::Spinning,
+        Self::Asleep,
+        Self::Unknown,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Progressing => "progressing",
+            Self::Repeating => "repeating",
+            Self::Computing => "computing",
+            Self::Transferring => "transferring",
+            Self::Delegating => "delegating",
+            Self::Spinning => "spinning",
+            Self::Asleep => "asleep",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    /// Whether a job without progress is working, or may be.
+    pub const fn is_busy(self) -> bool {
+        matches!(self, Self::Computing | Self::Transferring | Self::Delegating | Self::Unknown)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobStatus {
     pub job: String,
     pub state: State,
+    #[serde(default)]
+    pub activity: Activity,
     pub cgroup: String,
     pub uid: u32,
     pub timeout_seconds: f64,
@@ -74,6 +123,9 @@ pub struct JobStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LastIo {
     pub source: String,
+    /// The file's name, without its directory. `None` for a pipe, a terminal or a socket.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
     pub pid: u32,
     pub comm: String,
     pub seconds_ago: f64,
@@ -105,6 +157,9 @@ pub struct Event {
     pub longest_gap_seconds: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suggested_timeout_seconds: Option<f64>,
+    /// In a warning, a verdict and a notice of repeats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,12 +1,14 @@
 //! The control socket's protocol: one JSON object on each line, in both directions.
 
+mod gpu;
 mod job;
 mod report;
 
 use std::path::PathBuf;
 
-pub use job::{Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, State};
-pub use report::{ActionResult, NodeSilence, Reason, Report, ThreadGroup};
+pub use gpu::Gpu;
+pub use job::{Activity, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, State};
+pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Settings;

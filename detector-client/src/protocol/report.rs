@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, LastIo};
+use super::{Activity, Failure, Gpu, LastIo};
 use crate::policy::Outcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,16 +11,22 @@ pub enum Reason {
     NoIo,
     FailedToStart,
     BlockedInStorage,
+    Repeating,
+    NoProgress,
+    FatalOutput,
 }
 
 impl Reason {
-    pub const ALL: [Self; 3] = [Self::NoIo, Self::FailedToStart, Self::BlockedInStorage];
+    pub const ALL: [Self; 6] = [Self::NoIo, Self::FailedToStart, Self::BlockedInStorage, Self::Repeating, Self::NoProgress, Self::FatalOutput];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::NoIo => "no-io",
             Self::FailedToStart => "failed-to-start",
             Self::BlockedInStorage => "blocked-in-storage",
+            Self::Repeating => "repeating",
+            Self::NoProgress => "no-progress",
+            Self::FatalOutput => "fatal-output",
         }
     }
 }
@@ -33,6 +39,8 @@ pub struct Report {
     pub cgroup: String,
     pub reason: Reason,
     pub outcome: Outcome,
+    #[serde(default)]
+    pub activity: Activity,
     /// The verdict in a sentence or two.
     pub message: String,
     pub idle_seconds: f64,
@@ -47,6 +55,21 @@ pub struct Report {
     pub truncated: bool,
     pub nodes: Vec<NodeSilence>,
     pub actions: Vec<ActionResult>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<Gpu>,
+    /// For a job with `progress` or `fatal`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Output>,
+}
+
+/// Lines that a job has written on this node. They are its owner's, and so are in no message, event or log.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// The last new line that matched `progress`, or the line that matched `fatal`.
+    pub last_match: Option<String>,
+    /// The last few of the lines since, oldest first.
+    pub since: Vec<String>,
+    pub lines_since: u64,
 }
 
 /// Threads that are all doing the same thing.

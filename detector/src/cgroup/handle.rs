@@ -180,6 +180,12 @@ impl Cgroup {
         self.write("cgroup.procs", &pid.to_string()).map_err(|e| CgroupError::io("move a process into", &self.path, e))
     }
 
+    /// For how long in all some task in it wanted a processor and had none. `None` on v1, or without PSI.
+    pub fn cpu_stall(&self) -> Option<std::time::Duration> {
+        let pressure = self.read("cpu.pressure").ok()?;
+        Some(std::time::Duration::from_micros(pressure.lines().next()?.rsplit_once("total=")?.1.parse().ok()?))
+    }
+
     pub(super) fn has_event(&self, line: &str) -> bool {
         self.read("cgroup.events").is_ok_and(|events| events.lines().any(|event| event == line))
     }

@@ -141,6 +141,7 @@ pub enum Helper {
         address: Option<PathBuf>,
         job: Option<String>,
     },
+    Gpus,
     SelfTest,
     Stacks,
     /// Writes the man pages and shell completions into a folder.

@@ -9,7 +9,7 @@ use clap_complete::Shell;
 use super::args::{Cli, Helper};
 use crate::run::link::Ticket;
 use crate::run::{reaper, signal_probe};
-use crate::{actions, compat, daemon, os, probe};
+use crate::{actions, compat, daemon, evidence, os, probe};
 
 pub fn run(helper: Helper) -> Result<()> {
     // It was started as /proc/self/exe, and would be called "exe".
@@ -24,6 +24,7 @@ pub fn run(helper: Helper) -> Result<()> {
         Helper::SignalProbe { address, job } => {
             signal_probe::serve(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
         }
+        Helper::Gpus => evidence::print_gpu_readings(),
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),
         Helper::Manuals { folder } => write_manuals(&folder),

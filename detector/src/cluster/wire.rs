@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use detector_client::protocol::Activity;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::core::Vote;
+use crate::core::{Doing, Vote};
 use crate::os;
 
 pub const QUESTION_PATH: &str = "/v1/question";
@@ -57,6 +58,21 @@ pub struct Answer {
     launched: bool,
     target_seen: bool,
     unknown: Option<String>,
+    /// Releases that do not tell working from stuck neither send nor read this.
+    doing: Option<DoingFields>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct DoingFields {
+    activity: Activity,
+    new_io_ms_ago: u64,
+    progress_ms_ago: u64,
+    work_ms_ago: u64,
+    fatal_line_ms_ago: Option<u64>,
+    pattern_matched: bool,
+    is_spared: bool,
+    /// The outer `only_reports` includes `is_spared`, so that an older lead spares the job too. This one does not.
+    only_reports: bool,
 }
 
 impl Answer {
@@ -70,10 +86,20 @@ impl Answer {
             last_io_ms_ago: vote.last_io.map(millis),
             has_processes: vote.has_processes,
             holds_off: vote.holds_off,
-            only_reports: vote.only_reports,
+            only_reports: vote.only_reports || vote.doing.is_spared,
             launched: vote.launched,
             target_seen: vote.target_seen,
             unknown: vote.unknown,
+            doing: Some(DoingFields {
+                activity: vote.doing.activity,
+                new_io_ms_ago: millis(vote.doing.since_new_io),
+                progress_ms_ago: millis(vote.doing.since_progress),
+                work_ms_ago: millis(vote.doing.since_work),
+                fatal_line_ms_ago: vote.doing.since_fatal_line.map(|since| millis(since).saturating_add(1)),
+                pattern_matched: vote.doing.pattern_matched,
+                is_spared: vote.doing.is_spared,
+                only_reports: vote.only_reports,
+            }),
         }
     }
 
@@ -82,14 +108,25 @@ impl Answer {
     }
 
     pub fn into_vote(self) -> Vote {
+        let silence = Duration::from_millis(self.silence_ms);
+        let doing = self.doing.as_ref().map_or(Doing::assumed(silence, self.has_processes), |fields| Doing {
+            activity: fields.activity,
+            since_new_io: Duration::from_millis(fields.new_io_ms_ago),
+            since_progress: Duration::from_millis(fields.progress_ms_ago),
+            since_work: Duration::from_millis(fields.work_ms_ago),
+            since_fatal_line: fields.fatal_line_ms_ago.map(Duration::from_millis),
+            pattern_matched: fields.pattern_matched,
+            is_spared: fields.is_spared,
+        });
         Vote {
             state: self.state,
-            silence: Duration::from_millis(self.silence_ms),
+            silence,
+            doing,
             timeout: Duration::from_millis(self.timeout_ms),
             last_io: self.last_io_ms_ago.map(Duration::from_millis),
             has_processes: self.has_processes,
             holds_off: self.holds_off,
-            only_reports: self.only_reports,
+            only_reports: self.doing.map_or(self.only_reports, |fields| fields.only_reports),
             launched: self.launched,
             target_seen: self.target_seen,
             unknown: self.unknown,

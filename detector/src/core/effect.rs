@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use detector_client::policy::Outcome;
-use detector_client::protocol::State;
+use detector_client::protocol::{Activity, State};
 use nix::sys::signal::Signal;
 
 use super::{JobId, MonotonicTime, PersistedState, ProbeMode, QuestionId, Restraint, Verdict, Vote};
@@ -72,6 +72,11 @@ pub enum JobEffect {
     },
     /// Tell the owner that no cgroup has appeared.
     CgroupMissing,
+    /// Tell the owner that the job has only repeated itself for this long. No verdict follows.
+    Repeating {
+        activity: Activity,
+        duration: Duration,
+    },
     Warn {
         verdict: Verdict,
         left: Duration,

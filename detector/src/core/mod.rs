@@ -30,12 +30,12 @@ use node::Demand;
 pub use node::{Node, NodeView};
 pub use policy::effective_policy;
 pub use profile::{CgroupLifetime, Nesting, PersistedState, Placement, Profile, Role};
-pub use readings::{AsyncIo, Launchers, NodeCheck, Presence, ProbeCoverage, Sample, Stamps, StorageWait};
+pub use readings::{AsyncIo, Launchers, NodeCheck, Presence, ProbeCoverage, Sample, Stamps, StorageWait, Work, WorkOrder};
 pub use route::{ProbeMode, Route};
 pub use time::MonotonicTime;
 pub use unknown::{Reading, Unknown};
 pub use verdict::{Restraint, Verdict};
-pub use vote::{LiveRun, RunStatus, UnwatchedJob, Vote};
+pub use vote::{Doing, LiveRun, RunStatus, UnwatchedJob, Vote};
 
 /// One node, and the jobs that it watches.
 pub struct Core {

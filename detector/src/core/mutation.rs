@@ -28,6 +28,7 @@ safeguards! {
     Reprieve SecondConfirmation LateBrake
     ProtectedCgroup RunAfterGrace BrakeAfterGrace
     FreshAnswer UnwatchedProcesses
+    Working RecentWork FreshWork PeerWork PatternUnmatched UnreadText OldFatalLine
 }
 
 #[cfg(test)]

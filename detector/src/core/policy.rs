@@ -2,20 +2,21 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{Outcome, Policy, Settings};
+use detector_client::policy::{OnRepeat, Outcome, Policy, Settings};
 
 /// `library_timeout` is what the program has asked for through the C library. The site's actions are left out: they
 /// run as root, and a job cannot replace them.
 pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Duration>, can_requeue: bool) -> Policy {
     let mut policy = Policy { action: Vec::new(), ..site }.with(own);
-    for outcome in [&mut policy.on_stall, &mut policy.on_blocked] {
+    let on_repeat = if let OnRepeat::Verdict(outcome) = &mut policy.on_repeat { Some(outcome) } else { None };
+    for outcome in [&mut policy.on_stall, &mut policy.on_blocked].into_iter().chain(&mut policy.on_busy).chain(on_repeat) {
         if *outcome == Outcome::Requeue && !can_requeue {
             *outcome = Outcome::Kill;
         }
     }
     if let Some(asked) = library_timeout {
         // A program written for io-watchdog expects no kill, so its call may not bring one nearer.
-        let kills = policy.on_stall != Outcome::Report || policy.on_blocked != Outcome::Report;
+        let kills = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] != [Outcome::Report; 3];
         policy.timeout = if kills { policy.timeout.max(asked) } else { asked };
     }
     policy

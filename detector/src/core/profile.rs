@@ -95,6 +95,8 @@ pub struct PersistedState {
     pub launched: bool,
     /// A process has matched `target`.
     pub target_seen: bool,
+    /// A line has matched `progress`.
+    pub pattern_matched: bool,
     /// It has started tasks outside its cgroup.
     pub delegates: bool,
     pub longest_gap: Duration,

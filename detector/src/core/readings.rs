@@ -12,6 +12,14 @@ pub struct Stamps {
     pub last_progress: Option<MonotonicTime>,
     /// The first progress since the stamps were last read.
     pub first_progress: Option<MonotonicTime>,
+    /// The last I/O that was not known to repeat earlier I/O. It is never after `last_progress`.
+    pub last_new: Option<MonotonicTime>,
+    /// The last new line that matched `progress`.
+    pub last_match: Option<MonotonicTime>,
+    /// The last line that matched `fatal`.
+    pub last_fatal: Option<MonotonicTime>,
+    /// The last write that may have been text, and was not matched against them.
+    pub last_unread: Option<MonotonicTime>,
     /// When the job was last thawed or continued.
     pub resumed: Option<MonotonicTime>,
     pub has_output: bool,
@@ -36,6 +44,30 @@ pub struct Sample {
     pub async_io: Reading<AsyncIo>,
     /// The scheduler is still preparing this node for the job. Unknown if the job may run here outside its cgroup.
     pub is_being_prepared: Reading<bool>,
+    /// `None` until a whole period has been measured. An unknown one counts as work, and casts no doubt on the rest.
+    pub work: Option<Reading<Work>>,
+}
+
+/// What a job without progress is doing, from the least like work to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Work {
+    Asleep,
+    /// It uses the processor only to wait.
+    Spinning,
+    /// The work is done somewhere else.
+    Delegating,
+    Transferring,
+    Computing,
+}
+
+/// Asks a sample to measure the job's work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WorkOrder {
+    /// What was measured before this time is outdated.
+    pub quiet_since: MonotonicTime,
+    /// Shares and rates are taken over this long, so that a burst of housekeeping does not pass for work.
+    pub period: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +123,7 @@ impl Sample {
             launchers: Reading::Known(Launchers::default()),
             async_io: Reading::Known(AsyncIo::default()),
             is_being_prepared: Reading::Known(false),
+            work: Some(Reading::Known(Work::Asleep)),
         }
     }
 
@@ -108,6 +141,7 @@ impl Sample {
             launchers,
             async_io,
             is_being_prepared,
+            work: _,
         } = self;
         let flags = [target_seen, mapped_more, has_written, is_being_prepared].map(Reading::why_unknown);
         [presence.why_unknown(), storage_wait.why_unknown(), launchers.why_unknown(), async_io.why_unknown()]

@@ -49,10 +49,12 @@ pub enum Unknown {
     OtherNode,
     /// The scheduler's record of a job on this node cannot be read.
     Spool,
+    /// Some of what the job wrote was not matched against `progress`.
+    Output,
 }
 
 impl Unknown {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Route,
         Self::Probes,
         Self::Mount,
@@ -62,6 +64,7 @@ impl Unknown {
         Self::NodeLost,
         Self::OtherNode,
         Self::Spool,
+        Self::Output,
     ];
 
     /// The word in events and metrics.
@@ -76,6 +79,7 @@ impl Unknown {
             Self::NodeLost => "node-lost",
             Self::OtherNode => "other-node",
             Self::Spool => "spool",
+            Self::Output => "output",
         }
     }
 
@@ -92,6 +96,7 @@ impl Unknown {
             Self::NodeLost => "one of its nodes does not answer",
             Self::OtherNode => "another of its nodes cannot tell what it is doing",
             Self::Spool => "the prolog's record of it cannot be read",
+            Self::Output => "some of its output came too fast, or by a route that cannot be read, to be matched",
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use detector_client::policy::Outcome;
-use detector_client::protocol::Reason;
+use detector_client::protocol::{Activity, Reason};
 
 use super::Unknown;
 
@@ -9,6 +9,7 @@ use super::Unknown;
 pub struct Verdict {
     pub reason: Reason,
     pub outcome: Outcome,
+    pub activity: Activity,
     /// Why the outcome is only a report.
     pub restraint: Option<Restraint>,
     /// The policy is to requeue the job, which is not possible. `Job::requeue_obstacle` says why.
@@ -26,7 +27,10 @@ pub enum Restraint {
     DryRun,
     Disarmed,
     Unknown(Unknown),
+    /// It is working, or may be.
+    Busy,
     TargetUnmatched,
+    PatternUnmatched,
     PartOfJob,
     NodeRestrained,
     DaemonLapsed,
@@ -48,6 +52,8 @@ impl Restraint {
             Self::Disarmed => "the daemon is disarmed",
             Self::Unknown(unknown) => unknown.explanation(),
             Self::TargetUnmatched => "no process has matched its target",
+            Self::Busy => "it may be working, and its policy spares a job that is",
+            Self::PatternUnmatched => "no line has matched its progress pattern yet",
             Self::PartOfJob => "only part of the job can be seen from here (scope=lead judges it by that part)",
             Self::NodeRestrained => "another of its nodes does not watch it, or would only report it",
             Self::SchedulerFailed => "the scheduler did not end it; it is judged again after another timeout",

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use detector_client::protocol::Activity;
+
 use super::Profile;
 
 const MAX_UNKNOWN_CHARACTERS: usize = 400;
@@ -13,7 +15,9 @@ pub struct Vote {
     pub state: String,
     /// The time since its last I/O there, for reports.
     pub last_io: Option<Duration>,
+    /// The time without I/O of any kind, new or not.
     pub silence: Duration,
+    pub doing: Doing,
     pub timeout: Duration,
     pub has_processes: bool,
     /// Its silence there has an excuse, so the lead's clock restarts.
@@ -24,6 +28,35 @@ pub struct Vote {
     pub target_seen: bool,
     /// What that node cannot see, read or ask.
     pub unknown: Option<String>,
+}
+
+/// What the job is doing on one node. The lead takes the times that its own policy goes by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Doing {
+    pub activity: Activity,
+    pub since_new_io: Duration,
+    /// By that node's own policy, which may have a `progress` pattern.
+    pub since_progress: Duration,
+    pub since_work: Duration,
+    pub since_fatal_line: Option<Duration>,
+    pub pattern_matched: bool,
+    /// It is working there, and that node's policy would only report it for its silence.
+    pub is_spared: bool,
+}
+
+impl Doing {
+    /// For a node that tells only of its silence. All of its I/O may be new, and its processes may be working.
+    pub fn assumed(silence: Duration, has_processes: bool) -> Self {
+        Self {
+            activity: if has_processes { Activity::Unknown } else { Activity::Asleep },
+            since_new_io: silence,
+            since_progress: silence,
+            since_work: if has_processes { Duration::ZERO } else { Duration::MAX },
+            since_fatal_line: None,
+            pattern_matched: false,
+            is_spared: false,
+        }
+    }
 }
 
 /// What a node finds of a job that it is asked about but does not watch.
@@ -42,6 +75,7 @@ impl Vote {
             state: "unknown".into(),
             last_io: None,
             silence: Duration::MAX,
+            doing: Doing::assumed(Duration::MAX, false),
             timeout: Duration::ZERO,
             has_processes: false,
             holds_off: false,

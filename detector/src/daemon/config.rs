@@ -30,6 +30,8 @@ pub struct Config {
     pub backend: Backend,
     pub dry_run: bool,
     pub rest: bool,
+    /// Whether the daemon may read the text that jobs write.
+    pub read_output: bool,
     pub waive: Vec<Route>,
     pub action_timeout: Span,
     pub kill_timeout: Span,
@@ -53,6 +55,7 @@ impl Default for Config {
             backend: Backend::Auto,
             dry_run: false,
             rest: true,
+            read_output: true,
             waive: Vec::new(),
             action_timeout: Span(Duration::from_secs(30)),
             kill_timeout: Span(Duration::from_secs(30)),
@@ -161,7 +164,11 @@ impl Config {
                 quoted(pattern)
             );
         }
-        self.policies().into_iter().try_for_each(|(place, policy)| probe::check_globs(&policy).context(place))
+        for (place, policy) in self.policies() {
+            ensure!(self.read_output || !policy.has_patterns(), "{place}: progress and fatal need read-output = true");
+            probe::check_globs(&policy).context(place)?;
+        }
+        Ok(())
     }
 
     /// Apart from `check`, because a missing program must not keep the daemon from watching.
@@ -190,6 +197,7 @@ impl Config {
             keep("state-dir", &mut self.state_dir, &running.state_dir),
             keep("listen", &mut self.listen, &running.listen),
             keep("backend", &mut self.backend, &running.backend),
+            keep("read-output", &mut self.read_output, &running.read_output),
             keep("limits.max-jobs", &mut self.limits.max_jobs, &running.limits.max_jobs),
             keep("limits.max-user-jobs", &mut self.limits.max_user_jobs, &running.limits.max_user_jobs),
             keep("cluster", &mut self.cluster, &running.cluster),

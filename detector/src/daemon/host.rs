@@ -75,10 +75,10 @@ impl Host for Supervisor {
         let old = self
             .remove(id, "moved", "it is watched in another cgroup from now on")
             .ok_or_else(|| no_such_job(&name))?;
-        let mut moved = Registration { persisted: PersistedState::default(), ..old.registration.clone() };
+        let mut moved = Registration { persisted: PersistedState::default(), ..old.clone() };
         update(&mut moved);
         self.register(moved, scheduled, reason, is_starting)
-            .inspect_err(|_| self.restore(old.registration, old.scheduled))
+            .inspect_err(|_| self.restore(old, was_scheduled))
     }
 
     fn unwatch(&mut self, name: &str, reason: &str, why: &str) {
@@ -101,7 +101,7 @@ impl Host for Supervisor {
         let is_worth_a_note = |restraint: &Restraint| match restraint {
             // A scheduler can write the note to the job's output only when the outage is over.
             Restraint::Unknown(Unknown::Mount) => decided.role() == Role::Alone,
-            Restraint::Policy | Restraint::TargetUnmatched => false,
+            Restraint::Policy | Restraint::TargetUnmatched | Restraint::PatternUnmatched => false,
             _ => decided.role() != Role::Follower,
         };
         if let Some(restraint) = decided.restraint(Reason::NoIo, &node).filter(is_worth_a_note) {

@@ -12,7 +12,9 @@ use super::store::Store;
 use super::tracker::DirectoryWatch;
 use crate::cgroup::Cgroup;
 use crate::cluster::Answer;
-use crate::core::{JobId, MonotonicTime, QuestionId};
+use crate::core::{JobId, MonotonicTime, QuestionId, Stamps};
+use crate::evidence::content::Content;
+use crate::os;
 use crate::evidence::{Details, Resource, Sampler};
 use crate::probe::{Filtering, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
@@ -27,6 +29,7 @@ pub struct Job {
     /// Where the probes stamp its I/O.
     pub slot: SlotId,
     pub filtering: Filtering,
+    pub content: Content,
     /// Globs for the short names of processes that match `target` only by their full name.
     pub more_targets: Vec<String>,
 
@@ -75,6 +78,7 @@ impl Job {
         registration: Registration,
         scheduled: Box<dyn ScheduledJob>,
         slot: SlotId,
+        content: Content,
         cgroup_candidates: Vec<PathBuf>,
     ) -> Self {
         Self {
@@ -83,6 +87,7 @@ impl Job {
             scheduled,
             is_trial: false,
             slot,
+            content,
             filtering: Filtering::default(),
             more_targets: Vec::new(),
             cgroup_candidates,
@@ -119,7 +124,13 @@ impl Job {
             && self.scheduled.requester() != Requester::Root
             && (settings.has(Key::Ignore) || settings.has(Key::Target));
         self.filtering = table.configure(self.slot, policy, &self.more_targets, has_users_globs.then_some(*uid))?;
+        self.content.configure(policy, &self.filtering, os::now());
         Ok(())
+    }
+
+    /// `now` must be from before this call.
+    pub fn stamps(&mut self, table: &mut Table, now: MonotonicTime) -> Stamps {
+        self.content.complete(table.observe(self.slot), now)
     }
 
     /// Counts the job's I/O from now on.

@@ -17,6 +17,7 @@ use super::resources::Resources;
 use super::supervisor::Supervisor;
 use crate::cgroup::{Cgroup, CgroupError};
 use crate::core::{CgroupLifetime, Effect, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence};
+use crate::evidence::content::Content;
 use crate::os;
 use crate::probe::TableError;
 use crate::scheduler::ScheduledJob;
@@ -59,12 +60,14 @@ impl Supervisor {
             is_starting,
         };
         let (id, table) = (JobId(resources.next_number()), &mut resources.table);
-        let mut job = Job::new(id, registration, scheduled, table.allocate()?, candidates);
+        let slot = table.allocate()?;
+        let content = Content::new(table.tap(slot), &resources.listener, now);
+        let mut job = Job::new(id, registration, scheduled, slot, content, candidates);
         let is_counted =
             job.set_filter(&spec.policy, table).and_then(|()| found.map_or(Ok(()), |it| job.bind(it, table)));
         is_counted.inspect_err(|_| table.release(job.slot))?;
 
-        let stamps = table.observe(job.slot);
+        let stamps = job.stamps(table, now);
         let timeout = duration::format(spec.policy.timeout);
         resources.journal.record(job.event("watched", reason, format!("with a timeout of {timeout}")));
         job.retract_kill("the daemon has restarted");
@@ -151,9 +154,9 @@ impl Supervisor {
     }
 
     /// `reason` and `why` go into the job's last event.
-    pub fn remove(&mut self, id: JobId, reason: &str, why: &str) -> Option<Job> {
+    pub fn remove(&mut self, id: JobId, reason: &str, why: &str) -> Option<(Registration, Box<dyn ScheduledJob>)> {
         let (mut job, now) = (self.jobs.remove(id)?, os::now());
-        let stamps = self.resources.table.observe(job.slot);
+        let stamps = job.stamps(&mut self.resources.table, now);
         for effect in self.decide(Event::Unwatch { job: id, stamps }, now) {
             if let Effect::Job(_, JobEffect::Unwatched(last)) = effect {
                 self.resources.record_end(&mut job, last, reason, why);
@@ -162,7 +165,7 @@ impl Supervisor {
         self.resources.unbind(&mut job);
         self.resources.table.release(job.slot);
         self.resources.store.remove_job(job.name());
-        Some(job)
+        Some((job.registration, job.scheduled))
     }
 
     pub fn cgroups_changed(&mut self, changes: &[InotifyEvent]) {

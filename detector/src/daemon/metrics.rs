@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 use std::time::Duration;
 
-use detector_client::protocol::{JobStatus, NodeStatus, Reason, State};
+use detector_client::protocol::{Activity, JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
 
 use crate::core::Unknown;
@@ -30,6 +30,7 @@ pub struct Counters {
     pub kills: [u64; Reason::ALL.len()],
     pub errors: [u64; ERROR_NAMES.len()],
     pub unknowns: [u64; Unknown::ALL.len()],
+    pub repeat_notices: u64,
     pub scheduler_calls: u64,
     pub scheduler_calls_skipped: u64,
     pub scans: u64,
@@ -122,6 +123,7 @@ impl Snapshot {
         page.family("verdicts_total", "Verdicts, whether carried out or only reported.")
             .by("reason", reasons().zip(counters.verdicts));
         page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
+        page.family("repeat_notices_total", "Jobs found to be only repeating their I/O, with no verdict.").sample(&[], counters.repeat_notices);
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
         page.family("unknown_total", "Verdicts that were only reported, and jobs not watched, for want of knowledge.")
             .by("why", Unknown::ALL.map(Unknown::name).into_iter().zip(counters.unknowns));
@@ -141,6 +143,8 @@ impl Snapshot {
     fn render_jobs(&self, page: &mut Page) {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
+        let doing = |activity| self.jobs.iter().filter(|job| job.activity == activity).count();
+        page.family("jobs_by_activity", "Watched jobs, by what they are doing.").by("activity", Activity::ALL.map(|it| (it.name(), doing(it))));
         let affected = |unknown: Unknown| match unknown {
             Unknown::Spool => self.unreadable_jobs,
             _ => self.jobs.iter().filter(|job| job.unknown.as_deref() == Some(unknown.name())).count(),
@@ -158,6 +162,10 @@ impl Snapshot {
         page.family("job_state", "1 for the job's present state.");
         for job in &self.jobs {
             page.sample(&[("job_id", &job.job), ("state", job.state.name())], 1);
+        }
+        page.family("job_activity", "1 for what the job is doing.");
+        for job in &self.jobs {
+            page.sample(&[("job_id", &job.job), ("activity", job.activity.name())], 1);
         }
         page.family("job_blocked", "1 while the job waits on this mount.");
         for (job, mount) in self.jobs.iter().filter_map(|job| Some((&job.job, job.mount.as_ref()?))) {

@@ -60,6 +60,7 @@ impl Registration {
             uid: self.uid,
             longest_gap_seconds: None,
             suggested_timeout_seconds: None,
+            activity: None,
         }
     }
 

@@ -49,6 +49,10 @@ impl Registry {
         self.jobs.values().map(|job| &**job)
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.jobs.values_mut().map(|job| &mut **job)
+    }
+
     /// In the order of their names.
     pub fn with_prefix<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Job> {
         let named = self.by_name.range::<str, _>((Included(prefix), Unbounded));

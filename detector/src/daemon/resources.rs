@@ -17,6 +17,8 @@ use super::tracker::Tracker;
 use crate::cgroup::Hierarchies;
 use crate::cluster::Cluster;
 use crate::core::NodeConfig;
+use crate::evidence::content::Listener;
+use crate::scheduler::CONVENTIONS;
 use crate::evidence::mounts::MountChecker;
 use crate::probe::{Coverage, Programs, Table};
 
@@ -42,6 +44,7 @@ pub struct Resources {
     last_number: u64,
 
     pub table: Table,
+    pub listener: Listener,
     pub coverage: Coverage,
     pub probes: ProbeThread,
     pub mounts: MountChecker,
@@ -56,7 +59,15 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(parts: Parts, saved: Saved, mailbox: Mailbox) -> Result<Self> {
-        let Parts { config, hierarchies, programs, table, coverage, store, cluster } = parts;
+        let Parts { config, hierarchies, programs, mut table, coverage, store, cluster } = parts;
+        if !config.read_output {
+            table.hide_output();
+        }
+        if !coverage.sees_programs_start() {
+            warn!("the probes do not see programs start, so no job's I/O is taken for a repeat");
+        }
+        let ring = table.take_ring().context("the probes' ring is already being read")?;
+        let listener = Listener::start(ring, CONVENTIONS, coverage.sees_programs_start())?;
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot ID")?;
         let mut counters = Counters::default();
         counters.errors[ErrorKind::State as usize] = saved.damaged;
@@ -71,6 +82,7 @@ impl Resources {
             wants_sync: false,
             last_number: 0,
             table,
+            listener,
             coverage,
             probes: ProbeThread::start(programs, mailbox.clone())?,
             mounts: MountChecker::default(),

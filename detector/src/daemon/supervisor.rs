@@ -34,7 +34,7 @@ impl Supervisor {
     /// Reads every job's stamps, and lets the core judge them.
     pub fn scan(&mut self) {
         let now = os::now();
-        let stamps = self.jobs.iter().map(|job| (job.id, self.resources.table.observe(job.slot))).collect();
+        let stamps = self.jobs.iter_mut().map(|job| (job.id, job.stamps(&mut self.resources.table, now))).collect();
         let effects = self.decide(Event::Scan(stamps), now);
         self.perform(effects, now);
         for id in self.jobs.iter().filter(|job| job.scheduled.holds_notice()).map(|job| job.id).collect::<Vec<_>>() {
@@ -99,8 +99,8 @@ impl Supervisor {
     }
 
     fn decide_for(&mut self, id: JobId, event: JobEvent, now: MonotonicTime) -> Vec<Effect> {
-        let Some(job) = self.jobs.get(id) else { return Vec::new() };
-        let stamps = self.resources.table.observe(job.slot);
+        let Some(job) = self.jobs.get_mut(id) else { return Vec::new() };
+        let stamps = job.stamps(&mut self.resources.table, now);
         self.decide(Event::Job { job: id, stamps, event }, now)
     }
 

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use detector_client::protocol::ThreadGroup;
+use detector_client::protocol::{Gpu, ThreadGroup};
 
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
-use crate::core::{Reading, Sample};
-use crate::probe::Filtering;
+use crate::core::{MonotonicTime, Reading, Sample, WorkOrder};
+use crate::probe::{Filtering, Tap};
 
 pub trait Evidence: Send {
     /// Sets this kind's readings in `findings`. What cannot be read is `Reading::Unknown`, and never "nothing there".
@@ -26,6 +26,10 @@ pub struct Subject {
     pub counts_mappings: bool,
     pub doubts_launch: bool,
     pub for_report: bool,
+    pub work: Option<WorkOrder>,
+    pub tap: Tap,
+    /// When the job last asked a scheduler about other jobs.
+    pub last_query: MonotonicTime,
     /// Set where the probes do not see AIO or io_uring.
     pub wants_async_io: bool,
     /// Mounts that are known not to answer. They settle which of several a thread waits on.
@@ -67,6 +71,10 @@ impl Listing {
         self.processes.iter().filter(|process| process.counts)
     }
 
+    pub fn pids(&self) -> Vec<u32> {
+        self.processes.iter().map(|process| process.pid).collect()
+    }
+
     /// The reading for whether any process shows something. A "no" is unknown if some may be missing.
     pub fn any(&self, found: bool) -> Reading<bool> {
         self.problem.clone().filter(|_| !found).map_or(Reading::Known(found), Reading::Unknown)
@@ -89,7 +97,27 @@ pub struct Details {
     pub output_may_be_stuck: bool,
     /// Globs for the short names of processes that match `target` only by their full name.
     pub more_targets: Vec<String>,
+    pub work: WorkDetails,
 }
+
+/// What goes into advice and reports.
+#[derive(Clone, Default)]
+pub struct WorkDetails {
+    /// The process that the activity is most about.
+    pub process: Option<String>,
+    pub unflushed: Option<Unflushed>,
+    pub gpus: Vec<Gpu>,
+}
+
+/// A file that a process has open for writing, and has not written to though it has been running.
+#[derive(Clone, Debug)]
+pub struct Unflushed {
+    pub process: String,
+    pub file: String,
+    /// The program writes through gfortran's units, which buffer kilobytes, and nothing has switched that off.
+    pub is_fortran: bool,
+}
+
 
 #[derive(Default)]
 pub struct ThreadReport {

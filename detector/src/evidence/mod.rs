@@ -1,9 +1,10 @@
-//! What is known of a job from its processes, and of the node from its mounts. The probes' stamps are in `probe`.
+//! What is known of a job from its processes, and of the node from its mounts. `content` has what is in its I/O.
 //!
 //! Each kind of evidence is one module that implements [`Evidence`] and fills its own readings in the sample. Some
 //! reads of `/proc` wait for locks that a task stuck on a dead file system holds, so a sample needs its own thread.
 
 mod async_io;
+pub mod content;
 mod interface;
 mod launchers;
 mod mappings;
@@ -12,8 +13,10 @@ mod output;
 mod processes;
 mod targets;
 mod threads;
+mod work;
 
-pub use interface::{Details, Evidence, Findings, Listing, Resource, Subject};
+pub use interface::{Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
+pub use work::gpus::print_readings as print_gpu_readings;
 
 use crate::core::{MonotonicTime, Sample};
 use crate::os;
@@ -30,6 +33,7 @@ impl Default for Sampler {
             Box::new(mappings::Mappings::default()),
             Box::new(async_io::AsyncRings),
             Box::new(threads::Threads::default()),
+            Box::new(work::Working::default()),
         ])
     }
 }

@@ -11,6 +11,7 @@ mod proof;
 mod self_test;
 mod slots;
 mod table;
+mod tap;
 
 use std::fmt;
 
@@ -22,6 +23,7 @@ pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
 use serde::Deserialize;
 pub use table::{Filtering, SlotId, Table, TableError, check_globs};
+pub use tap::{Ring, Tap, name_in};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};
@@ -67,6 +69,11 @@ pub struct Coverage {
 }
 
 impl Coverage {
+    /// Without that, each run of a program would pass for a repeat of the last.
+    pub fn sees_programs_start(&self) -> bool {
+        self.probes.iter().any(|probe| probe.name == catalog::EXEC && probe.problem.is_none())
+    }
+
     /// The part that the core decides by.
     pub fn summary(&self) -> ProbeCoverage {
         ProbeCoverage { gains_from_rest: self.backend == Backend::Syscall, unseen_routes: self.unseen.clone() }

@@ -15,6 +15,7 @@ use nix::errno::Errno;
 use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
 use super::plain::Plain;
 use super::slots::Slots;
+use super::tap::{Ring, Tap, name_in};
 use crate::cgroup::{Identity, Version};
 use crate::core::{MonotonicTime, Stamps};
 
@@ -50,6 +51,8 @@ pub enum TableError {
          Shorten them, or cover several names with one *, which takes no room"
     )]
     GlobsTooLong,
+    #[error("this site does not let iostall read what jobs write (read-output = false): leave out progress and fatal")]
+    OutputHidden,
     #[error("cannot update the eBPF map: {0}")]
     Map(#[from] MapError),
 }
@@ -95,6 +98,8 @@ pub struct Table {
     cgroups: aya::maps::HashMap<MapData, u64, u32>,
     filters: Array<MapData, Plain<NameFilter>>,
     slots: Arc<Slots>,
+    ring: Option<Ring>,
+    reads_output: bool,
     capacity: u32,
     /// Free slots, reused oldest first, so that a late stamp for a job that has gone does not land on a new one.
     free: VecDeque<u32>,
@@ -122,6 +127,8 @@ impl Table {
             cgroups: take("CGROUPS")?.try_into()?,
             filters: take("FILTERS")?.try_into()?,
             slots: Slots::map(take("SLOTS")?.try_into()?)?.into(),
+            ring: Some(Ring(take("RING")?.try_into()?)),
+            reads_output: true,
             capacity,
             free: (1..=capacity).collect(),
             compiled: HashMap::new(),
@@ -134,6 +141,20 @@ impl Table {
     pub fn never_count(&mut self, name: &'static str) -> Result<(), TableError> {
         Arc::make_mut(&mut self.never_progress).push(name);
         Ok(self.name_classes.insert(names::comm(name), name_class::NEVER_PROGRESS, 0)?)
+    }
+
+    /// There is one ring, and so one reader.
+    pub fn take_ring(&mut self) -> Option<Ring> {
+        self.ring.take()
+    }
+
+    /// For the jobs that are configured from now on, no text leaves the kernel.
+    pub fn hide_output(&mut self) {
+        self.reads_output = false;
+    }
+
+    pub fn tap(&self, id: SlotId) -> Tap {
+        Tap { slots: self.slots.clone(), index: id.0 }
     }
 
     fn slot(&self, id: SlotId) -> *mut Slot {
@@ -174,6 +195,9 @@ impl Table {
         more_targets: &[String],
         user: Option<u32>,
     ) -> Result<Filtering, TableError> {
+        if policy.has_patterns() && !self.reads_output {
+            return Err(TableError::OutputHidden);
+        }
         let has_target = !policy.target.is_empty();
         let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
         let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, user)).transpose()?;
@@ -181,7 +205,9 @@ impl Table {
         let flag = |set: bool, flag: u32| if set { flag } else { 0 };
         let flags = flag(policy.default_ignore, slot_flag::USE_DEFAULT_IGNORE)
             | flag(has_target, slot_flag::HAS_TARGET)
-            | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT);
+            | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT)
+            | flag(policy.has_patterns(), slot_flag::MATCHES_LINES)
+            | flag(!self.reads_output, slot_flag::HIDES_TEXT);
         self.set(id, counts, flags, filter.as_ref().map_or(0, |it| it.index));
         Ok(Filtering {
             never_progress: self.never_progress.clone(),
@@ -223,7 +249,7 @@ impl Table {
         Ok(self.compiled.entry(globs).or_insert(Compiled { index, filter, user }).clone())
     }
 
-    /// What has happened since the last call.
+    /// What has happened since the last call. What is new or matches is not known here.
     pub fn observe(&mut self, id: SlotId) -> Stamps {
         let slot = self.slot(id);
         // SAFETY: the slot is mapped, and the kernel side writes each of these aligned words whole.
@@ -237,6 +263,7 @@ impl Table {
                 resumed: stamp_time((&raw const (*slot).resumed_ns).read_volatile()),
                 has_output: (&raw const (*slot).output_ns).read_volatile() != 0,
                 target_seen: (&raw const (*slot).target_seen).read_volatile() != 0,
+                ..Stamps::default()
             }
         }
     }
@@ -257,7 +284,8 @@ impl Recorded {
         let stamp = self.0.last;
         let (.., source) = SOURCES.iter().find(|(_, bit, _)| stamp.activity & bit != 0)?;
         let seconds_ago = now.since(stamp_time(stamp.ns)?).as_secs_f64();
-        Some(LastIo { source: (*source).to_owned(), pid: stamp.pid, comm: name(&stamp.comm), seconds_ago })
+        let file = Some(name_in(&self.0.tap.file)).filter(|name| !name.is_empty());
+        Some(LastIo { source: (*source).to_owned(), file, pid: stamp.pid, comm: name_in(&stamp.comm), seconds_ago })
     }
 
     pub fn last_failure(&self, now: MonotonicTime) -> Option<Failure> {
@@ -269,7 +297,7 @@ impl Recorded {
             errno: failure.errno.into(),
             error: Errno::from_raw(failure.errno.into()).to_string(),
             pid: failure.pid,
-            comm: name(&failure.comm),
+            comm: name_in(&failure.comm),
         })
     }
 }
@@ -280,8 +308,4 @@ fn key(cgroup: Identity) -> u64 {
 
 fn stamp_time(ns: u64) -> Option<MonotonicTime> {
     (ns != 0).then_some(MonotonicTime(ns))
-}
-
-fn name(comm: &Comm) -> String {
-    String::from_utf8_lossy(comm.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }

@@ -54,6 +54,7 @@ impl Guard {
         };
         (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
         (self.notify)(&crate::explain::summarise_threads(&report));
+        report.output.iter().flat_map(crate::explain::describe_output).for_each(|line| (self.notify)(&line));
         if actions.is_empty() {
             return Ok(None);
         }

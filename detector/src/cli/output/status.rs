@@ -4,15 +4,15 @@ use detector_client::text::printable;
 
 use super::Palette;
 
-const HEADINGS: [&str; 8] = ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "LAST I/O"];
+const HEADINGS: [&str; 9] = ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "ACTIVITY", "LAST I/O"];
 const BAR_WIDTH: usize = 10;
 
 pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
     if jobs.is_empty() {
         return "No jobs are being watched.\n".into();
     }
-    let rows: Vec<[String; 8]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
-    let widths: [usize; 8] =
+    let rows: Vec<[String; 9]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
+    let widths: [usize; 9] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let mut text = String::new();
     for (index, row) in rows.iter().enumerate() {
@@ -36,7 +36,7 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
     text
 }
 
-fn row(job: &JobStatus) -> [String; 8] {
+fn row(job: &JobStatus) -> [String; 9] {
     let filled = ((job.idle_seconds / job.timeout_seconds * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
     [
         printable(&job.job),
@@ -46,6 +46,7 @@ fn row(job: &JobStatus) -> [String; 8] {
         format_seconds(job.timeout_seconds) + if job.report_only.is_some() { "*" } else { "" },
         format_seconds(job.longest_gap_seconds),
         format_seconds(job.suggested_timeout_seconds),
+        job.activity.name().into(),
         job.last_io
             .as_ref()
             .map_or("none".into(), |io| printable(&format!("{} by {} ({})", io.source, io.comm, io.pid))),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use detector_client::protocol::Reason;
 
 use super::Job;
-use super::safeguards::Missing;
+use super::safeguards::{Missing, is_about_timeout};
 use crate::core::{JobEffect, MonotonicTime, NodeView, Role};
 
 const RETRIES_PER_TIMEOUT: u32 = 10;
@@ -35,8 +35,8 @@ impl Job {
                 return self.use_node_check(after, node, now) && self.confirm(suspicion, node, now);
             }
             Some(Missing::Sample) => self.take_sample(suspicion.is_final),
-            // `sample_if_due` takes them at short intervals.
-            Some(Missing::Sightings) => {}
+            // `sample_if_due` goes on taking them.
+            Some(Missing::Sightings | Missing::Work) => {}
         }
         false
     }
@@ -50,7 +50,7 @@ impl Job {
         }
         // The node is checked first, so that the scheduler is not asked during an outage.
         if self.use_node_check(suspicion.due, node, now) {
-            let silence = if suspicion.reason == Reason::NoIo { suspicion.silence } else { Duration::ZERO };
+            let silence = if is_about_timeout(suspicion.reason) { suspicion.silence } else { Duration::ZERO };
             let before_kill = suspicion.is_final && self.restraint(suspicion.reason, node).is_none();
             self.consult(Some(silence), before_kill, node, now);
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use detector_client::protocol::{NodeSilence, State};
+use detector_client::protocol::{Activity, NodeSilence, State};
 
 use crate::core::{LiveRun, MonotonicTime, Reading, Restraint, RunStatus, Vote};
 
@@ -73,8 +73,16 @@ pub enum Finding {
 /// The rest of the job, as its other nodes and the scheduler see it.
 #[derive(Clone, Copy, Debug)]
 pub struct Others {
-    /// The shortest silence among them.
+    /// The shortest time among them without what the lead counts as progress.
     pub silence: Duration,
+    /// The shortest times without any I/O, without new I/O, and without work.
+    pub since_io: Duration,
+    pub since_new_io: Duration,
+    pub since_work: Duration,
+    pub since_fatal_line: Option<Duration>,
+    pub activity: Activity,
+    pub pattern_matched: bool,
+    pub is_spared: bool,
     /// The longest timeout among them.
     pub timeout: Duration,
     pub have_processes: bool,

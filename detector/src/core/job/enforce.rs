@@ -41,8 +41,8 @@ impl Job {
     pub(super) fn reprieve(&mut self, why: Restraint, at: MonotonicTime) {
         if let Phase::Acting(acting) = &mut self.phase
             && at >= acting.since
-            // Only output withdraws a failure to start. Other progress, such as reading, does not.
-            && (why != Restraint::Recovered || acting.verdict.reason != Reason::FailedToStart)
+            // Progress takes back no fatal line. Nor is it enough against a failure to start, which takes output.
+            && (why != Restraint::Recovered || !matches!(acting.verdict.reason, Reason::FailedToStart | Reason::FatalOutput))
         {
             acting.reprieve.get_or_insert(why);
         }
@@ -86,6 +86,12 @@ impl Job {
             return self.stop_kill(verdict, restraint, now);
         }
 
+        // `on-busy` may ask for a requeue where `on-stall` kills, and the job may have taken up work since the verdict.
+        if verdict.outcome == Outcome::Kill && !verdict.kills_instead_of_requeue && self.outcome(verdict.reason) != Outcome::Kill {
+            self.drop_verdict(now);
+            return self.emit(JobEffect::Withdrawn(Restraint::Busy));
+        }
+
         self.persisted.launched |= verdict.reason == Reason::FailedToStart;
         self.announced = State::Killing;
         self.emit(JobEffect::Entered(State::Killing));
@@ -102,7 +108,7 @@ impl Job {
         self.phase = Phase::Reported(Verdict { outcome: Outcome::Report, restraint: Some(restraint), ..verdict });
         self.emit(JobEffect::Withdrawn(restraint));
         // So that the restraint's end is noticed even if it comes before the next step.
-        self.history.was_lethal = Some([false; 2]);
+        self.history.was_lethal = Some([false; 3]);
         if restraint == Restraint::DaemonLapsed {
             self.watch_afresh(now);
         }
@@ -164,10 +170,28 @@ impl Job {
         self.expect_new_program();
     }
 
+    /// A job that was spared for its work or its repeats is judged again when they have stopped for half a timeout.
+    fn reopen_if_it_has_stopped(&mut self, verdict: Verdict, node: &NodeView, now: MonotonicTime) {
+        self.clocks.restart(self.clocks.last_restart);
+        let next = self.deadline();
+        let was_for_this = next.reason == verdict.reason && verdict.restraint != Some(Restraint::Busy);
+        let is_spared = self.is_spared_for_work(next.reason) || self.restraint(next.reason, node).is_some();
+        if now + next.limit / 2 >= next.at && !was_for_this && !is_spared {
+            self.phase = Phase::Watching;
+        }
+    }
+
     /// A job that was only reported is judged anew once what was unknown is known.
     fn follow_up(&mut self, verdict: Verdict, node: &NodeView, now: MonotonicTime) {
+        if verdict.reason == Reason::FatalOutput && self.fatal.pending.is_some() {
+            // A job that goes on writing such lines gets one report in each timeout.
+            self.settle_fatal_lines(now + self.policy.timeout);
+        }
         if verdict.restraint.and_then(Restraint::unknown).is_some() && self.unknown(node).is_none() {
             return self.watch_afresh(now);
+        }
+        if verdict.restraint == Some(Restraint::Busy) || verdict.reason == Reason::Repeating {
+            self.reopen_if_it_has_stopped(verdict, node, now);
         }
         let asks_scheduler = self.consultation.restraint() == Some(Restraint::Unknown(Unknown::Scheduler));
         // Only the other nodes know whether the job has recovered there.

@@ -33,6 +33,10 @@ impl Job {
         self.notice_recovery();
         if self.phase == Phase::Watching && self.is_judged_here() {
             self.judge(node, now);
+            self.tell_of_repeats(node, now);
+        }
+        if matches!(self.phase, Phase::Watching | Phase::Reported(_)) && !self.is_excused() {
+            self.poll_for_fatal_lines(node, now);
         }
         if self.state() != self.announced {
             self.announced = self.state();
@@ -46,7 +50,7 @@ impl Job {
         if matches!(self.phase, Phase::Acting(_)) {
             return;
         }
-        let lethal = [Reason::NoIo, Reason::BlockedInStorage].map(|reason| self.restraint(reason, node).is_none());
+        let lethal = [Reason::NoIo, Reason::BlockedInStorage, Reason::Repeating].map(|reason| self.restraint(reason, node).is_none());
         if self.history.was_lethal.replace(lethal).is_some_and(|was| Self::has_become_lethal(was, lethal)) {
             self.watch_afresh(now);
         }
@@ -95,7 +99,8 @@ impl Job {
             self.consult(Some(own), false, node, now);
         }
 
-        let Some(share) = self.policy.warn_at.filter(|_| self.history.warned_of.is_none()) else { return };
+        let wants_warning = self.history.warned_of.is_none() && deadline.reason != Reason::FatalOutput;
+        let Some(share) = self.policy.warn_at.filter(|_| wants_warning) else { return };
         let warn_at = deadline.at - deadline.limit.mul_f64(1.0 - share);
         if now < warn_at {
             self.step_again_by(warn_at);
@@ -113,6 +118,7 @@ impl Job {
         }
         // A failure to start is reported only once.
         self.persisted.launched |= deadline.reason == Reason::FailedToStart && verdict.outcome == Outcome::Report;
+        self.signs.told_of_repeats |= deadline.reason == Reason::Repeating;
         self.phase = Phase::Acting(Acting { verdict, since: now, done: None, any_action_ran: false, reprieve: None });
         self.announced = State::Stalled;
         self.history.warned_of = None;
@@ -123,7 +129,8 @@ impl Job {
         let restraint = self.restraint_of_verdict(deadline.reason, node);
         Verdict {
             reason: deadline.reason,
-            outcome: if restraint.is_some() { Outcome::Report } else { self.outcome_asked(deadline.reason) },
+            outcome: if restraint.is_some() { Outcome::Report } else { self.outcome(deadline.reason) },
+            activity: self.activity(now),
             restraint,
             kills_instead_of_requeue: false,
             silence: now.since(deadline.start),
@@ -145,7 +152,9 @@ impl Job {
             Some(since) => since.max(self.clocks.last_progress),
             None => now,
         };
-        let due = quiet_since.max(self.samples.finished) + spacing;
+        // A job that only repeats itself is sampled too, once it has done so for long enough to measure its work.
+        let repeats_since = node.seeing_since.map_or(MonotonicTime::NEVER, |since| since.max(self.signs.quiet_since + self.work_period()));
+        let due = (quiet_since + spacing).min(repeats_since).max(self.samples.finished + spacing);
         if (self.samples.is_wanted || now >= due) && !self.is_running_actions() && !self.is_being_ended() {
             self.take_sample(self.phase == Phase::Watching && now >= self.deadline().at);
         }

@@ -2,12 +2,15 @@
 //!
 //! `transitions` applies each event. Then `judge` compares the clocks with the deadline, `confirm` and `rounds` get
 //! fresh readings, and `enforce` takes a verdict to the kill. All of them ask `safeguards` what they may do.
+//! `activity` follows whether the job's I/O is new and whether it is working, and `fatal` its fatal lines.
 
+mod activity;
 mod clocks;
 mod confirm;
 mod consultation;
 mod enforce;
 mod judge;
+mod fatal;
 mod phase;
 mod queries;
 mod rounds;
@@ -19,7 +22,9 @@ mod transitions;
 
 use std::time::Duration;
 
+use activity::Signs;
 use clocks::Clocks;
+use fatal::FatalLines;
 use consultation::Consultation;
 use detector_client::policy::Policy;
 use detector_client::protocol::State;
@@ -51,6 +56,8 @@ pub struct Job {
     history: History,
 
     clocks: Clocks,
+    signs: Signs,
+    fatal: FatalLines,
     cgroup: CgroupState,
     samples: Samples,
     /// When the node check that served the last confirmation began, and when this job learnt of it.
@@ -103,6 +110,8 @@ impl Job {
             announced: State::Pending,
             history: History::default(),
             clocks: Clocks::starting_at(now),
+            signs: Signs::none_yet(now),
+            fatal: FatalLines { settled_until: now, ..FatalLines::default() },
             cgroup: CgroupState { is_present: has_cgroup, was_ever_present: had_cgroup || has_cgroup, due },
             samples: Samples::none_yet(now),
             node_check: Default::default(),
@@ -119,7 +128,7 @@ impl Job {
     pub(super) fn handle(&mut self, event: JobEvent, stamps: &Stamps, node: &NodeView, now: MonotonicTime) -> Output {
         // The stamps come first, since I/O from while a reading was being taken outdates that reading.
         self.discount_unobserved_time(stamps, node, now);
-        self.take_in(stamps);
+        self.take_in(stamps, now);
         self.apply(event, node, now);
         self.step(node, now);
         // A round that had nobody to ask is over as soon as it begins.
@@ -135,7 +144,7 @@ impl Job {
 
     pub(super) fn finish(mut self, stamps: &Stamps, now: MonotonicTime) -> FinalState {
         let (state, awaits_requeue) = (self.state(), self.awaits_requeue());
-        self.take_in(stamps);
+        self.take_in(stamps, now);
         self.close_gap(now);
         FinalState { state, persisted: self.persisted, awaits_requeue }
     }

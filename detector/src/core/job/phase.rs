@@ -39,8 +39,8 @@ pub struct Acting {
 pub struct History {
     /// The deadline that the owner has been warned of.
     pub warned_of: Option<MonotonicTime>,
-    /// Whether a stall, and a wait for storage, would have ended the job at the last step.
-    pub was_lethal: Option<[bool; 2]>,
+    /// Whether a stall, a wait for storage, and repeats would have ended the job at the last step.
+    pub was_lethal: Option<[bool; 3]>,
     pub actions_ended: MonotonicTime,
     /// When an action's debugger last let go of the job.
     pub debugger_left: MonotonicTime,

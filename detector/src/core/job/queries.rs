@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{Outcome, Policy};
+use detector_client::policy::{OnRepeat, Outcome, Policy};
 use detector_client::protocol::{NodeSilence, State};
 use detector_client::text::printable;
 
 use super::Job;
+use super::activity::Counting;
 use super::phase::{Acting, Phase};
 use crate::core::node::Demand;
 use crate::core::{
@@ -107,7 +108,7 @@ impl Job {
             Unknown::Processes => self.samples.problem.as_deref(),
             Unknown::Scheduler => self.consultation.scheduler_problem.as_deref(),
             Unknown::OtherNode => self.consultation.peer_problem.as_deref(),
-            Unknown::NodeLost | Unknown::RemoteProcesses | Unknown::Spool => None,
+            Unknown::NodeLost | Unknown::RemoteProcesses | Unknown::Spool | Unknown::Output => None,
         });
         restraint.explanation().to_owned() + &detail.map_or_else(String::new, |it| format!(" ({})", printable(it)))
     }
@@ -115,7 +116,10 @@ impl Job {
     pub(in crate::core) fn add_to(&self, demand: &mut Demand) {
         let clock_runs = !self.is_excused() && !matches!(self.phase, Phase::Killed { .. } | Phase::Unkillable);
         let timeout = self.policy.timeout.min(self.policy.blocked_limit());
-        demand.add(timeout, self.awaits_output(), clock_runs.then_some(self.clocks.last_progress));
+        // Repeats can be noticed only after a whole timeout without a rest.
+        let awaits_repeats = self.policy.on_repeat == OnRepeat::Notify && self.counting() == Counting::AnyIo && !self.signs.told_of_repeats;
+        let last_progress = if awaits_repeats { self.signs.here.new_io } else { self.clocks.last_progress };
+        demand.add(timeout, self.awaits_output() || self.policy.fatal.is_some(), clock_runs.then_some(last_progress));
     }
 
     /// For a step that is running here: its job's key, and the longest silence that the step is allowed.

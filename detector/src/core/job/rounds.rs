@@ -6,7 +6,10 @@ use detector_client::protocol::Reason;
 
 use super::Job;
 use super::consultation::{Finding, Others, Round, Stage};
+use super::activity::LastSeen;
 use super::phase::Phase;
+use super::safeguards::is_about_timeout;
+use crate::core::mutation::Safeguard;
 use crate::core::{JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, RunStatus, Unknown, Verdict, Vote};
 
 impl Job {
@@ -47,10 +50,11 @@ impl Job {
     }
 
     fn take_votes(&mut self, votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
+        let counting = self.counting();
         let Some(round) = &mut self.consultation.round else { return };
         round.votes = votes;
         let all_are_silent = round.scheduler_after.is_some_and(|silence| {
-            round.votes_cast().all(|vote| !vote.holds_off && vote.unknown.is_none() && vote.silence >= silence)
+            round.votes_cast().all(|vote| !vote.holds_off && vote.unknown.is_none() && counting.silence_of(vote) >= silence)
         });
         if round.stage == Stage::AskingPeers && all_are_silent {
             round.stage = Stage::AskingScheduler { since: now };
@@ -101,7 +105,9 @@ impl Job {
         (self.consultation.others, self.consultation.others_timeout) = (Some(others), others.timeout);
         self.persisted.launched |= others.launched;
         self.persisted.target_seen |= others.target_seen;
+        self.persisted.pattern_matched |= others.pattern_matched && self.policy.progress.is_some();
         self.take_progress_of(&others, started, now);
+        self.take_signs_of(&others, started, now);
 
         let was_restrained_by_peer =
             matches!(self.phase, Phase::Reported(Verdict { restraint: Some(Restraint::NodeRestrained), .. }));
@@ -116,6 +122,27 @@ impl Job {
         }
     }
 
+    fn take_signs_of(&mut self, others: &Others, round_started: MonotonicTime, now: MonotonicTime) {
+        let before = self.signs.elsewhere;
+        let work = if Safeguard::PeerWork.is_on() { now - others.since_work } else { before.work };
+        self.signs.elsewhere = LastSeen {
+            io: before.io.max(now - others.since_io),
+            new_io: before.new_io.max(now - others.since_new_io),
+            work: before.work.max(work),
+        };
+        // As with their progress, the times are late by up to the length of the round.
+        let is_later = |at: MonotonicTime, than: MonotonicTime| at > than + now.since(round_started);
+        self.signs.told_of_repeats &= !is_later(self.signs.elsewhere.new_io, before.new_io.max(self.signs.here.new_io));
+        if let Phase::Acting(acting) = self.phase
+            && acting.verdict.reason == Reason::NoIo
+            && others.since_io < acting.verdict.limit
+        {
+            self.reprieve(Restraint::Recovered, now);
+        }
+        // Dated early, so that a line that has been dealt with never passes for a later one.
+        others.since_fatal_line.inspect(|&since| self.take_fatal_line(round_started - since, false));
+    }
+
     fn take_progress_of(&mut self, others: &Others, round_started: MonotonicTime, now: MonotonicTime) {
         // They measured their silence before now, so this is late by up to the length of the round, and never early.
         let their_progress = now - others.silence;
@@ -126,7 +153,7 @@ impl Job {
         self.clocks.silence = self.clocks.silence.max(their_progress);
         self.clocks.gap = self.clocks.gap.max(their_progress);
         if let Phase::Acting(acting) = self.phase
-            && acting.verdict.reason == Reason::NoIo
+            && is_about_timeout(acting.verdict.reason)
             && (others.timeout > acting.verdict.limit || others.silence < acting.verdict.limit)
         {
             self.reprieve(Restraint::ClockRestarted, now);

@@ -1,7 +1,7 @@
 //! Every condition that allows or holds off a kill, in the order in which a silent job meets them.
 //!
 //! 1. Progress restarts the clock. So does time that was not observed, or in which the job had an excuse.
-//! 2. The clock must pass the deadline.
+//! 2. The clock must pass the deadline. Where work makes a difference, the job must not have worked for as long.
 //! 3. Fresh readings must confirm that: of the node, of the other nodes and the scheduler, and of the processes.
 //! 4. The other nodes and the scheduler must agree.
 //! 5. Nothing may be unknown, and nothing else may restrain the verdict. Otherwise it is only a report.
@@ -14,10 +14,11 @@
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Scope, Source};
-use detector_client::protocol::Reason;
+use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
 use super::confirm::Suspicion;
+use super::activity::{Counting, most_active};
 use super::consultation::{Finding, Others, Round};
 use super::phase::Acting;
 use crate::core::mutation::Safeguard;
@@ -38,7 +39,7 @@ impl Job {
         // Pages that came before the last stamp are old news, and a debugger maps pages into the job that it inspects.
         let compares_with = self.samples.started;
         let is_new = compares_with >= self.clocks.last_stamp.max(self.history.debugger_left);
-        Safeguard::MappedPages.when(sample.mapped_more.is_true() && is_new)
+        Safeguard::MappedPages.when(sample.mapped_more.is_true() && is_new && self.counting() != Counting::Matches)
     }
 
     /// The job cannot be expected to do I/O now.
@@ -70,19 +71,21 @@ impl Job {
     }
 
     /// Restart when a restraint ends, as on `arm`, or silence from the restrained time would kill at once. `lethal`
-    /// says for each of the two timeouts whether its verdict would end the job.
-    pub(super) fn has_become_lethal(was: [bool; 2], lethal: [bool; 2]) -> bool {
-        Safeguard::RestraintEnd.when((lethal[0] && !was[0]) || (lethal[1] && !was[1]))
+    /// says for each kind of verdict whether it would end the job.
+    pub(super) fn has_become_lethal(was: [bool; 3], lethal: [bool; 3]) -> bool {
+        Safeguard::RestraintEnd.when(lethal.into_iter().zip(was).any(|(is, was)| is && !was))
     }
 
     /// Restart if the new policy could bring a verdict sooner, or counts other I/O than the stamps show.
     pub(super) fn policy_restarts_clock(&self, new: &Policy) -> bool {
         let old = &self.policy;
         let counts_other_io = (new.count, &new.ignore, &new.target, new.default_ignore, new.scope)
-            != (old.count, &old.ignore, &old.target, old.default_ignore, old.scope);
+            != (old.count, &old.ignore, &old.target, old.default_ignore, old.scope)
+            || (new.on_repeat, &new.progress) != (old.on_repeat, &old.progress);
         let is_stricter = new.timeout < old.timeout
             || new.blocked_limit() < old.blocked_limit()
             || new.startup < old.startup
+            || (old.busy_outcome() == Outcome::Report && new.busy_outcome() != Outcome::Report)
             || launch_limit(new) < launch_limit(old);
         Safeguard::PolicyChange.when(counts_other_io || is_stricter)
     }
@@ -118,6 +121,7 @@ pub(super) fn launch_limit(policy: &Policy) -> Duration {
 /// The probes stamp once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms, and a
 /// virtual machine can deliver one late.
 const STAMP_SLACK: Duration = Duration::from_millis(40);
+const FATAL_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
@@ -155,7 +159,7 @@ impl Job {
         if Safeguard::StepTimeout.when(self.step_allowance >= own) { self.step_allowance + own } else { own }
     }
 
-    fn startup_ends(&self) -> Option<MonotonicTime> {
+    pub(super) fn startup_ends(&self) -> Option<MonotonicTime> {
         Some(self.persisted.first_process? + self.policy.startup?).filter(|_| Safeguard::Startup.is_on())
     }
 
@@ -167,19 +171,77 @@ impl Job {
             let start = self.clocks.silence.max(self.samples.wait.first_seen);
             return after(Reason::BlockedInStorage, start, self.policy.blocked_limit());
         }
+        if let Some(line) = self.fatal.pending {
+            // After an excuse, as from a node that is still blocked, the others are asked again, but not at once.
+            let again = (self.clocks.last_restart > line).then(|| self.clocks.last_restart + self.work_period().min(FATAL_RETRY));
+            return Deadline { reason: Reason::FatalOutput, start: line, limit: Duration::ZERO, at: again.unwrap_or(line) };
+        }
         // The owner may have set a longer timeout on another node.
         let elsewhere = if Safeguard::PeerTimeout.is_on() { self.consultation.others_timeout } else { Duration::ZERO };
-        let stall = after(Reason::NoIo, self.clocks.silence, self.timeout().max(elsewhere));
+        let (reason, start, limit) = self.stall(self.timeout().max(elsewhere));
+        let mut stall = after(reason, start, limit);
+        if Safeguard::RecentWork.when(self.goes_by_work(reason) && !self.is_busy()) {
+            stall.at = stall.at.max(self.signs.anywhere().work.max(self.clocks.last_restart) + limit);
+        }
         let launch_limit = self.policy.launch_timeout.filter(|_| self.awaits_output());
         let launch = launch_limit.map(|limit| after(Reason::FailedToStart, self.clocks.launch, limit));
         launch.filter(|launch| launch.at <= stall.at).unwrap_or(stall)
     }
+
+    /// What the job is suspected of, since when, and how long that is allowed.
+    fn stall(&self, timeout: Duration) -> (Reason, MonotonicTime, Duration) {
+        let (last, start) = (self.signs.anywhere(), self.clocks.silence);
+        // One report of repeats is enough. The job can still get a verdict by falling silent.
+        let is_open = self.policy.repeat_outcome() != Outcome::Report || !self.signs.told_of_repeats;
+        // A job that repeats itself and works has no deadline.
+        let idle_since = if Safeguard::Working.is_on() { start.max(last.work) } else { start };
+        match self.counting() {
+            Counting::AnyIo => (Reason::NoIo, start, timeout),
+            Counting::NewIo if is_open && Self::repeats(last.io, idle_since, timeout) => (Reason::Repeating, idle_since, timeout),
+            Counting::NewIo => (Reason::NoIo, start.max(last.io), timeout),
+            Counting::Matches if self.persisted.pattern_matched => (Reason::NoProgress, start, timeout),
+            Counting::Matches => (Reason::NoProgress, start, timeout.max(self.policy.launch_timeout.unwrap_or_default())),
+        }
+    }
+
+    /// A job whose last few calls before a hang were repeats is silent, and is not repeating.
+    pub(super) fn repeats(last_io: MonotonicTime, last_new_io: MonotonicTime, timeout: Duration) -> bool {
+        last_io >= last_new_io + timeout / 2
+    }
+
+    /// Whether it matters to a verdict for `reason` if the job is working.
+    fn goes_by_work(&self, reason: Reason) -> bool {
+        match reason {
+            Reason::NoIo | Reason::NoProgress | Reason::FailedToStart => self.policy.busy_outcome() != self.policy.on_stall,
+            Reason::Repeating => true,
+            Reason::BlockedInStorage | Reason::FatalOutput => false,
+        }
+    }
+
+    /// It is working on some node, or may be.
+    fn is_busy(&self) -> bool {
+        Safeguard::Working.when(self.is_busy_here() || self.activity_elsewhere().is_some_and(Activity::is_busy))
+    }
+
+    /// Not a line from a pause, or from before one, nor one that has had its report or is older than this watch.
+    pub(super) fn heeds_fatal_line(&self, at: MonotonicTime) -> bool {
+        let is_old = self.persisted.paused_until.is_some() || at <= self.fatal.settled_until;
+        self.policy.fatal.is_some() && !Safeguard::OldFatalLine.when(is_old) && Some(at) != self.fatal.last_taken
+    }
+}
+
+/// Whether the verdict is for a whole `timeout` without progress, on all of the job's nodes.
+pub(super) fn is_about_timeout(reason: Reason) -> bool {
+    matches!(reason, Reason::NoIo | Reason::Repeating | Reason::NoProgress)
 }
 
 // 3. Fresh readings
 
 /// If the scheduler takes longer than this to answer, the other nodes are asked again.
 const VOTES_STAY_FRESH: Duration = Duration::from_secs(2);
+
+/// Work takes three periods to measure: one of quiet, one for the shares of the processor, and one for the profile.
+const PERIODS_TO_MEASURE: u32 = 5;
 
 /// The next thing that a warning, a verdict or a signal is waiting for.
 pub(super) enum Missing {
@@ -189,6 +251,8 @@ pub(super) enum Missing {
     Sample,
     /// More samples, to tell a wait for storage from a passing call.
     Sightings,
+    /// More samples, to tell whether the job is working.
+    Work,
 }
 
 impl Job {
@@ -216,7 +280,12 @@ impl Job {
         if Safeguard::FreshSample.when(self.samples.started < fresh_after.max(check_finished) || doubts_launch) {
             return Some(Missing::Sample);
         }
-        self.samples.wait.is_unconfirmed().then_some(Missing::Sightings)
+        // If that takes too long, the job counts as working.
+        let is_measuring = self.signs.work.is_none() && self.samples.finished < due + self.work_period() * PERIODS_TO_MEASURE;
+        first_that_applies([
+            (self.samples.wait.is_unconfirmed(), Missing::Sightings),
+            (Safeguard::FreshWork.when(is_measuring && is_final && self.goes_by_work(reason)), Missing::Work),
+        ])
     }
 
     fn must_consult(&self, reason: Reason, node: &NodeView) -> bool {
@@ -278,9 +347,19 @@ impl Job {
             (Safeguard::PeerRestraint.when(votes.clone().any(|vote| vote.only_reports)), Restraint::NodeRestrained),
         ];
         // Progress on any node is the job's progress.
-        let silence = votes.clone().map(|vote| vote.silence).min().filter(|_| Safeguard::PeerProgress.is_on());
+        let shortest = |time: &dyn Fn(&Vote) -> Duration| votes.clone().map(time).min().unwrap_or(Duration::MAX);
+        let shortest_silence = |time| if Safeguard::PeerProgress.is_on() { shortest(time) } else { Duration::MAX };
+        let (counting, since_io) = (self.counting(), |vote: &Vote| vote.silence);
+        let (since_progress, since_new_io) = (|vote: &Vote| counting.silence_of(vote), |vote: &Vote| vote.doing.since_new_io);
         Finding::Heard(Others {
-            silence: silence.unwrap_or(Duration::MAX),
+            silence: shortest_silence(&since_progress),
+            since_io: shortest_silence(&since_io),
+            since_new_io: shortest_silence(&since_new_io),
+            since_work: shortest(&|vote| vote.doing.since_work),
+            since_fatal_line: votes.clone().filter_map(|vote| vote.doing.since_fatal_line).min(),
+            activity: most_active(votes.clone().map(|vote| vote.doing.activity)),
+            pattern_matched: votes.clone().any(|vote| vote.doing.pattern_matched),
+            is_spared: votes.clone().any(|vote| vote.doing.is_spared),
             timeout: votes.clone().map(|vote| vote.timeout).max().unwrap_or_default(),
             have_processes: !consultation.found_no_process,
             one_has_no_process: votes.clone().any(|vote| !vote.has_processes),
@@ -301,7 +380,27 @@ impl Job {
     /// Why a verdict for `reason` would only be reported now. What is unknown comes first, since it casts doubt on the
     /// verdict itself.
     pub fn restraint_of_verdict(&self, reason: Reason, node: &NodeView) -> Option<Restraint> {
-        self.unknown(node).map(Restraint::Unknown).or(self.restraint(reason, node)).or(self.consultation.restraint())
+        (self.unknown(node).map(Restraint::Unknown))
+            .or(self.restraint(reason, node))
+            .or(self.is_spared_for_work(reason).then_some(Restraint::Busy))
+            .or(self.consultation.restraint())
+    }
+
+    pub(super) fn is_spared_for_work(&self, reason: Reason) -> bool {
+        // The owner may have set `on-busy` on another node.
+        let is_spared_elsewhere = is_about_timeout(reason)
+            && self.activity_elsewhere().is_some()
+            && self.consultation.others.is_some_and(|others| others.is_spared);
+        is_spared_elsewhere || (self.goes_by_work(reason) && self.outcome(reason) == Outcome::Report && self.is_busy())
+    }
+
+    /// What the policy asks for, given what the job is doing.
+    pub(super) fn outcome(&self, reason: Reason) -> Outcome {
+        match reason {
+            _ if !self.goes_by_work(reason) || !self.is_busy() => self.outcome_asked(reason),
+            Reason::Repeating => Outcome::Report,
+            _ => self.policy.busy_outcome(),
+        }
     }
 
     /// What is unknown about the job, here or at the last consultation.
@@ -315,7 +414,8 @@ impl Job {
 
     fn unknown_here(&self, node: &NodeView) -> Option<Unknown> {
         let is_incomplete = Safeguard::UnseenProcesses.when(self.samples.problem.is_some());
-        self.unknown_of_node(node).or(is_incomplete.then_some(Unknown::Processes))
+        let has_unread_text = Safeguard::UnreadText.when(self.signs.has_unread_text && self.fatal.pending.is_none());
+        self.unknown_of_node(node).or(first_that_applies([(is_incomplete, Unknown::Processes), (has_unread_text, Unknown::Output)]))
     }
 
     fn unknown_of_node(&self, node: &NodeView) -> Option<Unknown> {
@@ -347,9 +447,13 @@ impl Job {
             return Some(Restraint::Policy);
         }
         let has_typo = !self.policy.target.is_empty() && !self.persisted.target_seen;
+        // With a launch-timeout, the owner has said how long the first match may take.
+        let awaits_match = self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
+        let is_unmatched = awaits_match && matches!(reason, Reason::NoIo | Reason::NoProgress);
         let runs_outside = self.persisted.delegates && self.policy.scope == Scope::Job;
         self.brake(node).or(first_that_applies([
             (Safeguard::TargetUnmatched.when(has_typo), Restraint::TargetUnmatched),
+            (Safeguard::PatternUnmatched.when(is_unmatched), Restraint::PatternUnmatched),
             (Safeguard::TargetOverflow.when(self.samples.target_overflows), Restraint::TargetOverflows),
             (Safeguard::Isolated.when(matches!(self.role, Role::Isolated | Role::Follower)), Restraint::PartOfJob),
             (Safeguard::EscapedTasks.when(runs_outside), Restraint::PartOfJob),
@@ -366,7 +470,11 @@ impl Job {
     }
 
     pub(super) fn outcome_asked(&self, reason: Reason) -> Outcome {
-        let asked = if reason == Reason::BlockedInStorage { self.policy.on_blocked } else { self.policy.on_stall };
+        let asked = match reason {
+            Reason::BlockedInStorage => self.policy.on_blocked,
+            Reason::Repeating => self.policy.repeat_outcome(),
+            _ => self.policy.on_stall,
+        };
         if asked == Outcome::Report && !Safeguard::ReportPolicy.is_on() { Outcome::Kill } else { asked }
     }
 }
@@ -455,7 +563,8 @@ impl Job {
         let vote = Vote {
             state: self.state().name().into(),
             last_io: None,
-            silence: self.idle(now),
+            silence: now.since(self.clocks.silence.max(self.signs.here.io)),
+            doing: self.doing(now),
             timeout: self.timeout(),
             has_processes: self.has_processes(),
             holds_off: self.is_excused()

@@ -6,6 +6,8 @@ use detector_client::policy::{Policy, Source};
 use detector_client::protocol::Reason;
 
 use super::Job;
+use super::activity::Counting;
+use super::fatal::FatalLines;
 use super::phase::Phase;
 use super::safeguards::launch_limit;
 use crate::core::node::scan_spacing;
@@ -66,19 +68,22 @@ impl Job {
         self.restart_clock(self.observed_since(stamps, node, now));
     }
 
-    pub(super) fn take_in(&mut self, stamps: &Stamps) {
+    pub(super) fn take_in(&mut self, stamps: &Stamps, now: MonotonicTime) {
         self.persisted.launched |= stamps.has_output;
         self.persisted.target_seen |= stamps.target_seen;
-        if let Some(stamp) = stamps.last_progress.filter(|&stamp| stamp > self.clocks.last_stamp) {
-            self.clocks.last_stamp = stamp;
-            self.set_presence(Presence::Active, stamp);
-            self.progress(stamps.first_progress.unwrap_or(stamp), stamp);
+        if let Some((first, last)) = self.take_in_signs(stamps, now).filter(|&(_, last)| last > self.clocks.last_stamp) {
+            self.clocks.last_stamp = last;
+            self.persisted.pattern_matched |= self.counting() == Counting::Matches;
+            self.set_presence(Presence::Active, last);
+            self.progress(first, last);
         }
+        stamps.last_fatal.inspect(|&at| self.take_fatal_line(at, true));
     }
 
     fn ping(&mut self, now: MonotonicTime) {
         if self.policy.count.contains(Source::Ping) {
             self.persisted.launched = true;
+            self.note_new_io(now);
             self.progress(now, now);
         }
     }
@@ -86,12 +91,14 @@ impl Job {
     fn pause(&mut self, until: MonotonicTime, now: MonotonicTime) {
         self.close_gap(now);
         self.persisted.paused_until = Some(until);
+        self.settle_fatal_lines(now);
         self.watch_afresh(now);
     }
 
     pub(super) fn resume(&mut self, now: MonotonicTime) {
         if self.persisted.paused_until.take().is_some() {
             self.clocks.gap = now;
+            self.settle_fatal_lines(now);
             self.restart_clock(now);
         }
     }
@@ -105,6 +112,10 @@ impl Job {
         self.persisted.launched |= self.role == Role::Follower && launch_limit(&policy) > launch_limit(&self.policy);
         if policy.target != self.policy.target {
             (self.persisted.target_seen, self.samples.target_overflows) = (false, false);
+        }
+        self.persisted.pattern_matched &= policy.progress == self.policy.progress;
+        if policy.fatal != self.policy.fatal {
+            self.fatal = FatalLines { settled_until: now, ..FatalLines::default() };
         }
         if self.policy_restarts_clock(&policy) {
             self.restart_clock(now);
@@ -169,7 +180,9 @@ impl Job {
     /// What runs from now on is a new program: it gets its `startup`, and its `target` has to match again.
     pub(super) fn expect_new_program(&mut self) {
         (self.persisted.first_process, self.persisted.target_seen) = (None, false);
+        self.persisted.pattern_matched = false;
         self.history.withdrawn_after_actions = None;
+        self.settle_fatal_lines(self.clocks.last_stamp);
         self.emit(JobEffect::ForgetTarget);
     }
 
@@ -194,6 +207,9 @@ impl Job {
         if self.samples.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
             self.persisted.launched |= sample.has_written.is_true();
         }
+        if sample.started >= self.signs.quiet_since {
+            self.note_work(sample.work.as_ref(), now);
+        }
         // A newer stamp says more than the rest of the sample. And an action's debugger would pass for a suspension.
         if sample.started < self.clocks.last_stamp.max(self.history.actions_ended) || self.is_running_actions() {
             return;
@@ -206,6 +222,7 @@ impl Job {
         if has_progressed {
             // The pages came at some time since the previous sample, so the next gap may have begun as early as that.
             let earliest = self.clocks.gap.max(previous_sample);
+            self.note_new_io(now);
             self.progress(now, now);
             self.clocks.gap = earliest;
         } else if wait != StorageWait::None && presence == Presence::Active {
@@ -244,6 +261,9 @@ impl Job {
             self.clocks.launch = self.clocks.launch.max(last);
         }
         self.clocks.note_progress(last);
+        if self.counting() == Counting::Matches {
+            self.signs.measure_afresh(last);
+        }
         self.reprieve(Restraint::Recovered, MonotonicTime::NEVER);
         // I/O that an action provoked is over well within a timeout, so this is the job's own.
         self.history.withdrawn_after_actions.take_if(|withdrawn| last > *withdrawn + self.policy.timeout);

@@ -7,7 +7,10 @@ mod peers;
 mod samples;
 mod verdicts;
 
+use detector_client::protocol::{Activity, Event, Reason};
+
 use super::job::Job;
+use crate::explain::Situation;
 use super::message::{JobResult, Message};
 use super::resources::Resources;
 use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint};
@@ -39,6 +42,7 @@ impl JobContext<'_> {
             JobEffect::Recovered => self.record("recovered", "progress", "it is doing I/O again".into()),
             JobEffect::PeerLost { node, why } => self.peer_lost(&node, &why),
             JobEffect::CgroupMissing => self.cgroup_missing(),
+            JobEffect::Repeating { activity, duration } => self.tell_of_repeats(activity, duration),
             JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
             JobEffect::Verdict(verdict) => self.open_verdict(&verdict),
             JobEffect::Withdrawn(restraint) => self.withdraw(restraint),
@@ -86,6 +90,22 @@ impl JobContext<'_> {
 
     fn record(&mut self, event: &str, reason: &str, message: String) {
         self.resources.journal.record(self.job.event(event, reason, message));
+    }
+
+    fn record_with_activity(&mut self, event: &str, reason: Reason, activity: Activity, message: String) {
+        let event = Event { activity: Some(activity), ..self.job.event(event, reason.name(), message) };
+        self.resources.journal.record(event);
+    }
+
+    /// What the evidence adds to a warning or a verdict.
+    fn situation(&self) -> Situation<'_> {
+        Situation {
+            policy: self.decided.policy(),
+            waits_for: self.job.details.waits_for.as_ref(),
+            work: &self.job.details.work,
+            why_unknown: self.decided.why_work_is_unknown(),
+            noise: self.job.content.sources_of_noise(),
+        }
     }
 
     fn explain(&self, restraint: Restraint) -> String {

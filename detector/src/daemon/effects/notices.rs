@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use detector_client::duration;
 use detector_client::policy::Outcome;
-use detector_client::protocol::{Reason, State};
+use detector_client::protocol::{Activity, Reason, State};
 use detector_client::text::printable;
 use tracing::warn;
 
@@ -56,9 +56,9 @@ impl JobContext<'_> {
 
     pub(super) fn warn(&mut self, verdict: &Verdict, left: Duration) {
         let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it));
-        let text = explain::warning(verdict, left, self.job.details.waits_for.as_ref(), unknown.as_deref());
+        let text = explain::warning(verdict, left, &self.situation(), unknown.as_deref());
         if verdict.reason != Reason::BlockedInStorage {
-            self.record(State::Questionable.name(), verdict.reason.name(), text.clone());
+            self.record_with_activity(State::Questionable.name(), verdict.reason, verdict.activity, text.clone());
         } else if verdict.outcome == Outcome::Report {
             return;
         }
@@ -67,6 +67,13 @@ impl JobContext<'_> {
             outcome: verdict.outcome,
             is_unknown: unknown.is_some(),
         });
+    }
+
+    pub(super) fn tell_of_repeats(&mut self, activity: Activity, duration: Duration) {
+        let text = explain::repeats(activity, duration, &self.situation());
+        self.resources.counters.repeat_notices += 1;
+        self.record_with_activity(Reason::Repeating.name(), Reason::Repeating, activity, text.clone());
+        self.tell(Notice::Warning { text, outcome: Outcome::Report, is_unknown: false });
     }
 
     pub(super) fn cgroup_missing(&mut self) {

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::JobContext;
 use crate::core::{JobEvent, Route, Sample};
 use crate::daemon::message::JobResult;
+use crate::evidence::content::Listener;
 use crate::evidence::{Details, Findings, Sampler, Subject};
 use crate::scheduler::CONVENTIONS;
 
@@ -29,13 +30,17 @@ impl JobContext<'_> {
             let nothing = Findings { sample: Sample::empty(ordered), details: Details::default() };
             return report(JobResult::Sampled(Box::new(nothing), Sampler::default()));
         }
+        let listener = is_urgent.then(|| self.resources.listener.clone());
         let queues = &self.resources.sample_queues;
         let queue = if is_urgent { &queues.urgent } else { &queues.routine }.clone();
         tokio::spawn(async move {
             let (mut turn, progress, mut progress_before) =
                 (queue.acquire_owned().await.ok(), subject.progress.clone(), 0);
             let mut sample = tokio::task::spawn_blocking(move || {
-                JobResult::Sampled(Box::new(sampler.sample(&subject, outside, ordered)), sampler)
+                let findings = sampler.sample(&subject, outside, ordered);
+                // The stamps that come with this sample must not lag behind it.
+                listener.iter().for_each(Listener::catch_up);
+                JobResult::Sampled(Box::new(findings), sampler)
             });
             loop {
                 if let Ok(sampled) = timeout(if turn.is_some() { TURN } else { STUCK_AFTER }, &mut sample).await {
@@ -60,6 +65,9 @@ impl JobContext<'_> {
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
             doubts_launch: self.decided.doubts_launch(),
             for_report,
+            work: self.decided.work_order(self.now),
+            tap: self.job.content.tap().clone(),
+            last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
             mounts_down: node.checks().mounts_down().cloned().collect(),
             progress: Arc::default(),

@@ -30,7 +30,7 @@ impl JobContext<'_> {
         self.job.verdicts.last_reason = Some(verdict.reason);
         self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.is_trial);
         self.note_unknown(verdict.restraint);
-        self.record(State::Stalled.name(), verdict.reason.name(), report.message.clone());
+        self.record_with_activity(State::Stalled.name(), verdict.reason, verdict.activity, report.message.clone());
         self.resources.reports.keep(report.clone(), self.job.scheduled.alias());
 
         let (daemon_actions, guard_actions) = if verdict.runs_actions { self.actions() } else { Default::default() };
@@ -104,10 +104,11 @@ impl JobContext<'_> {
             cgroup: job.cgroup_name(),
             reason: verdict.reason,
             outcome: verdict.outcome,
+            activity: verdict.activity,
             message: explain::verdict(
                 verdict,
                 why_not.as_deref(),
-                job.details.waits_for.as_ref(),
+                &self.situation(),
                 last_io.as_ref(),
                 failure,
                 &nodes,
@@ -122,6 +123,8 @@ impl JobContext<'_> {
             truncated,
             nodes,
             actions: if verdict.runs_actions { Vec::new() } else { earlier_actions },
+            gpus: job.details.work.gpus.clone(),
+            output: job.content.output(verdict.reason == Reason::FatalOutput),
         }
     }
 

@@ -46,8 +46,8 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
 fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
     caller.require_root()?;
     let id = daemon.jobs.named(name).map(|job| job.id);
-    if let Some(mut job) = id.and_then(|id| daemon.remove(id, "unwatched", "root has stopped the watch")) {
-        job.scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
+    if let Some((_, mut scheduled)) = id.and_then(|id| daemon.remove(id, "unwatched", "root has stopped the watch")) {
+        scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
     }
     Ok(once_stored(daemon, Vec::new()))
 }

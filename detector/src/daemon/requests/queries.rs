@@ -65,10 +65,13 @@ fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobSt
     // That a follower sees only part of the job is no restraint: its lead sees all.
     let restraint =
         decided.restraint_of_verdict(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
+    // A job that is making progress counts as busy only for want of a measurement.
+    let restraint = restraint.filter(|it| *it != Restraint::Busy || decided.work_order(now).is_some());
     let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
     Some(JobStatus {
         job: job.name().to_owned(),
         state: decided.state(),
+        activity: decided.activity(now),
         cgroup: job.cgroup_name(),
         uid: job.registration.uid,
         timeout_seconds: decided.timeout().as_secs_f64(),

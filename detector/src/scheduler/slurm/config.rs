@@ -76,7 +76,8 @@ impl SlurmConfig {
     /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
     pub fn policy_for(&self, job: &SlurmJob, mut site: Policy) -> Policy {
         if !job.asked {
-            (site.on_stall, site.on_blocked) = (Outcome::Report, Outcome::Report);
+            site.set_on_stall(Outcome::Report);
+            (site.on_blocked, site.on_busy) = (Outcome::Report, Some(Outcome::Report));
         }
         self.rule_for(job).map(|rule| &rule.policy).into_iter().fold(site.with(&self.policy), Policy::with)
     }

@@ -11,6 +11,7 @@ pub const CONVENTIONS: SchedulerConventions = SchedulerConventions {
     is_own_process,
     output_writers: &[STEP_DAEMON],
     launchers: &["srun"],
+    clients: &["squeue", "sacct", "scontrol", "sbatch", "salloc"],
     rank_variables: &["SLURM_PROCID"],
     size_variables,
 };

@@ -2,6 +2,7 @@
 //! could turn `10 min` into ten seconds, or drop the `on-stall=report` that keeps a job alive.
 
 use detector_client::duration;
+use detector_client::policy::pattern::Quoted;
 use detector_client::policy::{Key, Settings};
 
 /// The policy at the start of `rest`. It ends at a space or `;`, unless what follows may belong to it. Settings that
@@ -24,7 +25,7 @@ pub fn policy_text(before: &str, rest: &str) -> String {
             text = format!("{text},{word}");
         } else if is_open || word.starts_with(',') {
             text.push_str(word);
-        } else if goes_on_a_duration {
+        } else if goes_on_a_duration || ends_in_open_pattern(&text) {
             text = format!("{text} {word}");
         } else {
             break;
@@ -37,6 +38,12 @@ pub fn policy_text(before: &str, rest: &str) -> String {
     let around: Vec<&str> = words_of(&before).chain(words).flat_map(|(word, _)| word.split(',')).collect();
     let strays = (0..around.len()).filter_map(|at| stray_setting(around[at], around.get(at + 1).unwrap_or(&"")));
     Some(text).filter(|text| !text.is_empty()).into_iter().chain(strays).collect::<Vec<_>>().join(",")
+}
+
+/// Such a pattern takes the words after it. Cut short, `fatal=CUDA error` would match healthy lines.
+fn ends_in_open_pattern(text: &str) -> bool {
+    let last_setting = text.rsplit(',').next().and_then(|setting| setting.split_once('='));
+    last_setting.is_some_and(|(name, value)| Key::named(name).is_some_and(Key::is_pattern) && !Quoted::is_stand_in(value))
 }
 
 /// Takes out the spaces around each `=`.
@@ -57,7 +64,8 @@ fn words_of(text: &str) -> impl Iterator<Item = (&str, bool)> {
 pub fn starts_with_setting(text: &str) -> bool {
     let Some((name, rest)) = text.split_once('=') else { return false };
     let value = rest.split([',', ';', ' ']).next().unwrap_or_default();
-    let is_near = |key: Key| key.name().len() > "target".len() || fits(key, value);
+    // Any value fits a pattern, and a site's `process=` is no misspelt `progress=`.
+    let is_near = |key: Key| !key.is_pattern() && (key.name().len() > "target".len() || fits(key, value));
     Key::named(name).is_some() || (!name.trim().contains(' ') && Key::nearest(name).is_some_and(is_near))
 }
 

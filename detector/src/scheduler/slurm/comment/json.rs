@@ -1,8 +1,10 @@
 //! Requests in a comment that is JSON, as portals and workflow managers write it.
 
+use detector_client::policy::Key;
+use detector_client::policy::pattern::quote;
 use serde_json::Value;
 
-use super::{Asked, NAME, assigned, request_in_text};
+use super::{Asked, NAME, assigned, keeping_patterns, request_in_text};
 
 /// `None` if the comment is not a JSON object.
 pub fn request_in(comment: &str) -> Option<Asked> {
@@ -29,9 +31,13 @@ fn request(value: &Value) -> Asked {
         Value::Null => Some(Asked::Nothing),
         Value::Bool(false) => Some(Asked::Off),
         Value::Bool(true) => Some(Asked::Policy(String::new())),
-        Value::String(text) => assigned("", text),
+        Value::String(text) => keeping_patterns(text, |text| assigned("", text)),
         Value::Object(members) => {
-            let settings: Vec<_> = members.iter().map(|(name, value)| format!("{name}={}", as_text(value))).collect();
+            let setting = |(name, value): (&String, &Value)| {
+                let is_pattern = Key::named(name).is_some_and(Key::is_pattern);
+                format!("{name}={}", if is_pattern { quote(&as_text(value)) } else { as_text(value) })
+            };
+            let settings: Vec<_> = members.iter().map(setting).collect();
             Some(Asked::Policy(settings.join(",")))
         }
         Value::Number(_) | Value::Array(_) => None,

@@ -6,6 +6,7 @@ mod extent;
 mod json;
 
 use detector_client::duration;
+use detector_client::policy::pattern::{Quoted, quote};
 use detector_client::policy::{Key, Settings, resembles_program};
 use extent::{policy_text, starts_with_setting};
 
@@ -31,6 +32,19 @@ pub fn request_in(comment: &str) -> Asked {
 }
 
 fn request_in_text(comment: &str) -> Option<Asked> {
+    keeping_patterns(comment, find_request)
+}
+
+/// Spaces and `;` end a request, but not inside a pattern's quotes.
+fn keeping_patterns(text: &str, find: impl FnOnce(&str) -> Option<Asked>) -> Option<Asked> {
+    let (text, patterns) = Quoted::hide(text);
+    Some(match find(&text)? {
+        Asked::Policy(policy) => Asked::Policy(patterns.restore(&policy, quote)),
+        other => other,
+    })
+}
+
+fn find_request(comment: &str) -> Option<Asked> {
     let lower = comment.to_ascii_lowercase();
     let mentions = || {
         let mentions = lower.match_indices(NAME).map(|(at, _)| Mention { comment, at });

@@ -1,10 +1,13 @@
 //! What iostall says to people. Names of processes, mounts and nodes in these texts are already made printable.
 
+mod advice;
+
 use std::time::Duration;
 
+pub use advice::Situation;
 use detector_client::duration::{self, format, format_seconds};
 use detector_client::policy::Outcome;
-use detector_client::protocol::{Failure, LastIo, NodeSilence, Reason, Report, ThreadGroup};
+use detector_client::protocol::{Activity, Failure, LastIo, NodeSilence, Output, Reason, Report, ThreadGroup};
 use detector_client::text::printable;
 
 use crate::core::Verdict;
@@ -26,15 +29,18 @@ pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
     format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
 }
 
-fn finding(verdict: &Verdict, resource: Option<&Resource>) -> String {
+fn finding(verdict: &Verdict, situation: &Situation) -> String {
     let (silence, limit) = (format(verdict.silence), format(verdict.limit));
     match verdict.reason {
         Reason::NoIo => format!("no I/O for {silence} (timeout {limit})"),
         Reason::FailedToStart => format!("failed to start: no write or output in {silence} (launch-timeout {limit})"),
         Reason::BlockedInStorage => {
-            let place = if resource == Some(&Resource::Memory) { "" } else { " in storage" };
-            format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(resource))
+            let place = if situation.waits_for == Some(&Resource::Memory) { "" } else { " in storage" };
+            format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(situation.waits_for))
         }
+        Reason::Repeating => format!("nothing but repeated I/O for {silence} (timeout {limit}){}", situation.noise()),
+        Reason::NoProgress => format!("no new line has matched its progress pattern for {silence} (timeout {limit})"),
+        Reason::FatalOutput => "a line of its output has matched its fatal pattern".into(),
     }
 }
 
@@ -46,35 +52,40 @@ pub fn on(resource: Option<&Resource>) -> String {
     }
 }
 
-pub fn warning(verdict: &Verdict, left: Duration, resource: Option<&Resource>, unknown: Option<&str>) -> String {
+pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown: Option<&str>) -> String {
+    let finding = finding(verdict, situation);
     if let Some(unknown) = unknown {
-        return format!("{}. It is not killed while {unknown}.", finding(verdict, resource));
+        return format!("{finding}. It is not killed while {unknown}.");
     }
     let fate = match verdict.outcome {
         Outcome::Kill => "killed",
         Outcome::Requeue => "requeued",
         Outcome::Report => "reported as stalled",
     };
-    format!(
-        "{}. The job will be {fate} in {}. If it is healthy: run `iostall pause DURATION` before a silent phase, \
-         unbuffer its output (PYTHONUNBUFFERED=1, GFORTRAN_UNBUFFERED_PRECONNECTED=y, stdbuf -oL), run `iostall ping` \
-         for I/O that the kernel cannot see (RDMA, GPUDirect, user-space file systems, pages already mapped), or add \
-         net to its count if it only talks to a server.",
-        finding(verdict, resource),
-        format(left)
-    )
+    let sentences = [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), situation.advice(verdict)];
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(". ") + "."
+}
+
+/// For repeats that get no verdict.
+pub fn repeats(activity: Activity, duration: Duration, situation: &Situation) -> String {
+    let advice = match activity {
+        Activity::Repeating => "It is not working, and may be hung. To have such a job killed, add `on-repeat=kill`".into(),
+        _ => format!("It lives on, since {}", situation.doing(activity)),
+    };
+    format!("nothing but repeated I/O for {}{}. {advice}.", format(duration), situation.noise())
 }
 
 /// `why_not` is the reason that the outcome is not the one that the policy asks for.
 pub fn verdict(
     verdict: &Verdict,
     why_not: Option<&str>,
-    resource: Option<&Resource>,
+    situation: &Situation,
     last_io: Option<&LastIo>,
     failure: Option<&Failure>,
     nodes: &[NodeSilence],
 ) -> String {
-    let mut sentences = vec![finding(verdict, resource)];
+    let mut sentences = vec![finding(verdict, situation)];
+    sentences.extend(situation.has_activity(verdict).then(|| format!("Activity: {}", situation.doing(verdict.activity))));
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {
@@ -92,7 +103,8 @@ pub fn verdict(
 }
 
 pub fn describe_io(io: &LastIo) -> String {
-    printable(&format!("{} by {} (pid {}), {} ago", io.source, io.comm, io.pid, format_seconds(io.seconds_ago)))
+    let file = io.file.as_ref().map_or_else(String::new, |file| format!(", on {file}"));
+    printable(&format!("{} by {} (pid {}), {} ago{file}", io.source, io.comm, io.pid, format_seconds(io.seconds_ago)))
 }
 
 pub fn describe_failure(failure: &Failure) -> String {
@@ -118,6 +130,15 @@ pub fn describe_threads(group: &ThreadGroup) -> String {
         _ => format!("waiting in {place}"),
     };
     printable(&format!("{} {} {activity}", group.count, group.comm))
+}
+
+/// A job's own lines, for its owner alone.
+pub fn describe_output(output: &Output) -> Vec<String> {
+    let mut lines = vec![output.last_match.as_ref().map_or("no line has matched".into(), |line| format!("last match: {line}"))];
+    let left_out = output.lines_since.saturating_sub(output.since.len() as u64);
+    lines.extend((left_out > 0).then(|| format!("then {left_out} lines that are not shown")));
+    lines.extend(output.since.iter().map(|line| format!("then: {line}")));
+    lines.iter().map(|line| printable(line)).collect()
 }
 
 /// Such as "threads: 63 solver spinning, 1 solver waiting in fsync".

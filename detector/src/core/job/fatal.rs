@@ -1,0 +1,52 @@
+//! Lines that match `fatal`, on this node and on the job's others.
+
+use std::time::Duration;
+
+use super::Job;
+use super::phase::Phase;
+use crate::core::{MonotonicTime, NodeView, Role};
+
+const POLLS_PER_TIMEOUT: u32 = 5;
+const POLL_SPACING: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+
+#[derive(Clone, Debug, Default)]
+pub struct FatalLines {
+    /// The line that awaits its verdict.
+    pub pending: Option<MonotonicTime>,
+    /// The newest line on this node that counted.
+    pub last_taken: Option<MonotonicTime>,
+    /// Lines up to this time have been dealt with.
+    pub settled_until: MonotonicTime,
+}
+
+impl Job {
+    pub(super) fn take_fatal_line(&mut self, at: MonotonicTime, is_here: bool) {
+        if !self.heeds_fatal_line(at) {
+            return;
+        }
+        self.fatal.settled_until = at;
+        if is_here {
+            self.fatal.last_taken = Some(at);
+        }
+        if self.role != Role::Follower {
+            self.fatal.pending.get_or_insert(at);
+            if matches!(self.phase, Phase::Reported(_)) {
+                self.watch_afresh(at);
+            }
+        }
+    }
+
+    /// Forgets the lines so far, and heeds none until then.
+    pub(super) fn settle_fatal_lines(&mut self, until: MonotonicTime) {
+        self.fatal = FatalLines { settled_until: self.fatal.settled_until.max(until), ..FatalLines::default() };
+    }
+
+    /// No node can bring a kill nearer by itself, so the lead has to ask.
+    pub(super) fn poll_for_fatal_lines(&mut self, node: &NodeView, now: MonotonicTime) {
+        let spacing = (self.policy.timeout / POLLS_PER_TIMEOUT).clamp(POLL_SPACING.0, POLL_SPACING.1);
+        let is_wanted = self.policy.fatal.is_some() && self.role == Role::Lead && self.fatal.pending.is_none();
+        if is_wanted && now >= self.consultation.finished + spacing {
+            self.consult(None, false, node, now);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Makes lines of a job's writes, which may end anywhere. A carriage return or a backspace ends a line too, since
+//! progress bars redraw with those.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use detector_common::tap::{Header, record_kind};
+
+use crate::core::MonotonicTime;
+
+/// A line without its end is judged as it stands after this long. A bar has none until it is drawn again.
+pub const UNFINISHED_AFTER: Duration = Duration::from_millis(200);
+const MAX_LINE_BYTES: usize = 4096;
+const MAX_STREAMS: usize = 128;
+
+pub struct Write<'a> {
+    pub header: &'a Header,
+    pub text: &'a [u8],
+    /// When some of the job's text last went unread.
+    pub last_unread: MonotonicTime,
+}
+
+#[derive(Clone, Copy)]
+pub struct Line<'a> {
+    /// Of the write that brought its last part.
+    pub header: &'a Header,
+    pub text: &'a [u8],
+    /// It is one piece of a line that is too long to hold.
+    pub is_too_long: bool,
+    pub may_lack_start: bool,
+    pub may_lack_end: bool,
+}
+
+/// What one process writes to one file.
+struct Stream {
+    header: Header,
+    unfinished: Vec<u8>,
+    /// Since when `unfinished` has had text that has not been judged.
+    unjudged_since: Option<MonotonicTime>,
+    is_too_long: bool,
+    may_lack_start: bool,
+}
+
+#[derive(Default)]
+pub struct Lines {
+    streams: HashMap<(u32, u64), Stream>,
+    /// When a stream was last forgotten in the middle of a line.
+    last_dropped: MonotonicTime,
+}
+
+/// Text in any encoding that keeps ASCII has no other control characters than these.
+pub fn is_text(bytes: &[u8]) -> bool {
+    bytes.iter().all(|byte| matches!(byte, 7..=15 | 27 | 32..))
+}
+
+impl Lines {
+    pub fn add(&mut self, write: &Write, take: &mut dyn FnMut(Line)) {
+        let (header, key) = (write.header, (write.header.pid, write.header.stream));
+        if self.streams.len() >= MAX_STREAMS && !self.streams.contains_key(&key) {
+            self.drop_oldest(take);
+        }
+        let has_lost_text = write.last_unread.max(self.last_dropped) != MonotonicTime::default();
+        let stream = self.streams.entry(key).or_insert_with(|| Stream {
+            header: *header,
+            unfinished: Vec::new(),
+            unjudged_since: None,
+            is_too_long: false,
+            may_lack_start: has_lost_text,
+        });
+        // The text that went unread may have been this stream's.
+        if header.kind == record_kind::TEXT && write.last_unread.0 >= stream.header.ns {
+            stream.judge_unfinished(take);
+            stream.unfinished.clear();
+            stream.may_lack_start = true;
+        }
+        stream.header = *header;
+        for (index, part) in write.text.split(|byte| b"\n\r\x08".contains(byte)).enumerate() {
+            if index > 0 {
+                stream.end_line(take);
+            }
+            stream.extend(part, take);
+        }
+    }
+
+    /// Judges the unfinished lines that have waited since before this time.
+    pub fn flush(&mut self, before: MonotonicTime, take: &mut dyn FnMut(Line)) {
+        let is_due = |stream: &&mut Stream| stream.unjudged_since.is_some_and(|since| since <= before);
+        self.streams.values_mut().filter(is_due).for_each(|stream| stream.judge_unfinished(take));
+    }
+
+    pub fn has_unjudged(&self) -> bool {
+        self.streams.values().any(|stream| stream.unjudged_since.is_some())
+    }
+
+    fn drop_oldest(&mut self, take: &mut dyn FnMut(Line)) {
+        let oldest = self.streams.iter().min_by_key(|(_, it)| (!it.unfinished.is_empty(), it.header.ns)).map(|(key, _)| *key);
+        if let Some(mut stream) = oldest.and_then(|key| self.streams.remove(&key)).filter(|it| !it.unfinished.is_empty()) {
+            stream.judge_unfinished(take);
+            self.last_dropped = MonotonicTime(stream.header.ns);
+        }
+    }
+}
+
+impl Stream {
+    fn line(&self, may_lack_end: bool) -> Line<'_> {
+        let Self { header, unfinished, is_too_long, may_lack_start, .. } = self;
+        Line { header, text: unfinished, is_too_long: *is_too_long, may_lack_start: *may_lack_start, may_lack_end }
+    }
+
+    fn extend(&mut self, part: &[u8], take: &mut dyn FnMut(Line)) {
+        if self.unfinished.len() + part.len() > MAX_LINE_BYTES {
+            self.is_too_long = true;
+            take(self.line(true));
+            // Keep the end, so that a match across the cut is still found.
+            self.unfinished.drain(..self.unfinished.len().saturating_sub(MAX_LINE_BYTES / 16));
+            self.may_lack_start = true;
+        }
+        if !part.is_empty() {
+            self.unfinished.extend(part);
+            self.unjudged_since.get_or_insert(MonotonicTime(self.header.ns));
+        }
+    }
+
+    fn end_line(&mut self, take: &mut dyn FnMut(Line)) {
+        take(self.line(false));
+        (self.unfinished, self.unjudged_since, self.is_too_long, self.may_lack_start) = (Vec::new(), None, false, false);
+    }
+
+    fn judge_unfinished(&mut self, take: &mut dyn FnMut(Line)) {
+        if self.unjudged_since.take().is_some() {
+            take(self.line(true));
+        }
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use detector_common::tap::Audience;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    pub fn header(ns: u64, pid: u32) -> Header {
+        let (audience, kind) = (Audience::default(), record_kind::TEXT);
+        Header { ns, audience, identity: 0, stream: 1, pid, kind, length: 0, comm: [0; 16], name: [0; 40] }
+    }
+
+    /// Each write is its time, its process and its text. A line that may lack an end has `~` there.
+    fn lines_of(writes: &[(u64, u32, &str)], unread_at: u64) -> Vec<String> {
+        let (mut lines, mut found) = (Lines::default(), Vec::new());
+        let mark = |is_cut| if is_cut { "~" } else { "" };
+        let mut take = |it: Line| found.push([mark(it.may_lack_start), &String::from_utf8_lossy(it.text), mark(it.may_lack_end)].concat());
+        for &(ns, pid, text) in writes {
+            let last_unread = MonotonicTime(if ns > unread_at { unread_at } else { 0 });
+            lines.add(&Write { header: &header(ns, pid), text: text.as_bytes(), last_unread }, &mut take);
+        }
+        lines.flush(MonotonicTime::NEVER, &mut take);
+        assert!(!lines.has_unjudged());
+        found
+    }
+
+    #[test]
+    fn each_process_has_its_own_line_and_a_redraw_ends_one() {
+        let writes = [(1, 1, "step "), (2, 2, "rank 2\n"), (3, 1, "7\r50%"), (4, 1, "\r60%")];
+        assert_eq!(lines_of(&writes, 0), ["rank 2", "step 7", "50%", "60%~"]);
+    }
+
+    #[test]
+    fn no_line_is_made_up_across_text_that_went_unread() {
+        assert_eq!(lines_of(&[(1, 1, "no err"), (3, 1, "or\nnext\n")], 2), ["no err~", "~or", "next"]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn where_the_writes_end_makes_no_difference(parts in prop::collection::vec("[ab\r\n]{0,6}", 0..12)) {
+            let split: Vec<_> = parts.iter().map(|part| (1, 1, part.as_str())).collect();
+            prop_assert_eq!(lines_of(&split, 0), lines_of(&[(1, 1, &parts.concat())], 0));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Which of a job's threads were busy in a period. Time on a run queue counts too, so that a job that is throttled, or
+//! crowded by others, does not pass for asleep.
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
+
+use procfs_core::process::{Schedstat, Stat};
+
+use crate::evidence::interface::{Listing, Subject};
+use crate::process::{parse, status};
+
+/// Shares of one processor. The housekeeping of an idle dask worker takes about a twentieth.
+const BUSY_RUNNING: f64 = 0.2;
+const BUSY_RUNNABLE: f64 = 0.4;
+/// In a busy process, a thread with less than this is not worth a profile.
+const THREAD_SHARE: f64 = 0.05;
+/// Higher than for one process, since a loop that polls with a program spends much on starting it.
+const BUSY_POOL: f64 = 0.4;
+/// `/proc` counts in hundredths of a second.
+const TICK: f64 = 0.01;
+
+/// Times since each process started, in seconds.
+#[derive(Default)]
+pub struct Usage {
+    processes: HashMap<u32, Process>,
+    /// For which some task of the job wanted a processor and had none.
+    stalled: f64,
+}
+
+#[derive(Default)]
+struct Process {
+    name: String,
+    started: u64,
+    running: f64,
+    /// Of the children that it has waited for.
+    children: f64,
+    threads: HashMap<u32, Thread>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Thread {
+    runnable: f64,
+    /// How often it has gone to sleep, if it was runnable when it was read.
+    sleeps: Option<u64>,
+}
+
+pub enum Busy {
+    Nobody,
+    /// Processes or threads that end before they can be sampled. In doubt, that is work.
+    ShortLived,
+    Threads(Vec<BusyThread>),
+}
+
+pub struct BusyThread {
+    pub pid: u32,
+    pub tid: u32,
+    pub process: String,
+    pub share: f64,
+}
+
+impl Usage {
+    pub fn of(subject: &Subject, listing: &Listing) -> Self {
+        let mut usage = Self { stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(), ..Self::default() };
+        for pid in listing.processes.iter().filter(|process| !process.is_ignored).map(|process| process.pid) {
+            let Some(stat) = parse::<Stat>(format!("/proc/{pid}/stat")) else { continue };
+            let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+            let tids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let threads = tids.inspect(|_| subject.note_progress()).filter_map(|tid| Some((tid, Thread::read(pid, tid)?))).collect();
+            let (running, children) = ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
+            usage.processes.insert(pid, Process { name: stat.comm, started: stat.starttime, running, children, threads });
+        }
+        usage
+    }
+
+    fn same_process(&self, pid: u32, process: &Process) -> Option<&Process> {
+        self.processes.get(&pid).filter(|before| before.started == process.started)
+    }
+
+    pub fn has_run_since(&self, before: &Self, pid: u32) -> bool {
+        let runnable = |usage: &Self| usage.processes.get(&pid).map(|it| it.threads.values().map(|it| it.runnable).fold(0.0, f64::max));
+        runnable(self) > runnable(before)
+    }
+
+    pub fn busy_since(&self, before: &Self, elapsed: Duration) -> Busy {
+        let (seconds, newborn) = (elapsed.as_secs_f64(), Process::default());
+        let (mut busy, mut pool) = (Vec::new(), 0.0);
+        for (&pid, process) in &self.processes {
+            let earlier = before.same_process(pid, process);
+            let then = earlier.unwrap_or(&newborn);
+            let running = (process.running - then.running) / seconds;
+            pool += (process.children - then.children) / seconds;
+            let share = |(&tid, thread): (&u32, &Thread)| (tid, thread.share_since(then.threads.get(&tid), seconds));
+            let threads: Vec<(u32, f64)> = process.threads.iter().map(share).filter(|(_, share)| *share >= THREAD_SHARE).collect();
+            let runnable = threads.iter().map(|(_, share)| *share).fold(0.0, f64::max);
+            if earlier.is_none() {
+                pool += running.max(runnable);
+            } else if running - threads.iter().map(|(_, share)| share).sum::<f64>() >= BUSY_RUNNING {
+                return Busy::ShortLived;
+            } else if running >= BUSY_RUNNING || runnable >= BUSY_RUNNABLE {
+                busy.extend(threads.into_iter().map(|(tid, share)| BusyThread { pid, tid, process: process.name.clone(), share }));
+            }
+        }
+        // A process that has ended shows no time on a run queue, but its cgroup does.
+        let is_crowded = busy.is_empty() && pool >= THREAD_SHARE && (self.stalled - before.stalled) / seconds >= BUSY_POOL;
+        match busy {
+            _ if pool >= BUSY_POOL || is_crowded => Busy::ShortLived,
+            busy if busy.is_empty() => Busy::Nobody,
+            busy => Busy::Threads(busy),
+        }
+    }
+}
+
+impl Thread {
+    fn read(pid: u32, tid: u32) -> Option<Self> {
+        let dir = format!("/proc/{pid}/task/{tid}");
+        let stat: Stat = parse(format!("{dir}/stat"))?;
+        let exact = parse::<Schedstat>(format!("{dir}/schedstat")).map(|it| (it.sum_exec_runtime + it.run_delay) as f64 / 1e9);
+        let sleeps = (stat.state == 'R').then(|| status(&dir)?.voluntary_ctxt_switches).flatten();
+        Some(Self { runnable: exact.unwrap_or_default().max((stat.utime + stat.stime) as f64 * TICK), sleeps })
+    }
+
+    /// The kernel adds a wait for a processor only when it ends, and not all kernels add throttled time. But a thread
+    /// that was runnable at both ends and never slept was so throughout.
+    fn share_since(self, before: Option<&Self>, seconds: f64) -> f64 {
+        let before = before.copied().unwrap_or_default();
+        if self.sleeps.is_some() && self.sleeps == before.sleeps { 1.0 } else { ((self.runnable - before.runnable) / seconds).min(1.0) }
+    }
+}

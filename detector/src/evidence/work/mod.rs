@@ -1,0 +1,156 @@
+//! Whether a job without progress is working: on a processor or a GPU, by moving data, or somewhere else.
+//!
+//! It is measured in periods. The end of each gives the shares and the rates. If some threads were busy, their
+//! instruction pointers are then sampled for a few seconds, to tell computing from spinning.
+
+mod cpu;
+mod files;
+mod gpus;
+mod profile;
+mod rdma;
+mod symbols;
+mod wait_code;
+
+use std::time::Duration;
+
+use cpu::{Busy, Usage};
+use files::OpenFiles;
+pub use gpus::helper::run as run_gpu_helper;
+use profile::Profile;
+
+use super::interface::{Evidence, Findings, Listing, Subject, WorkDetails};
+use super::launchers::reaches_other_jobs;
+use crate::core::{MonotonicTime, Reading, Work, WorkOrder};
+use crate::os;
+
+/// Well above the heartbeats of an idle dask or Ray cluster, and well below a slow download.
+const TRANSFER_BYTES_PER_SECOND: f64 = 32_000.0;
+const TRANSFER_PACKETS_PER_SECOND: f64 = 25.0;
+/// Samples come a little early or late, and a period should not take two of them for that.
+const LEEWAY: f64 = 0.75;
+
+/// It holds nothing while the job has new I/O.
+#[derive(Default)]
+pub struct Working(Option<Box<Measurement>>);
+
+struct Measurement {
+    period_started: MonotonicTime,
+    usage: Usage,
+    files: OpenFiles,
+    queue_pairs: rdma::QueuePairs,
+    profile: Option<Profile>,
+    /// The last results for the processor, and for all else.
+    on_processor: Option<Reading<Work>>,
+    otherwise: Option<Reading<Work>>,
+    details: WorkDetails,
+}
+
+impl Evidence for Working {
+    fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
+        let Some(order) = subject.work else {
+            (self.0, findings.sample.work) = (None, None);
+            return;
+        };
+        if listing.processes.is_empty() {
+            self.0 = None;
+            return;
+        }
+        self.0.take_if(|it| it.period_started < order.quiet_since);
+        let measurement = self.0.get_or_insert_with(|| Box::new(Measurement::start(subject, listing, order)));
+        measurement.advance(subject, listing, order);
+        findings.sample.work = measurement.result();
+        findings.details.work = measurement.details.clone();
+    }
+}
+
+impl Measurement {
+    fn start(subject: &Subject, listing: &Listing, order: WorkOrder) -> Self {
+        let (files, mut queue_pairs) = (OpenFiles::of(subject, listing), rdma::QueuePairs::default());
+        queue_pairs.packets_since_last(&listing.pids(), &files.devices);
+        subject.tap.meter_traffic(traffic_limit(order));
+        Self {
+            period_started: os::now(),
+            usage: Usage::of(subject, listing),
+            files,
+            queue_pairs,
+            profile: None,
+            on_processor: None,
+            otherwise: None,
+            details: WorkDetails::default(),
+        }
+    }
+
+    fn advance(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
+        if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(LEEWAY)) {
+            let (work, process) = profile.finish(subject);
+            (self.on_processor, self.details.process) = (Some(work), Some(process));
+        }
+        // A verdict should not miss work that has begun since the last period.
+        let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
+        let elapsed = os::now().since(self.period_started);
+        if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
+            self.end_period(subject, listing, order, elapsed);
+        }
+    }
+
+    fn end_period(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder, elapsed: Duration) {
+        let (usage, files, traffic) = (Usage::of(subject, listing), OpenFiles::of(subject, listing), subject.tap.traffic());
+        subject.tap.meter_traffic(traffic_limit(order));
+        self.period_started = os::now();
+        match usage.busy_since(&self.usage, elapsed) {
+            Busy::Nobody => (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Asleep)), None),
+            Busy::ShortLived => (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None),
+            Busy::Threads(threads) => match Profile::start(threads, order.period) {
+                Ok(profile) => {
+                    self.profile = Some(profile);
+                    self.on_processor.take_if(|before| *before == Reading::Known(Work::Asleep));
+                }
+                Err(why) => self.on_processor = Some(Reading::Unknown(why)),
+            },
+        }
+
+        let is_above = |amount: u64, rate: f64| amount as f64 >= rate * elapsed.min(2 * order.period).as_secs_f64();
+        let when = |applies: bool, work| Reading::Known(if applies { work } else { Work::Asleep });
+        let mapped = |reading: Reading<bool>, work| match reading {
+            Reading::Known(applies) => when(applies, work),
+            Reading::Unknown(why) => Reading::Unknown(why),
+        };
+        let accelerators = gpus::read(&listing.pids(), &files.devices);
+        let on_fabric = match self.queue_pairs.packets_since_last(&listing.pids(), &files.devices) {
+            Reading::Known(packets) => Reading::Known(is_above(packets, TRANSFER_PACKETS_PER_SECOND)),
+            Reading::Unknown(why) => Reading::Unknown(why),
+        };
+        let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
+        let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
+        self.details.unflushed = files.unflushed_since(&self.files, |pid| usage.has_run_since(&self.usage, pid));
+        let in_buffer = self.details.unflushed.as_ref().filter(|it| it.is_fortran && self.on_processor == Some(Reading::Known(Work::Asleep)));
+        let readings = [
+            mapped(accelerators.is_working, Work::Computing),
+            when(is_above(traffic, TRANSFER_BYTES_PER_SECOND), Work::Transferring),
+            mapped(on_fabric, Work::Transferring),
+            when(client.is_some() || keeps_asking, Work::Delegating),
+            in_buffer.map_or(Reading::Known(Work::Asleep), |_| Reading::Unknown("a Fortran program runs now and then, and its output may be in a buffer".into())),
+        ];
+        self.otherwise = readings.into_iter().max_by_key(weight);
+        (self.usage, self.files, self.details.gpus) = (usage, files, accelerators.gpus);
+    }
+
+    /// `None` while the answer depends on a profile that is still being taken.
+    fn result(&self) -> Option<Reading<Work>> {
+        let otherwise = self.otherwise.clone()?;
+        match self.on_processor.clone() {
+            Some(on_processor) => [otherwise, on_processor].into_iter().max_by_key(weight),
+            None => Some(otherwise).filter(|it| it.known().is_some_and(|work| *work > Work::Spinning)),
+        }
+    }
+}
+
+/// Known work says the most, and then whatever may be work.
+fn weight(reading: &Reading<Work>) -> (Work, bool) {
+    reading.known().map_or((Work::Spinning, true), |work| (*work, false))
+}
+
+/// Enough for a period that takes twice as long as it should.
+fn traffic_limit(order: WorkOrder) -> u64 {
+    (TRANSFER_BYTES_PER_SECOND * 2.0 * order.period.as_secs_f64()) as u64 + 1
+}

@@ -1,0 +1,81 @@
+//! What a job is doing, and the one thing that its owner can type if it is healthy. That stands in backticks.
+
+use detector_client::duration::format;
+use detector_client::policy::{Outcome, Policy};
+use detector_client::protocol::{Activity, Reason};
+use detector_client::text::printable;
+
+use super::suggested_timeout;
+use crate::core::Verdict;
+use crate::evidence::{Resource, WorkDetails};
+
+const SOURCES_NAMED: usize = 4;
+
+/// What the evidence shows of a job at a warning or a verdict.
+pub struct Situation<'a> {
+    pub policy: &'a Policy,
+    pub waits_for: Option<&'a Resource>,
+    pub work: &'a WorkDetails,
+    pub why_unknown: Option<&'a str>,
+    /// What it has been repeating, the most frequent first.
+    pub noise: Vec<String>,
+}
+
+/// A name from the job. It must not pass for something to type.
+fn plain(name: &str) -> String {
+    printable(name).replace('`', "'")
+}
+
+impl Situation<'_> {
+    pub(super) fn noise(&self) -> String {
+        let mut named: Vec<String> = self.noise.iter().take(SOURCES_NAMED).map(|source| plain(source)).collect();
+        named.extend((self.noise.len() > SOURCES_NAMED).then(|| "and more".into()));
+        if named.is_empty() { String::new() } else { format!(": {}", named.join(", ")) }
+    }
+
+    /// Whether the activity adds anything to the finding.
+    pub(super) fn has_activity(&self, verdict: &Verdict) -> bool {
+        let is_measured = verdict.activity != Activity::Unknown || self.why_unknown.is_some();
+        !matches!(verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput) && is_measured
+    }
+
+    pub(super) fn doing(&self, activity: Activity) -> String {
+        let who = self.work.process.as_deref().map_or("it".into(), plain);
+        match (activity, &self.work.unflushed) {
+            (Activity::Computing, Some(it)) => format!("{who} is computing, and {} is open but has not grown", plain(&it.file)),
+            (Activity::Computing, None) => format!("{who} is computing"),
+            (Activity::Transferring, _) => "it is moving data over sockets, pipes or RDMA".into(),
+            (Activity::Delegating, _) => "it is waiting for work that runs elsewhere".into(),
+            (Activity::Spinning, _) => format!("{who} is spinning in a wait"),
+            (Activity::Asleep, _) => "it is asleep".into(),
+            (Activity::Repeating, _) => "it is not working".into(),
+            (Activity::Progressing, _) => "it is doing other I/O".into(),
+            (Activity::Unknown, _) => {
+                format!("it cannot be told whether it is working{}", self.why_unknown.map_or_else(String::new, |why| format!(" ({})", plain(why))))
+            }
+        }
+    }
+
+    pub(super) fn advice(&self, verdict: &Verdict) -> Option<String> {
+        let now = self.has_activity(verdict).then(|| format!("Now {}", self.doing(verdict.activity)));
+        let cure = (verdict.outcome != Outcome::Report).then(|| format!("If it is healthy, {}", self.cure(verdict)));
+        Some([now, cure].into_iter().flatten().collect::<Vec<_>>().join(". ")).filter(|text| !text.is_empty())
+    }
+
+    fn cure(&self, verdict: &Verdict) -> String {
+        let longer = format(suggested_timeout(verdict.limit));
+        let is_busy = verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy != Some(Outcome::Report);
+        match (verdict.reason, &self.work.unflushed) {
+            (Reason::BlockedInStorage, _) => "add `on-blocked=report`".into(),
+            (Reason::Repeating, _) => "add `on-repeat=notify`".into(),
+            (Reason::FailedToStart, _) => format!("add `launch-timeout={longer}`"),
+            (_, Some(it)) if it.is_fortran && verdict.activity == Activity::Unknown => {
+                format!("set `GFORTRAN_UNBUFFERED_ALL=y`, so that {} writes {} as it goes", plain(&it.process), plain(&it.file))
+            }
+            (_, Some(it)) if is_busy && it.is_fortran => "flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `on-busy=report`".into(),
+            (_, Some(_)) if is_busy && verdict.activity == Activity::Computing => "flush it, or add `on-busy=report`".into(),
+            _ if is_busy => "add `on-busy=report`".into(),
+            _ => format!("run iostall pause before such a phase, or add `timeout={longer}`"),
+        }
+    }
+}
