@@ -8,6 +8,7 @@ mod compatibility;
 mod doctor;
 mod faults;
 mod first_signal;
+mod gpus;
 mod guest;
 mod io_watchdog;
 mod job_control;
