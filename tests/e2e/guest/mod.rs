@@ -19,6 +19,7 @@ mod memory;
 mod nfs;
 mod old_kernel;
 mod package;
+mod rdma;
 mod slurm;
 
 /// Runs a script as root, and returns what it printed.

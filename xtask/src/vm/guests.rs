@@ -107,6 +107,15 @@ const NFS: Guest = Guest {
     ..LINUX_6_1
 };
 
+const RDMA: Guest = Guest {
+    name: "rdma",
+    modules: &["rdma_rxe", "crc32_generic", "dummy"],
+    root: Root::Host(&["ibverbs-providers", "libibverbs-dev"]),
+    threads: 1,
+    tests: &["guest::rdma::"],
+    ..LINUX_6_1
+};
+
 const SLURM_V1: Guest = Guest {
     name: "slurm-v1",
     root: Root::Host(&["iproute2", "munge", "slurm-client", "slurmctld", "slurmd"]),
@@ -159,7 +168,7 @@ const SYSTEMD: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 14] = [
+pub static GUESTS: [Guest; 15] = [
     SLURM_24_11,
     SLURM_26_05.only_in_full(),
     NFS,
@@ -170,6 +179,7 @@ pub static GUESTS: [Guest; 14] = [
     LINUX_6_1.only_in_full(),
     Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 },
     SYSTEMD,
+    RDMA,
     Guest { name: "alone-6.1", threads: 1, tests: &["guest::blind::", "guest::memory::"], ..LINUX_6_1 },
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),
