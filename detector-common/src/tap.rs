@@ -32,7 +32,16 @@ pub struct Tap {
 
 impl Default for Tap {
     fn default() -> Self {
-        Self { listens: 0, allowed: 0, spent: [0; 2], opaque_ns: 0, unread_ns: 0, traffic: [0; 2], traffic_limit: 0, file: [0; 72] }
+        Self {
+            listens: 0,
+            allowed: 0,
+            spent: [0; 2],
+            opaque_ns: 0,
+            unread_ns: 0,
+            traffic: [0; 2],
+            traffic_limit: 0,
+            file: [0; 72],
+        }
     }
 }
 

@@ -74,7 +74,12 @@ pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event, ex
 }
 
 #[inline(always)]
-fn observe_in(cgroup_id: impl FnOnce() -> u64, result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
+fn observe_in(
+    cgroup_id: impl FnOnce() -> u64,
+    result: i64,
+    describe: impl FnOnce() -> Event,
+    examine: impl FnOnce(u64) -> u64,
+) {
     let Some(shortcuts) = SHORTCUTS.get_ptr_mut(0) else { return };
     // Tasks with the same key have the same jobs. The v2 ID is the cheapest, and is enough until a v1 cgroup is watched.
     let cgroups = match SLOTS.get(0).map_or(0, |node| node.flags) {
@@ -124,7 +129,13 @@ fn tick_token(cgroups: u64) -> u64 {
 #[inline(always)]
 fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 {
     let name = u128::from_ne_bytes(bpf_get_current_comm().unwrap_or_default());
-    hash([tick_token, u64::from(pid), (u64::from(activity) << 32) | u64::from(failure), name as u64, (name >> 64) as u64])
+    hash([
+        tick_token,
+        u64::from(pid),
+        (u64::from(activity) << 32) | u64::from(failure),
+        name as u64,
+        (name >> 64) as u64,
+    ])
 }
 
 /// Returns an `Audience`.

@@ -36,7 +36,8 @@ pub extern "C" fn stamp_cgroup(cgroup: u64, key_bit: u64, activity: u32, failure
         if level > own_level {
             break;
         }
-        wanted = stamp_ancestor(at!(cgroup, cgroup_ancestors) + u64::from(level) * 8, key_bit, activity, failure, wanted);
+        wanted =
+            stamp_ancestor(at!(cgroup, cgroup_ancestors) + u64::from(level) * 8, key_bit, activity, failure, wanted);
     }
     wanted
 }

@@ -35,7 +35,11 @@ pub fn compile(pattern: &str) -> Result<Regex, PatternError> {
         _ => return Err(PatternError::TooLong),
     }
     let mut builder = RegexBuilder::new(pattern);
-    builder.unicode(false).size_limit(MAX_COMPILED_BYTES).dfa_size_limit(2 * MAX_COMPILED_BYTES).nest_limit(MAX_NESTING);
+    builder
+        .unicode(false)
+        .size_limit(MAX_COMPILED_BYTES)
+        .dfa_size_limit(2 * MAX_COMPILED_BYTES)
+        .nest_limit(MAX_NESTING);
     builder.build().map_err(|error| match error {
         // The crate's message draws the pattern on several lines, and has the cause on the last.
         regex::Error::Syntax(text) => {
@@ -55,7 +59,8 @@ pub fn check_fatal(pattern: &str) -> Result<(), PatternError> {
 
 /// The text for a pattern in an option, from which `Quoted` gives back one that means the same.
 pub fn quote(pattern: &str) -> String {
-    let pieces: Vec<String> = pattern.split(r"\\").map(|piece| piece.replace(r"\'", "'").replace('\'', r"\x27")).collect();
+    let pieces: Vec<String> =
+        pattern.split(r"\\").map(|piece| piece.replace(r"\'", "'").replace('\'', r"\x27")).collect();
     format!("'{}'", pieces.join(r"\\"))
 }
 
@@ -84,8 +89,12 @@ impl Quoted {
 
     /// Puts the patterns back, each as `write` gives it.
     pub fn restore(&self, text: &str, write: fn(&str) -> String) -> String {
-        let pattern = |(position, piece): (usize, &str)| self.0.get(piece.parse::<usize>().ok().filter(|_| position % 2 == 1)?);
-        text.split(MARK).enumerate().map(|piece| pattern(piece).map_or_else(|| piece.1.to_owned(), |it| write(it))).collect()
+        let pattern =
+            |(position, piece): (usize, &str)| self.0.get(piece.parse::<usize>().ok().filter(|_| position % 2 == 1)?);
+        text.split(MARK)
+            .enumerate()
+            .map(|piece| pattern(piece).map_or_else(|| piece.1.to_owned(), |it| write(it)))
+            .collect()
     }
 }
 

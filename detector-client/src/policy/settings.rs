@@ -265,7 +265,10 @@ mod tests {
     #[test]
     fn a_pattern_keeps_what_stands_in_its_quotes() {
         let read = policy(r#"progress='step=\d{1,3}, loss ', Fatal = "can't go on",timeout=5m"#);
-        assert_eq!((read.progress.unwrap(), read.fatal.unwrap()), (r"step=\d{1,3}, loss ".into(), "can't go on".into()));
+        assert_eq!(
+            (read.progress.unwrap(), read.fatal.unwrap()),
+            (r"step=\d{1,3}, loss ".into(), "can't go on".into())
+        );
         assert_eq!(policy("progress=step=[0-9]+,timeout=5m").progress.unwrap(), "step=[0-9]+");
         assert_eq!(policy("progress=none").progress, None);
     }
@@ -274,9 +277,15 @@ mod tests {
     fn neither_a_working_job_nor_one_that_opts_out_fares_worse_than_a_stalled_one() {
         let busy = |text| policy(text).busy_outcome();
         assert_eq!([busy(""), busy("on-busy=report")], [Outcome::Kill, Outcome::Report]);
-        assert_eq!([busy("on-stall=report,on-busy=kill"), busy("on-stall=requeue,on-busy=kill")], [Outcome::Report, Outcome::Requeue]);
+        assert_eq!(
+            [busy("on-stall=report,on-busy=kill"), busy("on-stall=requeue,on-busy=kill")],
+            [Outcome::Report, Outcome::Requeue]
+        );
         let under_site = |text| policy("on-repeat=kill").with(&Settings::parse(text).unwrap()).repeat_outcome();
-        assert_eq!([under_site("on-stall=report"), under_site("on-stall=report,on-repeat=kill")], [Outcome::Report, Outcome::Kill]);
+        assert_eq!(
+            [under_site("on-stall=report"), under_site("on-stall=report,on-repeat=kill")],
+            [Outcome::Report, Outcome::Kill]
+        );
     }
 
     #[test]

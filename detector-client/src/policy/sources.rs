@@ -36,7 +36,8 @@ impl Sources {
     }
 
     pub(super) fn parse(names: &[String]) -> Result<Self, ValueError> {
-        const EXPECTED: &str = "one or more of write, read, stdout, stderr, meta, ping, net, ipc and default, as in default,-stderr";
+        const EXPECTED: &str =
+            "one or more of write, read, stdout, stderr, meta, ping, net, ipc and default, as in default,-stderr";
         let mut bits = 0;
         for name in names {
             let (is_removed, source) = name.strip_prefix('-').map_or((false, name.as_str()), |source| (true, source));

@@ -17,7 +17,8 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Self; 6] = [Self::NoIo, Self::FailedToStart, Self::BlockedInStorage, Self::Repeating, Self::NoProgress, Self::FatalOutput];
+    pub const ALL: [Self; 6] =
+        [Self::NoIo, Self::FailedToStart, Self::BlockedInStorage, Self::Repeating, Self::NoProgress, Self::FatalOutput];
 
     pub const fn name(self) -> &'static str {
         match self {

@@ -69,7 +69,11 @@ fn io_uring_complete(context: RawTracePointContext) {
     }
     let result = i64::from(read::<i32>(at!(request, request_result)));
     let file = || pointer(at!(request, request_file));
-    observe(result, || describe(request, File::at(file()), result), |audience| tap::opaque(audience, file(), result as u64, MAY_BE_TEXT));
+    observe(
+        result,
+        || describe(request, File::at(file()), result),
+        |audience| tap::opaque(audience, file(), result as u64, MAY_BE_TEXT),
+    );
 }
 
 /// A request that asks for no completion when it succeeds can only be seen as it is submitted.

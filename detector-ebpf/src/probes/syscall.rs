@@ -17,7 +17,12 @@ fn typed_sys_exit(context: BtfTracePointContext) {
     let describe_slowly = || call.describe(pointer(context.as_ptr() as u64), result);
     let task = typed_current_task();
     let examine = |audience| tap::system_call(audience, pointer(context.as_ptr() as u64), result);
-    observe_task(task, result, || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly), examine);
+    observe_task(
+        task,
+        result,
+        || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly),
+        examine,
+    );
 }
 
 #[raw_tracepoint]

@@ -51,7 +51,11 @@ pub extern "C" fn system_call(audience: u64, address: u64, result: i64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn directory(descriptor: u32) -> u64 {
-    if descriptor == AT_FDCWD { current_directory() } else { inode_identity(pointer(at!(file_of(descriptor), file_inode))) }
+    if descriptor == AT_FDCWD {
+        current_directory()
+    } else {
+        inode_identity(pointer(at!(file_of(descriptor), file_inode)))
+    }
 }
 
 /// A path is null where the call takes none, or works on its descriptor.
@@ -67,8 +71,12 @@ extern "C" fn change_by_path(audience: u64, identity: u64, path: u64, other_path
         let length = unsafe { bpf_probe_read_user_str(target.as_mut_ptr().cast(), PATH_BYTES as u32, path as _) };
         path == 0 || (0..PATH_BYTES as i64).contains(&length)
     };
-    send::<{ 2 * PATH_BYTES }>(audience, Subject { kind: record_kind::PATHS, identity, stream: 0, entry: 0 }, |payload| {
-        let ([first, second], _) = payload.as_chunks_mut() else { return None };
-        (read_whole(first, path) && read_whole(second, other_path)).then_some(2 * PATH_BYTES as u16)
-    })
+    send::<{ 2 * PATH_BYTES }>(
+        audience,
+        Subject { kind: record_kind::PATHS, identity, stream: 0, entry: 0 },
+        |payload| {
+            let ([first, second], _) = payload.as_chunks_mut() else { return None };
+            (read_whole(first, path) && read_whole(second, other_path)).then_some(2 * PATH_BYTES as u16)
+        },
+    )
 }

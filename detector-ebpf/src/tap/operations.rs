@@ -29,7 +29,12 @@ pub fn name_identity(entry: u64) -> u64 {
 fn content_identity(file: u64) -> u64 {
     let inode = pointer(at!(file, file_inode));
     let nanoseconds: u32 = kernel::read(at!(inode, inode_modified_nanoseconds));
-    hash([inode_identity(inode), size_of_inode(inode), kernel::read(at!(inode, inode_modified_seconds)), u64::from(nanoseconds)])
+    hash([
+        inode_identity(inode),
+        size_of_inode(inode),
+        kernel::read(at!(inode, inode_modified_seconds)),
+        u64::from(nanoseconds),
+    ])
 }
 
 #[inline(always)]
@@ -60,7 +65,8 @@ pub extern "C" fn opaque(audience: u64, file: u64, bytes: u64, kind: u32) -> u64
 #[inline(never)]
 pub extern "C" fn read(audience: u64, file: u64, position: u64, length: u64) -> u64 {
     let audience = admit(audience, file, 0, length);
-    if Audience(audience).is_empty() || !has_name(file) || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0 {
+    if Audience(audience).is_empty() || !has_name(file) || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0
+    {
         return miss(audience, NOT_TEXT);
     }
     send_operation(audience, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))

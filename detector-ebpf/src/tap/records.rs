@@ -34,7 +34,8 @@ pub fn send<const N: usize>(audience: u64, subject: Subject, fill: impl FnOnce(&
         return missed(audience);
     };
     (header.ns, header.audience, header.pid) = (now_ns(), Audience(audience), current_pid());
-    (header.kind, header.identity, header.stream, header.length) = (subject.kind, subject.identity, subject.stream, length);
+    (header.kind, header.identity, header.stream, header.length) =
+        (subject.kind, subject.identity, subject.stream, length);
     header.comm = [0; 16];
     process_name(&mut header.comm);
     read_name(&mut header.name, pointer(at!(subject.entry, dentry_name)));

@@ -63,7 +63,8 @@ extern "C" fn send_buffer(mut audience: u64, file: u64, buffer: u64, length: u64
         audience = miss(audience, MAY_BE_TEXT);
     }
     for chunk in 0..MAX_WRITE_BYTES / LONG_CHUNK as u64 {
-        let (offset, kind) = (chunk * LONG_CHUNK as u64, if chunk == 0 { kind } else { u64::from(record_kind::MORE_TEXT) });
+        let (offset, kind) =
+            (chunk * LONG_CHUNK as u64, if chunk == 0 { kind } else { u64::from(record_kind::MORE_TEXT) });
         if offset >= length {
             return audience;
         }
@@ -85,7 +86,8 @@ extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: 
         return 0;
     }
     let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { 0 };
-    let subject = Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
+    let subject =
+        Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
     if left > SHORT_CHUNK as u64 {
         send::<LONG_CHUNK>(audience, subject, |payload| copy_from_user(payload, start, left))
     } else {

@@ -30,7 +30,9 @@ use node::Demand;
 pub use node::{Node, NodeView};
 pub use policy::effective_policy;
 pub use profile::{CgroupLifetime, Nesting, PersistedState, Placement, Profile, Role};
-pub use readings::{AsyncIo, Launchers, NodeCheck, Presence, ProbeCoverage, Sample, Stamps, StorageWait, Work, WorkOrder};
+pub use readings::{
+    AsyncIo, Launchers, NodeCheck, Presence, ProbeCoverage, Sample, Stamps, StorageWait, Work, WorkOrder,
+};
 pub use route::{ProbeMode, Route};
 pub use time::MonotonicTime;
 pub use unknown::{Reading, Unknown};

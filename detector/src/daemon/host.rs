@@ -72,13 +72,12 @@ impl Host for Supervisor {
         }
 
         self.locate(&name, &*scheduled)?;
-        let old = self
+        let (old, was_scheduled) = self
             .remove(id, "moved", "it is watched in another cgroup from now on")
             .ok_or_else(|| no_such_job(&name))?;
         let mut moved = Registration { persisted: PersistedState::default(), ..old.clone() };
         update(&mut moved);
-        self.register(moved, scheduled, reason, is_starting)
-            .inspect_err(|_| self.restore(old, was_scheduled))
+        self.register(moved, scheduled, reason, is_starting).inspect_err(|_| self.restore(old, was_scheduled))
     }
 
     fn unwatch(&mut self, name: &str, reason: &str, why: &str) {

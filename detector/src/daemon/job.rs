@@ -14,8 +14,8 @@ use crate::cgroup::Cgroup;
 use crate::cluster::Answer;
 use crate::core::{JobId, MonotonicTime, QuestionId, Stamps};
 use crate::evidence::content::Content;
-use crate::os;
 use crate::evidence::{Details, Resource, Sampler};
+use crate::os;
 use crate::probe::{Filtering, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
 

@@ -123,7 +123,8 @@ impl Snapshot {
         page.family("verdicts_total", "Verdicts, whether carried out or only reported.")
             .by("reason", reasons().zip(counters.verdicts));
         page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
-        page.family("repeat_notices_total", "Jobs found to be only repeating their I/O, with no verdict.").sample(&[], counters.repeat_notices);
+        page.family("repeat_notices_total", "Jobs found to be only repeating their I/O, with no verdict.")
+            .sample(&[], counters.repeat_notices);
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
         page.family("unknown_total", "Verdicts that were only reported, and jobs not watched, for want of knowledge.")
             .by("why", Unknown::ALL.map(Unknown::name).into_iter().zip(counters.unknowns));
@@ -144,7 +145,8 @@ impl Snapshot {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
         let doing = |activity| self.jobs.iter().filter(|job| job.activity == activity).count();
-        page.family("jobs_by_activity", "Watched jobs, by what they are doing.").by("activity", Activity::ALL.map(|it| (it.name(), doing(it))));
+        page.family("jobs_by_activity", "Watched jobs, by what they are doing.")
+            .by("activity", Activity::ALL.map(|it| (it.name(), doing(it))));
         let affected = |unknown: Unknown| match unknown {
             Unknown::Spool => self.unreadable_jobs,
             _ => self.jobs.iter().filter(|job| job.unknown.as_deref() == Some(unknown.name())).count(),

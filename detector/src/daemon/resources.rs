@@ -18,9 +18,9 @@ use crate::cgroup::Hierarchies;
 use crate::cluster::Cluster;
 use crate::core::NodeConfig;
 use crate::evidence::content::Listener;
-use crate::scheduler::CONVENTIONS;
 use crate::evidence::mounts::MountChecker;
 use crate::probe::{Coverage, Programs, Table};
+use crate::scheduler::CONVENTIONS;
 
 /// What has to work before the daemon can start.
 pub struct Parts {

@@ -118,7 +118,6 @@ pub struct Unflushed {
     pub is_fortran: bool,
 }
 
-
 #[derive(Default)]
 pub struct ThreadReport {
     pub pids: Vec<u32>,

@@ -15,12 +15,27 @@ const PARALLEL_LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "prte", "
 /// Clients whose containers are started by a daemon, outside the job's cgroup.
 const CONTAINER_CLIENTS: [&str; 7] = ["docker", "docker-compose", "podman", "nerdctl", "ctr", "crictl", "kubectl"];
 /// The programs of PBS, Grid Engine, LSF, Flux, HTCondor and HyperQueue that submit jobs or ask about them.
-const SCHEDULERS_CLIENTS: [&str; 12] =
-    ["qstat", "qsub", "qacct", "bjobs", "bsub", "bwait", "bhist", "flux", "condor_q", "condor_wait", "condor_history", "hq"];
+const SCHEDULERS_CLIENTS: [&str; 12] = [
+    "qstat",
+    "qsub",
+    "qacct",
+    "bjobs",
+    "bsub",
+    "bwait",
+    "bhist",
+    "flux",
+    "condor_q",
+    "condor_wait",
+    "condor_history",
+    "hq",
+];
 
 /// Whether a job that keeps such a process, or keeps starting one, may be waiting for work that is done elsewhere.
 pub fn reaches_other_jobs(name: &str, conventions: Conventions) -> bool {
-    is_remote_shell(name) || CONTAINER_CLIENTS.contains(&name) || SCHEDULERS_CLIENTS.contains(&name) || conventions.is_client(name)
+    is_remote_shell(name)
+        || CONTAINER_CLIENTS.contains(&name)
+        || SCHEDULERS_CLIENTS.contains(&name)
+        || conventions.is_client(name)
 }
 
 pub struct RunningLaunchers;

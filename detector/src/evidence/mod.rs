@@ -16,7 +16,7 @@ mod threads;
 mod work;
 
 pub use interface::{Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
-pub use work::gpus::print_readings as print_gpu_readings;
+pub use work::print_gpu_readings;
 
 use crate::core::{MonotonicTime, Sample};
 use crate::os;

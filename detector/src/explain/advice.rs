@@ -42,7 +42,9 @@ impl Situation<'_> {
     pub(super) fn doing(&self, activity: Activity) -> String {
         let who = self.work.process.as_deref().map_or("it".into(), plain);
         match (activity, &self.work.unflushed) {
-            (Activity::Computing, Some(it)) => format!("{who} is computing, and {} is open but has not grown", plain(&it.file)),
+            (Activity::Computing, Some(it)) => {
+                format!("{who} is computing, and {} is open but has not grown", plain(&it.file))
+            }
             (Activity::Computing, None) => format!("{who} is computing"),
             (Activity::Transferring, _) => "it is moving data over sockets, pipes or RDMA".into(),
             (Activity::Delegating, _) => "it is waiting for work that runs elsewhere".into(),
@@ -51,7 +53,10 @@ impl Situation<'_> {
             (Activity::Repeating, _) => "it is not working".into(),
             (Activity::Progressing, _) => "it is doing other I/O".into(),
             (Activity::Unknown, _) => {
-                format!("it cannot be told whether it is working{}", self.why_unknown.map_or_else(String::new, |why| format!(" ({})", plain(why))))
+                format!(
+                    "it cannot be told whether it is working{}",
+                    self.why_unknown.map_or_else(String::new, |why| format!(" ({})", plain(why)))
+                )
             }
         }
     }
@@ -64,16 +69,25 @@ impl Situation<'_> {
 
     fn cure(&self, verdict: &Verdict) -> String {
         let longer = format(suggested_timeout(verdict.limit));
-        let is_busy = verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy != Some(Outcome::Report);
+        let is_busy =
+            verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy != Some(Outcome::Report);
         match (verdict.reason, &self.work.unflushed) {
             (Reason::BlockedInStorage, _) => "add `on-blocked=report`".into(),
             (Reason::Repeating, _) => "add `on-repeat=notify`".into(),
             (Reason::FailedToStart, _) => format!("add `launch-timeout={longer}`"),
             (_, Some(it)) if it.is_fortran && verdict.activity == Activity::Unknown => {
-                format!("set `GFORTRAN_UNBUFFERED_ALL=y`, so that {} writes {} as it goes", plain(&it.process), plain(&it.file))
+                format!(
+                    "set `GFORTRAN_UNBUFFERED_ALL=y`, so that {} writes {} as it goes",
+                    plain(&it.process),
+                    plain(&it.file)
+                )
             }
-            (_, Some(it)) if is_busy && it.is_fortran => "flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `on-busy=report`".into(),
-            (_, Some(_)) if is_busy && verdict.activity == Activity::Computing => "flush it, or add `on-busy=report`".into(),
+            (_, Some(it)) if is_busy && it.is_fortran => {
+                "flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `on-busy=report`".into()
+            }
+            (_, Some(_)) if is_busy && verdict.activity == Activity::Computing => {
+                "flush it, or add `on-busy=report`".into()
+            }
             _ if is_busy => "add `on-busy=report`".into(),
             _ => format!("run iostall pause before such a phase, or add `timeout={longer}`"),
         }

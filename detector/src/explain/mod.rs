@@ -62,14 +62,17 @@ pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown
         Outcome::Requeue => "requeued",
         Outcome::Report => "reported as stalled",
     };
-    let sentences = [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), situation.advice(verdict)];
+    let sentences =
+        [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), situation.advice(verdict)];
     sentences.into_iter().flatten().collect::<Vec<_>>().join(". ") + "."
 }
 
 /// For repeats that get no verdict.
 pub fn repeats(activity: Activity, duration: Duration, situation: &Situation) -> String {
     let advice = match activity {
-        Activity::Repeating => "It is not working, and may be hung. To have such a job killed, add `on-repeat=kill`".into(),
+        Activity::Repeating => {
+            "It is not working, and may be hung. To have such a job killed, add `on-repeat=kill`".into()
+        }
         _ => format!("It lives on, since {}", situation.doing(activity)),
     };
     format!("nothing but repeated I/O for {}{}. {advice}.", format(duration), situation.noise())
@@ -85,7 +88,8 @@ pub fn verdict(
     nodes: &[NodeSilence],
 ) -> String {
     let mut sentences = vec![finding(verdict, situation)];
-    sentences.extend(situation.has_activity(verdict).then(|| format!("Activity: {}", situation.doing(verdict.activity))));
+    sentences
+        .extend(situation.has_activity(verdict).then(|| format!("Activity: {}", situation.doing(verdict.activity))));
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {
@@ -134,7 +138,8 @@ pub fn describe_threads(group: &ThreadGroup) -> String {
 
 /// A job's own lines, for its owner alone.
 pub fn describe_output(output: &Output) -> Vec<String> {
-    let mut lines = vec![output.last_match.as_ref().map_or("no line has matched".into(), |line| format!("last match: {line}"))];
+    let mut lines =
+        vec![output.last_match.as_ref().map_or("no line has matched".into(), |line| format!("last match: {line}"))];
     let left_out = output.lines_since.saturating_sub(output.since.len() as u64);
     lines.extend((left_out > 0).then(|| format!("then {left_out} lines that are not shown")));
     lines.extend(output.since.iter().map(|line| format!("then: {line}")));

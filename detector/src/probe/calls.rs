@@ -18,7 +18,9 @@ pub fn table() -> CallTable {
 }
 
 pub fn shapes() -> ShapeTable {
-    std::array::from_fn(|number| [false, true].map(|compat| call_name(number, compat).map_or(Shape::Opaque, |it| shape(it, compat))))
+    std::array::from_fn(|number| {
+        [false, true].map(|compat| call_name(number, compat).map_or(Shape::Opaque, |it| shape(it, compat)))
+    })
 }
 
 fn shape(name: &str, compat: bool) -> Shape {
@@ -32,7 +34,9 @@ fn shape(name: &str, compat: bool) -> Shape {
         "splice" | "copy_file_range" => Shape::Splice,
         "mkdir" | "rmdir" | "unlink" | "mknod" | "utime" | "utimes" | "chmod" | "chown" | "lchown" => Shape::Path,
         "rename" | "link" | "symlink" => Shape::TwoPaths,
-        "mkdirat" | "unlinkat" | "mknodat" | "futimesat" | "utimensat" | "fchmodat" | "fchmodat2" | "fchownat" => Shape::PathAt,
+        "mkdirat" | "unlinkat" | "mknodat" | "futimesat" | "utimensat" | "fchmodat" | "fchmodat2" | "fchownat" => {
+            Shape::PathAt
+        }
         "renameat" | "renameat2" | "linkat" => Shape::TwoPathsAt,
         _ => match meaning(name) {
             Call::Sync => Shape::Sync,

@@ -4,7 +4,9 @@ use detector_client::protocol::{Gpu, Report};
 use detector_client::text::printable;
 
 use super::Palette;
-use crate::explain::{describe_failure, describe_io, describe_node, describe_output, describe_threads, summarise_threads};
+use crate::explain::{
+    describe_failure, describe_io, describe_node, describe_output, describe_threads, summarise_threads,
+};
 
 const FRAMES_SHOWN: usize = 6;
 const TIDS_SHOWN: usize = 4;
@@ -15,7 +17,9 @@ fn describe_gpu(gpu: &Gpu) -> String {
         gpu.memory_traffic_percent.map(|percent| format!("{percent}% memory traffic")),
         gpu.power_watts.map(|watts| format!("{watts:.0} W")),
     ];
-    Some(figures.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|it| !it.is_empty()).unwrap_or("no figures".into())
+    Some(figures.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        .filter(|it| !it.is_empty())
+        .unwrap_or("no figures".into())
 }
 
 pub fn report(report: &Report, palette: Palette) -> String {

@@ -4,7 +4,8 @@ use detector_client::text::printable;
 
 use super::Palette;
 
-const HEADINGS: [&str; 9] = ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "ACTIVITY", "LAST I/O"];
+const HEADINGS: [&str; 9] =
+    ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "ACTIVITY", "LAST I/O"];
 const BAR_WIDTH: usize = 10;
 
 pub fn status(jobs: &[JobStatus], palette: Palette) -> String {

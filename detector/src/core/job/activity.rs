@@ -50,7 +50,14 @@ pub struct Signs {
 impl Signs {
     pub fn none_yet(now: MonotonicTime) -> Self {
         let never = LastSeen::default();
-        Self { here: never, elsewhere: never, quiet_since: now, work: None, has_unread_text: false, told_of_repeats: false }
+        Self {
+            here: never,
+            elsewhere: never,
+            quiet_since: now,
+            work: None,
+            has_unread_text: false,
+            told_of_repeats: false,
+        }
     }
 
     pub fn anywhere(&self) -> LastSeen {
@@ -77,7 +84,8 @@ impl Counting {
 /// Work on any node counts for the job.
 pub fn most_active(activities: impl Iterator<Item = Activity>) -> Activity {
     use Activity::{Asleep, Computing, Delegating, Progressing, Repeating, Spinning, Transferring, Unknown};
-    const ORDER: [Activity; 8] = [Asleep, Spinning, Repeating, Progressing, Unknown, Delegating, Transferring, Computing];
+    const ORDER: [Activity; 8] =
+        [Asleep, Spinning, Repeating, Progressing, Unknown, Delegating, Transferring, Computing];
     activities.max_by_key(|activity| ORDER.iter().position(|it| it == activity)).unwrap_or(Asleep)
 }
 
@@ -140,13 +148,18 @@ impl Job {
     }
 
     /// Returns the first and the last progress that the stamps show, by what the policy counts.
-    pub(super) fn take_in_signs(&mut self, stamps: &Stamps, now: MonotonicTime) -> Option<(MonotonicTime, MonotonicTime)> {
+    pub(super) fn take_in_signs(
+        &mut self,
+        stamps: &Stamps,
+        now: MonotonicTime,
+    ) -> Option<(MonotonicTime, MonotonicTime)> {
         if let Some(at) = stamps.last_progress.filter(|&at| at > self.signs.here.io) {
             self.signs.here.io = at;
             self.end_silent_verdict(at);
         }
         stamps.last_new.filter(|&at| at > self.signs.here.new_io).inspect(|&at| self.note_new_io(at));
-        let is_recent = |at: MonotonicTime| now < at + self.timeout().max(self.consultation.others_timeout) + self.work_period();
+        let is_recent =
+            |at: MonotonicTime| now < at + self.timeout().max(self.consultation.others_timeout) + self.work_period();
         self.signs.has_unread_text = self.counting() == Counting::Matches && stamps.last_unread.is_some_and(is_recent);
         match self.counting() {
             Counting::AnyIo => stamps.last_progress.map(|last| (stamps.first_progress.unwrap_or(last), last)),
@@ -167,7 +180,9 @@ impl Job {
     fn end_silent_verdict(&mut self, at: MonotonicTime) {
         match self.phase {
             _ if self.counting() != Counting::NewIo || at <= self.clocks.last_stamp => {}
-            Phase::Acting(acting) if acting.verdict.reason == Reason::NoIo => self.reprieve(Restraint::Recovered, MonotonicTime::NEVER),
+            Phase::Acting(acting) if acting.verdict.reason == Reason::NoIo => {
+                self.reprieve(Restraint::Recovered, MonotonicTime::NEVER)
+            }
             Phase::Reported(verdict) if verdict.reason == Reason::NoIo => self.clocks.progressed = true,
             _ => {}
         }
@@ -199,12 +214,17 @@ impl Job {
         let (last, timeout) = (self.signs.anywhere(), self.timeout());
         let start = last.new_io.max(self.clocks.last_restart);
         let is_wanted = self.policy.on_repeat != OnRepeat::Ignore && self.counting() != Counting::Matches;
-        if !is_wanted || self.signs.told_of_repeats || self.role == Role::Isolated || !Self::repeats(last.io, start, timeout) {
+        if !is_wanted
+            || self.signs.told_of_repeats
+            || self.role == Role::Isolated
+            || !Self::repeats(last.io, start, timeout)
+        {
             return;
         }
         let activity = self.activity(now);
         let is_in_doubt = matches!(activity, Activity::Delegating | Activity::Unknown);
-        let due = (if is_in_doubt { start } else { start.max(last.work) } + timeout).max(self.startup_ends().unwrap_or_default());
+        let due = (if is_in_doubt { start } else { start.max(last.work) } + timeout)
+            .max(self.startup_ends().unwrap_or_default());
         if now < due || self.signs.work.is_none() || !(is_in_doubt || self.counting() == Counting::AnyIo) {
             return;
         }

@@ -87,7 +87,10 @@ impl Job {
         }
 
         // `on-busy` may ask for a requeue where `on-stall` kills, and the job may have taken up work since the verdict.
-        if verdict.outcome == Outcome::Kill && !verdict.kills_instead_of_requeue && self.outcome(verdict.reason) != Outcome::Kill {
+        if verdict.outcome == Outcome::Kill
+            && !verdict.kills_instead_of_requeue
+            && self.outcome(verdict.reason) != Outcome::Kill
+        {
             self.drop_verdict(now);
             return self.emit(JobEffect::Withdrawn(Restraint::Busy));
         }

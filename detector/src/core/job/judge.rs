@@ -50,7 +50,8 @@ impl Job {
         if matches!(self.phase, Phase::Acting(_)) {
             return;
         }
-        let lethal = [Reason::NoIo, Reason::BlockedInStorage, Reason::Repeating].map(|reason| self.restraint(reason, node).is_none());
+        let lethal = [Reason::NoIo, Reason::BlockedInStorage, Reason::Repeating]
+            .map(|reason| self.restraint(reason, node).is_none());
         if self.history.was_lethal.replace(lethal).is_some_and(|was| Self::has_become_lethal(was, lethal)) {
             self.watch_afresh(now);
         }
@@ -153,7 +154,9 @@ impl Job {
             None => now,
         };
         // A job that only repeats itself is sampled too, once it has done so for long enough to measure its work.
-        let repeats_since = node.seeing_since.map_or(MonotonicTime::NEVER, |since| since.max(self.signs.quiet_since + self.work_period()));
+        let repeats_since = node
+            .seeing_since
+            .map_or(MonotonicTime::NEVER, |since| since.max(self.signs.quiet_since + self.work_period()));
         let due = (quiet_since + spacing).min(repeats_since).max(self.samples.finished + spacing);
         if (self.samples.is_wanted || now >= due) && !self.is_running_actions() && !self.is_being_ended() {
             self.take_sample(self.phase == Phase::Watching && now >= self.deadline().at);

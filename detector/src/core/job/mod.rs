@@ -9,8 +9,8 @@ mod clocks;
 mod confirm;
 mod consultation;
 mod enforce;
-mod judge;
 mod fatal;
+mod judge;
 mod phase;
 mod queries;
 mod rounds;
@@ -24,10 +24,10 @@ use std::time::Duration;
 
 use activity::Signs;
 use clocks::Clocks;
-use fatal::FatalLines;
 use consultation::Consultation;
 use detector_client::policy::Policy;
 use detector_client::protocol::State;
+use fatal::FatalLines;
 use phase::{History, Phase};
 use samples::Samples;
 

@@ -117,7 +117,9 @@ impl Job {
         let clock_runs = !self.is_excused() && !matches!(self.phase, Phase::Killed { .. } | Phase::Unkillable);
         let timeout = self.policy.timeout.min(self.policy.blocked_limit());
         // Repeats can be noticed only after a whole timeout without a rest.
-        let awaits_repeats = self.policy.on_repeat == OnRepeat::Notify && self.counting() == Counting::AnyIo && !self.signs.told_of_repeats;
+        let awaits_repeats = self.policy.on_repeat == OnRepeat::Notify
+            && self.counting() == Counting::AnyIo
+            && !self.signs.told_of_repeats;
         let last_progress = if awaits_repeats { self.signs.here.new_io } else { self.clocks.last_progress };
         demand.add(timeout, self.awaits_output() || self.policy.fatal.is_some(), clock_runs.then_some(last_progress));
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use detector_client::protocol::Reason;
 
 use super::Job;
-use super::consultation::{Finding, Others, Round, Stage};
 use super::activity::LastSeen;
+use super::consultation::{Finding, Others, Round, Stage};
 use super::phase::Phase;
 use super::safeguards::is_about_timeout;
 use crate::core::mutation::Safeguard;
@@ -54,7 +54,9 @@ impl Job {
         let Some(round) = &mut self.consultation.round else { return };
         round.votes = votes;
         let all_are_silent = round.scheduler_after.is_some_and(|silence| {
-            round.votes_cast().all(|vote| !vote.holds_off && vote.unknown.is_none() && counting.silence_of(vote) >= silence)
+            round
+                .votes_cast()
+                .all(|vote| !vote.holds_off && vote.unknown.is_none() && counting.silence_of(vote) >= silence)
         });
         if round.stage == Stage::AskingPeers && all_are_silent {
             round.stage = Stage::AskingScheduler { since: now };

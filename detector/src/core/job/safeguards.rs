@@ -17,8 +17,8 @@ use detector_client::policy::{Outcome, Policy, Scope, Source};
 use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
-use super::confirm::Suspicion;
 use super::activity::{Counting, most_active};
+use super::confirm::Suspicion;
 use super::consultation::{Finding, Others, Round};
 use super::phase::Acting;
 use crate::core::mutation::Safeguard;
@@ -173,8 +173,14 @@ impl Job {
         }
         if let Some(line) = self.fatal.pending {
             // After an excuse, as from a node that is still blocked, the others are asked again, but not at once.
-            let again = (self.clocks.last_restart > line).then(|| self.clocks.last_restart + self.work_period().min(FATAL_RETRY));
-            return Deadline { reason: Reason::FatalOutput, start: line, limit: Duration::ZERO, at: again.unwrap_or(line) };
+            let again = (self.clocks.last_restart > line)
+                .then(|| self.clocks.last_restart + self.work_period().min(FATAL_RETRY));
+            return Deadline {
+                reason: Reason::FatalOutput,
+                start: line,
+                limit: Duration::ZERO,
+                at: again.unwrap_or(line),
+            };
         }
         // The owner may have set a longer timeout on another node.
         let elsewhere = if Safeguard::PeerTimeout.is_on() { self.consultation.others_timeout } else { Duration::ZERO };
@@ -197,10 +203,14 @@ impl Job {
         let idle_since = if Safeguard::Working.is_on() { start.max(last.work) } else { start };
         match self.counting() {
             Counting::AnyIo => (Reason::NoIo, start, timeout),
-            Counting::NewIo if is_open && Self::repeats(last.io, idle_since, timeout) => (Reason::Repeating, idle_since, timeout),
+            Counting::NewIo if is_open && Self::repeats(last.io, idle_since, timeout) => {
+                (Reason::Repeating, idle_since, timeout)
+            }
             Counting::NewIo => (Reason::NoIo, start.max(last.io), timeout),
             Counting::Matches if self.persisted.pattern_matched => (Reason::NoProgress, start, timeout),
-            Counting::Matches => (Reason::NoProgress, start, timeout.max(self.policy.launch_timeout.unwrap_or_default())),
+            Counting::Matches => {
+                (Reason::NoProgress, start, timeout.max(self.policy.launch_timeout.unwrap_or_default()))
+            }
         }
     }
 
@@ -212,7 +222,9 @@ impl Job {
     /// Whether it matters to a verdict for `reason` if the job is working.
     fn goes_by_work(&self, reason: Reason) -> bool {
         match reason {
-            Reason::NoIo | Reason::NoProgress | Reason::FailedToStart => self.policy.busy_outcome() != self.policy.on_stall,
+            Reason::NoIo | Reason::NoProgress | Reason::FailedToStart => {
+                self.policy.busy_outcome() != self.policy.on_stall
+            }
             Reason::Repeating => true,
             Reason::BlockedInStorage | Reason::FatalOutput => false,
         }
@@ -281,7 +293,8 @@ impl Job {
             return Some(Missing::Sample);
         }
         // If that takes too long, the job counts as working.
-        let is_measuring = self.signs.work.is_none() && self.samples.finished < due + self.work_period() * PERIODS_TO_MEASURE;
+        let is_measuring =
+            self.signs.work.is_none() && self.samples.finished < due + self.work_period() * PERIODS_TO_MEASURE;
         first_that_applies([
             (self.samples.wait.is_unconfirmed(), Missing::Sightings),
             (Safeguard::FreshWork.when(is_measuring && is_final && self.goes_by_work(reason)), Missing::Work),
@@ -350,7 +363,8 @@ impl Job {
         let shortest = |time: &dyn Fn(&Vote) -> Duration| votes.clone().map(time).min().unwrap_or(Duration::MAX);
         let shortest_silence = |time| if Safeguard::PeerProgress.is_on() { shortest(time) } else { Duration::MAX };
         let (counting, since_io) = (self.counting(), |vote: &Vote| vote.silence);
-        let (since_progress, since_new_io) = (|vote: &Vote| counting.silence_of(vote), |vote: &Vote| vote.doing.since_new_io);
+        let (since_progress, since_new_io) =
+            (|vote: &Vote| counting.silence_of(vote), |vote: &Vote| vote.doing.since_new_io);
         Finding::Heard(Others {
             silence: shortest_silence(&since_progress),
             since_io: shortest_silence(&since_io),
@@ -415,7 +429,8 @@ impl Job {
     fn unknown_here(&self, node: &NodeView) -> Option<Unknown> {
         let is_incomplete = Safeguard::UnseenProcesses.when(self.samples.problem.is_some());
         let has_unread_text = Safeguard::UnreadText.when(self.signs.has_unread_text && self.fatal.pending.is_none());
-        self.unknown_of_node(node).or(first_that_applies([(is_incomplete, Unknown::Processes), (has_unread_text, Unknown::Output)]))
+        self.unknown_of_node(node)
+            .or(first_that_applies([(is_incomplete, Unknown::Processes), (has_unread_text, Unknown::Output)]))
     }
 
     fn unknown_of_node(&self, node: &NodeView) -> Option<Unknown> {
@@ -448,7 +463,8 @@ impl Job {
         }
         let has_typo = !self.policy.target.is_empty() && !self.persisted.target_seen;
         // With a launch-timeout, the owner has said how long the first match may take.
-        let awaits_match = self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
+        let awaits_match =
+            self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
         let is_unmatched = awaits_match && matches!(reason, Reason::NoIo | Reason::NoProgress);
         let runs_outside = self.persisted.delegates && self.policy.scope == Scope::Job;
         self.brake(node).or(first_that_applies([

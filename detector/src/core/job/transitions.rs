@@ -71,7 +71,8 @@ impl Job {
     pub(super) fn take_in(&mut self, stamps: &Stamps, now: MonotonicTime) {
         self.persisted.launched |= stamps.has_output;
         self.persisted.target_seen |= stamps.target_seen;
-        if let Some((first, last)) = self.take_in_signs(stamps, now).filter(|&(_, last)| last > self.clocks.last_stamp) {
+        if let Some((first, last)) = self.take_in_signs(stamps, now).filter(|&(_, last)| last > self.clocks.last_stamp)
+        {
             self.clocks.last_stamp = last;
             self.persisted.pattern_matched |= self.counting() == Counting::Matches;
             self.set_presence(Presence::Active, last);

@@ -275,6 +275,7 @@ impl Cluster {
             }
             JobEffect::Warn { .. } => self.tally.count("warnings"),
             JobEffect::Entered(_)
+            | JobEffect::Repeating { .. }
             | JobEffect::Recovered
             | JobEffect::PeerLost { .. }
             | JobEffect::CgroupMissing
@@ -292,5 +293,5 @@ impl Cluster {
 }
 
 fn read(stamps: &mut Stamps) -> Stamps {
-    Stamps { first_progress: stamps.first_progress.take(), ..*stamps }
+    Stamps { first_progress: stamps.first_progress.take(), last_new: stamps.last_progress, ..*stamps }
 }

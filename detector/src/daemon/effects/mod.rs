@@ -10,10 +10,10 @@ mod verdicts;
 use detector_client::protocol::{Activity, Event, Reason};
 
 use super::job::Job;
-use crate::explain::Situation;
 use super::message::{JobResult, Message};
 use super::resources::Resources;
 use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint};
+use crate::explain::Situation;
 
 /// One job, and all that its effects need. The core can only be read from here.
 pub struct JobContext<'a> {

@@ -136,7 +136,8 @@ impl Judge {
             record_kind::TEXT | record_kind::MORE_TEXT => self.take_text(header, payload),
             record_kind::EXEC => self.take_exec(header, payload),
             record_kind::PATHS => {
-                let paths: Vec<&[u8]> = payload.chunks(PATH_BYTES).filter_map(|it| it.split(|&byte| byte == 0).next()).collect();
+                let paths: Vec<&[u8]> =
+                    payload.chunks(PATH_BYTES).filter_map(|it| it.split(|&byte| byte == 0).next()).collect();
                 self.findings.take_event(header, (header.identity, paths));
             }
             _ => self.findings.take_event(header, header.identity),
@@ -186,7 +187,11 @@ impl Findings {
     }
 
     fn take_event(&mut self, header: &Header, identity: impl std::hash::Hash) {
-        if self.memory.is_new((header.kind, identity)) { self.note_new(MonotonicTime(header.ns)) } else { self.noise.add(header) }
+        if self.memory.is_new((header.kind, identity)) {
+            self.note_new(MonotonicTime(header.ns))
+        } else {
+            self.noise.add(header)
+        }
     }
 
     /// `counts` are the activity bits that are the job's progress. Patterns are matched against other output too.
@@ -203,8 +208,10 @@ impl Findings {
         }
         if let Some(patterns) = &mut self.patterns {
             let matched = patterns.take(&Line { text: &text, ..line }, is_new);
-            self.found.last_match = self.found.last_match.max(if matched.progress { at } else { MonotonicTime::default() });
-            self.found.last_fatal = self.found.last_fatal.max(if matched.fatal { at } else { MonotonicTime::default() });
+            self.found.last_match =
+                self.found.last_match.max(if matched.progress { at } else { MonotonicTime::default() });
+            self.found.last_fatal =
+                self.found.last_fatal.max(if matched.fatal { at } else { MonotonicTime::default() });
         }
     }
 }

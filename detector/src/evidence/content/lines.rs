@@ -93,8 +93,11 @@ impl Lines {
     }
 
     fn drop_oldest(&mut self, take: &mut dyn FnMut(Line)) {
-        let oldest = self.streams.iter().min_by_key(|(_, it)| (!it.unfinished.is_empty(), it.header.ns)).map(|(key, _)| *key);
-        if let Some(mut stream) = oldest.and_then(|key| self.streams.remove(&key)).filter(|it| !it.unfinished.is_empty()) {
+        let oldest =
+            self.streams.iter().min_by_key(|(_, it)| (!it.unfinished.is_empty(), it.header.ns)).map(|(key, _)| *key);
+        if let Some(mut stream) =
+            oldest.and_then(|key| self.streams.remove(&key)).filter(|it| !it.unfinished.is_empty())
+        {
             stream.judge_unfinished(take);
             self.last_dropped = MonotonicTime(stream.header.ns);
         }
@@ -123,7 +126,8 @@ impl Stream {
 
     fn end_line(&mut self, take: &mut dyn FnMut(Line)) {
         take(self.line(false));
-        (self.unfinished, self.unjudged_since, self.is_too_long, self.may_lack_start) = (Vec::new(), None, false, false);
+        (self.unfinished, self.unjudged_since, self.is_too_long, self.may_lack_start) =
+            (Vec::new(), None, false, false);
     }
 
     fn judge_unfinished(&mut self, take: &mut dyn FnMut(Line)) {
@@ -150,7 +154,9 @@ pub mod tests {
     fn lines_of(writes: &[(u64, u32, &str)], unread_at: u64) -> Vec<String> {
         let (mut lines, mut found) = (Lines::default(), Vec::new());
         let mark = |is_cut| if is_cut { "~" } else { "" };
-        let mut take = |it: Line| found.push([mark(it.may_lack_start), &String::from_utf8_lossy(it.text), mark(it.may_lack_end)].concat());
+        let mut take = |it: Line| {
+            found.push([mark(it.may_lack_start), &String::from_utf8_lossy(it.text), mark(it.may_lack_end)].concat())
+        };
         for &(ns, pid, text) in writes {
             let last_unread = MonotonicTime(if ns > unread_at { unread_at } else { 0 });
             lines.add(&Write { header: &header(ns, pid), text: text.as_bytes(), last_unread }, &mut take);

@@ -50,8 +50,13 @@ pub struct Content {
 #[derive(Clone, Copy)]
 enum Window {
     /// `new_before` is the judge's count of new events at that time.
-    Open { since: MonotonicTime, new_before: u64 },
-    Closed { until: MonotonicTime },
+    Open {
+        since: MonotonicTime,
+        new_before: u64,
+    },
+    Closed {
+        until: MonotonicTime,
+    },
 }
 
 impl Content {
@@ -119,7 +124,13 @@ impl Content {
         }
         let known = |time: MonotonicTime| Some(time).filter(|it| *it != MonotonicTime::default());
         let last_unread = known(found.last_unread.max(self.tap.last_unread()));
-        Stamps { last_new, last_match: known(found.last_match), last_fatal: known(found.last_fatal), last_unread, ..stamps }
+        Stamps {
+            last_new,
+            last_match: known(found.last_match),
+            last_fatal: known(found.last_fatal),
+            last_unread,
+            ..stamps
+        }
     }
 
     fn open(&mut self, now: MonotonicTime) {

@@ -50,7 +50,8 @@ impl Patterns {
     }
 
     pub fn output(&self, is_for_fatal_line: bool) -> Output {
-        let shown = if is_for_fatal_line { self.fatal.as_ref() } else { self.progress.as_ref().or(self.fatal.as_ref()) };
+        let shown =
+            if is_for_fatal_line { self.fatal.as_ref() } else { self.progress.as_ref().or(self.fatal.as_ref()) };
         shown.map_or_else(Output::default, |it| Output {
             last_match: it.last_match.clone(),
             since: it.since.iter().cloned().collect(),
@@ -103,7 +104,8 @@ mod tests {
         ];
         for (fatal, text, (may_lack_start, may_lack_end), is_fatal) in cases {
             let mut patterns = Patterns::of(&Policy { fatal: Some(fatal.into()), ..Policy::default() });
-            let line = Line { header: &header(1, 1), text: text.as_bytes(), is_too_long: false, may_lack_start, may_lack_end };
+            let line =
+                Line { header: &header(1, 1), text: text.as_bytes(), is_too_long: false, may_lack_start, may_lack_end };
             assert_eq!(patterns.take(&line, true).fatal, is_fatal, "{fatal} {may_lack_start} {may_lack_end}");
         }
     }

@@ -61,14 +61,23 @@ pub struct BusyThread {
 
 impl Usage {
     pub fn of(subject: &Subject, listing: &Listing) -> Self {
-        let mut usage = Self { stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(), ..Self::default() };
+        let mut usage = Self {
+            stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(),
+            ..Self::default()
+        };
         for pid in listing.processes.iter().filter(|process| !process.is_ignored).map(|process| process.pid) {
             let Some(stat) = parse::<Stat>(format!("/proc/{pid}/stat")) else { continue };
             let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
             let tids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let threads = tids.inspect(|_| subject.note_progress()).filter_map(|tid| Some((tid, Thread::read(pid, tid)?))).collect();
-            let (running, children) = ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
-            usage.processes.insert(pid, Process { name: stat.comm, started: stat.starttime, running, children, threads });
+            let threads = tids
+                .inspect(|_| subject.note_progress())
+                .filter_map(|tid| Some((tid, Thread::read(pid, tid)?)))
+                .collect();
+            let (running, children) =
+                ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
+            usage
+                .processes
+                .insert(pid, Process { name: stat.comm, started: stat.starttime, running, children, threads });
         }
         usage
     }
@@ -78,7 +87,9 @@ impl Usage {
     }
 
     pub fn has_run_since(&self, before: &Self, pid: u32) -> bool {
-        let runnable = |usage: &Self| usage.processes.get(&pid).map(|it| it.threads.values().map(|it| it.runnable).fold(0.0, f64::max));
+        let runnable = |usage: &Self| {
+            usage.processes.get(&pid).map(|it| it.threads.values().map(|it| it.runnable).fold(0.0, f64::max))
+        };
         runnable(self) > runnable(before)
     }
 
@@ -91,18 +102,25 @@ impl Usage {
             let running = (process.running - then.running) / seconds;
             pool += (process.children - then.children) / seconds;
             let share = |(&tid, thread): (&u32, &Thread)| (tid, thread.share_since(then.threads.get(&tid), seconds));
-            let threads: Vec<(u32, f64)> = process.threads.iter().map(share).filter(|(_, share)| *share >= THREAD_SHARE).collect();
+            let threads: Vec<(u32, f64)> =
+                process.threads.iter().map(share).filter(|(_, share)| *share >= THREAD_SHARE).collect();
             let runnable = threads.iter().map(|(_, share)| *share).fold(0.0, f64::max);
             if earlier.is_none() {
                 pool += running.max(runnable);
             } else if running - threads.iter().map(|(_, share)| share).sum::<f64>() >= BUSY_RUNNING {
                 return Busy::ShortLived;
             } else if running >= BUSY_RUNNING || runnable >= BUSY_RUNNABLE {
-                busy.extend(threads.into_iter().map(|(tid, share)| BusyThread { pid, tid, process: process.name.clone(), share }));
+                busy.extend(threads.into_iter().map(|(tid, share)| BusyThread {
+                    pid,
+                    tid,
+                    process: process.name.clone(),
+                    share,
+                }));
             }
         }
         // A process that has ended shows no time on a run queue, but its cgroup does.
-        let is_crowded = busy.is_empty() && pool >= THREAD_SHARE && (self.stalled - before.stalled) / seconds >= BUSY_POOL;
+        let is_crowded =
+            busy.is_empty() && pool >= THREAD_SHARE && (self.stalled - before.stalled) / seconds >= BUSY_POOL;
         match busy {
             _ if pool >= BUSY_POOL || is_crowded => Busy::ShortLived,
             busy if busy.is_empty() => Busy::Nobody,
@@ -115,7 +133,8 @@ impl Thread {
     fn read(pid: u32, tid: u32) -> Option<Self> {
         let dir = format!("/proc/{pid}/task/{tid}");
         let stat: Stat = parse(format!("{dir}/stat"))?;
-        let exact = parse::<Schedstat>(format!("{dir}/schedstat")).map(|it| (it.sum_exec_runtime + it.run_delay) as f64 / 1e9);
+        let exact =
+            parse::<Schedstat>(format!("{dir}/schedstat")).map(|it| (it.sum_exec_runtime + it.run_delay) as f64 / 1e9);
         let sleeps = (stat.state == 'R').then(|| status(&dir)?.voluntary_ctxt_switches).flatten();
         Some(Self { runnable: exact.unwrap_or_default().max((stat.utime + stat.stime) as f64 * TICK), sleeps })
     }
@@ -124,6 +143,10 @@ impl Thread {
     /// that was runnable at both ends and never slept was so throughout.
     fn share_since(self, before: Option<&Self>, seconds: f64) -> f64 {
         let before = before.copied().unwrap_or_default();
-        if self.sleeps.is_some() && self.sleeps == before.sleeps { 1.0 } else { ((self.runnable - before.runnable) / seconds).min(1.0) }
+        if self.sleeps.is_some() && self.sleeps == before.sleeps {
+            1.0
+        } else {
+            ((self.runnable - before.runnable) / seconds).min(1.0)
+        }
     }
 }

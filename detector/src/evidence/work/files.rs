@@ -30,7 +30,11 @@ impl OpenFiles {
                 let is_written = || fs::symlink_metadata(&link).is_ok_and(|it| it.permissions().mode() & 0o200 != 0);
                 if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
                     files.devices.insert(path);
-                } else if descriptor > 2 && files.written.len() < MAX_WRITTEN_FILES && is_ordinary(&path) && is_written() {
+                } else if descriptor > 2
+                    && files.written.len() < MAX_WRITTEN_FILES
+                    && is_ordinary(&path)
+                    && is_written()
+                {
                     files.written.push((process.pid, process.name.clone(), path));
                 }
             }
@@ -53,7 +57,8 @@ fn is_ordinary(path: &std::path::Path) -> bool {
 }
 
 fn buffers_fortran_units(pid: u32) -> bool {
-    let is_switched_off = |entry: &[u8]| matches!(entry.strip_prefix(b"GFORTRAN_UNBUFFERED_ALL="), Some([b'y' | b'Y' | b'1', ..]));
+    let is_switched_off =
+        |entry: &[u8]| matches!(entry.strip_prefix(b"GFORTRAN_UNBUFFERED_ALL="), Some([b'y' | b'Y' | b'1', ..]));
     Symbols::read(&format!("/proc/{pid}/exe")).imports("_gfortran_st_write")
         && !fs::read(format!("/proc/{pid}/environ")).unwrap_or_default().split(|&byte| byte == 0).any(is_switched_off)
 }

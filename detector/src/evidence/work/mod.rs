@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use cpu::{Busy, Usage};
 use files::OpenFiles;
-pub use gpus::helper::run as run_gpu_helper;
+pub use gpus::print_readings as print_gpu_readings;
 use profile::Profile;
 
 use super::interface::{Evidence, Findings, Listing, Subject, WorkDetails};
@@ -94,12 +94,15 @@ impl Measurement {
     }
 
     fn end_period(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder, elapsed: Duration) {
-        let (usage, files, traffic) = (Usage::of(subject, listing), OpenFiles::of(subject, listing), subject.tap.traffic());
+        let (usage, files, traffic) =
+            (Usage::of(subject, listing), OpenFiles::of(subject, listing), subject.tap.traffic());
         subject.tap.meter_traffic(traffic_limit(order));
         self.period_started = os::now();
         match usage.busy_since(&self.usage, elapsed) {
             Busy::Nobody => (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Asleep)), None),
-            Busy::ShortLived => (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None),
+            Busy::ShortLived => {
+                (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
+            }
             Busy::Threads(threads) => match Profile::start(threads, order.period) {
                 Ok(profile) => {
                     self.profile = Some(profile);
@@ -116,6 +119,7 @@ impl Measurement {
             Reading::Unknown(why) => Reading::Unknown(why),
         };
         let accelerators = gpus::read(&listing.pids(), &files.devices);
+        subject.note_progress();
         let on_fabric = match self.queue_pairs.packets_since_last(&listing.pids(), &files.devices) {
             Reading::Known(packets) => Reading::Known(is_above(packets, TRANSFER_PACKETS_PER_SECOND)),
             Reading::Unknown(why) => Reading::Unknown(why),
@@ -123,13 +127,19 @@ impl Measurement {
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
         self.details.unflushed = files.unflushed_since(&self.files, |pid| usage.has_run_since(&self.usage, pid));
-        let in_buffer = self.details.unflushed.as_ref().filter(|it| it.is_fortran && self.on_processor == Some(Reading::Known(Work::Asleep)));
+        let in_buffer = self
+            .details
+            .unflushed
+            .as_ref()
+            .filter(|it| it.is_fortran && self.on_processor == Some(Reading::Known(Work::Asleep)));
         let readings = [
             mapped(accelerators.is_working, Work::Computing),
             when(is_above(traffic, TRANSFER_BYTES_PER_SECOND), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking, Work::Delegating),
-            in_buffer.map_or(Reading::Known(Work::Asleep), |_| Reading::Unknown("a Fortran program runs now and then, and its output may be in a buffer".into())),
+            in_buffer.map_or(Reading::Known(Work::Asleep), |_| {
+                Reading::Unknown("a Fortran program runs now and then, and its output may be in a buffer".into())
+            }),
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
         (self.usage, self.files, self.details.gpus) = (usage, files, accelerators.gpus);

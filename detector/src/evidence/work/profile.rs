@@ -73,7 +73,8 @@ impl Profile {
         for (thread, sampler) in self.threads {
             subject.note_progress();
             let map = maps.entry(thread.pid).or_insert_with(|| CodeMap::of(thread.pid));
-            let places: Vec<Code> = sampler.map(addresses).into_iter().flatten().map(|address| map.code_at(address)).collect();
+            let places: Vec<Code> =
+                sampler.map(addresses).into_iter().flatten().map(|address| map.code_at(address)).collect();
             if is_working(&places, thread.share) {
                 return (Reading::Known(Work::Computing), thread.process);
             }

@@ -25,10 +25,15 @@ impl Symbols {
     pub fn functions(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Range<u64>> {
         let Some(file) = self.parse() else { return Vec::new() };
         let offset_of = |address: u64| {
-            file.segments().find_map(|it| address.checked_sub(it.address()).filter(|at| *at < it.size())?.checked_add(it.file_range().0))
+            file.segments().find_map(|it| {
+                address.checked_sub(it.address()).filter(|at| *at < it.size())?.checked_add(it.file_range().0)
+            })
         };
-        let wanted = file.dynamic_symbols().filter(|symbol| symbol.is_definition() && symbol.name().is_ok_and(&is_wanted));
-        wanted.filter_map(|symbol| offset_of(symbol.address()).map(|start| start..start.saturating_add(symbol.size()))).collect()
+        let wanted =
+            file.dynamic_symbols().filter(|symbol| symbol.is_definition() && symbol.name().is_ok_and(&is_wanted));
+        wanted
+            .filter_map(|symbol| offset_of(symbol.address()).map(|start| start..start.saturating_add(symbol.size())))
+            .collect()
     }
 
     pub fn imports(&self, name: &str) -> bool {

@@ -53,7 +53,9 @@ fn starts_with_any(name: &str, starts: &str) -> bool {
 
 fn code_in(file: &str) -> Code {
     match file.rsplit('/').next().unwrap_or_default() {
-        name if WAIT_LIBRARIES.iter().any(|starts| starts_with_any(name, starts)) && !name.contains(".cpython") => Code::Wait,
+        name if WAIT_LIBRARIES.iter().any(|starts| starts_with_any(name, starts)) && !name.contains(".cpython") => {
+            Code::Wait
+        }
         name if starts_with_any(name, SYSTEM_LIBRARIES) => Code::System,
         _ => Code::Own,
     }
@@ -62,12 +64,19 @@ fn code_in(file: &str) -> Code {
 impl CodeMap {
     /// If the mappings cannot be read, all code is the process's own.
     pub fn of(pid: u32) -> Self {
-        let mappings = read_maps(pid).unwrap_or_default().lines().filter_map(Mapping::parse).filter(|it| it.code != Code::Own).collect();
+        let mappings = read_maps(pid)
+            .unwrap_or_default()
+            .lines()
+            .filter_map(Mapping::parse)
+            .filter(|it| it.code != Code::Own)
+            .collect();
         Self { pid, mappings }
     }
 
     pub fn code_at(&mut self, address: u64) -> Code {
-        let Some(mapping) = self.mappings.iter_mut().find(|it| it.addresses.contains(&address)) else { return Code::Own };
+        let Some(mapping) = self.mappings.iter_mut().find(|it| it.addresses.contains(&address)) else {
+            return Code::Own;
+        };
         if mapping.code != Code::System {
             return mapping.code;
         }
@@ -76,7 +85,11 @@ impl CodeMap {
         // Through `map_files`, it is the very file that is mapped, also in a container.
         let read = || Symbols::read(&format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid)).functions(is_wait);
         let offset = address - start + mapping.offset;
-        if mapping.wait_functions.get_or_insert_with(read).iter().any(|it| it.contains(&offset)) { Code::Wait } else { Code::System }
+        if mapping.wait_functions.get_or_insert_with(read).iter().any(|it| it.contains(&offset)) {
+            Code::Wait
+        } else {
+            Code::System
+        }
     }
 }
 
@@ -86,7 +99,12 @@ impl Mapping {
         let [addresses, access, offset, _, _, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..] else { return None };
         let (hex, (start, end)) = (|text| u64::from_str_radix(text, 16).ok(), addresses.split_once('-')?);
         access.contains('x').then_some(())?;
-        Some(Self { addresses: hex(start)?..hex(end)?, offset: hex(offset)?, code: code_in(path.trim_start()), wait_functions: None })
+        Some(Self {
+            addresses: hex(start)?..hex(end)?,
+            offset: hex(offset)?,
+            code: code_in(path.trim_start()),
+            wait_functions: None,
+        })
     }
 }
 

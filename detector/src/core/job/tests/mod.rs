@@ -46,6 +46,13 @@ fn new_job(policy: Policy, role: Role, persisted: PersistedState, presence: Pres
 impl Others {
     const NONE: Self = Self {
         silence: Duration::MAX,
+        since_io: Duration::MAX,
+        since_new_io: Duration::MAX,
+        since_work: Duration::MAX,
+        since_fatal_line: None,
+        activity: detector_client::protocol::Activity::Asleep,
+        pattern_matched: false,
+        is_spared: false,
         timeout: Duration::ZERO,
         have_processes: false,
         one_has_no_process: false,
@@ -118,7 +125,7 @@ impl World {
     }
 
     fn read(&mut self) {
-        self.stamps.last_progress = Some(self.now);
+        (self.stamps.last_progress, self.stamps.last_new) = (Some(self.now), Some(self.now));
         self.stamps.first_progress.get_or_insert(self.now);
     }
 

@@ -109,6 +109,7 @@ impl Model {
                     Reason::NoIo => (self.innocent_at, self.timeout),
                     Reason::FailedToStart => (self.excused_at, LAUNCH_TIMEOUT),
                     Reason::BlockedInStorage => (self.block_began, self.timeout),
+                    other => panic!("these jobs give no cause for {other:?}"),
                 };
                 assert!(at.since(since) >= limit, "{verdict:?} after {:?} of {limit:?}", at.since(since));
                 assert!(self.world.job.brake(&self.world.node).is_none() && !peer_excuses);

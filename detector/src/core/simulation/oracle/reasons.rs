@@ -36,12 +36,14 @@ pub fn report_fits(
     let policy = &run.part(node).policy;
     let reason_fits = match reason {
         Reason::NoIo => true,
+        Reason::Repeating | Reason::NoProgress | Reason::FatalOutput => false,
         Reason::FailedToStart => policy.launch_timeout.is_some(),
         Reason::BlockedInStorage => here(&[Kind::StorageWait, Kind::StuckWait, Kind::HelperWait]),
     };
     let restraint_fits = match restraint {
         Restraint::Policy if reason == Reason::BlockedInStorage => policy.on_blocked == Outcome::Report,
         Restraint::Policy => policy.on_stall == Outcome::Report,
+        Restraint::Busy | Restraint::PatternUnmatched => false,
         Restraint::DryRun => here(&[Kind::DryRun]),
         Restraint::Disarmed => here(&[Kind::Disarmed]),
         Restraint::TargetUnmatched => here(&[Kind::MistypedTarget]),
@@ -63,7 +65,7 @@ pub fn report_fits(
             Unknown::Scheduler => here(&[Kind::SchedulerDown]),
             Unknown::NodeLost => elsewhere(LOSES_A_NODE) || here(&[Kind::Lapse]),
             Unknown::OtherNode => elsewhere(BLINDS_A_NODE),
-            Unknown::Spool => false,
+            Unknown::Spool | Unknown::Output => false,
         },
     };
     let fits = run.is_over || (reason_fits && restraint_fits);

@@ -167,6 +167,7 @@ fn limit(run: &Run, accusation: Accusation, known_until: MonotonicTime) -> Resul
             let waits = run.facts.0.iter().filter(is_wait).any(|it| it.is_on(accusation.node) && it.to >= known_until);
             waits.then(|| policy.blocked_limit()).ok_or_else(|| "it does not wait for storage".into())
         }
+        Reason::Repeating | Reason::NoProgress | Reason::FatalOutput => Err("its policy has no such verdict".into()),
         Reason::NoIo => {
             let parts = run.parts.iter().filter(|part| run.counts(Some(part.node)) && !part.is_released);
             let timeouts = parts.map(|part| match part.earlier_timeout {

@@ -43,7 +43,8 @@ pub fn policy_text(before: &str, rest: &str) -> String {
 /// Such a pattern takes the words after it. Cut short, `fatal=CUDA error` would match healthy lines.
 fn ends_in_open_pattern(text: &str) -> bool {
     let last_setting = text.rsplit(',').next().and_then(|setting| setting.split_once('='));
-    last_setting.is_some_and(|(name, value)| Key::named(name).is_some_and(Key::is_pattern) && !Quoted::is_stand_in(value))
+    last_setting
+        .is_some_and(|(name, value)| Key::named(name).is_some_and(Key::is_pattern) && !Quoted::is_stand_in(value))
 }
 
 /// Takes out the spaces around each `=`.
