@@ -29,10 +29,8 @@ impl GpuJob {
 
     #[track_caller]
     fn is_only_reported_as(&self, activity: &str) {
-        let verdict = self.job.watch(&["--on-busy", "report"]).wait_for_event("stalled");
+        let verdict = self.job.watch(&["--on-busy", "report"]).is_only_reported();
         assert_eq!(verdict["activity"], activity, "{verdict}");
-        wait_timeouts(1.0);
-        self.job.assert_alive();
     }
 }
 

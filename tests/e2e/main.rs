@@ -1,6 +1,7 @@
 //! End-to-end tests of the real binaries on a real kernel. They need root: run them with `cargo xtask test`.
 
 mod actions;
+mod activity;
 mod bad_input;
 mod blocked;
 mod comments;
@@ -17,13 +18,16 @@ mod leftovers;
 mod library;
 mod many_reports;
 mod monitoring;
+mod patterns;
 mod programs;
 mod records;
 mod recovery;
 mod registry;
+mod repeats;
 mod resting;
 mod routes;
 mod run;
+mod slurm_activity;
 mod slurm_hooks;
 mod slurm_load;
 mod slurm_nodes;

@@ -114,6 +114,16 @@ impl Job {
         self.wait_for_event("stalled")
     }
 
+    /// Waits for a verdict, and asserts that the job outlives it. Returns the `stalled` event.
+    #[track_caller]
+    pub fn is_only_reported(&self) -> Value {
+        let verdict = self.wait_for_event("stalled");
+        wait_timeouts(1.0);
+        self.assert_alive();
+        assert_eq!(self.report()["outcome"], "report");
+        verdict
+    }
+
     /// Calls `change`, which must start the job's silence. Asserts that the job is killed, and not before its timeout.
     #[track_caller]
     pub fn dies_a_timeout_after(&self, change: impl FnOnce()) {

@@ -50,8 +50,8 @@ const LINUX_6_1: Guest = Guest {
     slurm: None,
     slowdown: 3,
     threads: 16,
-    tests: &["routes::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::"],
-    full_only: &["programs::", "run::"],
+    tests: &["routes::", "repeats::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::", "patterns::"],
+    full_only: &["programs::", "run::", "patterns::"],
     skips: &[],
 };
 
@@ -61,6 +61,8 @@ const LINUX_5_10: Guest = Guest {
     backend: None,
     tests: &[
         "routes::",
+        "repeats::",
+        "patterns::",
         "kill::",
         "suspension::",
         "blocked::",

@@ -98,3 +98,17 @@ fn a_released_lead_only_reports_while_a_present_follower_has_an_outage() {
     mount.set_down(false);
     assert_dies(sites, start(sites, "exec sleep 1000"));
 }
+
+#[test]
+fn a_released_follower_may_be_working() {
+    let sites @ [lead, follower] = &pair([Present, Released]);
+    let id = new_id();
+    allocate(sites, id, BOTH, "iostall");
+    lead.node().cli(&["set", "--on-busy", "report", "--job", &id.to_string()]).ok();
+    follower.start_step(id, "0", "exec workload busy compute");
+    lead.start_step(id, "batch", "exec sleep 1000");
+    assert_eq!(lead.node().wait_for_event(&id.to_string(), "stalled")["activity"], "unknown");
+    assert_eq!(lead.node().report(&id.to_string())["outcome"], "report");
+    lead.node().cli(&["set", "--on-busy", "kill", "--job", &id.to_string()]).ok();
+    assert_dies(sites, id);
+}

@@ -38,6 +38,7 @@ guest_tests! {
             for (script, cause) in [
                 ("sbatch --iostall=timeout=10:30 --wrap true", "could be minutes and seconds"),
                 ("salloc --iostall=timout=1h true", "is not a policy key"),
+                ("sbatch '--iostall=progress=step(' --wrap true", "unclosed group"),
                 ("srun --io-watchdog=speed=3 true", "is not an argument"),
                 ("srun --io-watchdog=action=none true", "is not a known action"),
             ] {
@@ -45,6 +46,15 @@ guest_tests! {
                 assert!(!refused.status.success());
                 assert_has(&refused.stderr, cause);
             }
+        });
+    }
+
+    fn the_plugin_passes_on_a_pattern_with_commas_and_spaces() {
+        Cluster::shared(|cluster| {
+            let flags = r#"-w n1 --iostall="timeout=1h,fatal='rank [0-9]{1,3} is lost'""#;
+            let job = sbatch(flags, "echo rank 1234 is lost; sleep $L; touch went-on; echo rank 12 is lost; sleep 1000");
+            assert_eq!(cluster.nodes[0].wait_for_event(&job.id, "killed")["reason"], "fatal-output");
+            assert!(job.dir.has("went-on"));
         });
     }
 

@@ -2,6 +2,7 @@
 //! creates `ready`, repeats its step until there is a file `stop`, and then hangs.
 
 mod asynchronous;
+mod busy;
 mod routes;
 
 use std::fs::File;
@@ -19,6 +20,7 @@ fn main() {
         ["crowd"] => crowd(),
         ["await", interface] => asynchronous::wait_for_completion(interface, None),
         ["await", interface, file] => asynchronous::wait_for_completion(interface, Some(file)),
+        ["busy", way] => stay_busy(busy::step(way)),
         ["time", call] => time_calls(call),
         ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
         [route] => repeat(routes::step(route)),
@@ -40,6 +42,17 @@ fn repeat(mut step: routes::Step) -> ! {
         stopping = Path::new("stop").exists();
         step();
         std::thread::sleep(Duration::from_millis(100));
+    }
+    hang()
+}
+
+fn stay_busy(mut step: impl FnMut()) -> ! {
+    // So that the tests beside it still get the processor when they need it.
+    // SAFETY: it takes no pointers.
+    unsafe { libc::nice(5) };
+    File::create("ready").unwrap();
+    while !Path::new("stop").exists() {
+        step();
     }
     hang()
 }

@@ -119,3 +119,18 @@ fn a_mention_asks_for_nothing() {
         assert_eq!(request_in(comment), Asked::Nothing, "{comment}");
     }
 }
+
+#[test]
+fn a_pattern_is_never_cut_short() {
+    let comments = [
+        "iostall:fatal='CUDA error; code 7,8' for Ann",
+        r#"a=b; iostall:fatal="CUDA error; code 7,8"; c=d"#,
+        r#"{"iostall": {"fatal": "CUDA error; code 7,8"}}"#,
+        r#"{"iostall": "fatal='CUDA error; code 7,8'"}"#,
+    ];
+    for comment in comments {
+        assert_eq!(request_in(comment), policy("fatal='CUDA error; code 7,8'"), "{comment}");
+    }
+    assert_eq!(request_in("iostall:fatal=CUDA error"), policy("fatal=CUDA error"));
+    assert_eq!(request_in("iostall:10m process=align"), policy("10m"));
+}

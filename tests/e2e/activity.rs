@@ -1,0 +1,137 @@
+//! Whether a silent job is working, and what it is told.
+
+use std::os::unix::process::CommandExt;
+
+use iostall_tests::*;
+use serde_json::json;
+
+const SPARE_WORK: [&str; 2] = ["--on-busy", "report"];
+
+fn started(script: &str) -> Job {
+    let job = Job::shared();
+    job.start(script).dir.wait_for("ready");
+    job
+}
+
+/// The script must work until there is a file `stop`, and then hang.
+#[track_caller]
+fn lives_while_it_works(job: &Job, activity: &str) {
+    let verdict = job.watch(&SPARE_WORK).is_only_reported();
+    assert_eq!([&verdict["activity"], &job.report()["activity"]], [activity; 2], "{verdict}");
+    job.dir.write("stop", "");
+    assert_eq!(job.is_killed()["activity"], "asleep");
+}
+
+#[test]
+fn computing_is_work() {
+    let job = started("exec workload busy compute");
+    job.watch(&SPARE_WORK).is_only_reported();
+    assert_eq!(job.status()["activity"], "computing");
+    assert_has(&job.node.cli(&["status", &job.name]).ok(), "computing");
+    let series = format!(r#"iostall_job_activity{{job_id="{}",activity="computing"}}"#, job.name);
+    assert_eq!(job.node.metric(&series), Some(1.0));
+    job.dir.write("stop", "");
+    assert_eq!(job.is_killed()["activity"], "asleep");
+}
+
+#[test]
+fn copying_memory_in_libc_is_work() {
+    lives_while_it_works(&started("exec workload busy copy"), "computing");
+}
+
+#[test]
+fn short_lived_processes_are_work_together() {
+    let task = "(i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done)";
+    lives_while_it_works(&started(&format!(": > ready; until [ -e stop ]; do {task}; done; exec sleep 1000")), "computing");
+}
+
+#[test]
+fn a_download_is_work() {
+    lives_while_it_works(&started("exec workload busy download"), "transferring");
+}
+
+#[test]
+fn holding_a_remote_shell_is_work() {
+    let job = started("ln -s /bin/sleep ssh; ./ssh 1000 & : > ready; until [ -e stop ]; do sleep 0.2; done; kill $!; exec sleep 1000");
+    lives_while_it_works(&job, "delegating");
+}
+
+#[test]
+fn asking_the_scheduler_again_and_again_is_work() {
+    let job = started("ln -s /bin/true squeue; : > ready; until [ -e stop ]; do ./squeue; sleep 0.2; done; exec sleep 1000");
+    lives_while_it_works(&job, "delegating");
+}
+
+#[test]
+fn spinning_and_heartbeats_are_not_work() {
+    let jobs = [("yield", "spinning"), ("spin-lock", "spinning"), ("heartbeat", "asleep")].map(|(way, activity)| {
+        let job = started(&format!("exec workload busy {way}"));
+        job.watch(&SPARE_WORK);
+        (job, activity)
+    });
+    for (job, activity) in jobs {
+        assert_eq!(job.is_killed()["activity"], activity);
+    }
+}
+
+#[test]
+fn by_default_a_job_that_asked_is_killed_though_it_works_and_is_first_told_what_to_type() {
+    let job = started("exec workload busy compute 3> solver.log");
+    job.watch(&["-t", &seconds(3 * timeout())]).is_killed();
+    let warning = job.wait_for_event("questionable");
+    assert_has(
+        warning["message"].as_str().unwrap(),
+        "workload is computing, and solver.log is open but has not grown. If it is healthy, flush it, or add `on-busy=report`",
+    );
+}
+
+#[test]
+fn a_verdict_names_the_file_of_the_last_io() {
+    let job = Job::shared();
+    job.watch(&[]).start("sleep 0.2; echo 1 > result.txt; exec sleep 1000");
+    assert_has(job.is_killed()["message"].as_str().unwrap(), "on result.txt");
+    assert_eq!(job.report()["last_io"]["file"], "result.txt");
+}
+
+#[test]
+fn a_job_with_new_io_is_progressing_and_is_not_sampled() {
+    let job = Job::on(&Node::with(""));
+    job.start("workload busy compute & exec workload beat 50 100000 > log").dir.wait_for("ready");
+    job.watch(&["-t", &seconds(5 * timeout())]);
+    let is_sampled = || job.node.descriptors().iter().any(|it| it.to_string_lossy().contains("perf_event"));
+    for _ in 0..20 {
+        wait_timeouts(0.2);
+        assert!(!is_sampled());
+    }
+    assert_eq!(job.status()["activity"], "progressing");
+    job.watch(&["--count", "meta", "--on-stall", "report"]);
+    wait_until("the silent job to be sampled", is_sampled);
+}
+
+#[test]
+fn where_sampling_is_refused_a_busy_job_is_unknown_and_a_sleeping_one_still_dies() {
+    let node = Node::down("");
+    let mut command = node.daemon_command();
+    // SAFETY: the function makes only system calls.
+    let _daemon = Running::start(unsafe { command.pre_exec(refuse_perf_events) });
+    wait_until("the daemon", || node.try_ask(&json!({"request": "metrics"})).is_ok());
+    let job = Job::on(&node);
+    job.start("exec workload busy compute").dir.wait_for("ready");
+    lives_while_it_works(&job, "unknown");
+    assert_has(job.events("stalled")[0]["message"].as_str().unwrap(), "the kernel refuses to sample it");
+}
+
+/// As a container's seccomp profile does.
+fn refuse_perf_events() -> std::io::Result<()> {
+    let step = |code: u32, skip, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_perf_event_open as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the filter outlives the call.
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const filter) };
+    if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}

@@ -1,0 +1,110 @@
+//! Whether a job's I/O is new.
+
+use iostall_tests::*;
+
+pub const KILL_REPEATS: [&str; 4] = ["--on-busy", "report", "--on-repeat", "kill"];
+
+/// A script that runs `step` again and again. `$i` counts the turns until there is a file `stop`, and then stays.
+pub fn looping(step: &str) -> String {
+    format!(": > ready; i=0; while :; do [ -e stop ] || i=$((i + 1)); {step}; sleep {}; done", seconds(span(0.2)))
+}
+
+/// The job lives while `$i` changes, and dies for repeating once it does not.
+#[track_caller]
+fn is_new_while_it_differs(step: &str, source: &str) {
+    let job = Job::shared();
+    job.start(&looping(step)).dir.wait_for("ready");
+    job.watch(&KILL_REPEATS).lives_for(3.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+    let verdict = job.wait_for_event("stalled");
+    assert_eq!([&verdict["reason"], &verdict["activity"]], ["repeating"; 2], "{verdict}");
+    assert_has(verdict["message"].as_str().unwrap(), source);
+}
+
+#[test]
+fn a_line_with_a_clock() {
+    is_new_while_it_differs(r#"date "+%F %T.%3N step $i""#, "date writing to stdout");
+}
+
+#[test]
+fn a_bar_that_is_redrawn() {
+    is_new_while_it_differs(r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n >&2"#, "sh writing to stderr");
+}
+
+#[test]
+fn a_line_in_a_log_that_is_split_across_writes() {
+    is_new_while_it_differs("{ printf 'step '; printf $i; echo ' done'; } >> log", "sh writing to log");
+}
+
+#[test]
+fn a_programs_arguments() {
+    is_new_while_it_differs("/bin/true $i", "runs of true");
+}
+
+#[test]
+fn a_change_to_a_name() {
+    is_new_while_it_differs(": > part$i", "sh changing part");
+}
+
+#[test]
+fn a_read_of_a_file_that_another_job_changes() {
+    let (job, writer) = (Job::shared(), Job::shared());
+    job.dir.write("state", "");
+    writer.start(&looping(&format!("[ -e stop ] || echo $i >> {}", job.dir.join("state").display())));
+    job.start(&looping("read -r line < state")).dir.wait_for("ready");
+    job.watch(&KILL_REPEATS).lives_for(3.0).dies_a_timeout_after(|| _ = writer.dir.write("stop", ""));
+    assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "sh reading state");
+}
+
+#[test]
+fn data_and_pings_are_always_new() {
+    let jobs = [r"printf '\000\001' >> data", "iostall ping"].map(|step| {
+        let job = Job::shared();
+        job.watch(&KILL_REPEATS).start(&looping(&format!("if [ -e stop ]; then echo waiting; else {step}; fi")));
+        job
+    });
+    jobs[0].lives_for(3.0);
+    for job in jobs {
+        job.lives_for(0.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+    }
+}
+
+#[test]
+fn a_job_that_repeats_itself_lives_while_it_computes() {
+    let job = Job::shared();
+    job.start(&format!("workload busy compute & {}", looping("echo working"))).dir.wait_for("ready");
+    job.watch(&KILL_REPEATS).lives_for(4.0).dir.write("stop", "");
+    assert_eq!(job.is_killed()["reason"], "repeating");
+}
+
+#[test]
+fn by_default_repeats_get_one_notice_and_no_verdict() {
+    let (job, ignored) = (Job::shared(), Job::shared());
+    ignored.start(&looping("echo waiting")).watch(&["--on-repeat", "ignore"]);
+    job.start(&looping("echo waiting")).watch(&["--action", "touch /nonexistent/acted"]);
+    let notice = job.wait_for_event("repeating");
+    assert_has(notice["message"].as_str().unwrap(), "sh writing to stdout");
+    assert_has(notice["message"].as_str().unwrap(), "`on-repeat=kill`");
+    job.lives_for(3.0);
+    assert_eq!([job.events("repeating").len(), ignored.events("repeating").len()], [1, 0]);
+    assert_eq!(job.status()["activity"], "repeating");
+    job.dies_a_timeout_after(|| _ = job.watch(&["--on-repeat", "kill"]));
+}
+
+#[test]
+fn a_source_of_noise_can_be_left_out() {
+    let job = Job::shared();
+    job.start(&looping("echo retry $i >&2")).watch(&[]).lives_for(2.0);
+    job.dies_a_timeout_after(|| _ = job.watch(&["--count", "default,-stderr"]));
+}
+
+#[test]
+fn a_flood_from_one_job_neither_blinds_nor_saves_another() {
+    let node = Node::with("");
+    let [flood, hung, healthy] = [(); 3].map(|()| Job::on(&node));
+    flood.watch(&["--progress", "y", "--on-stall", "report"]).start("yes 'a line' | nice cat > /dev/null");
+    hung.watch(&KILL_REPEATS).start(&looping("echo waiting"));
+    healthy.watch(&["--progress", "step"]).start(&looping("echo step $i"));
+    assert_eq!(hung.is_killed()["reason"], "repeating");
+    healthy.lives_for(2.0).dir.write("stop", "");
+    assert_eq!(healthy.is_killed()["reason"], "no-progress");
+}
