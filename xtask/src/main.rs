@@ -9,6 +9,7 @@ mod imports;
 mod packages;
 mod programs;
 mod released;
+mod score;
 mod shell;
 mod toolchain;
 mod vm;
@@ -59,6 +60,12 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
+    /// Run real programs, healthy and hung, and print which got the right verdict
+    #[command(disable_help_flag = true)]
+    Score {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
     /// Build the .deb and .rpm packages
     Dist,
     /// Build the SPANK plugin's packages for a Slurm release, such as 24.11
@@ -88,6 +95,7 @@ fn main() -> Result<()> {
             vm::Machine::prepare(&vm::LINUX_6_12, &files)?.boot("bench instructions", &counting).map(drop)
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
+        Task::Score { flags } => score::run(&flags),
         Task::Dist => dist::build().map(list),
         Task::Spank { release } => dist::spank(&release).map(list),
     }

@@ -1,0 +1,9 @@
+#!/bin/bash
+# Two threads take two monitors in opposite orders.
+#
+# label: hung
+# kind: silent
+# needs: default-jdk-headless
+# prepare: javac -d . programs/Hangs.java
+
+exec java Hangs deadlock

@@ -1,0 +1,12 @@
+#!/bin/bash
+# A recipe asks a question on an input that stays open.
+#
+# label: hung
+# kind: silent
+# needs: make
+# quick: yes
+
+cat > Makefile <<'RULES'
+install: ; echo new > built; echo old > installed; cp -i built installed
+RULES
+make < <(sleep infinity)

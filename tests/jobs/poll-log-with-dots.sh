@@ -1,0 +1,9 @@
+#!/bin/bash
+# Searches a dead server's log for a line, and prints a dot each time.
+#
+# label: hung
+# kind: repeating
+
+echo 'cannot bind: address in use' > server.log
+printf 'waiting for the server'
+until grep -q ready server.log; do printf .; sleep 1; done

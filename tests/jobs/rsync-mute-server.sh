@@ -1,0 +1,9 @@
+#!/bin/bash
+# The server accepts the connection and never answers.
+#
+# label: hung
+# kind: silent
+# needs: rsync
+# prepare: python3 programs/server.py mute
+
+exec rsync -av "rsync://127.0.0.1:$PORT/data/" copy/

@@ -1,0 +1,10 @@
+#!/bin/bash
+# The task is stuck, and a loop goes on touching its heartbeat file.
+#
+# label: hung
+# kind: repeating
+
+while sleep 1; do touch heartbeat; done &
+mkfifo tasks
+read -r task < tasks
+echo "$task"

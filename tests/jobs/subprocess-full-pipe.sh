@@ -1,0 +1,12 @@
+#!/bin/bash
+# The parent waits for a child that has filled its pipe.
+#
+# label: hung
+# kind: silent
+
+exec python3 - <<'PY'
+import subprocess
+child = subprocess.Popen(["seq", "1000000"], stdout=subprocess.PIPE)
+child.wait()
+print(len(child.stdout.read()))
+PY

@@ -1,0 +1,9 @@
+#!/bin/bash
+# The work is done, and wait also waits for a helper that never ends.
+#
+# label: hung
+# kind: silent
+
+python3 -m http.server --bind 127.0.0.1 "$PORT" &
+seq 1000 > result &
+wait

@@ -1,0 +1,129 @@
+//! What each policy should do to each kind of job.
+
+use std::fmt;
+
+use crate::advice::Typed;
+use crate::corpus::{Kind, Script};
+use crate::trial::{End, Trial};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Policy {
+    Default,
+    /// The policy for unknown jobs
+    Unknown,
+}
+
+impl Policy {
+    pub const ALL: [Self; 2] = [Self::Default, Self::Unknown];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Default => "default",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    pub fn settings(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Default => &[],
+            Self::Unknown => &[("on-busy", "report"), ("on-repeat", "kill")],
+        }
+    }
+}
+
+pub enum Outcome {
+    /// It was not killed, and had no `stalled` or `repeating` event.
+    Ran,
+    /// It was not killed, and had a `stalled` event.
+    Reported,
+    /// It was not killed, and had a `repeating` event.
+    Noticed,
+    Killed,
+    KilledWithProgress,
+    KilledWithoutAdvice,
+    SavedBy(Typed),
+    KilledDespite(Typed),
+    Broken(String),
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Ran => write!(formatter, "ran"),
+            Self::Reported => write!(formatter, "reported"),
+            Self::Noticed => write!(formatter, "noticed"),
+            Self::Killed => write!(formatter, "killed"),
+            Self::KilledWithProgress => write!(formatter, "killed with progress"),
+            Self::KilledWithoutAdvice => write!(formatter, "killed without advice"),
+            Self::SavedBy(typed) => write!(formatter, "saved by {typed}"),
+            Self::KilledDespite(typed) => write!(formatter, "killed despite {typed}"),
+            Self::Broken(why) => write!(formatter, "broken: {why}"),
+        }
+    }
+}
+
+pub struct Score<'a> {
+    pub script: &'a Script,
+    pub policy: Policy,
+    pub outcome: Outcome,
+}
+
+impl Score<'_> {
+    pub fn is_right(&self) -> bool {
+        use Outcome::*;
+        match (&self.script.kind, self.policy, &self.outcome) {
+            (_, _, Broken(_)) => false,
+            (Kind::Healthy(_), _, outcome) => matches!(outcome, Ran | Reported | Noticed | SavedBy(_)),
+            (_, _, Killed) => true,
+            (Kind::Silent, ..) | (Kind::Repeating, Policy::Unknown, _) => false,
+            (Kind::Repeating, Policy::Default, outcome) => matches!(outcome, Noticed),
+            // The default policy promises nothing for these.
+            (Kind::NeedsProgress(_) | Kind::ReportOnly, Policy::Default, _) => true,
+            (Kind::NeedsProgress(_) | Kind::ReportOnly, Policy::Unknown, outcome) => !matches!(outcome, Ran),
+        }
+    }
+
+    /// Whether this result fails even a run of the whole corpus.
+    pub fn is_fatal(&self) -> bool {
+        matches!(
+            (&self.script.kind, self.policy, &self.outcome),
+            (_, _, Outcome::Broken(_)) | (Kind::Healthy(_), Policy::Unknown, Outcome::Killed)
+        )
+    }
+}
+
+/// Runs the job, and once more if the result depends on what its user would type next.
+pub fn score(script: &Script, policy: Policy, run: impl Fn(Option<&Typed>) -> Trial) -> Score<'_> {
+    let first = run(None);
+    let outcome = match (&script.kind, policy, &first.end) {
+        (_, _, End::Broken(why)) => Outcome::Broken(why.clone()),
+        (Kind::Healthy(_), Policy::Default, End::Killed) => match first.warning().and_then(Typed::from_warning) {
+            None => Outcome::KilledWithoutAdvice,
+            Some(advice) => match run(Some(&advice)).end {
+                End::Survived => Outcome::SavedBy(advice),
+                End::Killed => Outcome::KilledDespite(advice),
+                End::Broken(why) => Outcome::Broken(format!("with {advice}, {why}")),
+            },
+        },
+        (_, _, End::Killed) => Outcome::Killed,
+        (Kind::NeedsProgress(pattern), Policy::Unknown, End::Survived) => {
+            match run(Some(&Typed { key: "progress".into(), value: pattern.clone() })).end {
+                End::Killed => Outcome::KilledWithProgress,
+                End::Survived => survivor(&first),
+                End::Broken(why) => Outcome::Broken(format!("with progress, {why}")),
+            }
+        }
+        (_, _, End::Survived) => survivor(&first),
+    };
+    Score { script, policy, outcome }
+}
+
+fn survivor(trial: &Trial) -> Outcome {
+    if trial.has_event("repeating") {
+        Outcome::Noticed
+    } else if trial.has_event("stalled") {
+        Outcome::Reported
+    } else {
+        Outcome::Ran
+    }
+}

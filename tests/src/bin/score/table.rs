@@ -1,0 +1,64 @@
+//! Prints each job's results, and the totals beside their targets.
+
+use crate::corpus::Kind;
+use crate::judge::{Outcome, Policy, Score};
+
+/// `scores` has each job's results next to each other.
+pub fn print(scores: &[Score]) {
+    let policies: Vec<Policy> =
+        Policy::ALL.into_iter().filter(|&policy| scores.iter().any(|score| score.policy == policy)).collect();
+    row("job", "label", "kind", policies.iter().map(|policy| format!("{} policy", policy.name())));
+    for results in scores.chunk_by(|a, b| a.script.name == b.script.name) {
+        let script = results[0].script;
+        let label = if script.kind.is_hung() { "hung" } else { "healthy" };
+        let cell = |score: &Score| format!("{}{}", if score.is_right() { "" } else { "WRONG: " }, score.outcome);
+        row(&script.name, label, script.kind.name(), results.iter().map(cell));
+    }
+    for policy in policies {
+        let scores: Vec<&Score> = scores.iter().filter(|score| score.policy == policy).collect();
+        match policy {
+            Policy::Default => default_totals(&scores),
+            Policy::Unknown => unknown_totals(&scores),
+        }
+        let wrong: Vec<&str> = scores.iter().filter(|it| !it.is_right()).map(|it| it.script.name.as_str()).collect();
+        println!("  wrong: {}", if wrong.is_empty() { "none".into() } else { wrong.join(", ") });
+    }
+}
+
+fn row(job: &str, label: &str, kind: &str, results: impl Iterator<Item = String>) {
+    let results: String = results.map(|result| format!("{result:36} ")).collect();
+    println!("{job:27} {label:8} {kind:15} {}", results.trim_end());
+}
+
+fn default_totals(scores: &[&Score]) {
+    use Outcome::*;
+    println!("\nThe default policy");
+    let killed = only(scores, |it| matches!(it.outcome, KilledWithoutAdvice | SavedBy(_) | KilledDespite(_)));
+    println!("  healthy jobs killed: {} of {}", killed.len(), only(scores, |it| !it.script.kind.is_hung()).len());
+    total("of those, saved by their warning", &killed, |it| it.is_right(), 100);
+    total("silent hangs killed", &only(scores, |it| it.script.kind == Kind::Silent), |it| it.is_right(), 100);
+    total("repeating hangs noticed", &only(scores, |it| it.script.kind == Kind::Repeating), |it| it.is_right(), 100);
+}
+
+fn unknown_totals(scores: &[&Score]) {
+    use Outcome::*;
+    println!("\nThe policy for unknown jobs");
+    let hung = only(scores, |it| it.script.kind.is_hung());
+    let rest = only(&hung, |it| !matches!(it.outcome, Killed));
+    total("healthy jobs that finished", &only(scores, |it| !it.script.kind.is_hung()), |it| it.is_right(), 100);
+    total("hung jobs killed", &hung, |it| matches!(it.outcome, Killed), 85);
+    let is_caught = |it: &Score| matches!(it.outcome, Reported | Noticed | KilledWithProgress);
+    total("of the rest, reported or killed with progress", &rest, is_caught, 100);
+}
+
+fn only<'a>(scores: &[&'a Score], is_wanted: impl Fn(&Score) -> bool) -> Vec<&'a Score<'a>> {
+    scores.iter().copied().filter(|score| is_wanted(score)).collect()
+}
+
+fn total(what: &str, scores: &[&Score], counts: impl Fn(&Score) -> bool, target_percent: usize) {
+    let (count, all) = (only(scores, counts).len(), scores.len());
+    if let Some(percent) = (100 * count).checked_div(all) {
+        let verdict = if percent >= target_percent { "met" } else { "MISSED" };
+        println!("  {what}: {count} of {all}, {percent}% (target {target_percent}%: {verdict})");
+    }
+}
