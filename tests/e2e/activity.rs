@@ -42,7 +42,10 @@ fn copying_memory_in_libc_is_work() {
 #[test]
 fn short_lived_processes_are_work_together() {
     let task = "(i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done)";
-    lives_while_it_works(&started(&format!(": > ready; until [ -e stop ]; do {task}; done; exec sleep 1000")), "computing");
+    lives_while_it_works(
+        &started(&format!(": > ready; until [ -e stop ]; do {task}; done; exec sleep 1000")),
+        "computing",
+    );
 }
 
 #[test]
@@ -52,13 +55,16 @@ fn a_download_is_work() {
 
 #[test]
 fn holding_a_remote_shell_is_work() {
-    let job = started("ln -s /bin/sleep ssh; ./ssh 1000 & : > ready; until [ -e stop ]; do sleep 0.2; done; kill $!; exec sleep 1000");
+    let job = started(
+        "ln -s /bin/sleep ssh; ./ssh 1000 & : > ready; until [ -e stop ]; do sleep 0.2; done; kill $!; exec sleep 1000",
+    );
     lives_while_it_works(&job, "delegating");
 }
 
 #[test]
 fn asking_the_scheduler_again_and_again_is_work() {
-    let job = started("ln -s /bin/true squeue; : > ready; until [ -e stop ]; do ./squeue; sleep 0.2; done; exec sleep 1000");
+    let job =
+        started("ln -s /bin/true squeue; : > ready; until [ -e stop ]; do ./squeue; sleep 0.2; done; exec sleep 1000");
     lives_while_it_works(&job, "delegating");
 }
 

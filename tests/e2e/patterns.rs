@@ -75,7 +75,8 @@ fn a_fatal_line_during_a_pause_is_forgotten() {
 fn run_shows_the_line_as_text_and_is_not_set_off_by_its_own_messages() {
     let job = Job::shared();
     let run = |flags: &str, script: &str| job.finish(&format!("iostall run {flags} -- sh -c '{script}'"));
-    let killed = run("-t 1h --fatal lost", r#"printf "lost\007 rank\n"; exec sleep 1000"#).exits(124, "last match: lost");
+    let killed =
+        run("-t 1h --fatal lost", r#"printf "lost\007 rank\n"; exec sleep 1000"#).exits(124, "last match: lost");
     assert!(!killed.stderr.contains('\x07'));
     run("-t $T --warn-at 20% --startup $((3 * T)) --fatal timeout", "sleep $((5 * T / 2))").ok();
 }

@@ -69,8 +69,8 @@ impl Situation<'_> {
 
     fn cure(&self, verdict: &Verdict) -> String {
         let longer = format(suggested_timeout(verdict.limit));
-        let is_busy =
-            verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy != Some(Outcome::Report);
+        // Whoever has set `on-busy` knows of it, and a site may not let it be changed.
+        let is_busy = verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy.is_none();
         match (verdict.reason, &self.work.unflushed) {
             (Reason::BlockedInStorage, _) => "add `on-blocked=report`".into(),
             (Reason::Repeating, _) => "add `on-repeat=notify`".into(),

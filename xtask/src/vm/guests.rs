@@ -50,7 +50,17 @@ const LINUX_6_1: Guest = Guest {
     slurm: None,
     slowdown: 3,
     threads: 16,
-    tests: &["routes::", "repeats::", "kill::", "suspension::", "blocked::", "doctor::", "programs::", "run::", "patterns::"],
+    tests: &[
+        "routes::",
+        "repeats::",
+        "kill::",
+        "suspension::",
+        "blocked::",
+        "doctor::",
+        "programs::",
+        "run::",
+        "patterns::",
+    ],
     full_only: &["programs::", "run::", "patterns::"],
     skips: &[],
 };
