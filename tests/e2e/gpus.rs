@@ -6,7 +6,7 @@ use serde_json::json;
 /// Sleeps with `/dev/nvidia0` open. That is `/dev/null`, in a `/dev` that only this process sees.
 const HOLDS_GPU: &str = "mkdir dev && touch dev/nvidia0 && exec unshare --mount sh -ec '
     mount -n --bind /dev/null dev/nvidia0; mount -n --rbind dev /dev
-    exec 3< /dev/nvidia0; echo $$ > pid; exec sleep 1000'";
+    exec 3< /dev/nvidia0; echo $$ > pid; exec workload beat 0 0'";
 
 struct GpuJob {
     job: Job,

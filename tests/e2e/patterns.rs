@@ -28,7 +28,7 @@ fn only_new_matching_lines_count_and_the_report_shows_the_last() {
 #[test]
 fn a_line_is_matched_on_stderr_and_in_a_file_when_split_and_when_redrawn() {
     let steps = [
-        "echo step $i >&2",
+        "echo step $i | awk '{ print > \"/dev/stderr\" }'",
         "{ printf st; printf 'ep %s' $i; echo; } >> log",
         r"printf '\r\033[32mstep %s\033[0m' $i >&2",
     ];
@@ -89,7 +89,8 @@ fn text_that_was_too_much_to_read_holds_off_the_kill() {
     job.watch(&["--progress", "step"]).start(&format!("echo step 1; {}", looping(flood)));
     job.is_only_reported();
     assert_eq!(job.wait_for_event("unknown")["reason"], "output");
-    job.dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+    job.dir.write("stop", "");
+    job.is_killed();
 }
 
 #[test]

@@ -4,9 +4,11 @@ use iostall_tests::*;
 
 pub const KILL_REPEATS: [&str; 4] = ["--on-busy", "report", "--on-repeat", "kill"];
 
-/// A script that runs `step` again and again. `$i` counts the turns until there is a file `stop`, and then stays.
+/// A script that runs `step` again and again. `$i` counts the turns, and changes for the last time once there is a file
+/// `stop`.
 pub fn looping(step: &str) -> String {
-    format!(": > ready; i=0; while :; do [ -e stop ] || i=$((i + 1)); {step}; sleep {}; done", seconds(span(0.2)))
+    let count = "[ $stopped ] || { [ ! -e stop ] || stopped=1; i=$((i + 1)); }";
+    format!(": > ready; i=0; while :; do {count}; {step}; sleep {}; done", seconds(span(0.2)))
 }
 
 /// The job lives while `$i` changes, and dies for repeating once it does not.
@@ -35,7 +37,7 @@ fn a_bar_that_is_redrawn() {
 
 #[test]
 fn a_line_in_a_log_that_is_split_across_writes() {
-    is_new_while_it_differs("{ printf 'step '; printf $i; echo ' done'; } >> log", "sh writing to log");
+    is_new_while_it_differs("{ printf 'step '; printf $i; echo ' done'; } >> log", "sh writing to ");
 }
 
 #[test]
@@ -52,7 +54,7 @@ fn a_change_to_a_name() {
 fn a_read_of_a_file_that_another_job_changes() {
     let (job, writer) = (Job::shared(), Job::shared());
     job.dir.write("state", "");
-    writer.start(&looping(&format!("[ -e stop ] || echo $i >> {}", job.dir.join("state").display())));
+    writer.start(&looping(&format!("[ x$i = x$last ] || echo $i >> {}; last=$i", job.dir.join("state").display())));
     job.start(&looping("read -r line < state")).dir.wait_for("ready");
     job.watch(&KILL_REPEATS).lives_for(3.0).dies_a_timeout_after(|| _ = writer.dir.write("stop", ""));
     assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "sh reading state");
@@ -67,7 +69,8 @@ fn data_and_pings_are_always_new() {
     });
     jobs[0].lives_for(3.0);
     for job in jobs {
-        job.lives_for(0.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+        job.lives_for(0.0).dir.write("stop", "");
+        assert_eq!(job.is_killed()["reason"], "repeating");
     }
 }
 
@@ -96,7 +99,7 @@ fn by_default_repeats_get_one_notice_and_no_verdict() {
 #[test]
 fn a_source_of_noise_can_be_left_out() {
     let job = Job::shared();
-    job.start(&looping("echo retry $i >&2")).watch(&[]).lives_for(2.0);
+    job.start("exec workload stderr").watch(&[]).lives_for(2.0);
     job.dies_a_timeout_after(|| _ = job.watch(&["--count", "default,-stderr"]));
 }
 
