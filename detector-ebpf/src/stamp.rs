@@ -7,7 +7,7 @@ use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 
 use crate::kernel::{current_pid, now_ns, process_name, tick};
 use crate::maps::{FILTERS, NAMES, slot_at};
-use crate::tap::budget::{MAY_BE_TEXT, miss_in, tapped};
+use crate::tap::budget::{MAY_BE_TEXT, miss_in, tapped, wants_each};
 
 /// In place of an activity: the job has been thawed or continued.
 pub const RESUMED: u32 = 1 << 31;
@@ -53,9 +53,8 @@ pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64
             stamp_failure(slot, &record);
         } else {
             let is_stamped = stamp_progress(slot, &record);
-            let is_tapped = activity & tapped(slot) != 0;
-            if is_stamped || is_tapped {
-                wanted = join(index, activity, wanted) | if is_tapped { WANTS_EACH } else { 0 };
+            if is_stamped || activity & tapped(slot) != 0 {
+                wanted = join(index, activity, wanted) | if wants_each(slot, activity) { WANTS_EACH } else { 0 };
             }
         }
     }

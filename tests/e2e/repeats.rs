@@ -30,8 +30,8 @@ fn a_line_with_a_clock() {
 #[test]
 fn a_bar_that_is_redrawn() {
     is_new_while_it_differs(
-        r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n >&2"#,
-        "sh writing to stderr",
+        r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n"#,
+        "sh writing to stdout",
     );
 }
 

@@ -7,6 +7,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::fexit;
 use aya_ebpf::programs::FExitContext;
 use detector_common::activity::{META, WRITE};
+use detector_common::tap::Audience;
 use detector_common::{Arguments, Call, FEXIT_PROGRAMS, Verb};
 
 use crate::calls::{Meanings, Registers, copied, describe};
@@ -191,7 +192,10 @@ macro_rules! spares {
         $(#[fexit]
         fn $name(context: FExitContext) -> i32 {
             let [registers, result]: [u64; 2] = read(context.as_ptr() as u64);
-            call_returned(registers, result as i64);
+            let audience = call_returned(registers, result as i64);
+            if !Audience(audience).is_empty() {
+                tap::system_call(audience, registers, result as i64);
+            }
             0
         })+
     };
@@ -199,11 +203,12 @@ macro_rules! spares {
 
 spares!(spare_a spare_b spare_c spare_d spare_e spare_f spare_g spare_h spare_i spare_j spare_k spare_l);
 
+/// Returns the `Audience`. To call the tap from here would nest deeper than the eight frames that the verifier allows.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn call_returned(registers: u64, result: i64) -> i64 {
+extern "C" fn call_returned(registers: u64, result: i64) -> u64 {
     let describe = || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result));
-    observe(result, describe, |audience| tap::system_call(audience, registers, result));
-    // A constant would let the compiler drop the return value, which the verifier requires.
-    result
+    let mut audience = 0;
+    observe(result, describe, |found| core::mem::replace(&mut audience, found));
+    audience
 }

@@ -21,6 +21,13 @@ pub fn tapped(slot: &Slot) -> u32 {
     (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | metered(slot)
 }
 
+/// Once its budget is spent, one such event in each tick is enough to mark that some were missed.
+#[inline(always)]
+pub fn wants_each(slot: &mut Slot, activity: u32) -> bool {
+    activity & metered(slot) != 0
+        || (activity & slot.tap.listens != 0 && *budget_for(slot, activity) < slot.tap.allowed)
+}
+
 #[inline(always)]
 fn metered(slot: &Slot) -> u32 {
     let [sent, received] = slot.tap.traffic;

@@ -32,8 +32,9 @@ pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segm
         return miss(audience.0, if looks_binary(start, size) == 0 { MAY_BE_TEXT } else { NOT_TEXT });
     }
     let mut left = length;
+    // Ended by `left`, since Linux 5.10's verifier loses the bound on `segments`.
     for index in 0..MAX_SEGMENTS {
-        if index >= segments {
+        if left == 0 {
             break;
         }
         left = send_segment(audience.0, file, buffer + index * 16, left, length);
