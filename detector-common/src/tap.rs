@@ -104,6 +104,8 @@ pub mod record_kind {
     /// The payload has the start of a write.
     pub const TEXT: u16 = 3;
     pub const MORE_TEXT: u16 = 4;
+    /// As `TEXT`, and the file holds nothing but this write.
+    pub const FRESH_TEXT: u16 = 5;
 }
 
 /// Where a system call has the arguments that tell whether it repeats an earlier one.

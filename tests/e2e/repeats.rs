@@ -29,15 +29,22 @@ fn a_line_with_a_clock() {
 
 #[test]
 fn a_bar_that_is_redrawn() {
-    is_new_while_it_differs(
-        r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n"#,
-        "sh writing to stdout",
-    );
+    is_new_while_it_differs(r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n"#, "sh writing to stdout");
 }
 
 #[test]
 fn a_line_in_a_log_that_is_split_across_writes() {
     is_new_while_it_differs("{ printf 'step '; printf $i; echo ' done'; } >> log", "sh writing to ");
+}
+
+#[test]
+fn a_status_file_without_a_line_end() {
+    is_new_while_it_differs("printf 'at step %s' $i > status", "sh changing status");
+}
+
+#[test]
+fn a_line_that_is_too_long_to_hold() {
+    is_new_while_it_differs(r"printf '%s %09000d\n' $i 0", "sh writing to stdout");
 }
 
 #[test]

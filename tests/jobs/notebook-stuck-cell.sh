@@ -4,7 +4,7 @@
 # label: hung
 # kind: silent
 # needs: python3-ipykernel python3-nbclient
-# hangs-after: 8
+# hangs-after: 20
 
 export IPYTHONDIR=$PWD/ipython JUPYTER_RUNTIME_DIR=$PWD/jupyter
 exec python3 - <<'PY'

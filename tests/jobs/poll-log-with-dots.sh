@@ -2,8 +2,10 @@
 # Searches a dead server's log for a line, and prints a dot each time.
 #
 # label: hung
-# kind: repeating
+# kind: needs-progress
+# progress: ^starting
 
+echo 'starting the server'
 echo 'cannot bind: address in use' > server.log
 printf 'waiting for the server'
 until grep -q ready server.log; do printf .; sleep 1; done

@@ -38,7 +38,7 @@ fn content_identity(file: u64) -> u64 {
 }
 
 #[inline(always)]
-fn size_of_inode(inode: u64) -> u64 {
+pub fn size_of_inode(inode: u64) -> u64 {
     kernel::read(at!(inode, inode_size))
 }
 

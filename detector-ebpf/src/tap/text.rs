@@ -5,7 +5,7 @@ use detector_common::slot_flag::HIDES_TEXT;
 use detector_common::tap::{Audience, MAX_WRITE_BYTES, record_kind};
 
 use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, has_name, miss};
-use super::operations::name_identity;
+use super::operations::{name_identity, size_of_inode};
 use super::records::{Subject, copy_from_user, send};
 use crate::calls::is_compat;
 use crate::kernel::{Probed, at, current_task, pointer, read_user};
@@ -25,7 +25,7 @@ pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segm
         return miss(audience.0, NOT_TEXT);
     }
     if segments == 0 {
-        return send_buffer(audience.0, file, buffer, length, u64::from(record_kind::TEXT));
+        return send_buffer(audience.0, file, buffer, length, u64::from(first_kind(file, length)));
     }
     if segments > MAX_SEGMENTS || length > MAX_WRITE_BYTES || is_compat::<Probed>(current_task()) {
         let [start, size]: [u64; 2] = read_user(buffer);
@@ -42,12 +42,18 @@ pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segm
     left
 }
 
+#[inline(always)]
+fn first_kind(file: u64, length: u64) -> u16 {
+    let is_all = size_of_inode(pointer(at!(file, file_inode))) == length;
+    if is_all { record_kind::FRESH_TEXT } else { record_kind::TEXT }
+}
+
 /// `left` is how much of the `length` that was written has not been sent. Returns the same after this segment.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn send_segment(audience: u64, file: u64, segment: u64, left: u64, length: u64) -> u64 {
     let [start, size]: [u64; 2] = read_user(segment);
-    let (size, kind) = (size.min(left), if left == length { record_kind::TEXT } else { record_kind::MORE_TEXT });
+    let (size, kind) = (size.min(left), if left == length { first_kind(file, length) } else { record_kind::MORE_TEXT });
     if size == 0 || send_buffer(audience, file, start, size, u64::from(kind)) != 0 { left - size } else { 0 }
 }
 

@@ -44,6 +44,8 @@ pub struct Sample {
     pub async_io: Reading<AsyncIo>,
     /// The scheduler is still preparing this node for the job. Unknown if the job may run here outside its cgroup.
     pub is_being_prepared: Reading<bool>,
+    /// Unknown if the kernel has skipped the probes so often that it may have hidden the job's progress.
+    pub calls_were_seen: Reading<()>,
     /// `None` until a whole period has been measured. An unknown one counts as work, and casts no doubt on the rest.
     pub work: Option<Reading<Work>>,
 }
@@ -123,6 +125,7 @@ impl Sample {
             launchers: Reading::Known(Launchers::default()),
             async_io: Reading::Known(AsyncIo::default()),
             is_being_prepared: Reading::Known(false),
+            calls_were_seen: Reading::Known(()),
             work: Some(Reading::Known(Work::Asleep)),
         }
     }
@@ -141,12 +144,14 @@ impl Sample {
             launchers,
             async_io,
             is_being_prepared,
+            calls_were_seen,
             work: _,
         } = self;
         let flags = [target_seen, mapped_more, has_written, is_being_prepared].map(Reading::why_unknown);
         [presence.why_unknown(), storage_wait.why_unknown(), launchers.why_unknown(), async_io.why_unknown()]
             .into_iter()
             .chain(flags)
+            .chain([calls_were_seen.why_unknown()])
             .find_map(|why| why)
     }
 }

@@ -19,7 +19,7 @@ use crate::cluster::Cluster;
 use crate::core::NodeConfig;
 use crate::evidence::content::Listener;
 use crate::evidence::mounts::MountChecker;
-use crate::probe::{Coverage, Programs, Table};
+use crate::probe::{Coverage, Programs, Skips, Table};
 use crate::scheduler::CONVENTIONS;
 
 /// What has to work before the daemon can start.
@@ -46,6 +46,7 @@ pub struct Resources {
     pub table: Table,
     pub listener: Listener,
     pub coverage: Coverage,
+    pub skips: Skips,
     pub probes: ProbeThread,
     pub mounts: MountChecker,
     pub sample_queues: SampleQueues,
@@ -84,6 +85,7 @@ impl Resources {
             table,
             listener,
             coverage,
+            skips: programs.skips(),
             probes: ProbeThread::start(programs, mailbox.clone())?,
             mounts: MountChecker::default(),
             sample_queues: SampleQueues::default(),

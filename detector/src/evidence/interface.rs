@@ -9,7 +9,7 @@ use detector_client::protocol::{Gpu, ThreadGroup};
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
 use crate::core::{MonotonicTime, Reading, Sample, WorkOrder};
-use crate::probe::{Filtering, Tap};
+use crate::probe::{Filtering, Skips, Tap};
 
 pub trait Evidence: Send {
     /// Sets this kind's readings in `findings`. What cannot be read is `Reading::Unknown`, and never "nothing there".
@@ -28,6 +28,7 @@ pub struct Subject {
     pub for_report: bool,
     pub work: Option<WorkOrder>,
     pub tap: Tap,
+    pub skips: Skips,
     /// When the job last asked a scheduler about other jobs.
     pub last_query: MonotonicTime,
     /// Set where the probes do not see AIO or io_uring.

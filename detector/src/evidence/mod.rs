@@ -11,6 +11,7 @@ mod mappings;
 pub mod mounts;
 mod output;
 mod processes;
+mod skipped_calls;
 mod targets;
 mod threads;
 mod work;
@@ -32,6 +33,7 @@ impl Default for Sampler {
             Box::new(output::PastOutput),
             Box::new(mappings::Mappings::default()),
             Box::new(async_io::AsyncRings),
+            Box::new(skipped_calls::SkippedCalls::default()),
             Box::new(threads::Threads::default()),
             Box::new(work::Working::default()),
         ])

@@ -35,7 +35,11 @@ impl Situation<'_> {
 
     /// Whether the activity adds anything to the finding.
     pub(super) fn has_activity(&self, verdict: &Verdict) -> bool {
-        let is_measured = verdict.activity != Activity::Unknown || self.why_unknown.is_some();
+        let is_measured = match verdict.activity {
+            Activity::Unknown => self.why_unknown.is_some(),
+            Activity::Progressing => matches!(verdict.reason, Reason::NoProgress | Reason::FailedToStart),
+            _ => true,
+        };
         !matches!(verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput) && is_measured
     }
 

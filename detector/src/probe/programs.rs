@@ -15,6 +15,7 @@ use super::btf::Btf;
 use super::catalog::{self, ProbeSpec, SYS_EXIT, Target};
 use super::plain::Plain;
 use super::proof::Prover;
+use super::skips::Skips;
 use super::table::{self, Table};
 use super::{Backend, calls, layout};
 use crate::core::{ProbeMode, Route};
@@ -35,6 +36,7 @@ pub struct Programs {
     ebpf: Ebpf,
     probes: Vec<Loaded>,
     prover: Prover,
+    skips: Skips,
     /// Linux 5.10 to 5.12 let an fexit program be attached only once, so there they stay attached.
     keeps_fexit: bool,
 }
@@ -106,7 +108,13 @@ impl Programs {
             loaded[0].check()?;
         }
         let prover = Prover::new(table.slots().clone())?;
-        Ok((Self { ebpf, probes: loaded, prover, keeps_fexit: false }, table, log))
+        let skips = Skips::default();
+        skips.follow(&ebpf);
+        Ok((Self { ebpf, probes: loaded, prover, skips, keeps_fexit: false }, table, log))
+    }
+
+    pub fn skips(&self) -> Skips {
+        self.skips.clone()
     }
 
     pub(super) fn backend(&self) -> Backend {
@@ -131,6 +139,7 @@ impl Programs {
         }
         self.probes.retain(is_shared);
         self.probes.insert(0, sys_exit);
+        self.skips.follow(&self.ebpf);
         Ok(())
     }
 

@@ -67,6 +67,7 @@ impl JobContext<'_> {
             for_report,
             work: self.decided.work_order(self.now),
             tap: self.job.content.tap().clone(),
+            skips: self.resources.skips.clone(),
             last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
             mounts_down: node.checks().mounts_down().cloned().collect(),

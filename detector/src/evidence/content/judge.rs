@@ -133,7 +133,7 @@ impl Guard<'_> {
 impl Judge {
     fn take(&mut self, header: &Header, payload: &[u8]) {
         match header.kind {
-            record_kind::TEXT | record_kind::MORE_TEXT => self.take_text(header, payload),
+            record_kind::TEXT | record_kind::MORE_TEXT | record_kind::FRESH_TEXT => self.take_text(header, payload),
             record_kind::EXEC => self.take_exec(header, payload),
             record_kind::PATHS => {
                 let paths: Vec<&[u8]> =
@@ -200,7 +200,7 @@ impl Findings {
         if text.trim_ascii().is_empty() {
             return;
         }
-        let is_new = self.memory.is_new((line.header.identity, mask_clocks(&text))) || line.is_too_long;
+        let is_new = self.memory.is_new((line.header.identity, line.earlier_pieces, mask_clocks(&text)));
         match (line.header.audience.activity() & counts != 0, is_new) {
             (true, true) => self.note_new(at),
             (true, false) => self.noise.add(line.header),

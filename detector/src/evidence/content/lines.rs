@@ -2,6 +2,7 @@
 //! progress bars redraw with those.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use detector_common::tap::{Header, record_kind};
@@ -12,6 +13,7 @@ use crate::core::MonotonicTime;
 pub const UNFINISHED_AFTER: Duration = Duration::from_millis(200);
 const MAX_LINE_BYTES: usize = 4096;
 const MAX_STREAMS: usize = 128;
+const HASHER: BuildHasherDefault<DefaultHasher> = BuildHasherDefault::new();
 
 pub struct Write<'a> {
     pub header: &'a Header,
@@ -25,8 +27,8 @@ pub struct Line<'a> {
     /// Of the write that brought its last part.
     pub header: &'a Header,
     pub text: &'a [u8],
-    /// It is one piece of a line that is too long to hold.
-    pub is_too_long: bool,
+    /// For a line that is too long to hold, a hash of its pieces before this one. Else zero.
+    pub earlier_pieces: u64,
     pub may_lack_start: bool,
     pub may_lack_end: bool,
 }
@@ -37,7 +39,7 @@ struct Stream {
     unfinished: Vec<u8>,
     /// Since when `unfinished` has had text that has not been judged.
     unjudged_since: Option<MonotonicTime>,
-    is_too_long: bool,
+    earlier_pieces: u64,
     may_lack_start: bool,
 }
 
@@ -64,14 +66,19 @@ impl Lines {
             header: *header,
             unfinished: Vec::new(),
             unjudged_since: None,
-            is_too_long: false,
+            earlier_pieces: 0,
             may_lack_start: has_lost_text,
         });
         // The text that went unread may have been this stream's.
-        if header.kind == record_kind::TEXT && write.last_unread.0 >= stream.header.ns {
+        if header.kind != record_kind::MORE_TEXT && write.last_unread.0 >= stream.header.ns {
             stream.judge_unfinished(take);
             stream.unfinished.clear();
             stream.may_lack_start = true;
+        }
+        // A status file that is written over and over need not end its line.
+        if header.kind == record_kind::FRESH_TEXT {
+            stream.judge_unfinished(take);
+            stream.start_line();
         }
         stream.header = *header;
         for (index, part) in write.text.split(|byte| b"\n\r\x08".contains(byte)).enumerate() {
@@ -106,14 +113,20 @@ impl Lines {
 
 impl Stream {
     fn line(&self, may_lack_end: bool) -> Line<'_> {
-        let Self { header, unfinished, is_too_long, may_lack_start, .. } = self;
-        Line { header, text: unfinished, is_too_long: *is_too_long, may_lack_start: *may_lack_start, may_lack_end }
+        let Self { header, unfinished, earlier_pieces, may_lack_start, .. } = self;
+        Line {
+            header,
+            text: unfinished,
+            earlier_pieces: *earlier_pieces,
+            may_lack_start: *may_lack_start,
+            may_lack_end,
+        }
     }
 
     fn extend(&mut self, part: &[u8], take: &mut dyn FnMut(Line)) {
         if self.unfinished.len() + part.len() > MAX_LINE_BYTES {
-            self.is_too_long = true;
             take(self.line(true));
+            self.earlier_pieces = HASHER.hash_one((self.earlier_pieces, &self.unfinished));
             // Keep the end, so that a match across the cut is still found.
             self.unfinished.drain(..self.unfinished.len().saturating_sub(MAX_LINE_BYTES / 16));
             self.may_lack_start = true;
@@ -126,8 +139,11 @@ impl Stream {
 
     fn end_line(&mut self, take: &mut dyn FnMut(Line)) {
         take(self.line(false));
-        (self.unfinished, self.unjudged_since, self.is_too_long, self.may_lack_start) =
-            (Vec::new(), None, false, false);
+        self.start_line();
+    }
+
+    fn start_line(&mut self) {
+        (self.unfinished, self.unjudged_since, self.earlier_pieces, self.may_lack_start) = (Vec::new(), None, 0, false);
     }
 
     fn judge_unfinished(&mut self, take: &mut dyn FnMut(Line)) {

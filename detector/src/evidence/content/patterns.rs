@@ -105,7 +105,7 @@ mod tests {
         for (fatal, text, (may_lack_start, may_lack_end), is_fatal) in cases {
             let mut patterns = Patterns::of(&Policy { fatal: Some(fatal.into()), ..Policy::default() });
             let line =
-                Line { header: &header(1, 1), text: text.as_bytes(), is_too_long: false, may_lack_start, may_lack_end };
+                Line { header: &header(1, 1), text: text.as_bytes(), earlier_pieces: 0, may_lack_start, may_lack_end };
             assert_eq!(patterns.take(&line, true).fatal, is_fatal, "{fatal} {may_lack_start} {may_lack_end}");
         }
     }
