@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
+use detector_client::policy::OnRepeat;
+
 use super::cluster::{Cluster, Task};
 use super::daemon::Work;
 use super::facts::Kind;
 use super::oracle::race_window;
-use super::run::{Quirk, RunId};
+use super::run::{MATCHING, Quirk, RunId};
 use crate::core::MonotonicTime;
 
 /// A stamp is from the last tick, which can be this long ago.
 const LONGEST_TICK: Duration = Duration::from_millis(30);
 
 /// While one of these holds on any of its nodes, the whole job waits.
-const STOPS_WORK: &[Kind] = &[
+pub const STOPS_WORK: &[Kind] = &[
     Kind::Startup,
     Kind::Suspended,
     Kind::StorageWait,
@@ -26,7 +28,7 @@ const STOPS_WORK: &[Kind] = &[
     Kind::Outage,
 ];
 
-const HIDES_IO: &[Kind] = &[
+pub const HIDES_IO: &[Kind] = &[
     Kind::UnseenRoute,
     Kind::RemoteShell,
     Kind::PartlyVisible,
@@ -61,8 +63,7 @@ impl Cluster {
             _ => random.share(run.timeout, 10, 90),
         };
         let chosen = run.writer.unwrap_or_else(|| random.below(run.parts.len()));
-        let mut nodes = run.parts[chosen..].iter().chain(&run.parts).map(|part| part.node);
-        let node = nodes.find(|&node| run.has_processes(node, self.now)).expect("a run has processes somewhere");
+        let node = run.node_with_processes(chosen, self.now);
         self.do_io(id, node);
         self.plan_io(id, self.now + gap);
     }
@@ -83,19 +84,37 @@ impl Cluster {
             self.record(id, Kind::Launched, Some(node), Duration::MAX);
         }
         if kind == Kind::Io {
-            self.stamp(id, node, is_first_write);
+            let matches = (has_launched || is_first_write) && self.random.percent(85);
+            if matches {
+                self.record(id, Kind::Match, Some(node), Duration::ZERO);
+            }
+            self.stamp(id, node, if matches { Kind::Match } else { Kind::Io }, is_first_write);
         }
     }
 
-    /// What the probes make of I/O that they are able to see.
-    pub fn stamp(&mut self, id: RunId, node: usize, is_write: bool) {
+    /// What the probes and the tap make of I/O that they are able to see.
+    pub fn stamp(&mut self, id: RunId, node: usize, kind: Kind, is_write: bool) {
         if !self.daemons[node].probes_are_on {
             return self.tally.count("I/O while the probes were detached");
         }
         let run = &mut self.runs[id];
         let (tick, has_target) =
             ((self.now - self.random.up_to(LONGEST_TICK)).max(run.starts), run.quirk == Quirk::HasTarget);
-        let stamps = &mut run.part_mut(node).stamps;
+        let (now, part) = (self.now, run.part_mut(node));
+        let (policy, stamps) = (&part.policy, &mut part.stamps);
+        let is_tapped = policy.on_repeat != OnRepeat::Ignore || policy.busy_outcome() != policy.on_stall;
+        if kind != Kind::Repeat || now < part.tap_opens || !is_tapped {
+            stamps.last_new = stamps.last_new.max(Some(tick));
+        }
+        if kind != Kind::Repeat && now >= part.tap_opens && self.random.percent(40) {
+            part.tap_opens = now + policy.timeout / 5;
+        }
+        match kind {
+            Kind::Match if policy.progress.as_deref() == Some(MATCHING) => stamps.last_match = Some(now),
+            Kind::FatalLine if policy.fatal.as_deref() == Some(MATCHING) => stamps.last_fatal = Some(now),
+            Kind::UnreadText if policy.has_patterns() => stamps.last_unread = Some(now),
+            _ => {}
+        }
         stamps.last_progress = stamps.last_progress.max(Some(tick));
         stamps.first_progress.get_or_insert(tick);
         stamps.has_output |= is_write;

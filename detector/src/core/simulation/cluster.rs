@@ -7,7 +7,7 @@ use super::daemon::{Daemon, Work};
 use super::facts::{Fact, Facts, Kind};
 use super::log::Entry;
 use super::network::Question;
-use super::oracle::Harm;
+use super::oracle::{self, Harm};
 use super::random::Random;
 use super::run::{Run, RunId};
 use super::tally::Tally;
@@ -53,6 +53,8 @@ pub enum Task {
     /// Start another run of this job.
     Rerun(usize),
     Io(RunId),
+    Noise(RunId),
+    FatalLine(RunId),
     Finish(RunId),
     Thaw(RunId, usize),
     NodeIncident,
@@ -60,6 +62,8 @@ pub enum Task {
     /// Something goes wrong with this run or one of its nodes, just as it is being judged.
     BadTiming(RunId),
     Audit(RunId),
+    /// The line that was written on this node at this time is due for its verdict.
+    AuditFatalLine(RunId, usize, MonotonicTime),
     Boot(usize),
     /// `boot` is the start of the daemon that the work belongs to. With `None`, any that is running takes it.
     Daemon {
@@ -120,12 +124,17 @@ impl Cluster {
             Task::Submit => self.submit(),
             Task::Rerun(job) => self.start_run(job),
             Task::Io(run) => self.work_on(run),
+            Task::Noise(run) => self.make_noise(run),
+            Task::FatalLine(run) => self.write_fatal_line(run),
             Task::Finish(run) => self.finish(run),
             Task::Thaw(run, node) => self.runs[run].part_mut(node).stamps.resumed = Some(self.now),
             Task::NodeIncident => self.routine_node_incident(),
             Task::JobIncident(run) => self.job_incident(run),
             Task::BadTiming(run) => self.bad_timing(run),
             Task::Audit(run) => self.audit(run),
+            Task::AuditFatalLine(run, node, at) => {
+                self.enforce(run, Harm::MissedHang, oracle::fatal_line_is_heeded(&self.runs[run], node, at));
+            }
             Task::Boot(node) => self.boot(node),
             Task::Daemon { node, boot, work } => self.hand_to_daemon(node, boot, work),
         }

@@ -7,7 +7,9 @@ use super::cluster::{Cluster, Task};
 use super::facts::Kind;
 use super::kills::OpenVerdict;
 use super::log::Entry;
+use super::meter::{Meter, Request};
 use super::network::Poll;
+use super::oracle::{self, Harm};
 use super::run::RunId;
 use crate::core::{
     Core, Effect, Event, JobEffect, JobEvent, JobId, JobSpec, MonotonicTime, NodeConfig, PersistedState, Presence,
@@ -45,6 +47,7 @@ pub struct Watched {
     pub is_sampling: bool,
     /// The time up to which mapped pages have been counted.
     pub last_sample: Option<MonotonicTime>,
+    pub meter: Option<Meter>,
     pub poll: Option<Poll>,
     pub verdict: Option<OpenVerdict>,
 }
@@ -67,6 +70,7 @@ pub enum Work {
     StuckMountAnswers,
     FinishSample {
         run: RunId,
+        request: Request,
         started: MonotonicTime,
     },
     SchedulerAnswers {
@@ -181,7 +185,7 @@ impl Cluster {
                 self.daemons[node].has_stuck_mount = false;
                 self.tell(node, Event::StuckMountAnswered);
             }
-            Work::FinishSample { run, started } => self.finish_sample(node, run, started),
+            Work::FinishSample { run, request, started } => self.finish_sample(node, run, request, started),
             Work::SchedulerAnswers { run, before_kill } => self.scheduler_answers(node, run, before_kill),
             Work::Question(question) => self.receive_question(node, question),
             Work::Answer(question, vote) => self.receive_answer(node, question, *vote),
@@ -217,19 +221,19 @@ impl Cluster {
         daemon.watched.remove(&id);
         daemon.store.remove(&id);
         self.tally.count_one_of("role", role);
-        let stamps = read(&mut self.runs[id].part_mut(node).stamps);
+        let stamps = self.runs[id].part_mut(node).read_stamps();
         self.tell(node, Event::Unwatch { job, stamps });
     }
 
     pub fn scan(&mut self, node: usize) {
-        let with_stamps = |&id: &RunId| (JobId(id as u64), read(&mut self.runs[id].part_mut(node).stamps));
+        let with_stamps = |&id: &RunId| (JobId(id as u64), self.runs[id].part_mut(node).read_stamps());
         let stamps = self.daemons[node].watched.keys().map(with_stamps).collect();
         self.tell(node, Event::Scan(stamps));
     }
 
     pub fn tell_job(&mut self, node: usize, id: RunId, event: JobEvent) {
         if self.daemons[node].watches(id) {
-            let stamps = read(&mut self.runs[id].part_mut(node).stamps);
+            let stamps = self.runs[id].part_mut(node).read_stamps();
             self.tell(node, Event::Job { job: JobId(id as u64), stamps, event });
         }
     }
@@ -254,7 +258,7 @@ impl Cluster {
 
     fn perform(&mut self, node: usize, id: RunId, effect: JobEffect) {
         match effect {
-            JobEffect::Sample { .. } => self.begin_sample(node, id),
+            JobEffect::Sample { for_report, .. } => self.begin_sample(node, id, for_report),
             JobEffect::AskPeers => self.ask_peers(node, id),
             JobEffect::AskScheduler { before_kill } => {
                 let delay = self.scheduler_delay(id);
@@ -273,9 +277,13 @@ impl Cluster {
                 self.tally.count("stale runs dropped");
                 self.spawn(node, Duration::ZERO, Work::Unregister(id));
             }
+            JobEffect::Repeating { activity, .. } => {
+                self.enforce(id, Harm::WrongReport, oracle::notice_fits(&self.runs[id], node, activity, self.now));
+                self.runs[id].told_of_repeats = self.now;
+                self.tally.count_one_of("notice", activity);
+            }
             JobEffect::Warn { .. } => self.tally.count("warnings"),
             JobEffect::Entered(_)
-            | JobEffect::Repeating { .. }
             | JobEffect::Recovered
             | JobEffect::PeerLost { .. }
             | JobEffect::CgroupMissing
@@ -290,8 +298,4 @@ impl Cluster {
             *stored = Stored { profile: job.profile().clone(), persisted: job.persisted().clone() };
         }
     }
-}
-
-fn read(stamps: &mut Stamps) -> Stamps {
-    Stamps { first_progress: stamps.first_progress.take(), last_new: stamps.last_progress, ..*stamps }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::cluster::Cluster;
 use super::daemon::Work;
 use super::facts::Kind;
+use super::meter::{Meter, Request};
 use super::run::{Quirk, Run, RunId};
 use crate::core::{
     AsyncIo, Event, JobEvent, JobId, Launchers, LiveRun, MonotonicTime, NodeCheck, Presence, ProbeCoverage, ProbeMode,
@@ -83,19 +84,21 @@ impl Cluster {
     }
 
     /// A job has one sample under way at most, even if that one is stuck.
-    pub fn begin_sample(&mut self, node: usize, run: RunId) {
-        let Some(watched) = self.daemons[node].watched.get_mut(&run) else { return };
+    pub fn begin_sample(&mut self, node: usize, run: RunId, for_report: bool) {
+        let daemon = &mut self.daemons[node];
+        let order = daemon.core.as_ref().and_then(|core| core.job(JobId(run as u64))?.work_order(self.now));
+        let Some(watched) = daemon.watched.get_mut(&run) else { return };
         if !std::mem::replace(&mut watched.is_sampling, true) {
-            let delay = self.random.delay();
-            self.spawn(node, delay, Work::FinishSample { run, started: self.now });
+            let (delay, request) = (self.random.delay(), Request { order, for_report });
+            self.spawn(node, delay, Work::FinishSample { run, request, started: self.now });
         }
     }
 
-    pub fn finish_sample(&mut self, node: usize, id: RunId, started: MonotonicTime) {
+    pub fn finish_sample(&mut self, node: usize, id: RunId, request: Request, started: MonotonicTime) {
         let (run, now) = (&mut self.runs[id], self.now);
         let Some(watched) = self.daemons[node].watched.get_mut(&id) else { return };
         if let Some(end) = run.facts.end_of(&[Kind::StuckWait], Some(node), now) {
-            self.spawn(node, end.since(now).min(STUCK_AFTER), Work::FinishSample { run: id, started });
+            self.spawn(node, end.since(now).min(STUCK_AFTER), Work::FinishSample { run: id, request, started });
             if now.since(started) >= STUCK_AFTER {
                 self.tell_job(node, id, JobEvent::SampleStuck);
             }
@@ -105,7 +108,10 @@ impl Cluster {
         // What it finds may be as old as its start.
         let read = self.random.pick(&[started, now]);
         watched.is_sampling = false;
-        let sample = sample(run, node, started, watched.last_sample.replace(read), read);
+        let mut sample = sample(run, node, started, watched.last_sample.replace(read), read);
+        if request.order.is_none() || run.has_processes(node, read) {
+            sample.work = Meter::read(&mut watched.meter, request, &run.facts, node, read);
+        }
         let overflows = run.facts.on(node, read).has(Kind::TargetOverflow);
         // These two go first, since the sample may be all that a kill is waiting for.
         if run.part_mut(node).new_target_since.take_if(|since| *since <= read).is_some() {

@@ -1,5 +1,7 @@
 //! What truly happens to a job. The simulated evidence is made from these facts, and the oracle judges by them.
 
+use std::time::Duration;
+
 use crate::core::MonotonicTime;
 
 macro_rules! kinds {
@@ -17,7 +19,25 @@ macro_rules! kinds {
 
 kinds! {
     // What the job does.
+    /// New I/O.
     Io,
+    Ping,
+    /// The `Io` of this time was a line that a `MATCHING` pattern for `progress` matches.
+    Match,
+    /// I/O that it has done before.
+    Repeat,
+    /// A new line that matches no pattern, and that a hung job writes too.
+    Chatter,
+    /// New text that came too fast to be matched.
+    UnreadText,
+    /// A new line that a `MATCHING` pattern for `fatal` matches.
+    FatalLine,
+    Computing,
+    Transferring,
+    Delegating,
+    /// Nothing shows whether it works.
+    UnknownWork,
+    Spinning,
     /// I/O that attached probes miss.
     HiddenIo,
     MappedIo,
@@ -39,6 +59,10 @@ kinds! {
     Paused,
     TimeoutShortened,
     TimeoutLengthened,
+    /// `on-busy`, `on-repeat` or `progress` has been set on the lead, in a way that could bring a kill nearer.
+    RulesTightened,
+    /// Any other change of those, or of `fatal`.
+    RulesChanged,
     ReportPolicy,
     DryRun,
     Disarmed,
@@ -60,6 +84,8 @@ kinds! {
     /// Part of it is on nodes that cannot be asked, in another component, or in tasks outside its cgroup.
     PartlyVisible,
     Unwatched,
+    /// It has processes on a node whose daemon tells only of silence.
+    OldRelease,
     MistypedTarget,
     TargetOverflow,
 
@@ -84,6 +110,9 @@ kinds! {
     CommandFailed,
 }
 
+pub const NEW_IO: &[Kind] =
+    &[Kind::Io, Kind::Ping, Kind::Chatter, Kind::UnreadText, Kind::FatalLine, Kind::HiddenIo, Kind::MappedIo];
+
 /// Something that holds from `from` until just before `to`. The two are equal for what takes no time.
 #[derive(Clone, Copy, Debug)]
 pub struct Fact {
@@ -97,6 +126,12 @@ pub struct Fact {
 impl Fact {
     pub fn holds_at(&self, time: MonotonicTime) -> bool {
         self.from.0 <= time.0 && time.0 < self.to.0
+    }
+
+    /// It works, or may.
+    pub fn is_work(&self) -> bool {
+        use Kind::{Computing, Delegating, OldRelease, Transferring, UnknownWork};
+        matches!(self.kind, Computing | Transferring | Delegating | UnknownWork | OldRelease)
     }
 
     pub fn is_on(&self, node: usize) -> bool {
@@ -123,6 +158,12 @@ impl Facts {
     pub fn end_of(&self, kinds: &[Kind], node: Option<usize>, time: MonotonicTime) -> Option<MonotonicTime> {
         let holding = self.0.iter().filter(|fact| fact.holds_at(time) && node.is_none_or(|node| fact.is_on(node)));
         holding.filter(|fact| kinds.contains(&fact.kind)).map(|fact| fact.to).max()
+    }
+
+    /// For how long `kind` has held on `node` between two times.
+    pub fn time_of(&self, kind: Kind, node: usize, from: MonotonicTime, to: MonotonicTime) -> Duration {
+        let facts = self.0.iter().filter(|fact| fact.kind == kind && fact.is_on(node));
+        facts.map(|fact| fact.to.min(to).since(fact.from.max(from))).sum()
     }
 
     pub fn end_early(&mut self, kind: Kind, node: usize, now: MonotonicTime) {

@@ -45,9 +45,10 @@ impl Cluster {
     pub fn bad_timing(&mut self, id: RunId) {
         let parts = &self.runs[id].parts;
         let node = parts[self.random.below(parts.len())].node;
-        match self.random.below(10) {
+        match self.random.below(12) {
             0 | 1 => self.node_incident(node),
             2..5 => self.wake(id),
+            5 => self.start_bout(id, self.now),
             _ => self.job_incident(id),
         }
     }
@@ -119,7 +120,7 @@ impl Cluster {
         let is_listening = self.daemons[node].is_responsive(self.now) && self.daemons[node].watches(id);
         let length = if self.random.percent(15) { timeout * 10 } else { self.random.share(timeout, 1, 200) };
         let short = length.min(timeout * 2);
-        match self.random.below(16) {
+        match self.random.below(19) {
             0..10 if run.quirk == Quirk::HasSteps => self.start_step(id),
             0..6 if run.quirk == Quirk::HasTarget => {
                 self.runs[id].part_mut(node).new_target_since.get_or_insert(self.now);
@@ -128,6 +129,10 @@ impl Cluster {
             0 | 1 if is_listening && !holding.has(Kind::Paused) => {
                 self.record(id, Kind::Paused, Some(node), short);
                 self.tell_job(node, id, JobEvent::Paused { until: self.now + short });
+                if self.runs[id].policy().fatal.is_some() {
+                    let delay = self.random.up_to(short);
+                    self.after(delay, Task::FatalLine(id));
+                }
             }
             2 => {
                 self.record(id, Kind::Suspended, Some(node), short);
@@ -145,10 +150,10 @@ impl Cluster {
             12 if run.has_scheduler => self.replace(id),
             13 | 14 => self.release_last_node(id),
             15 if is_listening && run.quirk != Quirk::MostlyReads => {
-                self.record(id, Kind::Io, Some(node), Duration::ZERO);
-                self.tally.count("pings");
+                self.record(id, Kind::Ping, Some(node), Duration::ZERO);
                 self.tell_job(node, id, JobEvent::Pinged);
             }
+            16..19 => self.change_rules(id, node),
             _ => {}
         }
     }

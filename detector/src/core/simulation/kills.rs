@@ -42,6 +42,13 @@ impl Cluster {
             Some(restraint) => (Harm::WrongReport, oracle::report_fits(run, node, verdict.reason, restraint, now)),
             None => (Harm::WrongVerdict, oracle::may_kill(run, accusation, now)),
         };
+        run.last_verdict = now;
+        match (verdict.reason, verdict.restraint) {
+            (Reason::Repeating, _) => run.told_of_repeats = now,
+            (Reason::NoIo, Some(_)) if node == run.lead() => run.silence_reported = now,
+            (Reason::FatalOutput, Some(_)) if node == run.lead() => run.fatal_reported = now,
+            _ => {}
+        }
         self.enforce(id, harm, ruling);
         self.tally.count_one_of("verdict", verdict.reason);
         verdict.restraint.inspect(|restraint| self.tally.count_one_of("report", restraint));
@@ -60,7 +67,7 @@ impl Cluster {
         // This I/O is no fact, since it shows nothing about the job's health.
         if any_ran && quirk == Quirk::DumpsOnAction {
             self.tally.count("I/O provoked by actions");
-            self.stamp(id, node, true);
+            self.stamp(id, node, Kind::Io, true);
         }
         // Pages that a job maps while a debugger runs are known to go unseen.
         self.tell_job(node, id, JobEvent::ActionsDone { any_ran, debugger_ran: any_ran && quirk != Quirk::Maps });

@@ -3,11 +3,12 @@
 //!
 //! | Part | Modules |
 //! |---|---|
-//! | The truth | `run`, `facts`; made by `submission`, `behaviour` and `incidents` |
-//! | The daemons around the cores | `daemon`, `evidence`, `network`, `kills` |
+//! | The truth | `run`, `facts`; made by `submission`, `rules`, `behaviour`, `activity` and `incidents` |
+//! | The daemons around the cores | `daemon`, `evidence`, `meter`, `network`, `kills` |
 //! | The judge | `oracle` |
 //! | The machinery | `cluster`, `agenda`, `random`, `log`, `tally` |
 
+mod activity;
 mod agenda;
 mod behaviour;
 mod cluster;
@@ -17,9 +18,11 @@ mod facts;
 mod incidents;
 mod kills;
 mod log;
+mod meter;
 mod network;
 mod oracle;
 mod random;
+mod rules;
 mod run;
 mod submission;
 mod tally;

@@ -6,7 +6,7 @@ use super::cluster::Cluster;
 use super::daemon::Work;
 use super::facts::Kind;
 use super::run::RunId;
-use crate::core::{JobEvent, JobId, MonotonicTime, QuestionId, Reading, UnwatchedJob, Vote};
+use crate::core::{Doing, JobEvent, JobId, MonotonicTime, QuestionId, Reading, UnwatchedJob, Vote};
 
 const POLL_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -66,8 +66,11 @@ impl Cluster {
         self.send_answer(node, question, Box::new(Vote::on_unwatched(&Reading::Known(found))));
     }
 
-    pub fn send_answer(&mut self, node: usize, question: QuestionId, vote: Box<Vote>) {
+    pub fn send_answer(&mut self, node: usize, question: QuestionId, mut vote: Box<Vote>) {
         let Question { run, asker, .. } = self.questions[question.0 as usize];
+        if self.runs[run].part(node).is_old_release {
+            vote.doing = Doing::assumed(vote.silence, vote.has_processes);
+        }
         self.transmit(run, node, asker, Work::Answer(question, vote));
     }
 

@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use detector_client::policy::{Policy, Scope};
 
-use super::facts::Facts;
+use super::facts::{Facts, Kind};
 use crate::core::{CgroupLifetime, MonotonicTime, Nesting, Placement, Profile, Stamps};
 
 /// A run's index in `Cluster::runs`. It is also its `JobId` on each node.
 pub type RunId = usize;
+
+/// The pattern that a job's `Match` or `FatalLine` matches. Any other matches nothing.
+pub const MATCHING: &str = "matching";
 
 /// What sets a job apart. Each has one at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +42,18 @@ pub enum Quirk {
     SlowProlog,
 }
 
+/// I/O that goes on when the job hangs.
+#[derive(Clone, Copy)]
+pub struct Noise {
+    /// `Repeat`, `Chatter` or `UnreadText`.
+    pub kind: Kind,
+    pub longest_gap: Duration,
+    /// The part that makes it. With `None` they all do.
+    pub part: Option<usize>,
+    pub begins: MonotonicTime,
+    pub ends: MonotonicTime,
+}
+
 pub struct Run {
     /// The scheduler's ID, which all runs of a job share.
     pub job: usize,
@@ -62,10 +77,18 @@ pub struct Run {
     pub is_erratic: bool,
     /// The part that does the I/O. With `None` they all do.
     pub writer: Option<usize>,
+    pub noise: Option<Noise>,
     pub has_io_planned: bool,
     /// Its processes are gone.
     pub is_over: bool,
+
+    // What its owner has been told, and when last.
     pub was_told_of_failed_start: bool,
+    pub last_verdict: MonotonicTime,
+    /// By a notice or a verdict.
+    pub told_of_repeats: MonotonicTime,
+    pub silence_reported: MonotonicTime,
+    pub fatal_reported: MonotonicTime,
 }
 
 /// A run on one of its nodes.
@@ -74,10 +97,19 @@ pub struct Part {
     pub policy: Policy,
     /// When the owner changed the timeout here, and from what.
     pub earlier_timeout: Option<(MonotonicTime, Duration)>,
+    /// When the owner last changed a key of `rules.rs` here, and when `fatal`.
+    pub rules_changed: MonotonicTime,
+    pub fatal_set: MonotonicTime,
+    /// Its daemon knows none of those keys, and sends no `Doing`.
+    pub is_old_release: bool,
     pub gets_processes: bool,
     pub is_released: bool,
     /// What the probes have recorded.
     pub stamps: Stamps,
+    /// Until then the daemon does not look at the I/O, and takes all of it for new.
+    pub tap_opens: MonotonicTime,
+    /// The daemon has been shown a line that matches the present `progress`.
+    pub has_shown_match: bool,
     pub has_written: bool,
     /// A process matches `target` under a name that the probes have not been told.
     pub new_target_since: Option<MonotonicTime>,
@@ -86,6 +118,11 @@ pub struct Part {
 impl Run {
     pub fn lead(&self) -> usize {
         self.parts[0].node
+    }
+
+    /// The lead's, which is the one that decides.
+    pub fn policy(&self) -> &Policy {
+        &self.parts[0].policy
     }
 
     pub fn part(&self, node: usize) -> &Part {
@@ -99,6 +136,33 @@ impl Run {
     pub fn has_processes(&self, node: usize, time: MonotonicTime) -> bool {
         let part = self.part(node);
         part.gets_processes && !part.is_released && time >= self.starts && !self.is_over
+    }
+
+    /// The node of that part, or of the next one that has processes.
+    pub fn node_with_processes(&self, part: usize, time: MonotonicTime) -> usize {
+        let mut nodes = self.parts[part..].iter().chain(&self.parts).map(|part| part.node);
+        nodes.find(|&node| self.has_processes(node, time)).expect("a run has processes somewhere")
+    }
+
+    /// The parts that the lead has to ask, and its own.
+    pub fn parts_that_count(&self) -> impl Iterator<Item = &Part> {
+        self.parts.iter().filter(|part| self.counts(Some(part.node)) && !part.is_released)
+    }
+
+    /// Whether all of its nodes take the same I/O for progress.
+    pub fn has_same_rules_everywhere(&self) -> bool {
+        let lead = self.policy();
+        self.parts_that_count().all(|it| (it.policy.on_repeat, &it.policy.progress) == (lead.on_repeat, &lead.progress))
+    }
+
+    /// It is an ordinary job, and nothing but its own I/O and work has happened to it since then.
+    pub fn is_undisturbed_since(&self, time: MonotonicTime) -> bool {
+        use Kind::*;
+        let is_own = |kind| {
+            matches!(kind, Io | Ping | Match | Repeat | Chatter | FatalLine | Launched)
+                || matches!(kind, Computing | Transferring | Delegating | UnknownWork | Spinning | NoProcess)
+        };
+        self.quirk == Quirk::None && self.facts.0.iter().all(|fact| fact.to < time || is_own(fact.kind))
     }
 
     /// Whether what happens on `node` counts for the job.
@@ -134,14 +198,24 @@ impl Run {
 }
 
 impl Part {
+    pub fn read_stamps(&mut self) -> Stamps {
+        self.has_shown_match |= self.stamps.last_match.is_some();
+        Stamps { first_progress: self.stamps.first_progress.take(), ..self.stamps }
+    }
+
     pub fn new(node: usize, policy: Policy) -> Self {
         Self {
             node,
             policy,
             earlier_timeout: None,
+            rules_changed: MonotonicTime::default(),
+            fatal_set: MonotonicTime::default(),
+            is_old_release: false,
             gets_processes: true,
             is_released: false,
             stamps: Stamps::default(),
+            tap_opens: MonotonicTime::default(),
+            has_shown_match: false,
             has_written: false,
             new_target_since: None,
         }

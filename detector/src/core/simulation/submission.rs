@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use super::cluster::{Cluster, JOBS_PER_SEED, NODES, Task};
 use super::daemon::{Stored, Work};
 use super::facts::{Fact, Facts, Kind};
+use super::rules::{draw_rules, without_rules};
 use super::run::{Part, Quirk, Run, RunId};
 use crate::core::MonotonicTime;
 
@@ -44,6 +45,7 @@ impl Cluster {
         self.live_runs[job] = Some(id);
         self.record_circumstances(id);
         self.plan_io(id, starts);
+        self.plan_activity(id);
         if hangs == MonotonicTime::NEVER {
             self.agenda.add(starts + self.random.share(timeout, 100, 400), Task::Finish(id));
         } else {
@@ -83,9 +85,14 @@ impl Cluster {
             first_write: self.now,
             is_erratic: false,
             writer: None,
+            noise: None,
             has_io_planned: false,
             is_over: false,
             was_told_of_failed_start: false,
+            last_verdict: MonotonicTime::default(),
+            told_of_repeats: MonotonicTime::default(),
+            silence_reported: MonotonicTime::default(),
+            fatal_reported: MonotonicTime::default(),
         }
     }
 
@@ -100,11 +107,15 @@ impl Cluster {
             _ => Quirk::None,
         };
         let (policy, first_node) = (self.draw_policy(quirk, has_scheduler), self.random.below(NODES));
+        let policy = draw_rules(policy, has_scheduler, &mut self.random);
         let mut parts: Vec<_> =
             (0..node_count).map(|it| Part::new((first_node + it) % NODES, policy.clone())).collect();
         match quirk {
             Quirk::EmptyFirstNode => parts[0].gets_processes = false,
             Quirk::RemoteShell | Quirk::SlowProlog => parts[1].gets_processes = false,
+            Quirk::None if node_count > 1 && self.random.percent(20) => {
+                parts[1] = Part { is_old_release: true, ..Part::new(parts[1].node, without_rules(policy.clone())) };
+            }
             _ => {}
         }
 
@@ -188,6 +199,9 @@ impl Cluster {
         for part in &run.parts {
             if policy.on_stall == Outcome::Report {
                 facts.push(always(Kind::ReportPolicy, Some(part.node)));
+            }
+            if part.is_old_release {
+                facts.push(always(Kind::OldRelease, Some(part.node)));
             }
             if run.quirk == Quirk::UsesIoUring && part.node == self.site.old_kernel {
                 facts.push(always(Kind::UnseenRoute, Some(part.node)));

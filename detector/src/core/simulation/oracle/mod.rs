@@ -1,12 +1,16 @@
 //! Judges what the cores do by what the jobs truly did. It reads only the facts and the policies, and uses none of
 //! the core's logic. Its rules are the promises of `docs/safeguards.md`.
 
+mod lines;
 mod liveness;
 mod reasons;
+mod repeats;
 mod safety;
 
+pub use lines::{fatal_line_is_heeded, time_for_fatal_line};
 pub use liveness::{Audit, audit};
 pub use reasons::report_fits;
+pub use repeats::{notice_fits, repeats_are_noticed_in_time};
 pub use safety::{Accusation, may_follow_signal, may_kill, may_touch, race_window};
 
 /// What the oracle can object to.

@@ -1,6 +1,6 @@
 //! Whether what a report says is true.
 
-use detector_client::policy::Outcome;
+use detector_client::policy::{OnRepeat, Outcome};
 use detector_client::protocol::Reason;
 
 use crate::core::simulation::facts::Kind;
@@ -20,6 +20,9 @@ const BLINDS_A_NODE: &[Kind] = &[
 ];
 const LOSES_A_NODE: &[Kind] =
     &[Kind::DaemonDown, Kind::Unreachable, Kind::LostMessage, Kind::LateMessage, Kind::Lapse, Kind::Released];
+const CHANGES_RULES: &[Kind] = &[Kind::RulesTightened, Kind::RulesChanged];
+/// A node does not put off its vote until it has measured the job's work, so these make it say that it may be working.
+const DELAYS_A_MEASUREMENT: &[Kind] = &[Kind::Spinning, Kind::DaemonDown, Kind::StuckWait, Kind::RulesChanged];
 
 /// The reason and the restraint must each name something that has happened to this run, on the right node.
 pub fn report_fits(
@@ -33,17 +36,26 @@ pub fn report_fits(
         run.facts.0.iter().any(|fact| kinds.contains(&fact.kind) && fact.from <= now && fact.is_on(node) == is_here)
     };
     let (here, elsewhere) = (|kinds| happened(kinds, true), |kinds| happened(kinds, false));
+    let anywhere = |kinds| here(kinds) || elsewhere(kinds);
     let policy = &run.part(node).policy;
     let reason_fits = match reason {
         Reason::NoIo => true,
-        Reason::Repeating | Reason::NoProgress | Reason::FatalOutput => false,
+        Reason::Repeating => anywhere(&[Kind::Repeat]),
+        Reason::NoProgress => policy.progress.is_some() || here(CHANGES_RULES),
+        Reason::FatalOutput => anywhere(&[Kind::FatalLine]),
         Reason::FailedToStart => policy.launch_timeout.is_some(),
         Reason::BlockedInStorage => here(&[Kind::StorageWait, Kind::StuckWait, Kind::HelperWait]),
     };
     let restraint_fits = match restraint {
         Restraint::Policy if reason == Reason::BlockedInStorage => policy.on_blocked == Outcome::Report,
+        Restraint::Policy if reason == Reason::Repeating => policy.on_repeat == OnRepeat::Verdict(Outcome::Report),
         Restraint::Policy => policy.on_stall == Outcome::Report,
-        Restraint::Busy | Restraint::PatternUnmatched => false,
+        Restraint::Busy => {
+            let works = run.facts.0.iter().any(|fact| fact.is_work() && fact.from <= now);
+            // Work is not measured while a job has new I/O, as one that only reads has.
+            works || elsewhere(DELAYS_A_MEASUREMENT) || here(&[Kind::StuckWait]) || reason == Reason::FailedToStart
+        }
+        Restraint::PatternUnmatched => policy.progress.is_some() && !run.part(node).has_shown_match,
         Restraint::DryRun => here(&[Kind::DryRun]),
         Restraint::Disarmed => here(&[Kind::Disarmed]),
         Restraint::TargetUnmatched => here(&[Kind::MistypedTarget]),
@@ -51,6 +63,7 @@ pub fn report_fits(
         Restraint::PartOfJob => here(&[Kind::PartlyVisible]) || node != run.lead() || run.quirk == Quirk::NodesInDoubt,
         Restraint::NodeRestrained => {
             elsewhere(&[Kind::DryRun, Kind::Disarmed, Kind::ReportPolicy, Kind::TargetOverflow])
+                || (reason == Reason::Repeating && anywhere(CHANGES_RULES))
         }
         Restraint::DaemonLapsed => here(&[Kind::Lapse]),
         Restraint::SchedulerFailed => here(&[Kind::SchedulerDown, Kind::CommandFailed]),
@@ -65,7 +78,8 @@ pub fn report_fits(
             Unknown::Scheduler => here(&[Kind::SchedulerDown]),
             Unknown::NodeLost => elsewhere(LOSES_A_NODE) || here(&[Kind::Lapse]),
             Unknown::OtherNode => elsewhere(BLINDS_A_NODE),
-            Unknown::Spool | Unknown::Output => false,
+            Unknown::Output => anywhere(&[Kind::UnreadText]),
+            Unknown::Spool => false,
         },
     };
     let fits = run.is_over || (reason_fits && restraint_fits);

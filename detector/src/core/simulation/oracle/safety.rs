@@ -5,12 +5,13 @@
 
 use std::time::Duration;
 
-use detector_client::policy::Outcome;
+use detector_client::policy::{OnRepeat, Outcome};
 use detector_client::protocol::Reason;
 
+use super::lines::{has_fatal_line, has_matched};
 use crate::core::MonotonicTime;
-use crate::core::simulation::facts::{Fact, Kind};
-use crate::core::simulation::run::Run;
+use crate::core::simulation::facts::{Fact, Kind, NEW_IO};
+use crate::core::simulation::run::{MATCHING, Part, Run};
 
 /// What a node wants to do to a job, and why.
 #[derive(Clone, Copy)]
@@ -29,7 +30,7 @@ pub fn race_window(run: &Run) -> Duration {
 }
 
 /// What only routine samples and checks can show may be missed if it is this short, or be dated this much too early.
-fn blur(run: &Run) -> Duration {
+pub fn blur(run: &Run) -> Duration {
     Duration::from_secs(2) + run.longest_timeout() / 2
 }
 
@@ -45,15 +46,41 @@ enum Protection {
     Full,
 }
 
-fn protection(fact: &Fact, run: &Run, accusation: Accusation) -> Protection {
+/// Whether this I/O speaks against the accusation.
+fn is_progress(kind: Kind, run: &Run, reason: Reason) -> bool {
+    let policy = run.policy();
+    match reason {
+        Reason::NoIo => true,
+        Reason::FailedToStart | Reason::FatalOutput => false,
+        _ if policy.progress.is_none() => kind != Kind::Repeat || !matches!(policy.on_repeat, OnRepeat::Verdict(_)),
+        _ if kind == Kind::Match => policy.progress.as_deref() == Some(MATCHING),
+        // What could not be seen or read may have matched.
+        _ => matches!(kind, Kind::Ping | Kind::HiddenIo) || (kind == Kind::UnreadText && reason == Reason::NoProgress),
+    }
+}
+
+fn protection(fact: &Fact, run: &Run, accusation: Accusation, work_protects: bool) -> Protection {
     let (is_here, reason) = (fact.is_on(accusation.node), accusation.reason);
-    let is_io = matches!(fact.kind, Kind::Io | Kind::HiddenIo | Kind::MappedIo);
+    let is_io = NEW_IO.contains(&fact.kind) || matches!(fact.kind, Kind::Match | Kind::Repeat);
     // What the job did on a node still counts when it has left it. The state of that node does not.
     if !run.counts(fact.node) || (!is_io && fact.node.is_some_and(|node| run.part(node).is_released)) {
         return Protection::None;
     }
     let protection = match fact.kind {
-        _ if is_io && reason == Reason::FailedToStart => Protection::None,
+        _ if is_io && !is_progress(fact.kind, run, reason) => Protection::None,
+        Kind::Computing | Kind::Transferring | Kind::Delegating | Kind::UnknownWork | Kind::OldRelease => {
+            match reason {
+                _ if !work_protects => Protection::None,
+                Reason::FailedToStart => Protection::WhileItHolds,
+                _ => Protection::Blurred,
+            }
+        }
+        Kind::ReportPolicy if is_here && reason == Reason::Repeating => Protection::None,
+        Kind::Startup | Kind::Step if reason == Reason::FatalOutput => Protection::None,
+        Kind::Ping | Kind::Match | Kind::Repeat | Kind::Chatter | Kind::UnreadText | Kind::FatalLine => {
+            Protection::Full
+        }
+        Kind::RulesTightened => Protection::Full,
         Kind::Launched if reason == Reason::FailedToStart => Protection::WhileItHolds,
         Kind::StorageWait | Kind::StuckWait | Kind::ReportPolicy if is_here && reason == Reason::BlockedInStorage => {
             Protection::None
@@ -87,6 +114,8 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation) -> Protection {
         | Kind::SchedulerDown => Protection::WhileItHolds,
         Kind::Launched
         | Kind::HelperWait
+        | Kind::Spinning
+        | Kind::RulesChanged
         | Kind::TimeoutLengthened
         | Kind::Protected
         | Kind::Released
@@ -103,8 +132,22 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation) -> Protection {
 }
 
 /// The deciding daemon learns of these the moment that they happen on its node.
-const TOLD_DIRECTLY: &[Kind] =
-    &[Kind::Io, Kind::Paused, Kind::TimeoutShortened, Kind::ReportPolicy, Kind::DryRun, Kind::Disarmed, Kind::Lapse];
+const TOLD_DIRECTLY: &[Kind] = &[
+    Kind::Io,
+    Kind::Ping,
+    Kind::Match,
+    Kind::Repeat,
+    Kind::Chatter,
+    Kind::UnreadText,
+    Kind::FatalLine,
+    Kind::Paused,
+    Kind::TimeoutShortened,
+    Kind::RulesTightened,
+    Kind::ReportPolicy,
+    Kind::DryRun,
+    Kind::Disarmed,
+    Kind::Lapse,
+];
 
 /// Whether a verdict to kill, or the first signal, is right at `now`.
 pub fn may_kill(run: &Run, accusation: Accusation, now: MonotonicTime) -> Result<(), String> {
@@ -113,15 +156,17 @@ pub fn may_kill(run: &Run, accusation: Accusation, now: MonotonicTime) -> Result
     }
     // All that happened up to this time must have been taken into account.
     let known_until = (now - race_window(run)).max(accusation.actions_ended.unwrap_or_default());
-    policy_allows(run, accusation)?;
+    let work_protects = policy_allows(run, accusation, known_until)? == Allowed::UnlessItWorks;
     let limit = limit(run, accusation, known_until)?;
 
     let (mut silent_since, mut last_sign) = (run.starts, None);
     for fact in run.facts.0.iter().take_while(|fact| fact.from <= now) {
-        let protection = protection(fact, run, accusation);
+        let protection = protection(fact, run, accusation, work_protects);
         let is_told = fact.is_on(accusation.node) && TOLD_DIRECTLY.contains(&fact.kind);
         let came_too_late = !is_told && fact.from > known_until && fact.from >= silent_since + limit;
-        if protection == Protection::None || came_too_late {
+        // Work shows only when a period and a profile are over.
+        let is_unmeasured = fact.is_work() && fact.from + blur(run) * 3 / 2 > now;
+        if protection == Protection::None || came_too_late || is_unmeasured {
             continue;
         }
         if fact.holds_at(now) {
@@ -139,21 +184,59 @@ pub fn may_kill(run: &Run, accusation: Accusation, now: MonotonicTime) -> Result
     }
     match now.since(silent_since) {
         silence if silence < limit => Err(format!("only {silence:?} of {limit:?} have passed since {last_sign:?}")),
+        _ if accusation.reason == Reason::Repeating => has_repeated(run, silent_since, limit, now),
         _ => Ok(()),
     }
 }
 
-fn policy_allows(run: &Run, Accusation { node, reason, outcome, .. }: Accusation) -> Result<(), String> {
-    let policy = &run.part(node).policy;
-    let asked = if reason == Reason::BlockedInStorage { policy.on_blocked } else { policy.on_stall };
-    let requeue_has_failed =
-        run.facts.0.iter().any(|fact| matches!(fact.kind, Kind::CommandFailed | Kind::SchedulerDown));
-    let must_kill_instead = asked == Outcome::Requeue && (!run.can_requeue || requeue_has_failed);
-    match outcome {
+/// Silence is not repetition: the limit has to be one of repeats.
+fn has_repeated(run: &Run, since: MonotonicTime, limit: Duration, now: MonotonicTime) -> Result<(), String> {
+    let mut repeats = run.facts.0.iter().filter(|fact| fact.kind == Kind::Repeat && run.counts(fact.node));
+    match repeats.next_back() {
+        _ if now < run.silence_reported + limit => Err("it was silent less than a timeout ago".into()),
+        Some(last) if last.from > since => Ok(()),
+        _ => Err(format!("it has repeated nothing since {since:?}")),
+    }
+}
+
+#[derive(PartialEq)]
+enum Allowed {
+    Always,
+    UnlessItWorks,
+}
+
+/// The table of `on-stall`, `on-busy` and `on-repeat`. The owner may have asked for a report on any of the nodes.
+fn policy_allows(run: &Run, accusation: Accusation, known_until: MonotonicTime) -> Result<Allowed, String> {
+    let (Accusation { node, reason, outcome, .. }, policy) = (accusation, run.policy());
+    let has_failed = || run.facts.0.iter().any(|fact| matches!(fact.kind, Kind::CommandFailed | Kind::SchedulerDown));
+    let fits = |asked| {
+        let must_kill_instead = asked == Outcome::Requeue && (!run.can_requeue || has_failed());
+        asked != Outcome::Report && (outcome == asked || (outcome == Outcome::Kill && must_kill_instead))
+    };
+    let a_node = |asks: fn(&Part) -> bool| {
+        run.parts_that_count().any(|part| !part.is_old_release && part.rules_changed <= known_until && asks(part))
+    };
+    let is_spared = a_node(|it| it.policy.on_busy == Some(Outcome::Report) && it.policy.on_stall != Outcome::Report);
+    let awaits_match = policy.progress.is_some() && policy.launch_timeout.is_none() && !has_matched(run);
+    match reason {
         _ if node != run.lead() => Err(format!("node {node} is not its lead")),
-        Outcome::Kill if must_kill_instead => Ok(()),
-        Outcome::Kill | Outcome::Requeue if outcome == asked => Ok(()),
-        _ => Err(format!("its policy says {asked:?}, and not {outcome:?}")),
+        Reason::FatalOutput if fits(policy.on_stall) => Ok(Allowed::Always),
+        _ if awaits_match => Err("no line has matched its progress pattern".into()),
+        Reason::BlockedInStorage if fits(policy.on_blocked) => Ok(Allowed::Always),
+        Reason::Repeating if a_node(|it| it.policy.repeat_outcome() == Outcome::Report) => {
+            Err("one of its nodes is not to end it for repeats".into())
+        }
+        Reason::Repeating if policy.progress.is_none() && fits(policy.repeat_outcome()) => Ok(Allowed::UnlessItWorks),
+        Reason::NoProgress if policy.progress.is_none() => Err("it has no progress pattern".into()),
+        Reason::NoIo | Reason::NoProgress | Reason::FailedToStart if fits(policy.busy_outcome()) && !is_spared => {
+            Ok(Allowed::Always)
+        }
+        Reason::NoIo | Reason::NoProgress | Reason::FailedToStart
+            if fits(policy.on_stall) || fits(policy.busy_outcome()) =>
+        {
+            Ok(Allowed::UnlessItWorks)
+        }
+        _ => Err(format!("its policy does not say {outcome:?} for {reason:?}")),
     }
 }
 
@@ -167,14 +250,15 @@ fn limit(run: &Run, accusation: Accusation, known_until: MonotonicTime) -> Resul
             let waits = run.facts.0.iter().filter(is_wait).any(|it| it.is_on(accusation.node) && it.to >= known_until);
             waits.then(|| policy.blocked_limit()).ok_or_else(|| "it does not wait for storage".into())
         }
-        Reason::Repeating | Reason::NoProgress | Reason::FatalOutput => Err("its policy has no such verdict".into()),
-        Reason::NoIo => {
-            let parts = run.parts.iter().filter(|part| run.counts(Some(part.node)) && !part.is_released);
-            let timeouts = parts.map(|part| match part.earlier_timeout {
+        Reason::FatalOutput => has_fatal_line(run, known_until).map(|()| Duration::ZERO),
+        Reason::NoIo | Reason::Repeating | Reason::NoProgress => {
+            let awaits_match = accusation.reason == Reason::NoProgress && !has_matched(run);
+            let first_match = policy.launch_timeout.filter(|_| awaits_match).unwrap_or_default();
+            let timeouts = run.parts_that_count().map(|part| match part.earlier_timeout {
                 Some((changed, earlier)) if changed > known_until => earlier.min(part.policy.timeout),
                 _ => part.policy.timeout,
             });
-            Ok(timeouts.fold(policy.timeout, Duration::max))
+            Ok(timeouts.fold(policy.timeout.max(first_match), Duration::max))
         }
     }
 }
