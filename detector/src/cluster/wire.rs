@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::core::{Doing, Vote};
+use crate::core::{Doing, Rules, Vote};
 use crate::os;
 
 pub const QUESTION_PATH: &str = "/v1/question";
@@ -69,8 +69,10 @@ struct DoingFields {
     progress_ms_ago: u64,
     work_ms_ago: u64,
     fatal_line_ms_ago: Option<u64>,
+    unread_text_ms_ago: u64,
+    pause_ms_ago: u64,
     pattern_matched: bool,
-    is_spared: bool,
+    rules: Rules,
     /// The outer `only_reports` includes `is_spared`, so that an older lead spares the job too. This one does not.
     only_reports: bool,
 }
@@ -86,7 +88,7 @@ impl Answer {
             last_io_ms_ago: vote.last_io.map(millis),
             has_processes: vote.has_processes,
             holds_off: vote.holds_off,
-            only_reports: vote.only_reports || vote.doing.is_spared,
+            only_reports: vote.only_reports || vote.doing.is_spared(),
             launched: vote.launched,
             target_seen: vote.target_seen,
             unknown: vote.unknown,
@@ -96,8 +98,10 @@ impl Answer {
                 progress_ms_ago: millis(vote.doing.since_progress),
                 work_ms_ago: millis(vote.doing.since_work),
                 fatal_line_ms_ago: vote.doing.since_fatal_line.map(|since| millis(since).saturating_add(1)),
+                unread_text_ms_ago: millis(vote.doing.since_unread_text),
+                pause_ms_ago: millis(vote.doing.since_pause),
                 pattern_matched: vote.doing.pattern_matched,
-                is_spared: vote.doing.is_spared,
+                rules: vote.doing.rules,
                 only_reports: vote.only_reports,
             }),
         }
@@ -115,8 +119,10 @@ impl Answer {
             since_progress: Duration::from_millis(fields.progress_ms_ago),
             since_work: Duration::from_millis(fields.work_ms_ago),
             since_fatal_line: fields.fatal_line_ms_ago.map(Duration::from_millis),
+            since_unread_text: Duration::from_millis(fields.unread_text_ms_ago),
+            since_pause: Duration::from_millis(fields.pause_ms_ago),
             pattern_matched: fields.pattern_matched,
-            is_spared: fields.is_spared,
+            rules: fields.rules,
         });
         Vote {
             state: self.state,
