@@ -37,7 +37,7 @@ pub use route::{ProbeMode, Route};
 pub use time::MonotonicTime;
 pub use unknown::{Reading, Unknown};
 pub use verdict::{Restraint, Verdict};
-pub use vote::{Doing, LiveRun, RunStatus, UnwatchedJob, Vote};
+pub use vote::{Doing, LiveRun, Rules, RunStatus, UnwatchedJob, Vote};
 
 /// One node, and the jobs that it watches.
 pub struct Core {

@@ -29,6 +29,7 @@ safeguards! {
     ProtectedCgroup RunAfterGrace BrakeAfterGrace
     FreshAnswer UnwatchedProcesses
     Working RecentWork FreshWork PeerWork PatternUnmatched UnreadText OldFatalLine
+    PeerRules OtherPattern PeerPause SilenceEnd
 }
 
 #[cfg(test)]

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::Activity;
+use serde::{Deserialize, Serialize};
 
 use super::Profile;
 
@@ -38,10 +40,38 @@ pub struct Doing {
     /// By that node's own policy, which may have a `progress` pattern.
     pub since_progress: Duration,
     pub since_work: Duration,
+    pub since_unread_text: Duration,
     pub since_fatal_line: Option<Duration>,
+    /// Zero during one.
+    pub since_pause: Duration,
     pub pattern_matched: bool,
-    /// It is working there, and that node's policy would only report it for its silence.
-    pub is_spared: bool,
+    pub rules: Rules,
+}
+
+/// What the lead has to know of another node's policy, since the owner can change it on one node alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    /// Hashes of the patterns.
+    pub progress: Option<u64>,
+    pub fatal: Option<u64>,
+    /// `on-busy` only reports, and `on-stall` does not.
+    pub spares_work: bool,
+    /// `on-repeat` ends no job.
+    pub spares_repeats: bool,
+}
+
+impl Rules {
+    pub fn of(policy: &Policy) -> Self {
+        // FNV-1a, which is the same in every build.
+        let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let hash = |pattern: &String| pattern.bytes().fold(0xcbf2_9ce4_8422_2325, mix);
+        Self {
+            progress: policy.progress.as_ref().map(hash),
+            fatal: policy.fatal.as_ref().map(hash),
+            spares_work: policy.busy_outcome() == Outcome::Report && policy.on_stall != Outcome::Report,
+            spares_repeats: policy.repeat_outcome() == Outcome::Report,
+        }
+    }
 }
 
 impl Doing {
@@ -52,10 +82,17 @@ impl Doing {
             since_new_io: silence,
             since_progress: silence,
             since_work: if has_processes { Duration::ZERO } else { Duration::MAX },
+            since_unread_text: Duration::MAX,
             since_fatal_line: None,
+            since_pause: Duration::MAX,
             pattern_matched: false,
-            is_spared: false,
+            rules: Rules::default(),
         }
+    }
+
+    /// It may be working there, and that node's policy would only report it for its silence.
+    pub fn is_spared(&self) -> bool {
+        self.rules.spares_work && self.since_work.is_zero()
     }
 }
 

@@ -6,9 +6,11 @@ use detector_client::policy::OnRepeat;
 use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
-use super::phase::Phase;
+use super::phase::{Acting, Phase};
 use crate::core::mutation::Safeguard;
-use crate::core::{Doing, JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Stamps, Vote, Work, WorkOrder};
+use crate::core::{
+    Doing, JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Rules, Stamps, Vote, Work, WorkOrder,
+};
 
 const PERIODS_PER_TIMEOUT: u32 = 5;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
@@ -30,6 +32,8 @@ pub struct LastSeen {
     pub new_io: MonotonicTime,
     /// Work, or an activity that was unknown.
     pub work: MonotonicTime,
+    /// Text that was not matched against `progress`.
+    pub unread_text: MonotonicTime,
 }
 
 #[derive(Clone, Debug)]
@@ -41,7 +45,7 @@ pub struct Signs {
     pub quiet_since: MonotonicTime,
     /// What that has shown.
     pub work: Option<Reading<Work>>,
-    /// Within the last timeout, some text was not matched against `progress`.
+    /// Some of that text is recent enough to have saved the job.
     pub has_unread_text: bool,
     /// The owner has been told of the present repeats.
     pub told_of_repeats: bool,
@@ -62,7 +66,12 @@ impl Signs {
 
     pub fn anywhere(&self) -> LastSeen {
         let (here, there) = (self.here, self.elsewhere);
-        LastSeen { io: here.io.max(there.io), new_io: here.new_io.max(there.new_io), work: here.work.max(there.work) }
+        LastSeen {
+            io: here.io.max(there.io),
+            new_io: here.new_io.max(there.new_io),
+            work: here.work.max(there.work),
+            unread_text: here.unread_text.max(there.unread_text),
+        }
     }
 
     pub fn measure_afresh(&mut self, at: MonotonicTime) {
@@ -75,7 +84,7 @@ impl Counting {
     pub fn silence_of(self, vote: &Vote) -> Duration {
         match self {
             Self::AnyIo => vote.silence,
-            Self::NewIo => vote.doing.since_new_io.min(vote.doing.since_progress),
+            Self::NewIo => vote.doing.since_new_io,
             Self::Matches => vote.doing.since_progress,
         }
     }
@@ -148,19 +157,15 @@ impl Job {
     }
 
     /// Returns the first and the last progress that the stamps show, by what the policy counts.
-    pub(super) fn take_in_signs(
-        &mut self,
-        stamps: &Stamps,
-        now: MonotonicTime,
-    ) -> Option<(MonotonicTime, MonotonicTime)> {
+    pub(super) fn take_in_signs(&mut self, stamps: &Stamps) -> Option<(MonotonicTime, MonotonicTime)> {
         if let Some(at) = stamps.last_progress.filter(|&at| at > self.signs.here.io) {
             self.signs.here.io = at;
-            self.end_silent_verdict(at);
+            if at > self.clocks.last_stamp {
+                self.end_silent_verdict(at);
+            }
         }
         stamps.last_new.filter(|&at| at > self.signs.here.new_io).inspect(|&at| self.note_new_io(at));
-        let is_recent =
-            |at: MonotonicTime| now < at + self.timeout().max(self.consultation.others_timeout) + self.work_period();
-        self.signs.has_unread_text = self.counting() == Counting::Matches && stamps.last_unread.is_some_and(is_recent);
+        self.signs.here.unread_text = stamps.last_unread.unwrap_or_default();
         match self.counting() {
             Counting::AnyIo => stamps.last_progress.map(|last| (stamps.first_progress.unwrap_or(last), last)),
             Counting::NewIo => stamps.last_new.map(|last| (last, last)),
@@ -177,13 +182,18 @@ impl Job {
     }
 
     /// A repeat is no progress, but a job that makes one is not silent.
-    fn end_silent_verdict(&mut self, at: MonotonicTime) {
+    pub(super) fn end_silent_verdict(&mut self, at: MonotonicTime) {
         match self.phase {
-            _ if self.counting() != Counting::NewIo || at <= self.clocks.last_stamp => {}
-            Phase::Acting(acting) if acting.verdict.reason == Reason::NoIo => {
+            _ if self.counting() != Counting::NewIo => {}
+            Phase::Acting(acting) if acting.verdict.reason == Reason::NoIo && acting.verdict.restraint.is_none() => {
                 self.reprieve(Restraint::Recovered, MonotonicTime::NEVER)
             }
-            Phase::Reported(verdict) if verdict.reason == Reason::NoIo => self.clocks.progressed = true,
+            Phase::Acting(Acting { verdict, .. }) | Phase::Reported(verdict) if verdict.reason == Reason::NoIo => {
+                self.clocks.progressed = true;
+                if Self::end_of_silence_restarts_clock() {
+                    self.restart_clock(at);
+                }
+            }
             _ => {}
         }
     }
@@ -197,14 +207,21 @@ impl Job {
 
     pub(super) fn doing(&self, now: MonotonicTime) -> Doing {
         let since = |at: MonotonicTime| now.since(at.max(self.clocks.last_restart));
+        let ago = |at| if at == MonotonicTime::default() { Duration::MAX } else { now.since(at) };
         Doing {
             activity: self.activity_here(now),
             since_new_io: since(self.signs.here.new_io),
             since_progress: since(self.clocks.silence),
             since_work: if self.is_busy_here() { Duration::ZERO } else { since(self.signs.here.work) },
+            since_unread_text: ago(self.signs.here.unread_text),
             since_fatal_line: self.fatal.last_taken.map(|at| now.since(at)),
+            since_pause: if self.persisted.paused_until.is_some() {
+                Duration::ZERO
+            } else {
+                ago(self.history.pause_ended)
+            },
             pattern_matched: self.persisted.pattern_matched,
-            is_spared: self.is_spared_for_work(Reason::NoIo),
+            rules: Rules::of(&self.policy),
         }
     }
 
@@ -216,7 +233,7 @@ impl Job {
         let is_wanted = self.policy.on_repeat != OnRepeat::Ignore && self.counting() != Counting::Matches;
         if !is_wanted
             || self.signs.told_of_repeats
-            || self.role == Role::Isolated
+            || matches!(self.role, Role::Isolated | Role::Follower)
             || !Self::repeats(last.io, start, timeout)
         {
             return;

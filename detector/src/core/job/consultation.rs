@@ -21,6 +21,8 @@ pub struct Consultation {
     pub others: Option<Others>,
     /// The longest timeout on another node, the last time that they were heard.
     pub others_timeout: Duration,
+    /// Whether one of them had `on-busy=report` then.
+    pub others_spare_work: bool,
     pub others_had_processes: bool,
     /// The newest round heard from every other node, and none has a process.
     pub found_no_process: bool,
@@ -79,10 +81,13 @@ pub struct Others {
     pub since_io: Duration,
     pub since_new_io: Duration,
     pub since_work: Duration,
+    pub since_unread_text: Duration,
     pub since_fatal_line: Option<Duration>,
+    pub since_pause: Duration,
     pub activity: Activity,
     pub pattern_matched: bool,
-    pub is_spared: bool,
+    pub spares_work: bool,
+    pub spares_repeats: bool,
     /// The longest timeout among them.
     pub timeout: Duration,
     pub have_processes: bool,

@@ -20,6 +20,7 @@ impl Job {
             Phase::Acting(Acting { verdict: Verdict { outcome: Outcome::Report, .. }, done: None, .. }) => {}
             Phase::Acting(Acting { verdict, .. }) if verdict.outcome == Outcome::Report => {
                 self.phase = Phase::Reported(verdict);
+                self.close_fatal_lines(verdict, now);
             }
             Phase::Acting(acting) => match (self.late_brake(false, node), acting.done) {
                 (Some(brake), _) => self.stop_kill(acting.verdict, brake, now),
@@ -86,11 +87,7 @@ impl Job {
             return self.stop_kill(verdict, restraint, now);
         }
 
-        // `on-busy` may ask for a requeue where `on-stall` kills, and the job may have taken up work since the verdict.
-        if verdict.outcome == Outcome::Kill
-            && !verdict.kills_instead_of_requeue
-            && self.outcome(verdict.reason) != Outcome::Kill
-        {
+        if self.has_worked_since(verdict, now) {
             self.drop_verdict(now);
             return self.emit(JobEffect::Withdrawn(Restraint::Busy));
         }
@@ -109,6 +106,7 @@ impl Job {
     /// Turns the verdict into a report.
     fn stop_kill(&mut self, verdict: Verdict, restraint: Restraint, now: MonotonicTime) {
         self.phase = Phase::Reported(Verdict { outcome: Outcome::Report, restraint: Some(restraint), ..verdict });
+        self.close_fatal_lines(verdict, now);
         self.emit(JobEffect::Withdrawn(restraint));
         // So that the restraint's end is noticed even if it comes before the next step.
         self.history.was_lethal = Some([false; 3]);
@@ -186,9 +184,8 @@ impl Job {
 
     /// A job that was only reported is judged anew once what was unknown is known.
     fn follow_up(&mut self, verdict: Verdict, node: &NodeView, now: MonotonicTime) {
-        if verdict.reason == Reason::FatalOutput && self.fatal.pending.is_some() {
-            // A job that goes on writing such lines gets one report in each timeout.
-            self.settle_fatal_lines(now + self.policy.timeout);
+        if self.fatal.pending.is_some() && !self.is_blocked() {
+            return self.watch_afresh(self.clocks.last_restart);
         }
         if verdict.restraint.and_then(Restraint::unknown).is_some() && self.unknown(node).is_none() {
             return self.watch_afresh(now);

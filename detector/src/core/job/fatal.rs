@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use detector_client::protocol::Reason;
+
 use super::Job;
 use super::phase::Phase;
-use crate::core::{MonotonicTime, NodeView, Role};
+use crate::core::{MonotonicTime, NodeView, Restraint, Role, Verdict};
 
 const POLLS_PER_TIMEOUT: u32 = 5;
 const POLL_SPACING: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
@@ -30,15 +32,31 @@ impl Job {
         }
         if self.role != Role::Follower {
             self.fatal.pending.get_or_insert(at);
-            if matches!(self.phase, Phase::Reported(_)) {
-                self.watch_afresh(at);
-            }
         }
     }
 
     /// Forgets the lines so far, and heeds none until then.
     pub(super) fn settle_fatal_lines(&mut self, until: MonotonicTime) {
         self.fatal = FatalLines { settled_until: self.fatal.settled_until.max(until), ..FatalLines::default() };
+    }
+
+    /// A pause on any node covers the lines of all.
+    pub(super) fn take_pause_elsewhere(&mut self, ended: MonotonicTime, now: MonotonicTime) {
+        // While a line is pending, `settled_until` is the time of the newest.
+        if ended < self.fatal.settled_until {
+            return;
+        }
+        self.settle_fatal_lines(ended);
+        if matches!(self.phase, Phase::Acting(acting) if acting.verdict.reason == Reason::FatalOutput) {
+            self.reprieve(Restraint::ClockRestarted, now);
+        }
+    }
+
+    /// A line that has had its report brings no kill later. A job that goes on writing them gets one in each timeout.
+    pub(super) fn close_fatal_lines(&mut self, reported: Verdict, now: MonotonicTime) {
+        if reported.reason == Reason::FatalOutput {
+            self.settle_fatal_lines(now + self.policy.timeout);
+        }
     }
 
     /// No node can bring a kill nearer by itself, so the lead has to ask.

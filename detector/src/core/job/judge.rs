@@ -28,6 +28,7 @@ impl Job {
         if self.cgroup.due.take_if(|due| now >= *due).is_some() && !self.cgroup.was_ever_present {
             self.emit(JobEffect::CgroupMissing);
         }
+        self.signs.has_unread_text = self.may_have_missed_match(now);
         self.restart_if_now_lethal(node, now);
         self.carry_out(node, now);
         self.notice_recovery();

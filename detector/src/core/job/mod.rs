@@ -128,7 +128,7 @@ impl Job {
     pub(super) fn handle(&mut self, event: JobEvent, stamps: &Stamps, node: &NodeView, now: MonotonicTime) -> Output {
         // The stamps come first, since I/O from while a reading was being taken outdates that reading.
         self.discount_unobserved_time(stamps, node, now);
-        self.take_in(stamps, now);
+        self.take_in(stamps);
         self.apply(event, node, now);
         self.step(node, now);
         // A round that had nobody to ask is over as soon as it begins.
@@ -144,7 +144,7 @@ impl Job {
 
     pub(super) fn finish(mut self, stamps: &Stamps, now: MonotonicTime) -> FinalState {
         let (state, awaits_requeue) = (self.state(), self.awaits_requeue());
-        self.take_in(stamps, now);
+        self.take_in(stamps);
         self.close_gap(now);
         FinalState { state, persisted: self.persisted, awaits_requeue }
     }

@@ -41,6 +41,7 @@ pub struct History {
     pub warned_of: Option<MonotonicTime>,
     /// Whether a stall, a wait for storage, and repeats would have ended the job at the last step.
     pub was_lethal: Option<[bool; 3]>,
+    pub pause_ended: MonotonicTime,
     pub actions_ended: MonotonicTime,
     /// When an action's debugger last let go of the job.
     pub debugger_left: MonotonicTime,

@@ -7,10 +7,12 @@ use detector_client::protocol::Reason;
 use super::Job;
 use super::activity::LastSeen;
 use super::consultation::{Finding, Others, Round, Stage};
-use super::phase::Phase;
+use super::phase::{Acting, Phase};
 use super::safeguards::is_about_timeout;
 use crate::core::mutation::Safeguard;
-use crate::core::{JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, RunStatus, Unknown, Verdict, Vote};
+use crate::core::{
+    JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Rules, RunStatus, Unknown, Verdict, Vote,
+};
 
 impl Job {
     /// Starts a round, unless one is under way. Thousands of nodes share the scheduler, so it is asked only if the
@@ -49,8 +51,13 @@ impl Job {
         self.conclude_round(now);
     }
 
-    fn take_votes(&mut self, votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
-        let counting = self.counting();
+    fn take_votes(&mut self, mut votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
+        let (counting, rules) = (self.counting(), Rules::of(&self.policy));
+        for (_, vote) in &mut votes {
+            if let Reading::Known(vote) = vote {
+                vote.disregard_other_patterns(rules);
+            }
+        }
         let Some(round) = &mut self.consultation.round else { return };
         round.votes = votes;
         let all_are_silent = round.scheduler_after.is_some_and(|silence| {
@@ -105,6 +112,7 @@ impl Job {
             Finding::Heard(others) => others,
         };
         (self.consultation.others, self.consultation.others_timeout) = (Some(others), others.timeout);
+        self.consultation.others_spare_work = others.spares_work;
         self.persisted.launched |= others.launched;
         self.persisted.target_seen |= others.target_seen;
         self.persisted.pattern_matched |= others.pattern_matched && self.policy.progress.is_some();
@@ -113,9 +121,12 @@ impl Job {
 
         let was_restrained_by_peer =
             matches!(self.phase, Phase::Reported(Verdict { restraint: Some(Restraint::NodeRestrained), .. }));
+        let was_about_repeats = matches!(self.phase, Phase::Reported(it) if it.reason == Reason::Repeating);
         // While the scheduler was down, the job may have been waiting for it too.
         let scheduler_was_down = restraint_before == Some(Restraint::Unknown(Unknown::Scheduler));
-        let restraint_has_ended = (was_restrained_by_peer || scheduler_was_down) && others.restraint.is_none();
+        let restraint_has_ended = (was_restrained_by_peer || scheduler_was_down)
+            && others.restraint.is_none()
+            && !(others.spares_repeats && was_about_repeats);
         // With no process here, silence counts only between two rounds that both found processes elsewhere.
         let had_processes = std::mem::replace(&mut self.consultation.others_had_processes, others.have_processes);
         let was_running = self.has_processes() || (had_processes && others.have_processes);
@@ -131,18 +142,19 @@ impl Job {
             io: before.io.max(now - others.since_io),
             new_io: before.new_io.max(now - others.since_new_io),
             work: before.work.max(work),
+            unread_text: now - others.since_unread_text,
         };
         // As with their progress, the times are late by up to the length of the round.
         let is_later = |at: MonotonicTime, than: MonotonicTime| at > than + now.since(round_started);
         self.signs.told_of_repeats &= !is_later(self.signs.elsewhere.new_io, before.new_io.max(self.signs.here.new_io));
-        if let Phase::Acting(acting) = self.phase
-            && acting.verdict.reason == Reason::NoIo
-            && others.since_io < acting.verdict.limit
+        if let Phase::Acting(Acting { verdict, .. }) | Phase::Reported(verdict) = self.phase
+            && others.since_io < verdict.limit
         {
-            self.reprieve(Restraint::Recovered, now);
+            self.end_silent_verdict(self.signs.elsewhere.io);
         }
         // Dated early, so that a line that has been dealt with never passes for a later one.
         others.since_fatal_line.inspect(|&since| self.take_fatal_line(round_started - since, false));
+        self.take_pause_elsewhere(now - others.since_pause, now);
     }
 
     fn take_progress_of(&mut self, others: &Others, round_started: MonotonicTime, now: MonotonicTime) {

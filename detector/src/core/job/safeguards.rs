@@ -24,8 +24,8 @@ use super::phase::Acting;
 use crate::core::mutation::Safeguard;
 use crate::core::node::{TOLERATED_LAPSE, is_long_lapse};
 use crate::core::{
-    EndCheck, MonotonicTime, NodeView, Presence, Profile, Reading, Restraint, Role, Route, RunStatus, Sample, Stamps,
-    StorageWait, Unknown, UnwatchedJob, Vote,
+    EndCheck, MonotonicTime, NodeView, Presence, Profile, Reading, Restraint, Role, Route, Rules, RunStatus, Sample,
+    Stamps, StorageWait, Unknown, UnwatchedJob, Verdict, Vote,
 };
 
 // 1. What restarts the clock
@@ -39,7 +39,7 @@ impl Job {
         // Pages that came before the last stamp are old news, and a debugger maps pages into the job that it inspects.
         let compares_with = self.samples.started;
         let is_new = compares_with >= self.clocks.last_stamp.max(self.history.debugger_left);
-        Safeguard::MappedPages.when(sample.mapped_more.is_true() && is_new && self.counting() != Counting::Matches)
+        Safeguard::MappedPages.when(sample.mapped_more.is_true() && is_new)
     }
 
     /// The job cannot be expected to do I/O now.
@@ -106,6 +106,11 @@ impl Job {
         Safeguard::MissedProgress.is_on()
     }
 
+    /// Restart when repeats end a reported silence. They have to last a whole timeout of their own.
+    pub(super) fn end_of_silence_restarts_clock() -> bool {
+        Safeguard::SilenceEnd.is_on()
+    }
+
     /// Restart when a step that was allowed a longer silence ends.
     pub(super) fn step_end_restarts_clock(&self, timeout_before: Duration) -> bool {
         Safeguard::StepEnd.when(self.timeout() < timeout_before)
@@ -145,7 +150,7 @@ impl Job {
     /// Stands in for a sample that does not return. Reading `/proc` takes locks that a task holds while it waits for
     /// storage, so this is taken for such a wait.
     pub(super) fn stuck_sample(now: MonotonicTime) -> Sample {
-        let sample = Sample { presence: Reading::Known(Presence::Active), ..Sample::empty(now) };
+        let sample = Sample { presence: Reading::Known(Presence::Active), work: None, ..Sample::empty(now) };
         if !Safeguard::StuckSample.is_on() {
             return sample;
         }
@@ -186,12 +191,17 @@ impl Job {
         let elsewhere = if Safeguard::PeerTimeout.is_on() { self.consultation.others_timeout } else { Duration::ZERO };
         let (reason, start, limit) = self.stall(self.timeout().max(elsewhere));
         let mut stall = after(reason, start, limit);
-        if Safeguard::RecentWork.when(self.goes_by_work(reason) && !self.is_busy()) {
-            stall.at = stall.at.max(self.signs.anywhere().work.max(self.clocks.last_restart) + limit);
-        }
+        stall.at = stall.at.max(self.idle_long_enough_at(reason, limit));
         let launch_limit = self.policy.launch_timeout.filter(|_| self.awaits_output());
         let launch = launch_limit.map(|limit| after(Reason::FailedToStart, self.clocks.launch, limit));
         launch.filter(|launch| launch.at <= stall.at).unwrap_or(stall)
+    }
+
+    /// Where work makes a difference, a job that has stopped working gets a whole `limit` from then.
+    fn idle_long_enough_at(&self, reason: Reason, limit: Duration) -> MonotonicTime {
+        let applies =
+            Safeguard::RecentWork.when(is_about_timeout(reason) && self.goes_by_work(reason) && !self.is_busy());
+        if applies { self.signs.anywhere().work + limit } else { MonotonicTime::default() }
     }
 
     /// What the job is suspected of, since when, and how long that is allowed.
@@ -201,6 +211,8 @@ impl Job {
         let is_open = self.policy.repeat_outcome() != Outcome::Report || !self.signs.told_of_repeats;
         // A job that repeats itself and works has no deadline.
         let idle_since = if Safeguard::Working.is_on() { start.max(last.work) } else { start };
+        // Repeats from early in its startup say nothing of what it does when that ends.
+        let idle_since = idle_since.max(self.startup_ends().unwrap_or_default() - timeout);
         match self.counting() {
             Counting::AnyIo => (Reason::NoIo, start, timeout),
             Counting::NewIo if is_open && Self::repeats(last.io, idle_since, timeout) => {
@@ -222,12 +234,15 @@ impl Job {
     /// Whether it matters to a verdict for `reason` if the job is working.
     fn goes_by_work(&self, reason: Reason) -> bool {
         match reason {
-            Reason::NoIo | Reason::NoProgress | Reason::FailedToStart => {
-                self.policy.busy_outcome() != self.policy.on_stall
-            }
+            Reason::NoIo | Reason::NoProgress | Reason::FailedToStart => self.busy_outcome() != self.policy.on_stall,
             Reason::Repeating => true,
             Reason::BlockedInStorage | Reason::FatalOutput => false,
         }
+    }
+
+    /// The owner may have set `on-busy=report` on another node.
+    fn busy_outcome(&self) -> Outcome {
+        if self.consultation.others_spare_work { Outcome::Report } else { self.policy.busy_outcome() }
     }
 
     /// It is working on some node, or may be.
@@ -373,7 +388,14 @@ impl Job {
             since_fatal_line: votes.clone().filter_map(|vote| vote.doing.since_fatal_line).min(),
             activity: most_active(votes.clone().map(|vote| vote.doing.activity)),
             pattern_matched: votes.clone().any(|vote| vote.doing.pattern_matched),
-            is_spared: votes.clone().any(|vote| vote.doing.is_spared),
+            since_unread_text: shortest(&|vote| vote.doing.since_unread_text),
+            since_pause: if Safeguard::PeerPause.is_on() {
+                shortest(&|vote| vote.doing.since_pause)
+            } else {
+                Duration::MAX
+            },
+            spares_work: Safeguard::PeerRules.when(votes.clone().any(|vote| vote.doing.rules.spares_work)),
+            spares_repeats: Safeguard::PeerRules.when(votes.clone().any(|vote| vote.doing.rules.spares_repeats)),
             timeout: votes.clone().map(|vote| vote.timeout).max().unwrap_or_default(),
             have_processes: !consultation.found_no_process,
             one_has_no_process: votes.clone().any(|vote| !vote.has_processes),
@@ -381,6 +403,17 @@ impl Job {
             target_seen: votes.clone().any(|vote| vote.target_seen),
             restraint: first_that_applies(restraints),
         })
+    }
+}
+
+impl Vote {
+    /// What a node has matched against another pattern than the lead's says nothing. Any of its I/O may be progress.
+    pub(super) fn disregard_other_patterns(&mut self, lead: Rules) {
+        let doing = &mut self.doing;
+        if Safeguard::OtherPattern.when(doing.rules.progress != lead.progress) {
+            (doing.since_progress, doing.pattern_matched) = (self.silence, false);
+        }
+        doing.since_fatal_line.take_if(|_| Safeguard::OtherPattern.when(doing.rules.fatal != lead.fatal));
     }
 }
 
@@ -394,18 +427,16 @@ impl Job {
     /// Why a verdict for `reason` would only be reported now. What is unknown comes first, since it casts doubt on the
     /// verdict itself.
     pub fn restraint_of_verdict(&self, reason: Reason, node: &NodeView) -> Option<Restraint> {
+        let spares_repeats = self.consultation.others.is_some_and(|others| others.spares_repeats);
         (self.unknown(node).map(Restraint::Unknown))
             .or(self.restraint(reason, node))
             .or(self.is_spared_for_work(reason).then_some(Restraint::Busy))
             .or(self.consultation.restraint())
+            .or((reason == Reason::Repeating && spares_repeats).then_some(Restraint::NodeRestrained))
     }
 
     pub(super) fn is_spared_for_work(&self, reason: Reason) -> bool {
-        // The owner may have set `on-busy` on another node.
-        let is_spared_elsewhere = is_about_timeout(reason)
-            && self.activity_elsewhere().is_some()
-            && self.consultation.others.is_some_and(|others| others.is_spared);
-        is_spared_elsewhere || (self.goes_by_work(reason) && self.outcome(reason) == Outcome::Report && self.is_busy())
+        self.goes_by_work(reason) && self.is_busy() && self.outcome(reason) == Outcome::Report
     }
 
     /// What the policy asks for, given what the job is doing.
@@ -413,7 +444,7 @@ impl Job {
         match reason {
             _ if !self.goes_by_work(reason) || !self.is_busy() => self.outcome_asked(reason),
             Reason::Repeating => Outcome::Report,
-            _ => self.policy.busy_outcome(),
+            _ => self.busy_outcome(),
         }
     }
 
@@ -424,13 +455,20 @@ impl Job {
         self.unknown_here(node)
             .or(self.consultation.restraint().and_then(Restraint::unknown))
             .or(may_run_there.then_some(Unknown::RemoteProcesses))
+            .or(self.signs.has_unread_text.then_some(Unknown::Output))
     }
 
     fn unknown_here(&self, node: &NodeView) -> Option<Unknown> {
         let is_incomplete = Safeguard::UnseenProcesses.when(self.samples.problem.is_some());
-        let has_unread_text = Safeguard::UnreadText.when(self.signs.has_unread_text && self.fatal.pending.is_none());
-        self.unknown_of_node(node)
-            .or(first_that_applies([(is_incomplete, Unknown::Processes), (has_unread_text, Unknown::Output)]))
+        self.unknown_of_node(node).or(is_incomplete.then_some(Unknown::Processes))
+    }
+
+    /// Text that went unread on any node may have matched `progress`. That casts no doubt on a fatal line.
+    pub(super) fn may_have_missed_match(&self, now: MonotonicTime) -> bool {
+        let unread = self.signs.anywhere().unread_text;
+        let matters = self.counting() == Counting::Matches && self.fatal.pending.is_none();
+        let is_recent = || now < unread + self.timeout().max(self.consultation.others_timeout) + self.work_period();
+        Safeguard::UnreadText.when(matters && unread > MonotonicTime::default() && is_recent())
     }
 
     fn unknown_of_node(&self, node: &NodeView) -> Option<Unknown> {
@@ -465,7 +503,7 @@ impl Job {
         // With a launch-timeout, the owner has said how long the first match may take.
         let awaits_match =
             self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
-        let is_unmatched = awaits_match && matches!(reason, Reason::NoIo | Reason::NoProgress);
+        let is_unmatched = awaits_match && reason != Reason::FatalOutput;
         let runs_outside = self.persisted.delegates && self.policy.scope == Scope::Job;
         self.brake(node).or(first_that_applies([
             (Safeguard::TargetUnmatched.when(has_typo), Restraint::TargetUnmatched),
@@ -508,6 +546,13 @@ impl Job {
         let new =
             first_that_applies([(has_launched, Restraint::Recovered), (is_now_blocked, Restraint::ClockRestarted)]);
         acting.reprieve.or(new).filter(|_| Safeguard::Reprieve.is_on())
+    }
+
+    /// It has worked since the verdict, or works now and `on-busy` asks for a requeue where the verdict kills.
+    pub(super) fn has_worked_since(&self, verdict: Verdict, now: MonotonicTime) -> bool {
+        let kills = verdict.outcome == Outcome::Kill && !verdict.kills_instead_of_requeue;
+        now < self.idle_long_enough_at(verdict.reason, verdict.limit)
+            || (kills && self.outcome(verdict.reason) != Outcome::Kill)
     }
 
     /// Whether parts 3 to 5 are gone through again, with readings from after the actions.

@@ -68,11 +68,10 @@ impl Job {
         self.restart_clock(self.observed_since(stamps, node, now));
     }
 
-    pub(super) fn take_in(&mut self, stamps: &Stamps, now: MonotonicTime) {
+    pub(super) fn take_in(&mut self, stamps: &Stamps) {
         self.persisted.launched |= stamps.has_output;
         self.persisted.target_seen |= stamps.target_seen;
-        if let Some((first, last)) = self.take_in_signs(stamps, now).filter(|&(_, last)| last > self.clocks.last_stamp)
-        {
+        if let Some((first, last)) = self.take_in_signs(stamps).filter(|&(_, last)| last > self.clocks.last_stamp) {
             self.clocks.last_stamp = last;
             self.persisted.pattern_matched |= self.counting() == Counting::Matches;
             self.set_presence(Presence::Active, last);
@@ -98,7 +97,7 @@ impl Job {
 
     pub(super) fn resume(&mut self, now: MonotonicTime) {
         if self.persisted.paused_until.take().is_some() {
-            self.clocks.gap = now;
+            (self.clocks.gap, self.history.pause_ended) = (now, now);
             self.settle_fatal_lines(now);
             self.restart_clock(now);
         }
@@ -200,7 +199,7 @@ impl Job {
     }
 
     fn sampled(&mut self, sample: &Sample, now: MonotonicTime) {
-        let (has_progressed, previous_sample) = (self.shows_mapped_progress(sample), self.samples.started);
+        let (has_mapped_more, previous_sample) = (self.shows_mapped_progress(sample), self.samples.started);
         self.samples.record(sample, now);
         self.persisted.target_seen |= sample.target_seen.is_true();
         self.persisted.delegates |=
@@ -220,10 +219,12 @@ impl Job {
         let presence = sample.presence.known().copied().unwrap_or(Presence::Active);
         self.set_presence(presence, now);
         let wait = Self::storage_wait_in(sample);
-        if has_progressed {
+        if has_mapped_more {
+            self.note_new_io(now);
+        }
+        if has_mapped_more && self.counting() != Counting::Matches {
             // The pages came at some time since the previous sample, so the next gap may have begun as early as that.
             let earliest = self.clocks.gap.max(previous_sample);
-            self.note_new_io(now);
             self.progress(now, now);
             self.clocks.gap = earliest;
         } else if wait != StorageWait::None && presence == Presence::Active {
@@ -252,6 +253,7 @@ impl Job {
         } else {
             let waited = now.since(self.clocks.silence.max(self.samples.wait.last_clear));
             (self.clocks.silence, self.clocks.launch) = (self.clocks.silence + waited, now);
+            self.clocks.last_restart = self.clocks.last_restart.max(self.clocks.silence);
         }
     }
 
