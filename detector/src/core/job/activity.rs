@@ -6,8 +6,9 @@ use detector_client::policy::OnRepeat;
 use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
+use super::consultation::Others;
 use super::phase::{Acting, Phase};
-use crate::core::mutation::Safeguard;
+use super::safeguards::STAMP_SLACK;
 use crate::core::{
     Doing, JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Rules, Stamps, Vote, Work, WorkOrder,
 };
@@ -41,6 +42,8 @@ pub struct Signs {
     pub here: LastSeen,
     /// On the job's other nodes, as far as they have been asked.
     pub elsewhere: LastSeen,
+    /// The newest stamp of new I/O. `here` also has pings and mapped pages.
+    pub new_stamp: MonotonicTime,
     /// When the job last had new I/O, or with a `progress` pattern a match. Its work is measured only after that.
     pub quiet_since: MonotonicTime,
     /// What that has shown.
@@ -57,6 +60,7 @@ impl Signs {
         Self {
             here: never,
             elsewhere: never,
+            new_stamp: MonotonicTime::default(),
             quiet_since: now,
             work: None,
             has_unread_text: false,
@@ -102,7 +106,8 @@ impl Job {
     /// On all of its nodes, as far as they have been asked since it fell quiet here.
     pub fn activity(&self, now: MonotonicTime) -> Activity {
         let here = self.activity_here(now);
-        let elsewhere = self.activity_elsewhere().filter(|_| here != Activity::Progressing);
+        let elsewhere =
+            self.others_since_quiet().map(|others| others.activity).filter(|_| here != Activity::Progressing);
         most_active(elsewhere.into_iter().chain([here]))
     }
 
@@ -146,9 +151,9 @@ impl Job {
         }
     }
 
-    pub(super) fn activity_elsewhere(&self) -> Option<Activity> {
-        let others = self.consultation.others.filter(|_| self.consultation.started >= self.signs.quiet_since)?;
-        Some(others.activity).filter(|_| Safeguard::PeerWork.is_on())
+    /// The other nodes' answers, if they are from after it fell quiet here.
+    pub(super) fn others_since_quiet(&self) -> Option<Others> {
+        self.consultation.others.filter(|_| self.consultation.started >= self.signs.quiet_since)
     }
 
     /// Until a period has been measured, it may be.
@@ -165,6 +170,7 @@ impl Job {
             }
         }
         stamps.last_new.filter(|&at| at > self.signs.here.new_io).inspect(|&at| self.note_new_io(at));
+        self.signs.new_stamp = stamps.last_new.unwrap_or_default();
         self.signs.here.unread_text = stamps.last_unread.unwrap_or_default();
         match self.counting() {
             Counting::AnyIo => stamps.last_progress.map(|last| (stamps.first_progress.unwrap_or(last), last)),
@@ -240,7 +246,7 @@ impl Job {
         }
         let activity = self.activity(now);
         let is_in_doubt = matches!(activity, Activity::Delegating | Activity::Unknown);
-        let due = (if is_in_doubt { start } else { start.max(last.work) } + timeout)
+        let due = (if is_in_doubt { start } else { start.max(last.work) } + timeout + STAMP_SLACK)
             .max(self.startup_ends().unwrap_or_default());
         if now < due || self.signs.work.is_none() || !(is_in_doubt || self.counting() == Counting::AnyIo) {
             return;

@@ -35,6 +35,8 @@ pub struct Consultation {
     pub peer_problem: Option<String>,
     /// Why the scheduler gave no answer, until it gives one.
     pub scheduler_problem: Option<String>,
+    /// When the newest round that was meant for the scheduler finished.
+    pub scheduler_tried: MonotonicTime,
     /// The newest round did not ask the scheduler.
     pub skipped_scheduler: bool,
     /// The scheduler's last answer.
@@ -48,6 +50,8 @@ pub struct Round {
     pub stage: Stage,
     /// The scheduler is asked only if every node has been silent for this long. `None` if it is not asked at all.
     pub scheduler_after: Option<Duration>,
+    /// It was meant to be asked, even if an outage has put that off.
+    pub is_for_scheduler: bool,
     pub before_kill: bool,
     pub nodes_in_doubt: bool,
     pub votes: Vec<(String, Reading<Vote>)>,

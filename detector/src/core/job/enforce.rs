@@ -194,9 +194,12 @@ impl Job {
             self.reopen_if_it_has_stopped(verdict, node, now);
         }
         let asks_scheduler = self.consultation.restraint() == Some(Restraint::Unknown(Unknown::Scheduler));
-        // Only the other nodes know whether the job has recovered there.
-        if (asks_scheduler || self.role == Role::Lead) && now >= self.consultation.finished + self.policy.timeout / 2 {
-            self.consult(asks_scheduler.then_some(Duration::ZERO), false, node, now);
+        let spacing = self.policy.timeout / 2;
+        if asks_scheduler && now >= self.consultation.scheduler_tried + spacing {
+            self.consult(Some(Duration::ZERO), false, node, now);
+        } else if self.role == Role::Lead && now >= self.consultation.finished + spacing {
+            // Only the other nodes know whether the job has recovered there.
+            self.consult(None, false, node, now);
         }
     }
 }

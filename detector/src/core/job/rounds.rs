@@ -9,7 +9,6 @@ use super::activity::LastSeen;
 use super::consultation::{Finding, Others, Round, Stage};
 use super::phase::{Acting, Phase};
 use super::safeguards::is_about_timeout;
-use crate::core::mutation::Safeguard;
 use crate::core::{
     JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Rules, RunStatus, Unknown, Verdict, Vote,
 };
@@ -34,6 +33,7 @@ impl Job {
             stage: Stage::AskingPeers,
             // In an outage every verdict is a report, whatever the scheduler says. But only it can tell whom to ask.
             scheduler_after: silence.filter(|_| before_kill || nodes_in_doubt || node.outage.is_none()),
+            is_for_scheduler: silence.is_some(),
             before_kill,
             nodes_in_doubt,
             votes: Vec::new(),
@@ -99,6 +99,9 @@ impl Job {
         for (node, why) in self.consultation.record(&round) {
             self.emit(JobEffect::PeerLost { node, why });
         }
+        if round.is_for_scheduler {
+            self.consultation.scheduler_tried = now;
+        }
         self.apply_finding(self.finding(&round), round.started, now);
         true
     }
@@ -137,11 +140,10 @@ impl Job {
 
     fn take_signs_of(&mut self, others: &Others, round_started: MonotonicTime, now: MonotonicTime) {
         let before = self.signs.elsewhere;
-        let work = if Safeguard::PeerWork.is_on() { now - others.since_work } else { before.work };
         self.signs.elsewhere = LastSeen {
             io: before.io.max(now - others.since_io),
             new_io: before.new_io.max(now - others.since_new_io),
-            work: before.work.max(work),
+            work: before.work.max(now - others.since_work),
             unread_text: now - others.since_unread_text,
         };
         // As with their progress, the times are late by up to the length of the round.

@@ -14,7 +14,7 @@
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Scope, Source};
-use detector_client::protocol::{Activity, Reason};
+use detector_client::protocol::Reason;
 
 use super::Job;
 use super::activity::{Counting, most_active};
@@ -35,10 +35,10 @@ const SLOW_MOUNTS_PER_TIMEOUT: u32 = 4;
 
 impl Job {
     /// Progress is a stamp, a ping, or this: I/O through a mapping, which makes no call for the probes to see.
-    pub(super) fn shows_mapped_progress(&self, sample: &Sample) -> bool {
+    pub(super) fn has_mapped_since(&self, stamp: MonotonicTime, sample: &Sample) -> bool {
         // Pages that came before the last stamp are old news, and a debugger maps pages into the job that it inspects.
         let compares_with = self.samples.started;
-        let is_new = compares_with >= self.clocks.last_stamp.max(self.history.debugger_left);
+        let is_new = compares_with >= stamp.max(self.history.debugger_left);
         Safeguard::MappedPages.when(sample.mapped_more.is_true() && is_new)
     }
 
@@ -125,7 +125,7 @@ pub(super) fn launch_limit(policy: &Policy) -> Duration {
 
 /// The probes stamp once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms, and a
 /// virtual machine can deliver one late.
-const STAMP_SLACK: Duration = Duration::from_millis(40);
+pub(super) const STAMP_SLACK: Duration = Duration::from_millis(40);
 const FATAL_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -219,11 +219,12 @@ impl Job {
                 (Reason::Repeating, idle_since, timeout)
             }
             Counting::NewIo => (Reason::NoIo, start.max(last.io), timeout),
-            Counting::Matches if self.persisted.pattern_matched => (Reason::NoProgress, start, timeout),
-            Counting::Matches => {
-                (Reason::NoProgress, start, timeout.max(self.policy.launch_timeout.unwrap_or_default()))
-            }
+            Counting::Matches => (Reason::NoProgress, start, self.time_for_match(timeout)),
         }
+    }
+
+    fn time_for_match(&self, timeout: Duration) -> Duration {
+        self.policy.launch_timeout.filter(|_| !self.persisted.pattern_matched).unwrap_or_default().max(timeout)
     }
 
     /// A job whose last few calls before a hang were repeats is silent, and is not repeating.
@@ -247,7 +248,8 @@ impl Job {
 
     /// It is working on some node, or may be.
     fn is_busy(&self) -> bool {
-        Safeguard::Working.when(self.is_busy_here() || self.activity_elsewhere().is_some_and(Activity::is_busy))
+        let is_busy_elsewhere = self.others_since_quiet().is_some_and(|others| others.since_work.is_zero());
+        Safeguard::Working.when(self.is_busy_here() || is_busy_elsewhere)
     }
 
     /// Not a line from a pause, or from before one, nor one that has had its report or is older than this watch.
@@ -375,25 +377,19 @@ impl Job {
             (Safeguard::PeerRestraint.when(votes.clone().any(|vote| vote.only_reports)), Restraint::NodeRestrained),
         ];
         // Progress on any node is the job's progress.
-        let shortest = |time: &dyn Fn(&Vote) -> Duration| votes.clone().map(time).min().unwrap_or(Duration::MAX);
-        let shortest_silence = |time| if Safeguard::PeerProgress.is_on() { shortest(time) } else { Duration::MAX };
-        let (counting, since_io) = (self.counting(), |vote: &Vote| vote.silence);
-        let (since_progress, since_new_io) =
-            (|vote: &Vote| counting.silence_of(vote), |vote: &Vote| vote.doing.since_new_io);
+        let shortest = |safeguard: Safeguard, time: &dyn Fn(&Vote) -> Duration| {
+            votes.clone().map(time).min().filter(|_| safeguard.is_on()).unwrap_or(Duration::MAX)
+        };
         Finding::Heard(Others {
-            silence: shortest_silence(&since_progress),
-            since_io: shortest_silence(&since_io),
-            since_new_io: shortest_silence(&since_new_io),
-            since_work: shortest(&|vote| vote.doing.since_work),
+            silence: shortest(Safeguard::PeerProgress, &|vote| self.counting().silence_of(vote)),
+            since_io: shortest(Safeguard::PeerProgress, &|vote| vote.silence),
+            since_new_io: shortest(Safeguard::PeerProgress, &|vote| vote.doing.since_new_io),
+            since_work: shortest(Safeguard::PeerWork, &|vote| vote.doing.since_work),
             since_fatal_line: votes.clone().filter_map(|vote| vote.doing.since_fatal_line).min(),
             activity: most_active(votes.clone().map(|vote| vote.doing.activity)),
             pattern_matched: votes.clone().any(|vote| vote.doing.pattern_matched),
-            since_unread_text: shortest(&|vote| vote.doing.since_unread_text),
-            since_pause: if Safeguard::PeerPause.is_on() {
-                shortest(&|vote| vote.doing.since_pause)
-            } else {
-                Duration::MAX
-            },
+            since_unread_text: shortest(Safeguard::UnreadText, &|vote| vote.doing.since_unread_text),
+            since_pause: shortest(Safeguard::PeerPause, &|vote| vote.doing.since_pause),
             spares_work: Safeguard::PeerRules.when(votes.clone().any(|vote| vote.doing.rules.spares_work)),
             spares_repeats: Safeguard::PeerRules.when(votes.clone().any(|vote| vote.doing.rules.spares_repeats)),
             timeout: votes.clone().map(|vote| vote.timeout).max().unwrap_or_default(),
@@ -467,7 +463,8 @@ impl Job {
     pub(super) fn may_have_missed_match(&self, now: MonotonicTime) -> bool {
         let unread = self.signs.anywhere().unread_text;
         let matters = self.counting() == Counting::Matches && self.fatal.pending.is_none();
-        let is_recent = || now < unread + self.timeout().max(self.consultation.others_timeout) + self.work_period();
+        let limit = || self.time_for_match(self.timeout().max(self.consultation.others_timeout));
+        let is_recent = || now < unread + limit() + self.work_period();
         Safeguard::UnreadText.when(matters && unread > MonotonicTime::default() && is_recent())
     }
 

@@ -199,7 +199,13 @@ impl Job {
     }
 
     fn sampled(&mut self, sample: &Sample, now: MonotonicTime) {
-        let (has_mapped_more, previous_sample) = (self.shows_mapped_progress(sample), self.samples.started);
+        let previous_sample = self.samples.started;
+        let has_progressed =
+            self.counting() != Counting::Matches && self.has_mapped_since(self.clocks.last_stamp, sample);
+        // Repeats may be progress, but they do not make these pages old.
+        if self.has_mapped_since(self.signs.new_stamp, sample) && !self.is_running_actions() {
+            self.note_new_io(now);
+        }
         self.samples.record(sample, now);
         self.persisted.target_seen |= sample.target_seen.is_true();
         self.persisted.delegates |=
@@ -219,10 +225,7 @@ impl Job {
         let presence = sample.presence.known().copied().unwrap_or(Presence::Active);
         self.set_presence(presence, now);
         let wait = Self::storage_wait_in(sample);
-        if has_mapped_more {
-            self.note_new_io(now);
-        }
-        if has_mapped_more && self.counting() != Counting::Matches {
+        if has_progressed {
             // The pages came at some time since the previous sample, so the next gap may have begun as early as that.
             let earliest = self.clocks.gap.max(previous_sample);
             self.progress(now, now);

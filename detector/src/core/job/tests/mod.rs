@@ -1,22 +1,25 @@
 //! One job, played against a small model of its node. `core/simulation` plays whole clusters.
 
 mod doubt;
+mod lines;
 mod properties;
+mod repeats;
 mod timeouts;
 mod votes;
+mod work;
 
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Settings};
-use detector_client::protocol::{Reason, State};
+use detector_client::protocol::{Activity, Reason, State};
 
 use super::Job;
 use super::consultation::{Finding, Others};
 use crate::core::node::{Demand, RestPlanner, SlowAnswer};
 use crate::core::{
-    AsyncIo, EndCheck, EndResult, JobEffect, JobEvent, JobSpec, Launchers, MonotonicTime, NodeView, PersistedState,
-    Placement, Presence, ProbeMode, Profile, Reading, Restraint, Role, Route, Sample, Stamps, StorageWait, Unknown,
-    Verdict, Vote,
+    AsyncIo, EndCheck, EndResult, JobEffect, JobEvent, JobSpec, Launchers, LiveRun, MonotonicTime, NodeView,
+    PersistedState, Placement, Presence, ProbeMode, Profile, Reading, Restraint, Role, Route, Rules, RunStatus, Sample,
+    Stamps, StorageWait, Unknown, Verdict, Vote, Work,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -52,7 +55,7 @@ impl Others {
         since_unread_text: Duration::MAX,
         since_fatal_line: None,
         since_pause: Duration::MAX,
-        activity: detector_client::protocol::Activity::Asleep,
+        activity: Activity::Asleep,
         pattern_matched: false,
         spares_work: false,
         spares_repeats: false,
@@ -86,6 +89,10 @@ struct World {
     incomplete: bool,
     mapped_more: bool,
     has_remote_shell: bool,
+    work: Option<Reading<Work>>,
+    /// The other node's vote, in place of `finding`. The scheduler then answers at once too.
+    peer: Option<Vote>,
+    scheduler_is_down: bool,
     log: Vec<(MonotonicTime, JobEffect)>,
 }
 
@@ -115,8 +122,44 @@ impl World {
             incomplete: false,
             mapped_more: false,
             has_remote_shell: false,
+            work: Some(Reading::Known(Work::Asleep)),
+            peer: None,
+            scheduler_is_down: false,
             log: Vec::new(),
         }
+    }
+
+    /// A lead whose other node has the same policy, and has been silent and asleep for ever.
+    fn with_peer(text: &str) -> Self {
+        let mut vote = Vote { has_processes: true, ..Vote::abstention() };
+        vote.doing.rules = Rules::of(&policy(text));
+        Self { peer: Some(vote), ..Self::new(text, Role::Lead) }
+    }
+
+    fn peer(&mut self) -> &mut Vote {
+        self.peer.as_mut().unwrap()
+    }
+
+    fn repeat(&mut self) {
+        self.stamps.last_progress = Some(self.now);
+    }
+
+    /// Does `action` at the start of each of the next `count` seconds.
+    fn each_second(&mut self, count: u64, action: impl Fn(&mut Self)) {
+        for _ in 0..count {
+            if self.job.state() != State::Killed {
+                action(self);
+            }
+            self.pass(seconds(1));
+        }
+    }
+
+    fn is_killed(&self) -> bool {
+        self.count(|effect| matches!(effect, JobEffect::End { .. })) > 0
+    }
+
+    fn findings(&self) -> Vec<(Reason, Option<Restraint>)> {
+        self.verdicts().iter().map(|verdict| (verdict.reason, verdict.restraint)).collect()
     }
 
     fn write(&mut self) {
@@ -183,6 +226,15 @@ impl World {
     fn perform(&mut self, effect: &JobEffect) -> Option<JobEvent> {
         Some(match effect {
             JobEffect::Sample { .. } => JobEvent::Sampled(Box::new(self.sample())),
+            JobEffect::AskPeers if self.peer.is_some() => {
+                JobEvent::PeersAnswered(vec![("n2".into(), Reading::Known(self.peer.clone()?))])
+            }
+            JobEffect::AskScheduler { .. } if self.peer.is_some() => {
+                JobEvent::SchedulerAnswered(match self.scheduler_is_down {
+                    true => RunStatus::Unknown("down".into()),
+                    false => RunStatus::Live(LiveRun { is_running: true, ..LiveRun::default() }),
+                })
+            }
             JobEffect::AskPeers | JobEffect::AskScheduler { .. } => {
                 self.job.apply_finding(self.finding?, self.now, self.now);
                 self.job.consultation.round = None;
@@ -215,6 +267,7 @@ impl World {
             } else {
                 Reading::Known(AsyncIo::default())
             },
+            work: self.job.work_order(self.now).and(self.work.clone()),
             ..Sample::empty(self.now)
         }
     }

@@ -1,7 +1,7 @@
 //! Scenarios in which the other nodes and the scheduler answer one question at a time.
 
 use super::*;
-use crate::core::{LiveRun, RunStatus, UnwatchedJob};
+use crate::core::UnwatchedJob;
 
 /// A lead whose deadline has passed, and which has just asked its peer.
 fn asking() -> World {

@@ -31,7 +31,7 @@ pub fn has_fatal_line(run: &Run, known_until: MonotonicTime) -> Result<(), Strin
 
 /// The lead asks the other nodes five times in a timeout, and then confirms the verdict.
 pub fn time_for_fatal_line(run: &Run) -> Duration {
-    run.timeout / 5 + Duration::from_secs(6)
+    run.longest_timeout() / 5 + Duration::from_secs(6)
 }
 
 /// With nothing in the way, the line that was written on `node` at `at` has had its verdict by now.
@@ -39,7 +39,7 @@ pub fn fatal_line_is_heeded(run: &Run, node: usize, at: MonotonicTime) -> Result
     let is_watched = [run.lead(), node].iter().all(|&it| run.part(it).policy.fatal.as_deref() == Some(MATCHING));
     // A line on another node is dated early by up to a round of questions, so one of the very first may be lost.
     let is_in_sight = run.counts(Some(node)) && at > run.starts + Duration::from_secs(2);
-    let earlier = at - run.timeout * 2;
+    let earlier = at - run.longest_timeout() * 2 - run.policy().grace;
     // A verdict for something else may take its place, and a report covers the lines of the next timeout.
     match is_watched && is_in_sight && !run.is_over && run.last_verdict < earlier && run.is_undisturbed_since(earlier) {
         true => Err(format!("the fatal line of {at:?} has had no verdict")),

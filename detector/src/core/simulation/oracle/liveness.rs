@@ -86,7 +86,7 @@ fn fate(run: &Run, now: MonotonicTime) -> Fate {
     match noise {
         // A node with other rules takes it for progress. And the lead may hear none of it, and take the job for silent.
         Some(_) if !run.has_same_rules_everywhere() => Fate::Runs,
-        Some(_) if policy.progress.is_none() && run.parts.iter().any(|part| !run.counts(Some(part.node))) => Fate::Runs,
+        Some(_) if run.parts.iter().any(|part| !run.counts(Some(part.node))) => Fate::Runs,
         Some(Kind::UnreadText) if policy.progress.is_some() => Fate::Reported,
         Some(Kind::Repeat) if policy.progress.is_none() => match policy.on_repeat {
             OnRepeat::Ignore => Fate::Runs,
@@ -115,7 +115,8 @@ pub fn audit(run: &Run, is_reported: bool, now: MonotonicTime) -> Result<Audit, 
         // Only its leftovers are here, and the scheduler has the job elsewhere.
         _ if run.facts.on(run.lead(), now).has(Kind::Replaced) => Ok(Audit::Passed),
         Fate::Runs => Ok(Audit::Passed),
-        Fate::Noticed if is_told || is_restrained => Ok(Audit::Passed),
+        // A node that cannot ask the others gives no notice.
+        Fate::Noticed if is_told || is_restrained || run.quirk == Quirk::NodesInDoubt => Ok(Audit::Passed),
         Fate::Noticed => Err(format!("it repeats itself and nobody is told, though nothing has changed for {bound:?}")),
         Fate::Ended if !is_restrained => {
             Err(format!("hung and not ended, though nothing has stood in the way for {bound:?}"))

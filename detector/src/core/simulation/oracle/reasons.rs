@@ -55,7 +55,10 @@ pub fn report_fits(
             // Work is not measured while a job has new I/O, as one that only reads has.
             works || elsewhere(DELAYS_A_MEASUREMENT) || here(&[Kind::StuckWait]) || reason == Reason::FailedToStart
         }
-        Restraint::PatternUnmatched => policy.progress.is_some() && !run.part(node).has_shown_match,
+        Restraint::PatternUnmatched => {
+            // After a kill that was refused, the pattern has to match again.
+            policy.progress.is_some() && (!run.part(node).has_shown_match || here(&[Kind::Protected]))
+        }
         Restraint::DryRun => here(&[Kind::DryRun]),
         Restraint::Disarmed => here(&[Kind::Disarmed]),
         Restraint::TargetUnmatched => here(&[Kind::MistypedTarget]),

@@ -19,12 +19,13 @@ pub fn repeats_are_noticed_in_time(run: &Run, now: MonotonicTime) -> Result<(), 
     let has_repeated_since = run.noise.is_some_and(|noise| {
         noise.kind == Kind::Repeat && noise.begins <= since && noise.longest_gap < run.timeout / 2
     });
-    let is_due =
-        has_repeated_since && now > since + run.timeout * 2 && run.told_of_repeats.max(run.last_verdict) < since;
+    // An earlier verdict may still be in its grace time.
+    let is_untold = run.told_of_repeats < since && run.last_verdict + policy.grace + run.timeout < since;
+    let is_due = has_repeated_since && is_untold && now > since + run.longest_timeout() * 2;
     let is_wanted =
         policy.on_repeat != OnRepeat::Ignore && policy.progress.is_none() && run.has_same_rules_everywhere();
     let works = || run.facts.0.iter().any(|fact| fact.is_work() && fact.from < now && fact.to > since);
-    match is_due && is_wanted && !works() && run.is_undisturbed_since(since - run.timeout) {
+    match is_due && is_wanted && !works() && run.is_undisturbed_since(since - run.longest_timeout()) {
         true => Err(format!("it has only repeated itself since {since:?}, and nobody has been told")),
         false => Ok(()),
     }

@@ -76,7 +76,9 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation, work_protects: boo
             }
         }
         Kind::ReportPolicy if is_here && reason == Reason::Repeating => Protection::None,
-        Kind::Startup | Kind::Step if reason == Reason::FatalOutput => Protection::None,
+        Kind::Startup | Kind::Step | Kind::StorageWait | Kind::StuckWait if reason == Reason::FatalOutput => {
+            Protection::None
+        }
         Kind::Ping | Kind::Match | Kind::Repeat | Kind::Chatter | Kind::UnreadText | Kind::FatalLine => {
             Protection::Full
         }
