@@ -6,7 +6,6 @@ use detector_client::policy::OnRepeat;
 use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
-use super::consultation::Others;
 use super::phase::{Acting, Phase};
 use super::safeguards::STAMP_SLACK;
 use crate::core::{
@@ -106,8 +105,8 @@ impl Job {
     /// On all of its nodes, as far as they have been asked since it fell quiet here.
     pub fn activity(&self, now: MonotonicTime) -> Activity {
         let here = self.activity_here(now);
-        let elsewhere =
-            self.others_since_quiet().map(|others| others.activity).filter(|_| here != Activity::Progressing);
+        let is_current = here != Activity::Progressing && self.consultation.started >= self.signs.quiet_since;
+        let elsewhere = self.consultation.others.filter(|_| is_current).map(|others| others.activity);
         most_active(elsewhere.into_iter().chain([here]))
     }
 
@@ -149,11 +148,6 @@ impl Job {
             None if made_progress => Activity::Progressing,
             Some(Reading::Unknown(_)) | None => Activity::Unknown,
         }
-    }
-
-    /// The other nodes' answers, if they are from after it fell quiet here.
-    pub(super) fn others_since_quiet(&self) -> Option<Others> {
-        self.consultation.others.filter(|_| self.consultation.started >= self.signs.quiet_since)
     }
 
     /// Until a period has been measured, it may be.
@@ -237,11 +231,13 @@ impl Job {
         let (last, timeout) = (self.signs.anywhere(), self.timeout());
         let start = last.new_io.max(self.clocks.last_restart);
         let is_wanted = self.policy.on_repeat != OnRepeat::Ignore && self.counting() != Counting::Matches;
-        if !is_wanted
-            || self.signs.told_of_repeats
-            || matches!(self.role, Role::Isolated | Role::Follower)
-            || !Self::repeats(last.io, start, timeout)
-        {
+        let decides = !matches!(self.role, Role::Isolated | Role::Follower);
+        if !is_wanted || !decides || now < start + timeout || !Self::repeats(last.io, start, timeout) {
+            return;
+        }
+        // Only asking shows new I/O elsewhere, after which the owner is told again, or that work there has ended.
+        self.poll_peers(timeout, node, now);
+        if self.signs.told_of_repeats {
             return;
         }
         let activity = self.activity(now);
@@ -252,10 +248,7 @@ impl Job {
             return;
         }
         if self.role == Role::Lead && (self.consultation.started < due || self.consultation.others.is_none()) {
-            if now >= self.consultation.finished + timeout / 2 {
-                self.consult(None, false, node, now);
-            }
-            return;
+            return self.poll_peers(timeout / 2, node, now);
         }
         self.signs.told_of_repeats = true;
         let activity = if is_in_doubt { activity } else { Activity::Repeating };

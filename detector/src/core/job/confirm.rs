@@ -44,7 +44,7 @@ impl Job {
     fn consult_about(&mut self, suspicion: Suspicion, node: &NodeView, now: MonotonicTime) {
         // A round that left a question unanswered is repeated, but not at once.
         let wait = (self.policy.timeout / RETRIES_PER_TIMEOUT).min(LONGEST_WAIT_TO_ASK_AGAIN);
-        let retry = self.consultation.finished + wait;
+        let retry = self.consultation.scheduler_tried + wait;
         if self.consultation.started >= suspicion.due && now < retry {
             return self.step_again_by(retry);
         }

@@ -21,8 +21,9 @@ pub struct Consultation {
     pub others: Option<Others>,
     /// The longest timeout on another node, the last time that they were heard.
     pub others_timeout: Duration,
-    /// Whether one of them had `on-busy=report` then.
+    /// Whether one of them would only report a job that works, and one that repeats itself.
     pub others_spare_work: bool,
+    pub others_spare_repeats: bool,
     pub others_had_processes: bool,
     /// The newest round heard from every other node, and none has a process.
     pub found_no_process: bool,

@@ -9,9 +9,7 @@ use super::Job;
 use super::confirm::Suspicion;
 use super::phase::{Acting, Phase};
 use super::safeguards::LastWord;
-use crate::core::{
-    EndCheck, EndResult, JobEffect, MonotonicTime, NodeView, Presence, Restraint, Role, Unknown, Verdict,
-};
+use crate::core::{EndCheck, EndResult, JobEffect, MonotonicTime, NodeView, Presence, Restraint, Unknown, Verdict};
 
 impl Job {
     /// Takes the verdict, if there is one, as far as it can go now.
@@ -197,9 +195,9 @@ impl Job {
         let spacing = self.policy.timeout / 2;
         if asks_scheduler && now >= self.consultation.scheduler_tried + spacing {
             self.consult(Some(Duration::ZERO), false, node, now);
-        } else if self.role == Role::Lead && now >= self.consultation.finished + spacing {
+        } else {
             // Only the other nodes know whether the job has recovered there.
-            self.consult(None, false, node, now);
+            self.poll_peers(spacing, node, now);
         }
     }
 }

@@ -62,11 +62,8 @@ impl Job {
     /// No node can bring a kill nearer by itself, so the lead has to ask.
     pub(super) fn poll_for_fatal_lines(&mut self, node: &NodeView, now: MonotonicTime) {
         let spacing = (self.policy.timeout / POLLS_PER_TIMEOUT).clamp(POLL_SPACING.0, POLL_SPACING.1);
-        let is_wanted = self.policy.fatal.is_some() && self.role == Role::Lead && self.fatal.pending.is_none();
-        // A poll would outdate the readings that a verdict is waiting for.
-        let is_confirming = || self.phase == Phase::Watching && now >= self.deadline().at;
-        if is_wanted && now >= self.consultation.finished + spacing && !is_confirming() {
-            self.consult(None, false, node, now);
+        if self.policy.fatal.is_some() && self.fatal.pending.is_none() {
+            self.poll_peers(spacing, node, now);
         }
     }
 }

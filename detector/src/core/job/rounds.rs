@@ -46,6 +46,15 @@ impl Job {
         }
     }
 
+    /// Has a lead ask the other nodes alone, if `spacing` has passed since it last did.
+    pub(super) fn poll_peers(&mut self, spacing: Duration, node: &NodeView, now: MonotonicTime) {
+        // That would outdate the readings that a verdict is waiting for.
+        let is_confirming = || self.phase == Phase::Watching && now >= self.deadline().at;
+        if self.role == Role::Lead && now >= self.consultation.finished + spacing && !is_confirming() {
+            self.consult(None, false, node, now);
+        }
+    }
+
     pub(super) fn peers_answered(&mut self, votes: Vec<(String, Reading<Vote>)>, now: MonotonicTime) {
         self.take_votes(votes, now);
         self.conclude_round(now);
@@ -116,6 +125,7 @@ impl Job {
         };
         (self.consultation.others, self.consultation.others_timeout) = (Some(others), others.timeout);
         self.consultation.others_spare_work = others.spares_work;
+        self.consultation.others_spare_repeats = others.spares_repeats;
         self.persisted.launched |= others.launched;
         self.persisted.target_seen |= others.target_seen;
         self.persisted.pattern_matched |= others.pattern_matched && self.policy.progress.is_some();

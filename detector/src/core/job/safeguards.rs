@@ -154,8 +154,9 @@ impl Job {
         if !Safeguard::StuckSample.is_on() {
             return sample;
         }
-        let presence = Reading::Unknown("reading one of them in /proc does not return".into());
-        Sample { presence, storage_wait: Reading::Known(StorageWait::Counted), ..sample }
+        let why = "reading one of them in /proc does not return";
+        let (presence, has_written) = (Reading::Unknown(why.into()), Reading::Unknown(why.into()));
+        Sample { presence, has_written, storage_wait: Reading::Known(StorageWait::Counted), ..sample }
     }
 
     /// A step with a longer timeout is judged first, and its job only after that.
@@ -208,7 +209,8 @@ impl Job {
     fn stall(&self, timeout: Duration) -> (Reason, MonotonicTime, Duration) {
         let (last, start) = (self.signs.anywhere(), self.clocks.silence);
         // One report of repeats is enough. The job can still get a verdict by falling silent.
-        let is_open = self.policy.repeat_outcome() != Outcome::Report || !self.signs.told_of_repeats;
+        let only_reports = self.policy.repeat_outcome() == Outcome::Report || self.consultation.others_spare_repeats;
+        let is_open = !only_reports || !self.signs.told_of_repeats;
         // A job that repeats itself and works has no deadline.
         let idle_since = if Safeguard::Working.is_on() { start.max(last.work) } else { start };
         // Repeats from early in its startup say nothing of what it does when that ends.
@@ -248,7 +250,7 @@ impl Job {
 
     /// It is working on some node, or may be.
     fn is_busy(&self) -> bool {
-        let is_busy_elsewhere = self.others_since_quiet().is_some_and(|others| others.since_work.is_zero());
+        let is_busy_elsewhere = self.consultation.others.is_some_and(|others| others.since_work.is_zero());
         Safeguard::Working.when(self.is_busy_here() || is_busy_elsewhere)
     }
 
@@ -305,7 +307,8 @@ impl Job {
         if Safeguard::FreshNodeCheck.when(check_started < fresh_after) {
             return Some(Missing::NodeCheck(fresh_after));
         }
-        let doubts_launch = reason == Reason::FailedToStart && self.samples.launch_in_doubt.is_some();
+        let doubts_launch =
+            reason == Reason::FailedToStart && self.samples.launch_in_doubt.is_some() && self.samples.problem.is_none();
         if Safeguard::FreshSample.when(self.samples.started < fresh_after.max(check_finished) || doubts_launch) {
             return Some(Missing::Sample);
         }
@@ -423,12 +426,12 @@ impl Job {
     /// Why a verdict for `reason` would only be reported now. What is unknown comes first, since it casts doubt on the
     /// verdict itself.
     pub fn restraint_of_verdict(&self, reason: Reason, node: &NodeView) -> Option<Restraint> {
-        let spares_repeats = self.consultation.others.is_some_and(|others| others.spares_repeats);
+        let is_spared_elsewhere = reason == Reason::Repeating && self.consultation.others_spare_repeats;
         (self.unknown(node).map(Restraint::Unknown))
             .or(self.restraint(reason, node))
             .or(self.is_spared_for_work(reason).then_some(Restraint::Busy))
             .or(self.consultation.restraint())
-            .or((reason == Reason::Repeating && spares_repeats).then_some(Restraint::NodeRestrained))
+            .or(is_spared_elsewhere.then_some(Restraint::NodeRestrained))
     }
 
     pub(super) fn is_spared_for_work(&self, reason: Reason) -> bool {

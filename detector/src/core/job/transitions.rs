@@ -12,8 +12,8 @@ use super::phase::Phase;
 use super::safeguards::launch_limit;
 use crate::core::node::scan_spacing;
 use crate::core::{
-    CgroupLifetime, JobEffect, JobEvent, MonotonicTime, NodeView, Presence, Profile, Restraint, Role, Sample, Stamps,
-    StorageWait,
+    CgroupLifetime, JobEffect, JobEvent, MonotonicTime, NodeView, Presence, Profile, Reading, Restraint, Role, Sample,
+    Stamps, StorageWait,
 };
 
 impl Job {
@@ -210,8 +210,10 @@ impl Job {
         self.persisted.target_seen |= sample.target_seen.is_true();
         self.persisted.delegates |=
             self.profile.tasks_escape && sample.launchers.known().is_some_and(|it| it.task_launcher);
-        if self.samples.launch_in_doubt.take_if(|until| sample.started >= *until).is_some() {
-            self.persisted.launched |= sample.has_written.is_true();
+        if let Reading::Known(has_written) = sample.has_written
+            && self.samples.launch_in_doubt.take_if(|until| sample.started >= *until).is_some()
+        {
+            self.persisted.launched |= has_written;
         }
         if sample.started >= self.signs.quiet_since {
             self.note_work(sample.work.as_ref(), now);

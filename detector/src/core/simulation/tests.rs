@@ -122,6 +122,8 @@ fn harm_without(safeguard: Safeguard) -> Harm {
         Safeguard::PeerTimeout | Safeguard::NodesInDoubt => Harm::WrongVerdict,
         // A vote that names something unknown also sets `only_reports`, so `PeerRestraint` stops the kill.
         Safeguard::PeerUnknown => Harm::WrongReport,
+        // Work that has not been measured counts as work, so a job that has none is reported as busy.
+        Safeguard::FreshWork => Harm::WrongReport,
         _ => Harm::WrongKill,
     }
 }

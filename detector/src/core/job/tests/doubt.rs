@@ -234,3 +234,13 @@ fn a_lapse_counts_for_a_reported_job_that_had_recovered_before_it() {
     world.incomplete = false;
     world.is_killed_after(seconds(10));
 }
+
+#[test]
+fn a_stuck_sample_does_not_settle_whether_the_job_has_launched() {
+    for has_written in [true, false] {
+        let mut world = World { has_written, ..World::new("timeout=60,launch-timeout=10", Role::Alone) };
+        world.tell(JobEvent::SampleStuck);
+        world.pass(seconds(20));
+        assert_eq!(world.is_killed(), !has_written);
+    }
+}

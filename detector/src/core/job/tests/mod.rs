@@ -237,7 +237,7 @@ impl World {
             }
             JobEffect::AskPeers | JobEffect::AskScheduler { .. } => {
                 self.job.apply_finding(self.finding?, self.now, self.now);
-                self.job.consultation.round = None;
+                (self.job.consultation.round, self.job.consultation.scheduler_tried) = (None, self.now);
                 JobEvent::Refresh
             }
             JobEffect::Verdict(_) if self.actions_finish => {

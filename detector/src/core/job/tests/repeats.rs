@@ -105,3 +105,16 @@ fn a_follower_leaves_the_notice_to_its_lead_even_when_it_is_blocked() {
         assert_eq!((world.job.state(), world.notices()), (State::Blocked, notices));
     }
 }
+
+#[test]
+fn the_owner_is_told_again_after_new_io_on_another_node() {
+    for (since_new_io, notices) in [(seconds(1), 2), (Duration::MAX, 1)] {
+        let mut world = World::with_peer("timeout=10");
+        world.each_second(15, World::repeat);
+        world.peer().doing.since_new_io = since_new_io;
+        world.each_second(15, World::repeat);
+        world.peer().doing.since_new_io = Duration::MAX;
+        world.each_second(30, World::repeat);
+        assert_eq!(world.notices(), notices);
+    }
+}

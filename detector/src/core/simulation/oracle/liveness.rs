@@ -110,6 +110,8 @@ pub fn audit(run: &Run, is_reported: bool, now: MonotonicTime) -> Result<Audit, 
     }
     let mut holding = run.facts.0.iter().filter(|fact| fact.holds_at(now) && run.counts(fact.node));
     let is_restrained = holding.any(|fact| allows_only_a_report(fact, run));
+    // Noise of which only a part is seen ends one report and leads to the next.
+    let is_reported = is_reported || (run.noise.is_some() && run.last_verdict + bound > now);
     let is_told = is_reported || run.told_of_repeats > last_new_io(run);
     match fate(run, now) {
         // Only its leftovers are here, and the scheduler has the job elsewhere.
