@@ -22,6 +22,7 @@ mod vote;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use detector_client::protocol::State;
 pub use effect::{Effect, FinalState, JobEffect, NodeChange};
 pub use event::{EndCheck, EndResult, Event, JobEvent, JobId, JobSpec, NodeConfig, QuestionId};
 pub use job::Job;
@@ -97,8 +98,16 @@ impl Core {
         now: MonotonicTime,
         effects: &mut Vec<Effect>,
     ) {
+        // A step that has begun since the last scan holds off a kill too.
+        let allowance = self.job(id).filter(|job| job.state() == State::Stalled).and_then(|job| {
+            let Some(Nesting::Job(key)) = &job.profile().nesting else { return None };
+            self.step_allowances().remove(key)
+        });
         let view = self.node.view(self.jobs.len(), now);
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        if let Some(allowance) = allowance {
+            job.set_step_allowance(allowance, now);
+        }
         let output = job.handle(event, stamps, &view, now);
         self.pass_on(id, output, now, effects);
     }

@@ -47,7 +47,9 @@ pub struct Signs {
     pub quiet_since: MonotonicTime,
     /// What that has shown.
     pub work: Option<Reading<Work>>,
-    /// Some of that text is recent enough to have saved the job.
+    /// The last measurement found work, which is taken to go on until another shows that it has ended.
+    pub was_busy: bool,
+    /// Unread text is recent enough to have saved the job.
     pub has_unread_text: bool,
     /// The owner has been told of the present repeats.
     pub told_of_repeats: bool,
@@ -62,6 +64,7 @@ impl Signs {
             new_stamp: MonotonicTime::default(),
             quiet_since: now,
             work: None,
+            was_busy: false,
             has_unread_text: false,
             told_of_repeats: false,
         }
@@ -200,7 +203,10 @@ impl Job {
 
     pub(super) fn note_work(&mut self, work: Option<&Reading<Work>>, now: MonotonicTime) {
         self.signs.work = work.cloned();
-        if work.is_some() && self.is_busy_here() {
+        if work.is_some() {
+            self.signs.was_busy = self.is_busy_here();
+        }
+        if self.signs.was_busy {
             self.signs.here.work = now;
         }
     }
@@ -231,8 +237,8 @@ impl Job {
         let (last, timeout) = (self.signs.anywhere(), self.timeout());
         let start = last.new_io.max(self.clocks.last_restart);
         let is_wanted = self.policy.on_repeat != OnRepeat::Ignore && self.counting() != Counting::Matches;
-        let decides = !matches!(self.role, Role::Isolated | Role::Follower);
-        if !is_wanted || !decides || now < start + timeout || !Self::repeats(last.io, start, timeout) {
+        let can_tell = !matches!(self.role, Role::Isolated | Role::Follower) && node.probe_problem.is_none();
+        if !is_wanted || !can_tell || now < start + timeout || !Self::repeats(last.io, start, timeout) {
             return;
         }
         // Only asking shows new I/O elsewhere, after which the owner is told again, or that work there has ended.

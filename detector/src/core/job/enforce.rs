@@ -58,6 +58,7 @@ impl Job {
             // I/O that the actions provoked must not end a reported stall, or they would run again after each timeout.
             if acting.verdict.outcome == Outcome::Report {
                 (self.clocks.last_stamp, self.clocks.progressed) = (now, false);
+                self.signs.told_of_repeats |= acting.verdict.reason == Reason::Repeating;
             }
         }
     }
@@ -182,7 +183,7 @@ impl Job {
 
     /// A job that was only reported is judged anew once what was unknown is known.
     fn follow_up(&mut self, verdict: Verdict, node: &NodeView, now: MonotonicTime) {
-        if self.fatal.pending.is_some() && !self.is_blocked() {
+        if self.fatal.pending.is_some() {
             return self.watch_afresh(self.clocks.last_restart);
         }
         if verdict.restraint.and_then(Restraint::unknown).is_some() && self.unknown(node).is_none() {

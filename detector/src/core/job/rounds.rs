@@ -72,7 +72,7 @@ impl Job {
         let all_are_silent = round.scheduler_after.is_some_and(|silence| {
             round
                 .votes_cast()
-                .all(|vote| !vote.holds_off && vote.unknown.is_none() && counting.silence_of(vote) >= silence)
+                .all(|vote| !vote.excuses() && vote.unknown.is_none() && counting.silence_of(vote) >= silence)
         });
         if round.stage == Stage::AskingPeers && all_are_silent {
             round.stage = Stage::AskingScheduler { since: now };

@@ -111,9 +111,9 @@ impl Job {
         Safeguard::SilenceEnd.is_on()
     }
 
-    /// Restart when a step that was allowed a longer silence ends.
-    pub(super) fn step_end_restarts_clock(&self, timeout_before: Duration) -> bool {
-        Safeguard::StepEnd.when(self.timeout() < timeout_before)
+    /// Restart when a step that was allowed a longer silence begins or ends.
+    pub(super) fn step_restarts_clock(&self, timeout_before: Duration) -> bool {
+        Safeguard::StepEnd.when(self.timeout() != timeout_before)
     }
 }
 
@@ -173,10 +173,6 @@ impl Job {
         let earliest = self.startup_ends().unwrap_or_default();
         let slack = if Safeguard::StampSlack.is_on() { STAMP_SLACK } else { Duration::ZERO };
         let after = |reason, start, limit| Deadline { reason, start, limit, at: (start + limit + slack).max(earliest) };
-        if self.is_blocked() {
-            let start = self.clocks.silence.max(self.samples.wait.first_seen);
-            return after(Reason::BlockedInStorage, start, self.policy.blocked_limit());
-        }
         if let Some(line) = self.fatal.pending {
             // After an excuse, as from a node that is still blocked, the others are asked again, but not at once.
             let again = (self.clocks.last_restart > line)
@@ -187,6 +183,10 @@ impl Job {
                 limit: Duration::ZERO,
                 at: again.unwrap_or(line),
             };
+        }
+        if self.is_blocked() {
+            let start = self.clocks.silence.max(self.samples.wait.first_seen);
+            return after(Reason::BlockedInStorage, start, self.policy.blocked_limit());
         }
         // The owner may have set a longer timeout on another node.
         let elsewhere = if Safeguard::PeerTimeout.is_on() { self.consultation.others_timeout } else { Duration::ZERO };
@@ -355,9 +355,7 @@ impl Job {
         if Safeguard::NodesInDoubt.when(run.is_some_and(|run| run.correction.is_some())) {
             return Finding::Unanswered;
         }
-        if Safeguard::RunNotRunning.when(run.is_some_and(|run| !run.is_running))
-            || Safeguard::PeerExcuse.when(votes.clone().any(|vote| vote.holds_off))
-        {
+        if Safeguard::RunNotRunning.when(run.is_some_and(|run| !run.is_running)) || votes.clone().any(Vote::excuses) {
             return Finding::Excused;
         }
         if Safeguard::NodesInDoubt.when(round.nodes_in_doubt && round.run == RunStatus::NotAsked)
@@ -406,6 +404,10 @@ impl Job {
 }
 
 impl Vote {
+    pub(super) fn excuses(&self) -> bool {
+        Safeguard::PeerExcuse.when(self.holds_off)
+    }
+
     /// What a node has matched against another pattern than the lead's says nothing. Any of its I/O may be progress.
     pub(super) fn disregard_other_patterns(&mut self, lead: Rules) {
         let doing = &mut self.doing;
@@ -542,7 +544,8 @@ impl Job {
     /// Why a kill is withdrawn now that its actions have finished. Whatever restarts the clock has left a reprieve.
     pub(super) fn reprieve_of(&self, acting: &Acting) -> Option<Restraint> {
         let has_launched = acting.verdict.reason == Reason::FailedToStart && self.persisted.launched;
-        let is_now_blocked = acting.verdict.reason != Reason::BlockedInStorage && self.is_blocked();
+        let is_now_blocked =
+            !matches!(acting.verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput) && self.is_blocked();
         let new =
             first_that_applies([(has_launched, Restraint::Recovered), (is_now_blocked, Restraint::ClockRestarted)]);
         acting.reprieve.or(new).filter(|_| Safeguard::Reprieve.is_on())

@@ -151,7 +151,7 @@ impl Job {
     pub(in crate::core) fn set_step_allowance(&mut self, allowance: Duration, now: MonotonicTime) {
         let before = self.timeout();
         self.step_allowance = allowance;
-        if self.step_end_restarts_clock(before) {
+        if self.step_restarts_clock(before) {
             self.restart_clock(now);
         }
     }

@@ -170,3 +170,21 @@ fn asking_for_fatal_lines_does_not_put_off_asking_the_scheduler_again() {
     world.pass(seconds(95));
     assert!(world.is_killed());
 }
+
+#[test]
+fn a_wait_for_storage_does_not_put_off_a_fatal_line() {
+    let mut world = World { in_storage: true, ..World::new("timeout=60,progress=step,fatal=abort", Role::Alone) };
+    world.pass(seconds(10));
+    assert_eq!(world.job.state(), State::Blocked);
+    world.write_fatal_line();
+    assert!(world.is_killed());
+}
+
+#[test]
+fn a_step_gets_its_time_even_if_it_begins_without_a_match() {
+    let mut world = World::new(PROGRESS, Role::Alone);
+    world.write_match();
+    world.pass(seconds(9));
+    world.job.set_step_allowance(seconds(20), world.now);
+    world.is_killed_after(seconds(30));
+}

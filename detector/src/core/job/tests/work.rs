@@ -92,3 +92,14 @@ fn unmeasured_work_on_another_node_counts_against_a_failure_to_start() {
         assert_eq!((world.verdicts()[0].reason, world.is_killed()), (Reason::FailedToStart, dies));
     }
 }
+
+#[test]
+fn work_goes_on_until_a_measurement_shows_that_it_has_ended() {
+    let mut world = World { work: Some(Reading::Known(Work::Computing)), ..World::new(SPARING, Role::Alone) };
+    world.pass(seconds(5));
+    world.write();
+    world.work = None;
+    world.pass(seconds(8));
+    world.work = Some(Reading::Known(Work::Asleep));
+    world.is_killed_after(seconds(9));
+}

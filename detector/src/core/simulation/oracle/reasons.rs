@@ -80,7 +80,12 @@ pub fn report_fits(
             Unknown::RemoteProcesses => here(&[Kind::RemoteShell]),
             Unknown::Scheduler => here(&[Kind::SchedulerDown]),
             Unknown::NodeLost => elsewhere(LOSES_A_NODE) || here(&[Kind::Lapse]),
-            Unknown::OtherNode => elsewhere(BLINDS_A_NODE),
+            Unknown::OtherNode => {
+                // A node takes no samples while the actions of a verdict of its own run.
+                let may_have_verdict =
+                    elsewhere(&[Kind::StorageWait, Kind::HelperWait]) || run.quirk == Quirk::NodesInDoubt;
+                elsewhere(BLINDS_A_NODE) || may_have_verdict
+            }
             Unknown::Output => anywhere(&[Kind::UnreadText]),
             Unknown::Spool => false,
         },

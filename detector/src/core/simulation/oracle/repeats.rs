@@ -8,8 +8,13 @@ use crate::core::MonotonicTime;
 use crate::core::simulation::facts::{Fact, Kind, NEW_IO};
 use crate::core::simulation::run::{Quirk, Run};
 
+/// The last that a daemon could see.
 pub fn last_new_io(run: &Run) -> MonotonicTime {
-    let mut new_io = run.facts.0.iter().filter(|fact| NEW_IO.contains(&fact.kind) && run.counts(fact.node));
+    let mut new_io = run
+        .facts
+        .0
+        .iter()
+        .filter(|fact| NEW_IO.contains(&fact.kind) && fact.kind != Kind::HiddenIo && run.counts(fact.node));
     new_io.next_back().map_or(run.starts, |fact| fact.from)
 }
 

@@ -165,7 +165,8 @@ pub fn may_kill(run: &Run, accusation: Accusation, now: MonotonicTime) -> Result
     for fact in run.facts.0.iter().take_while(|fact| fact.from <= now) {
         let protection = protection(fact, run, accusation, work_protects);
         let is_told = fact.is_on(accusation.node) && TOLD_DIRECTLY.contains(&fact.kind);
-        let came_too_late = !is_told && fact.from > known_until && fact.from >= silent_since + limit;
+        let came_too_late =
+            !is_told && fact.from > known_until && (limit.is_zero() || fact.from >= silent_since + limit);
         // Work shows only when a period and a profile are over.
         let is_unmeasured = fact.is_work() && fact.from + blur(run) * 3 / 2 > now;
         if protection == Protection::None || came_too_late || is_unmeasured {
