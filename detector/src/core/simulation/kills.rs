@@ -64,6 +64,10 @@ impl Cluster {
         let Some(open) = self.verdict(node, id).filter(|open| open.given == given) else { return };
         let any_ran = open.runs_actions;
         open.accusation.actions_ended = any_ran.then_some(now);
+        // The report stands through I/O during its actions, since they may have provoked it.
+        if any_ran && open.accusation.reason == Reason::Repeating {
+            self.runs[id].told_of_repeats = now;
+        }
         // This I/O is no fact, since it shows nothing about the job's health.
         if any_ran && quirk == Quirk::DumpsOnAction {
             self.tally.count("I/O provoked by actions");
