@@ -115,7 +115,7 @@ impl Cluster {
         let overflows = run.facts.on(node, read).has(Kind::TargetOverflow);
         // These two go first, since the sample may be all that a kill is waiting for.
         if run.part_mut(node).new_target_since.take_if(|since| *since <= read).is_some() {
-            self.tally.count("targets added");
+            self.record(id, Kind::TargetAdded, Some(node), Duration::ZERO);
             self.tell_job(node, id, JobEvent::TargetsAdded);
         }
         if overflows {

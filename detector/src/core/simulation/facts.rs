@@ -88,6 +88,8 @@ kinds! {
     OldRelease,
     MistypedTarget,
     TargetOverflow,
+    /// The daemon has found another name that matches `target`.
+    TargetAdded,
 
     // Faults.
     /// The whole machine stands still.

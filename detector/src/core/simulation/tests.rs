@@ -25,7 +25,6 @@ const REQUIRED: &[&str] = &[
     "requeues",
     "rests",
     "stale runs dropped",
-    "targets added",
     "fatal lines of an earlier run",
     "I/O while the probes were detached",
     "I/O provoked by actions",

@@ -44,7 +44,7 @@ pub fn notice_fits(run: &Run, node: usize, activity: Activity, now: MonotonicTim
     }
     let is_in_sight = |fact: &&Fact| {
         let is_asked = run.is_undisturbed_since(now - run.timeout * 2);
-        run.counts(fact.node) && fact.from <= now && (fact.is_on(node) || is_asked)
+        run.parts_that_count().any(|part| fact.is_on(part.node)) && fact.from <= now && (fact.is_on(node) || is_asked)
     };
     let since = now - policy.timeout;
     let refutes = |fact: &&Fact| match fact.kind {

@@ -117,6 +117,7 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation, work_protects: boo
         Kind::Launched
         | Kind::HelperWait
         | Kind::Spinning
+        | Kind::TargetAdded
         | Kind::RulesChanged
         | Kind::TimeoutLengthened
         | Kind::Protected
