@@ -113,7 +113,7 @@ impl Engine {
             Some(id) => self.supervisor.ask_for_vote(id, reply),
             None => {
                 tokio::task::spawn_blocking(move || {
-                    reply.send(Answer::new(job.node, Vote::on_unwatched(&(job.search)())))
+                    _ = reply.send(Answer::new(job.node, Vote::on_unwatched(&(job.search)())));
                 });
             }
         }
