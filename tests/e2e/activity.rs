@@ -69,6 +69,14 @@ fn asking_the_scheduler_again_and_again_is_work() {
 }
 
 #[test]
+fn output_that_waits_in_a_buffer_is_unknown() {
+    let job = Job::shared();
+    job.dir.compile("gcc", "printer.c", "printer", &[]);
+    job.start("./printer 1000 & until [ -e stop ]; do sleep 0.2; done; kill $!; exec sleep 1000");
+    lives_while_it_works(&job, "unknown");
+}
+
+#[test]
 fn spinning_and_heartbeats_are_not_work() {
     let jobs = [("yield", "spinning"), ("spin-lock", "spinning"), ("heartbeat", "asleep")].map(|(way, activity)| {
         let job = started(&format!("exec workload busy {way}"));

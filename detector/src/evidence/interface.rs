@@ -115,8 +115,16 @@ pub struct WorkDetails {
 pub struct Unflushed {
     pub process: String,
     pub file: String,
-    /// The program writes through gfortran's units, which buffer kilobytes, and nothing has switched that off.
-    pub is_fortran: bool,
+    /// Where its output is known to wait.
+    pub buffer: Option<Buffer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Buffer {
+    /// gfortran's units hold kilobytes, and nothing has switched that off.
+    Fortran,
+    /// The C library's buffer for standard output is filling.
+    Stdio,
 }
 
 #[derive(Default)]

@@ -16,7 +16,7 @@ mod targets;
 mod threads;
 mod work;
 
-pub use interface::{Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
+pub use interface::{Buffer, Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
 pub use work::print_gpu_readings;
 
 use crate::core::{MonotonicTime, Sample};

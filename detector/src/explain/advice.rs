@@ -7,7 +7,7 @@ use detector_client::text::printable;
 
 use super::suggested_timeout;
 use crate::core::Verdict;
-use crate::evidence::{Resource, WorkDetails};
+use crate::evidence::{Buffer, Resource, WorkDetails};
 
 const SOURCES_NAMED: usize = 4;
 
@@ -79,21 +79,24 @@ impl Situation<'_> {
             (Reason::BlockedInStorage, _) => "add `on-blocked=report`".into(),
             (Reason::Repeating, _) => "add `on-repeat=notify`".into(),
             (Reason::FailedToStart, _) => format!("add `launch-timeout={longer}`"),
-            (_, Some(it)) if it.is_fortran && verdict.activity == Activity::Unknown => {
+            (_, Some(it)) if it.buffer == Some(Buffer::Fortran) && verdict.activity == Activity::Unknown => {
                 format!(
                     "set `GFORTRAN_UNBUFFERED_ALL=y`, so that {} writes {} as it goes",
                     plain(&it.process),
                     plain(&it.file)
                 )
             }
-            (_, Some(it)) if is_busy && it.is_fortran => {
+            (_, Some(it)) if it.buffer == Some(Buffer::Stdio) && verdict.activity == Activity::Unknown => {
+                format!("put `stdbuf -oL` before {}, so that it writes each line", plain(&it.process))
+            }
+            (_, Some(it)) if is_busy && it.buffer == Some(Buffer::Fortran) => {
                 "flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `on-busy=report`".into()
             }
             (_, Some(_)) if is_busy && verdict.activity == Activity::Computing => {
                 "flush it, or add `on-busy=report`".into()
             }
             _ if is_busy => "add `on-busy=report`".into(),
-            _ => format!("run iostall pause before such a phase, or add `timeout={longer}`"),
+            _ => format!("have it flush its output or run iostall ping or iostall pause, or add `timeout={longer}`"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use super::symbols::Symbols;
-use crate::evidence::interface::{Listing, Subject, Unflushed};
+use crate::evidence::interface::{Buffer, Listing, Subject, Unflushed};
 use crate::process::descriptors;
 
 const MAX_WRITTEN_FILES: usize = 64;
@@ -45,7 +45,11 @@ impl OpenFiles {
     pub fn unflushed_since(&self, before: &Self, has_run: impl Fn(u32) -> bool) -> Option<Unflushed> {
         let (pid, process, path) = self.written.iter().find(|file| before.written.contains(file) && has_run(file.0))?;
         let file = path.file_name()?.to_string_lossy().into_owned();
-        Some(Unflushed { process: process.clone(), file, is_fortran: buffers_fortran_units(*pid) })
+        Some(Unflushed {
+            process: process.clone(),
+            file,
+            buffer: buffers_fortran_units(*pid).then_some(Buffer::Fortran),
+        })
     }
 }
 

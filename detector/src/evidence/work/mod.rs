@@ -8,6 +8,7 @@ mod files;
 mod gpus;
 mod profile;
 mod rdma;
+mod stdio;
 mod symbols;
 mod wait_code;
 
@@ -17,8 +18,9 @@ use cpu::{Busy, Usage};
 use files::OpenFiles;
 pub use gpus::print_readings as print_gpu_readings;
 use profile::Profile;
+use stdio::StdoutBuffers;
 
-use super::interface::{Evidence, Findings, Listing, Subject, WorkDetails};
+use super::interface::{Buffer, Evidence, Findings, Listing, Subject, WorkDetails};
 use super::launchers::reaches_other_jobs;
 use crate::core::{MonotonicTime, Reading, Work, WorkOrder};
 use crate::os;
@@ -28,6 +30,7 @@ const TRANSFER_BYTES_PER_SECOND: f64 = 32_000.0;
 const TRANSFER_PACKETS_PER_SECOND: f64 = 25.0;
 /// Samples come a little early or late, and a period should not take two of them for that.
 const LEEWAY: f64 = 0.75;
+const ASLEEP: Reading<Work> = Reading::Known(Work::Asleep);
 
 /// It holds nothing while the job has new I/O.
 #[derive(Default)]
@@ -37,6 +40,7 @@ struct Measurement {
     period_started: MonotonicTime,
     usage: Usage,
     files: OpenFiles,
+    stdout_buffers: StdoutBuffers,
     queue_pairs: rdma::QueuePairs,
     profile: Option<Profile>,
     /// The last results for the processor, and for all else.
@@ -72,6 +76,7 @@ impl Measurement {
             period_started: os::now(),
             usage: Usage::of(subject, listing),
             files,
+            stdout_buffers: StdoutBuffers::default(),
             queue_pairs,
             profile: None,
             on_processor: None,
@@ -99,14 +104,14 @@ impl Measurement {
         subject.tap.meter_traffic(traffic_limit(order));
         self.period_started = os::now();
         match usage.busy_since(&self.usage, elapsed) {
-            Busy::Nobody => (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Asleep)), None),
+            Busy::Nobody => (self.on_processor, self.details.process) = (Some(ASLEEP), None),
             Busy::ShortLived => {
                 (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
             }
             Busy::Threads(threads) => match Profile::start(threads, order.period) {
                 Ok(profile) => {
                     self.profile = Some(profile);
-                    self.on_processor.take_if(|before| *before == Reading::Known(Work::Asleep));
+                    self.on_processor.take_if(|before| *before == ASLEEP);
                 }
                 Err(why) => self.on_processor = Some(Reading::Unknown(why)),
             },
@@ -126,20 +131,22 @@ impl Measurement {
         };
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
-        self.details.unflushed = files.unflushed_since(&self.files, |pid| usage.has_run_since(&self.usage, pid));
-        let in_buffer = self
-            .details
-            .unflushed
-            .as_ref()
-            .filter(|it| it.is_fortran && self.on_processor == Some(Reading::Known(Work::Asleep)));
+        let (has_run, is_asleep) = (|pid| usage.has_run_since(&self.usage, pid), self.on_processor == Some(ASLEEP));
+        let in_stdout = is_asleep.then(|| self.stdout_buffers.find_growing(subject, listing, has_run)).flatten();
+        self.details.unflushed = in_stdout.or_else(|| files.unflushed_since(&self.files, has_run));
+        let in_buffer = self.details.unflushed.as_ref().and_then(|it| it.buffer).filter(|_| is_asleep);
         let readings = [
             mapped(accelerators.is_working, Work::Computing),
             when(is_above(traffic, TRANSFER_BYTES_PER_SECOND), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking, Work::Delegating),
-            in_buffer.map_or(Reading::Known(Work::Asleep), |_| {
-                Reading::Unknown("a Fortran program runs now and then, and its output may be in a buffer".into())
-            }),
+            match in_buffer {
+                Some(Buffer::Fortran) => {
+                    Reading::Unknown("a Fortran program runs, and may hold its output back".into())
+                }
+                Some(Buffer::Stdio) => Reading::Unknown("a program prints into its own buffer".into()),
+                None => ASLEEP,
+            },
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
         (self.usage, self.files, self.details.gpus) = (usage, files, accelerators.gpus);

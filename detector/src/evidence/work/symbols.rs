@@ -36,6 +36,12 @@ impl Symbols {
             .collect()
     }
 
+    /// Relative to where the file is loaded. `None` for a 32-bit file.
+    pub fn address_of(&self, name: &str) -> Option<u64> {
+        let file = self.parse().filter(Object::is_64)?;
+        file.dynamic_symbols().find(|it| it.is_definition() && it.name() == Ok(name)).map(|it| it.address())
+    }
+
     pub fn imports(&self, name: &str) -> bool {
         self.parse().is_some_and(|file| file.dynamic_symbols().any(|it| it.is_undefined() && it.name() == Ok(name)))
     }
