@@ -6,8 +6,8 @@ use detector_client::policy::OnRepeat;
 use detector_client::protocol::{Activity, Reason};
 
 use super::Job;
+use super::clocks::STAMP_SLACK;
 use super::phase::{Acting, Phase};
-use super::safeguards::STAMP_SLACK;
 use crate::core::{
     Doing, JobEffect, MonotonicTime, NodeView, Reading, Restraint, Role, Rules, Stamps, Vote, Work, WorkOrder,
 };

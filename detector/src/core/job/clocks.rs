@@ -1,6 +1,12 @@
 //! The times from which a job's silence is measured.
 
+use std::time::Duration;
+
 use crate::core::MonotonicTime;
+
+/// The probes stamp once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms, and a
+/// virtual machine can deliver one late.
+pub(super) const STAMP_SLACK: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Debug)]
 pub struct Clocks {
@@ -25,6 +31,11 @@ pub struct Clocks {
 }
 
 impl Clocks {
+    /// Progress can set a clock to a time before the last restart, which may not have been observed.
+    pub fn start_no_earlier_than_last_restart(&mut self) {
+        self.restart(self.last_restart);
+    }
+
     pub fn starting_at(now: MonotonicTime) -> Self {
         Self {
             silence: now,

@@ -2,28 +2,14 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::Reason;
-
 use super::Job;
-use super::safeguards::{Missing, is_about_timeout};
+use super::safeguards::{Missing, Suspicion, is_about_timeout};
 use crate::core::{JobEffect, MonotonicTime, NodeView, Role};
 
 const RETRIES_PER_TIMEOUT: u32 = 10;
 const LONGEST_WAIT_TO_ASK_AGAIN: Duration = Duration::from_secs(10);
 /// Another node gets its answer after this long even if readings are missing. It waits a little longer than that.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
-
-/// What is to be confirmed.
-#[derive(Clone, Copy)]
-pub(super) struct Suspicion {
-    pub reason: Reason,
-    /// Readings from before this time do not count.
-    pub due: MonotonicTime,
-    /// The silence that the other nodes must show too.
-    pub silence: Duration,
-    /// A verdict or a signal follows, and not only a warning.
-    pub is_final: bool,
-}
 
 impl Job {
     /// Orders the next reading that is missing. Returns true if none is.

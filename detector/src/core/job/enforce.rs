@@ -6,9 +6,9 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
 use super::Job;
-use super::confirm::Suspicion;
 use super::phase::{Acting, Phase};
 use super::safeguards::LastWord;
+use super::safeguards::{Suspicion, progress_withdraws};
 use crate::core::{EndCheck, EndResult, JobEffect, MonotonicTime, NodeView, Presence, Restraint, Unknown, Verdict};
 
 impl Job {
@@ -40,8 +40,7 @@ impl Job {
     pub(super) fn reprieve(&mut self, why: Restraint, at: MonotonicTime) {
         if let Phase::Acting(acting) = &mut self.phase
             && at >= acting.since
-            // Progress takes back no fatal line. Nor is it enough against a failure to start, which takes output.
-            && (why != Restraint::Recovered || !matches!(acting.verdict.reason, Reason::FailedToStart | Reason::FatalOutput))
+            && (why != Restraint::Recovered || progress_withdraws(acting.verdict.reason))
         {
             acting.reprieve.get_or_insert(why);
         }
@@ -172,7 +171,7 @@ impl Job {
 
     /// A job that was spared for its work or its repeats is judged again when they have stopped for half a timeout.
     fn reopen_if_it_has_stopped(&mut self, verdict: Verdict, node: &NodeView, now: MonotonicTime) {
-        self.clocks.restart(self.clocks.last_restart);
+        self.clocks.start_no_earlier_than_last_restart();
         let next = self.deadline();
         let was_for_this = next.reason == verdict.reason && verdict.restraint != Some(Restraint::Busy);
         let is_spared = self.is_spared_for_work(next.reason) || self.restraint(next.reason, node).is_some();

@@ -6,9 +6,9 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
 use super::Job;
-use super::confirm::Suspicion;
 use super::phase::{Acting, Phase};
 use super::safeguards::Deadline;
+use super::safeguards::Suspicion;
 use crate::core::{JobEffect, MonotonicTime, NodeView, Presence, Verdict};
 
 const SAMPLES_PER_TIMEOUT: u32 = 5;
@@ -66,8 +66,7 @@ impl Job {
         let progressed = std::mem::take(&mut self.clocks.progressed);
         if progressed && matches!(self.phase, Phase::Reported(_)) {
             self.phase = Phase::Watching;
-            // The progress may be older than a lapse, or other time that was not observed.
-            self.clocks.restart(self.clocks.last_restart);
+            self.clocks.start_no_earlier_than_last_restart();
         }
         if self.history.warned_of.is_some_and(|warned| self.is_excused() || self.deadline().at > warned) {
             self.history.warned_of = None;

@@ -18,7 +18,7 @@ use detector_client::protocol::Reason;
 
 use super::Job;
 use super::activity::{Counting, most_active};
-use super::confirm::Suspicion;
+use super::clocks::STAMP_SLACK;
 use super::consultation::{Finding, Others, Round};
 use super::phase::Acting;
 use crate::core::mutation::Safeguard;
@@ -123,9 +123,6 @@ pub(super) fn launch_limit(policy: &Policy) -> Duration {
 
 // 2. The deadline
 
-/// The probes stamp once a tick, so the last I/O can be a little later than its stamp. A tick is at most 10 ms, and a
-/// virtual machine can deliver one late.
-pub(super) const STAMP_SLACK: Duration = Duration::from_millis(40);
 const FATAL_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -254,11 +251,16 @@ impl Job {
         Safeguard::Working.when(self.is_busy_here() || is_busy_elsewhere)
     }
 
-    /// Not a line from a pause, or from before one, nor one that has had its report or is older than this watch.
+    /// A line is too old if it came before a pause ended, before the watch began, or before the last report of one.
     pub(super) fn heeds_fatal_line(&self, at: MonotonicTime) -> bool {
         let is_old = self.persisted.paused_until.is_some() || at <= self.fatal.settled_until;
         self.policy.fatal.is_some() && !Safeguard::OldFatalLine.when(is_old) && Some(at) != self.fatal.last_taken
     }
+}
+
+/// Progress takes back no fatal line. Nor is it enough against a failure to start, which takes output.
+pub(super) fn progress_withdraws(reason: Reason) -> bool {
+    !matches!(reason, Reason::FailedToStart | Reason::FatalOutput)
 }
 
 /// Whether the verdict is for a whole `timeout` without progress, on all of the job's nodes.
@@ -271,8 +273,20 @@ pub(super) fn is_about_timeout(reason: Reason) -> bool {
 /// If the scheduler takes longer than this to answer, the other nodes are asked again.
 const VOTES_STAY_FRESH: Duration = Duration::from_secs(2);
 
-/// Work takes three periods to measure: one of quiet, one for the shares of the processor, and one for the profile.
+/// Measuring work takes a period of quiet, one for the shares of the processor and one for the profile. Two are spare.
 const PERIODS_TO_MEASURE: u32 = 5;
+
+/// What is to be confirmed.
+#[derive(Clone, Copy)]
+pub(super) struct Suspicion {
+    pub reason: Reason,
+    /// Readings from before this time do not count.
+    pub due: MonotonicTime,
+    /// The silence that the other nodes must show too.
+    pub silence: Duration,
+    /// A verdict or a signal follows, and not only a warning.
+    pub is_final: bool,
+}
 
 /// The next thing that a warning, a verdict or a signal is waiting for.
 pub(super) enum Missing {
