@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 
 use crate::text::quoted;
 
@@ -21,8 +21,10 @@ pub enum PatternError {
     TooLarge(String),
     #[error("{pattern} is not a regular expression: {cause}")]
     Invalid { pattern: String, cause: String },
-    #[error("{0} matches every line: give text that only a fatal one has")]
+    #[error("{0} matches nearly every line: give text that only a fatal one has")]
     MatchesAll(String),
+    #[error("{pattern} is probably not what you mean: {cure}")]
+    Mistaken { pattern: String, cure: &'static str },
     #[error("the pattern is empty: write none to remove it")]
     Empty,
 }
@@ -43,17 +45,44 @@ pub fn compile(pattern: &str) -> Result<Regex, PatternError> {
     builder.build().map_err(|error| match error {
         // The crate's message draws the pattern on several lines, and has the cause on the last.
         regex::Error::Syntax(text) => {
-            let cause = text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned();
+            let cause = text.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            let cause = cause.replace("Unicode not allowed here", "classes hold only ASCII, so write (ä|ö) for [äö]");
             PatternError::Invalid { pattern: quoted(pattern), cause }
         }
         _ => PatternError::TooLarge(quoted(pattern)),
     })
 }
 
+/// Valid patterns that people type for something else, each with its cure. They would never match, or nearly always.
+const MISTAKES: [(&str, &str); 8] = [
+    (r"(?i)^(?:true|false|yes|no|on|off)$", "write none to have no pattern"),
+    (r"[\x00-\x08\n\r]", r"it holds a control character. In TOML, write it on one line and in single quotes"),
+    (r"(?:^|[^\\])\\[nr]\$?$", "lines are matched without their ends"),
+    (r"^r?'.*'$|^\xE2\x80[\x98\x9C]", "leave out the quotes around it"),
+    (
+        r"(?:^|[^\\])\[[A-Za-z]{4,}\](?:$|[^+*?{])",
+        r"brackets match any one of their letters. For the text, write \[ and \]",
+    ),
+    (r"(?:^|[^\\])\([A-Za-z]+ [A-Za-z ]+\)(?:$|[^+*?{])", r"parentheses only group. For the text, write \( and \)"),
+    (r"\w\\\|\w|\]\\[+{]", r"|, + and { take no backslash, unlike in grep. For the character, write [|]"),
+    (r"(?:^|[^\[])\[:[a-z]+:\]", "a named class stands in two brackets, as in [[:digit:]]"),
+];
+
+/// Also refuses the usual mistakes.
+pub fn check(pattern: &str) -> Result<Regex, PatternError> {
+    static SIGNS: LazyLock<RegexSet> = LazyLock::new(|| {
+        RegexSetBuilder::new(MISTAKES.map(|(sign, _)| sign)).unicode(false).build().expect("they are valid")
+    });
+    let regex = compile(pattern)?;
+    let mistake = SIGNS.matches(pattern.as_bytes()).into_iter().next();
+    mistake.map_or(Ok(regex), |index| Err(PatternError::Mistaken { pattern: quoted(pattern), cure: MISTAKES[index].1 }))
+}
+
 /// A stray `|` or `*` makes a pattern match the empty text, and so would get the job killed by its first line.
 pub fn check_fatal(pattern: &str) -> Result<(), PatternError> {
-    let regex = compile(pattern)?;
-    let matches_all = regex.is_match(b"") || [b"a".as_slice(), b"7"].iter().all(|line| regex.is_match(line));
+    let regex = check(pattern)?;
+    let is_enough = |byte: u8| (byte.is_ascii_alphanumeric() || byte == b' ') && regex.is_match(&[byte]);
+    let matches_all = regex.is_match(b"") || (0..128).any(is_enough);
     if matches_all { Err(PatternError::MatchesAll(quoted(pattern))) } else { Ok(()) }
 }
 
@@ -110,13 +139,28 @@ mod tests {
             ("(a{1000}){1000}", "too large"),
             (&"a".repeat(2000), "longer than 1024 bytes"),
             (&format!("{}a{}", "(".repeat(100), ")".repeat(100)), "nested"),
-            ("error|", "matches every line"),
-            (".", "matches every line"),
+            ("error|", "nearly every line"),
+            ("[EW]", "nearly every line"),
+            ("false", "write none"),
+            ("\x08nan\x08", "in single quotes"),
+            (r"error\r$", "without their ends"),
+            ("'CUDA error'", "leave out the quotes"),
+            ("“CUDA error”", "leave out the quotes"),
+            ("[ERROR] rank", r"write \[ and \]"),
+            ("Traceback (most recent call last)", r"write \( and \)"),
+            (r"NaN\|Inf", "unlike in grep"),
+            (r"Xid [0-9]\+", "unlike in grep"),
+            ("[:digit:]+ errors", "two brackets"),
+            ("[äö]x", "(ä|ö)"),
             ("", "empty"),
         ];
         for (pattern, cause) in refused {
             let error = check_fatal(pattern).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
+        }
+        for fine in [r"\[ERROR\]", "[ACGT]+ read", "(bus error|Xid)", r"\d+%\|", "[[:digit:]]+ left", r#""loss": nan"#]
+        {
+            assert!(check_fatal(fine).is_ok(), "{fine}");
         }
         assert!(compile("Schritt \\d+ ✓").unwrap().is_match("Schritt 7 ✓".as_bytes()));
     }

@@ -54,7 +54,7 @@ fn key_named(name: &str) -> Result<Key, SettingsError> {
 fn check(key: Key, values: &[String]) -> Result<(), ValueError> {
     let mut policy = Policy::default();
     policy.apply(key, values)?;
-    policy.progress.as_deref().map(pattern::compile).transpose()?;
+    policy.progress.as_deref().map(pattern::check).transpose()?;
     policy.fatal.as_deref().map(pattern::check_fatal).transpose()?;
     Ok(())
 }
@@ -113,6 +113,9 @@ impl Settings {
         }
         let mut settings = Self::default();
         for (key, values) in groups {
+            if key.is_pattern() && settings.0.contains_key(&key) {
+                return Err(SettingsError::SeveralPatterns(key));
+            }
             if key.is_pattern() && values[0].starts_with(['"', '\'']) {
                 return Err(SettingsError::Unquoted(key.name()));
             }
@@ -306,10 +309,11 @@ mod tests {
             ("warn-at=80", "warn-at: '80' is not valid: write a share"),
             ("signal=LOUD", "signal: 'loud' is not valid"),
             ("target=a[", "target: 'a[' has a '['"),
-            ("count=-stderr", "count: '' is not valid: write one or more"),
+            ("count=-stderr", "count: '-stderr' is not valid: write one or more"),
             ("on-repeat=warn", "on-repeat: 'warn' is not valid: write notify"),
             ("progress=step [0-9]{1,3}", "progress: put the whole pattern in quotes"),
             ("fatal='CUDA error", "fatal: put the whole pattern in quotes"),
+            ("fatal=NaN,fatal=Xid", "fatal: give one pattern, and join several with |"),
             ("fatal=(", "fatal: '(' is not a regular expression: unclosed group"),
         ];
         for (text, message) in mistakes {

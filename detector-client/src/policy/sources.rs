@@ -58,6 +58,6 @@ impl Sources {
             bits = if is_removed { bits & !named } else { bits | named };
         }
         // With nothing counted, every job would be killed.
-        if bits == 0 { Err(unexpected("", EXPECTED)) } else { Ok(Self(bits)) }
+        if bits == 0 { Err(unexpected(&names.join(","), EXPECTED)) } else { Ok(Self(bits)) }
     }
 }

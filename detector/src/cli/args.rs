@@ -189,8 +189,9 @@ impl<const FOR_SITE: bool> FromArgMatches for PolicyFlags<FOR_SITE> {
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         for &key in Key::ALL {
             let given: Vec<&String> = matches.get_many(key.name()).into_iter().flatten().collect();
-            // A list adds up. Of anything else the last one counts.
-            let values = if key.is_list() { &given[..] } else { &given[given.len().saturating_sub(1)..] };
+            // A list adds up, and a second pattern is refused. Of anything else the last one counts.
+            let values =
+                if key.is_list() || key.is_pattern() { &given[..] } else { &given[given.len().saturating_sub(1)..] };
             if !values.is_empty() {
                 self.0
                     .set(key, values)
