@@ -95,7 +95,7 @@ fn by_default_a_job_that_asked_is_killed_though_it_works_and_is_first_told_what_
     let warning = job.wait_for_event("questionable");
     assert_has(
         warning["message"].as_str().unwrap(),
-        "workload is computing, and solver.log is open but has not grown. If it is healthy, flush it, or add `on-busy=report`",
+        "workload is computing, and solver.log is open but has not grown. If it is healthy, flush it, or add `--on-busy=report`",
     );
 }
 

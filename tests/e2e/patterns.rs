@@ -36,6 +36,13 @@ fn a_line_is_matched_on_stderr_and_in_a_file_when_split_and_when_redrawn() {
 }
 
 #[test]
+fn a_clock_that_the_pattern_spells_out_is_a_step_counter() {
+    let job = Job::shared();
+    job.watch(&["--progress", r"Time = \d+s"]).start(&looping("echo Time = ${i}s"));
+    job.lives_for(3.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+}
+
+#[test]
 fn until_a_line_has_matched_the_job_is_only_reported_unless_it_has_a_launch_timeout() {
     let [job, limited] = [(); 2].map(|()| Job::shared());
     limited.watch(&["--progress", "step", "--launch-timeout", &seconds(timeout())]).start(&looping(RETRY));
@@ -96,7 +103,11 @@ fn text_that_was_too_much_to_read_holds_off_the_kill() {
 #[test]
 fn a_bad_pattern_is_refused_before_the_command_starts() {
     let job = Job::shared();
-    for (flag, cause) in [("--progress 'step ('", "unclosed group"), ("--fatal 'error|'", "matches every line")] {
+    for (flag, cause) in [
+        ("--progress 'step ('", "unclosed group"),
+        ("--fatal 'error|'", "nearly every line"),
+        ("--fatal Xid --fatal NaN", "join several"),
+    ] {
         let refused = job.finish(&format!("iostall run {flag} -- touch started"));
         assert_has(&refused.stderr, cause);
         assert!(!refused.status.success() && !job.dir.has("started"));

@@ -28,6 +28,11 @@ fn a_line_with_a_clock() {
 }
 
 #[test]
+fn a_time_on_another_day_than_today() {
+    is_new_while_it_differs(r#"date "+%F %T fetched 2020-01-01 04:00:$((10 + i % 50))""#, "date writing to stdout");
+}
+
+#[test]
 fn a_bar_that_is_redrawn() {
     is_new_while_it_differs(r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n"#, "sh writing to stdout");
 }
@@ -96,7 +101,7 @@ fn by_default_repeats_get_one_notice_and_no_verdict() {
     job.start(&looping("echo waiting")).watch(&["--action", "touch /nonexistent/acted"]);
     let notice = job.wait_for_event("repeating");
     assert_has(notice["message"].as_str().unwrap(), "sh writing to stdout");
-    assert_has(notice["message"].as_str().unwrap(), "`on-repeat=kill`");
+    assert_has(notice["message"].as_str().unwrap(), "`--on-repeat=kill`");
     job.lives_for(3.0);
     assert_eq!([job.events("repeating").len(), ignored.events("repeating").len()], [1, 0]);
     assert_eq!(job.status()["activity"], "repeating");

@@ -9,7 +9,7 @@ fn progress_clears_the_one_warning() {
     job.start("until [ -e go ]; do sleep 0.05; done; echo > log; exec sleep 1000");
     job.watch(&["-t", &seconds(timeout() * 3), "--warn-at", "20%"]).wait_for_state("questionable");
     let warning = job.wait_for_event("questionable");
-    for cure in ["will be killed in", "iostall pause", "iostall ping", "`timeout="] {
+    for cure in ["will be killed in", "iostall pause", "iostall ping", "`--timeout="] {
         assert_has(warning["message"].as_str().unwrap(), cure);
     }
     job.dir.write("go", "");

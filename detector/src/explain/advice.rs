@@ -14,6 +14,8 @@ const SOURCES_NAMED: usize = 4;
 /// What the evidence shows of a job at a warning or a verdict.
 pub struct Situation<'a> {
     pub policy: &'a Policy,
+    /// What the owner types before a policy key.
+    pub key_prefix: &'a str,
     pub waits_for: Option<&'a Resource>,
     pub work: &'a WorkDetails,
     pub why_unknown: Option<&'a str>,
@@ -53,7 +55,8 @@ impl Situation<'_> {
             (Activity::Transferring, _) => "it is moving data over sockets, pipes or RDMA".into(),
             (Activity::Delegating, _) => "it is waiting for work that runs elsewhere".into(),
             (Activity::Spinning, _) => format!("{who} is spinning in a wait"),
-            (Activity::Asleep, _) => "it is asleep".into(),
+            (Activity::Asleep, Some(it)) => format!("it is asleep, and {} is open but has not grown", plain(&it.file)),
+            (Activity::Asleep, None) => "it is asleep".into(),
             (Activity::Repeating, _) => "it is not working".into(),
             (Activity::Progressing, _) => "it is doing other I/O".into(),
             (Activity::Unknown, _) => {
@@ -72,13 +75,15 @@ impl Situation<'_> {
     }
 
     fn cure(&self, verdict: &Verdict) -> String {
-        let longer = format(suggested_timeout(verdict.limit));
+        let (longer, prefix) = (format(suggested_timeout(verdict.limit)), self.key_prefix);
         // Whoever has set `on-busy` knows of it, and a site may not let it be changed.
         let is_busy = verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy.is_none();
         match (verdict.reason, &self.work.unflushed) {
-            (Reason::BlockedInStorage, _) => "add `on-blocked=report`".into(),
-            (Reason::Repeating, _) => "add `on-repeat=notify`".into(),
-            (Reason::FailedToStart, _) => format!("add `launch-timeout={longer}`"),
+            (Reason::BlockedInStorage, _) => format!("add `{prefix}on-blocked=report`"),
+            (Reason::Repeating, _) => format!(
+                "add `{prefix}on-repeat=notify`, or print a step number: times, durations and rates make no line new"
+            ),
+            (Reason::FailedToStart, _) => format!("add `{prefix}launch-timeout={longer}`"),
             (_, Some(it)) if it.buffer == Some(Buffer::Fortran) && verdict.activity == Activity::Unknown => {
                 format!(
                     "set `GFORTRAN_UNBUFFERED_ALL=y`, so that {} writes {} as it goes",
@@ -90,13 +95,15 @@ impl Situation<'_> {
                 format!("put `stdbuf -oL` before {}, so that it writes each line", plain(&it.process))
             }
             (_, Some(it)) if is_busy && it.buffer == Some(Buffer::Fortran) => {
-                "flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `on-busy=report`".into()
+                format!("flush it (GFORTRAN_UNBUFFERED_ALL=y does), or add `{prefix}on-busy=report`")
             }
             (_, Some(_)) if is_busy && verdict.activity == Activity::Computing => {
-                "flush it, or add `on-busy=report`".into()
+                format!("flush it, or add `{prefix}on-busy=report`")
             }
-            _ if is_busy => "add `on-busy=report`".into(),
-            _ => format!("have it flush its output or run iostall ping or iostall pause, or add `timeout={longer}`"),
+            _ if is_busy => format!("add `{prefix}on-busy=report`"),
+            _ => format!(
+                "have it flush its output, or run iostall ping or iostall pause {longer}, or add `{prefix}timeout={longer}`"
+            ),
         }
     }
 }

@@ -71,7 +71,10 @@ pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown
 pub fn repeats(activity: Activity, duration: Duration, situation: &Situation) -> String {
     let advice = match activity {
         Activity::Repeating => {
-            "It is not working, and may be hung. To have such a job killed, add `on-repeat=kill`".into()
+            format!(
+                "It is not working, and may be hung. To have such a job killed, add `{}on-repeat=kill`",
+                situation.key_prefix
+            )
         }
         _ => format!("It lives on, since {}", situation.doing(activity)),
     };
@@ -141,7 +144,7 @@ pub fn describe_output(output: &Output) -> Vec<String> {
     let mut lines =
         vec![output.last_match.as_ref().map_or("no line has matched".into(), |line| format!("last match: {line}"))];
     let left_out = output.lines_since.saturating_sub(output.since.len() as u64);
-    lines.extend((left_out > 0).then(|| format!("then {left_out} lines that are not shown")));
+    lines.extend((left_out > 0).then(|| format!("then {left_out} more, not shown")));
     lines.extend(output.since.iter().map(|line| format!("then: {line}")));
     lines.iter().map(|line| printable(line)).collect()
 }

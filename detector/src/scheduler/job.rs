@@ -29,6 +29,11 @@ pub type FindVictims = Box<dyn Fn(&Arc<Cgroup>) -> Vec<Arc<Cgroup>> + Send>;
 pub trait ScheduledJob: Any + Send {
     // What it knows.
 
+    /// What its users type before a policy key.
+    fn key_prefix(&self) -> &'static str {
+        "--"
+    }
+
     /// The scheduler's name in messages.
     fn scheduler_name(&self) -> &'static str {
         "the scheduler"

@@ -101,6 +101,7 @@ impl JobContext<'_> {
     fn situation(&self) -> Situation<'_> {
         Situation {
             policy: self.decided.policy(),
+            key_prefix: self.job.scheduled.key_prefix(),
             waits_for: self.job.details.waits_for.as_ref(),
             work: &self.job.details.work,
             why_unknown: self.decided.why_work_is_unknown(),

@@ -8,7 +8,7 @@ use detector_client::protocol::Output;
 use detector_common::tap::{Header, PATH_BYTES, record_kind};
 
 use super::lines::{Line, Lines, Write, is_text};
-use super::mask::{mask_clocks, strip_escapes};
+use super::mask::{mask_clocks, other_days, strip_escapes};
 use super::memory::Memory;
 use super::noise::Noise;
 use super::patterns::Patterns;
@@ -200,14 +200,18 @@ impl Findings {
         if text.trim_ascii().is_empty() {
             return;
         }
-        let is_new = self.memory.is_new((line.header.identity, line.earlier_pieces, mask_clocks(&text)));
+        let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
+        // A time that the owner's pattern spells out is the job's step counter.
+        let matched = self.patterns.as_ref().and_then(|patterns| patterns.find_progress(&text));
+        let content = (line.earlier_pieces, mask_clocks(&text), other_days(&text, today), matched);
+        let is_new = self.memory.is_new((line.header.identity, content));
         match (line.header.audience.activity() & counts != 0, is_new) {
             (true, true) => self.note_new(at),
             (true, false) => self.noise.add(line.header),
             (false, _) => {}
         }
         if let Some(patterns) = &mut self.patterns {
-            let matched = patterns.take(&Line { text: &text, ..line }, is_new);
+            let matched = patterns.take(&Line { text: &text, ..line }, is_new && matched.is_some());
             self.found.last_match =
                 self.found.last_match.max(if matched.progress { at } else { MonotonicTime::default() });
             self.found.last_fatal =

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
+use jiff::civil::Date;
 use regex::bytes::Regex;
 
 const CLOCKS: &str = r"(?x-u)
@@ -27,6 +28,21 @@ const ESCAPES: &str = r"(?-u)\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x
 pub fn mask_clocks(line: &[u8]) -> Cow<'_, [u8]> {
     static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(CLOCKS).expect("it is valid"));
     REGEX.replace_all(line, b" ")
+}
+
+/// The dates in a line that are not within a day of `today`, each with its time. They are a job's data, and no clock.
+pub fn other_days(line: &[u8], today: Date) -> Vec<&[u8]> {
+    static REGEX: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?-u)\b(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T_-][\d:.-]+)?").expect("it is valid")
+    });
+    let is_today = |parts: [&[u8]; 3]| {
+        let [a, b, c] = parts.map(|part| String::from_utf8_lossy(part).parse::<i16>().unwrap_or_default());
+        let dates = [(a, b, c), (c, b, a), (c, a, b)].map(|(year, month, day)| Date::new(year, month as i8, day as i8));
+        dates.into_iter().flatten().any(|date| (date - today).get_days().abs() <= 1)
+    };
+    let dates = REGEX.captures_iter(line).map(|found| found.extract());
+    let has_year = |parts: &[&[u8]; 3]| parts[0].len() == 4 || parts[2].len() == 4;
+    dates.filter(|(_, parts)| has_year(parts) && !is_today(*parts)).map(|(whole, _)| whole).collect()
 }
 
 pub fn strip_escapes(line: &[u8]) -> Cow<'_, [u8]> {
@@ -59,6 +75,12 @@ mod tests {
         for pair in pairs {
             assert!(are_alike(pair), "{pair:?}");
         }
+    }
+
+    #[test]
+    fn a_date_is_a_clock_only_if_it_is_about_today() {
+        let line = b"2026-12-27T00:10:00 26.12.2026 12/25/2026 got 2020-01-01 04:00:00 and 1/2/2026 from 10.0.0.1";
+        assert_eq!(other_days(line, Date::constant(2026, 12, 26)), [&b"2020-01-01 04:00:00"[..], b"1/2/2026"]);
     }
 
     #[test]

@@ -44,8 +44,13 @@ impl Patterns {
         (progress, fatal)
     }
 
-    pub fn take(&mut self, line: &Line, is_new: bool) -> Matched {
-        let progress = self.progress.as_mut().is_some_and(|it| it.note(line, is_new && it.regex.is_match(line.text)));
+    /// The part of the line that matches.
+    pub fn find_progress<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
+        Some(self.progress.as_ref()?.regex.find(line)?.as_bytes())
+    }
+
+    pub fn take(&mut self, line: &Line, is_progress: bool) -> Matched {
+        let progress = self.progress.as_mut().is_some_and(|it| it.note(line, is_progress));
         Matched { progress, fatal: self.fatal.as_mut().is_some_and(|it| it.note(line, it.surely_matches(line))) }
     }
 

@@ -142,6 +142,10 @@ impl Allocation {
 }
 
 impl ScheduledJob for Allocation {
+    fn key_prefix(&self) -> &'static str {
+        ""
+    }
+
     fn scheduler_name(&self) -> &'static str {
         "Slurm"
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A policy setting such as `on-busy=report`, or a variable such as `GFORTRAN_UNBUFFERED_ALL=y`.
+/// A policy setting such as `--on-busy=report`, or a variable such as `GFORTRAN_UNBUFFERED_ALL=y`.
 pub struct Typed {
     pub key: String,
     pub value: String,
@@ -12,7 +12,7 @@ impl Typed {
     /// `None` unless the warning has exactly one thing in backticks, and that is a `KEY=VALUE`.
     pub fn from_warning(warning: &str) -> Option<Self> {
         let [_, quoted, _] = warning.split('`').collect::<Vec<_>>()[..] else { return None };
-        let (key, value) = quoted.split_once('=')?;
+        let (key, value) = quoted.trim_start_matches('-').split_once('=')?;
         let is_name = !key.is_empty() && key.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
         is_name.then(|| Self { key: key.into(), value: value.into() })
     }

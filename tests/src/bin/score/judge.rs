@@ -83,12 +83,8 @@ impl Score<'_> {
         }
     }
 
-    /// Whether this result fails even a run of the whole corpus.
-    pub fn is_fatal(&self) -> bool {
-        matches!(
-            (&self.script.kind, self.policy, &self.outcome),
-            (_, _, Outcome::Broken(_)) | (Kind::Healthy(_), Policy::Unknown, Outcome::Killed)
-        )
+    pub fn is_broken(&self) -> bool {
+        matches!(self.outcome, Outcome::Broken(_))
     }
 }
 

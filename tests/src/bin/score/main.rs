@@ -51,7 +51,7 @@ fn main() -> Result<ExitCode> {
     let runner = Runner { node: Node::with(""), logs: options.logs.clone() };
     let scores = run_all(&runner, &scripts, &options);
     table::print(&scores);
-    let has_failed = scores.iter().any(|score| score.is_fatal() || (options.quick && !score.is_right()));
+    let has_failed = scores.iter().any(|score| score.is_broken() || (options.quick && !score.is_right()));
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
