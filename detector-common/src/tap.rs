@@ -130,6 +130,8 @@ pub enum Shape {
     /// Each path follows the descriptor of the directory that it starts from.
     PathAt,
     TwoPathsAt,
+    /// As `Opaque`, but the result counts messages.
+    Messages,
 }
 
 /// For each call number, its shape in a 64-bit process and in a 32-bit one.

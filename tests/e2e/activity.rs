@@ -49,6 +49,14 @@ fn short_lived_processes_are_work_together() {
 }
 
 #[test]
+fn so_are_workers_that_take_turns_and_children_that_nobody_waits_for() {
+    for way in ["pool", "fork"] {
+        let script = format!("exec python3 {} {way}", source("tests/fixtures/pool.py").display());
+        lives_while_it_works(&started(&script), "computing");
+    }
+}
+
+#[test]
 fn a_download_is_work() {
     lives_while_it_works(&started("exec workload busy download"), "transferring");
 }

@@ -30,6 +30,7 @@ fn a_line_is_matched_on_stderr_and_in_a_file_when_split_and_when_redrawn() {
     let steps = [
         "echo step $i | awk '{ print > \"/dev/stderr\" }'",
         "{ printf st; printf 'ep %s' $i; echo; } >> log",
+        "printf 'step '; expr $i",
         r"printf '\r\033[32mstep %s\033[0m' $i >&2",
     ];
     std::thread::scope(|scope| steps.map(|step| _ = scope.spawn(move || lives_while_it_matches(step))));
@@ -40,6 +41,15 @@ fn a_clock_that_the_pattern_spells_out_is_a_step_counter() {
     let job = Job::shared();
     job.watch(&["--progress", r"Time = \d+s"]).start(&looping("echo Time = ${i}s"));
     job.lives_for(3.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+}
+
+#[test]
+fn a_line_that_is_new_only_in_a_time_counts_while_the_job_computes() {
+    let job = Job::shared();
+    job.watch(&["--progress", "^Time = ", "-t", &seconds(2 * timeout())]);
+    job.start(&format!("workload busy compute & {}", looping("n=$((n + 1)); echo Time = 0.$n s")));
+    job.lives_for(6.0).dir.write("stop", "");
+    assert_eq!(job.is_killed()["reason"], "no-progress");
 }
 
 #[test]
@@ -56,7 +66,7 @@ fn until_a_line_has_matched_the_job_is_only_reported_unless_it_has_a_launch_time
 fn a_fatal_line_gives_the_verdict_at_once_and_stays_its_owners() {
     let job = Job::on(&Node::with("")).owned_by(ANN);
     job.watch(&["-t", "1h", "--fatal", "CUDA error: [a-z]+$"]);
-    job.start(&looping(r"echo CUDA error: 0; [ ! -e stop ] || printf 'CUDA error: %s\n' secret >&2"));
+    job.start(&looping(r"echo CUDA error: 0; echo CUDA error: expected > /dev/null; [ ! -e stop ] || printf 'CUDA error: %s\n' secret >&2"));
     job.lives_for(1.0).dir.write("stop", "");
     assert_eq!(job.is_killed()["reason"], "fatal-output");
     assert_has(&job.node.cli_as(ANN, &["report", &job.name]).ok(), "CUDA error: secret");

@@ -15,6 +15,8 @@ use crate::kernel::{self, at, hash, pointer, supplied};
 #[unsafe(no_mangle)]
 static SHAPES: ShapeTable = [[Shape::Opaque; 2]; CALLS_PER_ABI];
 
+/// What a message is taken to hold.
+const PACKET_BYTES: u64 = 1500;
 const AT_FDCWD: u32 = -100i32 as u32;
 
 #[unsafe(export_name = "tap_system_call")]
@@ -29,6 +31,7 @@ pub extern "C" fn system_call(audience: u64, address: u64, result: i64) -> u64 {
     let paths = |directories, path, other_path| change_by_path(audience, hash([way, directories]), path, other_path);
     match if registers.compat { shapes[1] } else { shapes[0] } {
         Shape::Opaque => opaque(audience, first, length, MAY_BE_TEXT),
+        Shape::Messages => opaque(audience, first, length * PACKET_BYTES, MAY_BE_TEXT),
         Shape::Read => read(audience, first, position(), length),
         // A position of -1 stands for the file's own.
         Shape::ReadAt => read(audience, first, hash([argument(3), position()]), length),

@@ -4,7 +4,7 @@ use detector_common::activity::{CONSOLE, OUTPUT};
 use detector_common::slot_flag::HIDES_TEXT;
 use detector_common::tap::{Audience, MAX_WRITE_BYTES, record_kind};
 
-use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, has_name, miss};
+use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, file_type, has_name, miss};
 use super::operations::{name_identity, size_of_inode};
 use super::records::{Subject, copy_from_user, send};
 use crate::calls::is_compat;
@@ -92,7 +92,8 @@ extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: 
     if Audience(audience).is_empty() {
         return 0;
     }
-    let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { 0 };
+    // The name of a character device tells `/dev/null` from a terminal.
+    let entry = if has_name(file) || file_type(file) == 0o020_000 { pointer(at!(file, file_dentry)) } else { 0 };
     let subject =
         Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
     if left > SHORT_CHUNK as u64 {

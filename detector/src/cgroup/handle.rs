@@ -186,6 +186,12 @@ impl Cgroup {
         Some(std::time::Duration::from_micros(pressure.lines().next()?.rsplit_once("total=")?.1.parse().ok()?))
     }
 
+    /// The processor time of all its tasks, also those that have ended. `None` on v1.
+    pub fn cpu_usage(&self) -> Option<std::time::Duration> {
+        let stat = self.read("cpu.stat").ok()?;
+        Some(std::time::Duration::from_micros(stat.lines().next()?.strip_prefix("usage_usec ")?.parse().ok()?))
+    }
+
     pub(super) fn has_event(&self, line: &str) -> bool {
         self.read("cgroup.events").is_ok_and(|events| events.lines().any(|event| event == line))
     }

@@ -16,6 +16,8 @@ pub struct Stamps {
     pub last_new: Option<MonotonicTime>,
     /// The last new line that matched `progress`.
     pub last_match: Option<MonotonicTime>,
+    /// The last one that matched, and was new only in a time or a duration.
+    pub last_timed_match: Option<MonotonicTime>,
     /// The last line that matched `fatal`.
     pub last_fatal: Option<MonotonicTime>,
     /// The last write that may have been text, and was not matched against them.

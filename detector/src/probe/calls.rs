@@ -30,6 +30,7 @@ fn shape(name: &str, compat: bool) -> Shape {
         "pread64" | "preadv" | "preadv2" if !compat => Shape::ReadAt,
         "write" | "pwrite64" | "send" | "sendto" => Shape::Write,
         "writev" | "pwritev" | "pwritev2" => Shape::WriteVector,
+        "sendmmsg" | "recvmmsg" | "recvmmsg_time64" => Shape::Messages,
         "sendfile" | "sendfile64" => Shape::Sendfile,
         "splice" | "copy_file_range" => Shape::Splice,
         "mkdir" | "rmdir" | "unlink" | "mknod" | "utime" | "utimes" | "chmod" | "chown" | "lchown" => Shape::Path,

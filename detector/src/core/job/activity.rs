@@ -172,7 +172,11 @@ impl Job {
         match self.counting() {
             Counting::AnyIo => stamps.last_progress.map(|last| (stamps.first_progress.unwrap_or(last), last)),
             Counting::NewIo => stamps.last_new.map(|last| (last, last)),
-            Counting::Matches => stamps.last_match.map(|last| (last, last)),
+            Counting::Matches => {
+                // In a job that works, `Time = 0.5 s` is a step counter. In one that does not, it is a clock.
+                let is_working = self.signs.work.is_some() && self.is_busy_here();
+                stamps.last_match.max(stamps.last_timed_match.filter(|_| is_working)).map(|last| (last, last))
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use detector_client::protocol::Output;
 use detector_common::tap::{Header, PATH_BYTES, record_kind};
 
 use super::lines::{Line, Lines, Write, is_text};
-use super::mask::{mask_clocks, other_days, strip_escapes};
+use super::mask::{mask_clocks, measurements, other_days, strip_escapes};
 use super::memory::Memory;
 use super::noise::Noise;
 use super::patterns::Patterns;
@@ -28,6 +28,7 @@ pub struct Found {
     /// A write that was not text.
     pub last_data: MonotonicTime,
     pub last_match: MonotonicTime,
+    pub last_timed_match: MonotonicTime,
     pub last_fatal: MonotonicTime,
     pub last_unread: MonotonicTime,
     pub last_query: MonotonicTime,
@@ -114,7 +115,8 @@ impl Guard<'_> {
         let (progress, fatal) = patterns.as_ref().map_or((None, None), |it| it.texts());
         let (keeps_progress, keeps_fatal) = (progress == policy.progress.as_deref(), fatal == policy.fatal.as_deref());
         if !keeps_progress {
-            (found.last_match, found.has_progress_pattern) = (MonotonicTime::default(), policy.progress.is_some());
+            (found.last_match, found.last_timed_match) = Default::default();
+            found.has_progress_pattern = policy.progress.is_some();
         }
         if !keeps_progress || !keeps_fatal {
             *patterns = policy.has_patterns().then(|| Box::new(Patterns::of(policy)));
@@ -203,8 +205,11 @@ impl Findings {
         let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
         // A time that the owner's pattern spells out is the job's step counter.
         let matched = self.patterns.as_ref().and_then(|patterns| patterns.find_progress(&text));
-        let content = (line.earlier_pieces, mask_clocks(&text), other_days(&text, today), matched);
+        let content = (line.earlier_pieces, mask_clocks(&text), other_days(&text, today), measurements(&text), matched);
         let is_new = self.memory.is_new((line.header.identity, content));
+        if matched.is_some() && self.memory.is_new((line.header.identity, &text)) {
+            self.found.last_timed_match = self.found.last_timed_match.max(at);
+        }
         match (line.header.audience.activity() & counts != 0, is_new) {
             (true, true) => self.note_new(at),
             (true, false) => self.noise.add(line.header),

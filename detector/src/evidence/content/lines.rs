@@ -41,6 +41,8 @@ struct Stream {
     unjudged_since: Option<MonotonicTime>,
     earlier_pieces: u64,
     may_lack_start: bool,
+    /// How much of `unfinished` other processes have put their own text after.
+    continued: usize,
 }
 
 #[derive(Default)]
@@ -55,6 +57,10 @@ pub fn is_text(bytes: &[u8]) -> bool {
     bytes.iter().all(|byte| matches!(byte, 7..=15 | 27 | 32..))
 }
 
+fn is_line_end(byte: &u8) -> bool {
+    b"\n\r\x08".contains(byte)
+}
+
 impl Lines {
     pub fn add(&mut self, write: &Write, take: &mut dyn FnMut(Line)) {
         let (header, key) = (write.header, (write.header.pid, write.header.stream));
@@ -62,17 +68,20 @@ impl Lines {
             self.drop_oldest(take);
         }
         let has_lost_text = write.last_unread.max(self.last_dropped) != MonotonicTime::default();
+        let continues_line = self.continue_line_of_another(write, take);
         let stream = self.streams.entry(key).or_insert_with(|| Stream {
             header: *header,
             unfinished: Vec::new(),
             unjudged_since: None,
             earlier_pieces: 0,
             may_lack_start: has_lost_text,
+            continued: 0,
         });
+        stream.may_lack_start |= continues_line;
         // The text that went unread may have been this stream's.
         if header.kind != record_kind::MORE_TEXT && write.last_unread.0 >= stream.header.ns {
             stream.judge_unfinished(take);
-            stream.unfinished.clear();
+            stream.start_line();
             stream.may_lack_start = true;
         }
         // A status file that is written over and over need not end its line.
@@ -81,12 +90,30 @@ impl Lines {
             stream.start_line();
         }
         stream.header = *header;
-        for (index, part) in write.text.split(|byte| b"\n\r\x08".contains(byte)).enumerate() {
+        for (index, part) in write.text.split(is_line_end).enumerate() {
             if index > 0 {
                 stream.end_line(take);
             }
             stream.extend(part, take);
         }
+    }
+
+    /// As in `printf 'step '; expr $i + 1`. Two ranks that write at once look the same, so each keeps its own line too.
+    fn continue_line_of_another(&mut self, Write { header, text, .. }: &Write, take: &mut dyn FnMut(Line)) -> bool {
+        let writers = self.streams.values_mut().filter(|it| it.header.stream == header.stream);
+        let is_open = |it: &&mut Stream| it.header.pid != header.pid && it.unfinished.len() > it.continued;
+        let Some(other) = writers.max_by_key(|it| it.header.ns).filter(is_open) else { return false };
+        let mut parts = text.split(is_line_end);
+        let text = [&other.unfinished[other.continued..], parts.next().unwrap_or_default()].concat();
+        take(Line {
+            header,
+            text: &text,
+            earlier_pieces: 0,
+            may_lack_start: true,
+            may_lack_end: parts.next().is_none(),
+        });
+        other.continued = other.unfinished.len();
+        true
     }
 
     /// Judges the unfinished lines that have waited since before this time.
@@ -129,7 +156,7 @@ impl Stream {
             self.earlier_pieces = HASHER.hash_one((self.earlier_pieces, &self.unfinished));
             // Keep the end, so that a match across the cut is still found.
             self.unfinished.drain(..self.unfinished.len().saturating_sub(MAX_LINE_BYTES / 16));
-            self.may_lack_start = true;
+            (self.may_lack_start, self.continued) = (true, 0);
         }
         if !part.is_empty() {
             self.unfinished.extend(part);
@@ -143,6 +170,7 @@ impl Stream {
     }
 
     fn start_line(&mut self) {
+        self.continued = 0;
         (self.unfinished, self.unjudged_since, self.earlier_pieces, self.may_lack_start) = (Vec::new(), None, 0, false);
     }
 
@@ -183,9 +211,9 @@ pub mod tests {
     }
 
     #[test]
-    fn each_process_has_its_own_line_and_a_redraw_ends_one() {
+    fn a_line_is_judged_as_its_process_and_as_the_file_have_it_and_a_redraw_ends_it() {
         let writes = [(1, 1, "step "), (2, 2, "rank 2\n"), (3, 1, "7\r50%"), (4, 1, "\r60%")];
-        assert_eq!(lines_of(&writes, 0), ["rank 2", "step 7", "50%", "60%~"]);
+        assert_eq!(lines_of(&writes, 0), ["~step rank 2", "~rank 2", "step 7", "50%", "60%~"]);
     }
 
     #[test]

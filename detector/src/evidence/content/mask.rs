@@ -45,6 +45,13 @@ pub fn other_days(line: &[u8], today: Date) -> Vec<&[u8]> {
     dates.filter(|(_, parts)| has_year(parts) && !is_today(*parts)).map(|(whole, _)| whole).collect()
 }
 
+/// Speeds and flows have the shape of a rate, and are a job's data too.
+pub fn measurements(line: &[u8]) -> Vec<&[u8]> {
+    static REGEX: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?-u)[\d.]+ ?(?:[kcm]?m|k?g|m?[lL]|rad|deg|ft|mol)/").expect("it is valid"));
+    REGEX.find_iter(line).map(|found| found.as_bytes()).collect()
+}
+
 pub fn strip_escapes(line: &[u8]) -> Cow<'_, [u8]> {
     static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(ESCAPES).expect("it is valid"));
     REGEX.replace_all(line, b"")
@@ -81,6 +88,11 @@ mod tests {
     fn a_date_is_a_clock_only_if_it_is_about_today() {
         let line = b"2026-12-27T00:10:00 26.12.2026 12/25/2026 got 2020-01-01 04:00:00 and 1/2/2026 from 10.0.0.1";
         assert_eq!(other_days(line, Date::constant(2026, 12, 26)), [&b"2020-01-01 04:00:00"[..], b"1/2/2026"]);
+    }
+
+    #[test]
+    fn a_speed_is_no_rate_of_progress() {
+        assert_eq!(measurements(b"wind 12.34 m/s, 6.61it/s, 1.2 MB/s, 3 items/s"), [b"12.34 m/"]);
     }
 
     #[test]

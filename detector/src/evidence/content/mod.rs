@@ -127,6 +127,7 @@ impl Content {
         Stamps {
             last_new,
             last_match: known(found.last_match),
+            last_timed_match: known(found.last_timed_match),
             last_fatal: known(found.last_fatal),
             last_unread,
             ..stamps

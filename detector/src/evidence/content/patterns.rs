@@ -51,7 +51,9 @@ impl Patterns {
 
     pub fn take(&mut self, line: &Line, is_progress: bool) -> Matched {
         let progress = self.progress.as_mut().is_some_and(|it| it.note(line, is_progress));
-        Matched { progress, fatal: self.fatal.as_mut().is_some_and(|it| it.note(line, it.surely_matches(line))) }
+        // A script that throws an error away has expected it.
+        let fatal = self.fatal.as_mut().filter(|_| !line.header.name.starts_with(b"null\0"));
+        Matched { progress, fatal: fatal.is_some_and(|it| it.note(line, it.surely_matches(line))) }
     }
 
     pub fn output(&self, is_for_fatal_line: bool) -> Output {

@@ -17,6 +17,8 @@ const BUSY_RUNNABLE: f64 = 0.4;
 const THREAD_SHARE: f64 = 0.05;
 /// Higher than for one process, since a loop that polls with a program spends much on starting it.
 const BUSY_POOL: f64 = 0.4;
+/// A thread that runs for this many seconds at a time has tasks to do. A timer's housekeeping takes a tenth of that.
+const TASK_LENGTH: f64 = 0.002;
 /// `/proc` counts in hundredths of a second.
 const TICK: f64 = 0.01;
 
@@ -26,6 +28,8 @@ pub struct Usage {
     processes: HashMap<u32, Process>,
     /// For which some task of the job wanted a processor and had none.
     stalled: f64,
+    /// The cgroup's processor time, less that of the listed processes. It shows the children that nobody waits for.
+    unlisted: f64,
 }
 
 #[derive(Default)]
@@ -43,11 +47,14 @@ struct Thread {
     runnable: f64,
     /// How often it has gone to sleep, if it was runnable when it was read.
     sleeps: Option<u64>,
+    running: f64,
+    /// How often it has been given a processor.
+    turns: u64,
 }
 
 pub enum Busy {
     Nobody,
-    /// Processes or threads that end before they can be sampled. In doubt, that is work.
+    /// Processes or threads that end, or take turns, too quickly to be sampled. In doubt, that is work.
     ShortLived,
     Threads(Vec<BusyThread>),
 }
@@ -65,8 +72,13 @@ impl Usage {
             stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(),
             ..Self::default()
         };
-        for pid in listing.processes.iter().filter(|process| !process.is_ignored).map(|process| process.pid) {
+        let (total, mut listed) = (subject.cgroup.as_ref().and_then(|it| it.cpu_usage()), 0.0);
+        for (pid, is_ignored) in listing.processes.iter().map(|process| (process.pid, process.is_ignored)) {
             let Some(stat) = parse::<Stat>(format!("/proc/{pid}/stat")) else { continue };
+            listed += (stat.utime + stat.stime) as f64 * TICK;
+            if is_ignored {
+                continue;
+            }
             let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
             let tids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
             let threads = tids
@@ -79,7 +91,7 @@ impl Usage {
                 .processes
                 .insert(pid, Process { name: stat.comm, started: stat.starttime, running, children, threads });
         }
-        usage
+        Self { unlisted: total.map_or(0.0, |total| total.as_secs_f64() - listed), ..usage }
     }
 
     fn same_process(&self, pid: u32, process: &Process) -> Option<&Process> {
@@ -96,11 +108,12 @@ impl Usage {
     pub fn busy_since(&self, before: &Self, elapsed: Duration) -> Busy {
         let (seconds, newborn) = (elapsed.as_secs_f64(), Process::default());
         let (mut busy, mut pool) = (Vec::new(), 0.0);
+        let mut children = 0.0;
         for (&pid, process) in &self.processes {
             let earlier = before.same_process(pid, process);
             let then = earlier.unwrap_or(&newborn);
             let running = (process.running - then.running) / seconds;
-            pool += (process.children - then.children) / seconds;
+            children += (process.children - then.children) / seconds;
             let share = |(&tid, thread): (&u32, &Thread)| (tid, thread.share_since(then.threads.get(&tid), seconds));
             let threads: Vec<(u32, f64)> =
                 process.threads.iter().map(share).filter(|(_, share)| *share >= THREAD_SHARE).collect();
@@ -116,8 +129,13 @@ impl Usage {
                     process: process.name.clone(),
                     share,
                 }));
+            } else {
+                let tasks =
+                    |(tid, thread): (&u32, &Thread)| thread.share_of_tasks_since(then.threads.get(tid), seconds);
+                pool += process.threads.iter().map(tasks).sum::<f64>();
             }
         }
+        pool += f64::max(children, (self.unlisted - before.unlisted) / seconds);
         // A process that has ended shows no time on a run queue, but its cgroup does.
         let is_crowded =
             busy.is_empty() && pool >= THREAD_SHARE && (self.stalled - before.stalled) / seconds >= BUSY_POOL;
@@ -133,10 +151,23 @@ impl Thread {
     fn read(pid: u32, tid: u32) -> Option<Self> {
         let dir = format!("/proc/{pid}/task/{tid}");
         let stat: Stat = parse(format!("{dir}/stat"))?;
-        let exact =
-            parse::<Schedstat>(format!("{dir}/schedstat")).map(|it| (it.sum_exec_runtime + it.run_delay) as f64 / 1e9);
+        let (running, waiting, turns) = parse::<Schedstat>(format!("{dir}/schedstat"))
+            .map_or((0.0, 0.0, 0), |it| (it.sum_exec_runtime as f64 / 1e9, it.run_delay as f64 / 1e9, it.pcount));
         let sleeps = (stat.state == 'R').then(|| status(&dir)?.voluntary_ctxt_switches).flatten();
-        Some(Self { runnable: exact.unwrap_or_default().max((stat.utime + stat.stime) as f64 * TICK), sleeps })
+        Some(Self {
+            runnable: (running + waiting).max((stat.utime + stat.stime) as f64 * TICK),
+            sleeps,
+            running,
+            turns,
+        })
+    }
+
+    /// The workers of a pool can each have a small share, and yet one of them is always at work.
+    fn share_of_tasks_since(self, before: Option<&Self>, seconds: f64) -> f64 {
+        let then = before.copied().unwrap_or_default();
+        let has_tasks =
+            self.running - then.running >= TASK_LENGTH * self.turns.saturating_sub(then.turns).max(1) as f64;
+        if has_tasks { self.share_since(before, seconds) } else { 0.0 }
     }
 
     /// The kernel adds a wait for a processor only when it ends, and not all kernels add throttled time. But a thread

@@ -1,7 +1,7 @@
 //! Whether a job without progress is working: on a processor or a GPU, by moving data, or somewhere else.
 //!
 //! It is measured in periods. The end of each gives the shares and the rates. If some threads were busy, their
-//! instruction pointers are then sampled for a few seconds, to tell computing from spinning.
+//! instruction pointers are then sampled in the next period, to tell computing from spinning.
 
 mod cpu;
 mod files;
@@ -86,12 +86,12 @@ impl Measurement {
     }
 
     fn advance(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
-        if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(LEEWAY)) {
+        // A verdict should not miss work that has begun since the last period.
+        let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
+        if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
             let (work, process) = profile.finish(subject);
             (self.on_processor, self.details.process) = (Some(work), Some(process));
         }
-        // A verdict should not miss work that has begun since the last period.
-        let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
         let elapsed = os::now().since(self.period_started);
         if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
             self.end_period(subject, listing, order, elapsed);

@@ -12,7 +12,6 @@ use super::wait_code::{Code, CodeMap};
 use crate::core::{Reading, Work};
 use crate::evidence::interface::Subject;
 
-const LONGEST: Duration = Duration::from_secs(3);
 const SAMPLES_WANTED: u32 = 300;
 const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_millis(1);
 /// Holds the samples that are wanted. The kernel drops any more.
@@ -40,12 +39,12 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// The error says why the activity is unknown.
-    pub fn start(threads: Vec<BusyThread>, period: Duration) -> Result<Self, String> {
+    /// The samples are spread over `length`, so that a short phase of work is not missed. The error says why the
+    /// activity is unknown.
+    pub fn start(threads: Vec<BusyThread>, length: Duration) -> Result<Self, String> {
         if threads.len() > MAX_THREADS {
             return Err(format!("it has over {MAX_THREADS} busy threads"));
         }
-        let length = period.min(LONGEST);
         // The odd microseconds keep the samples out of step with a program's own timers.
         let spacing = (length / SAMPLES_WANTED).max(SHORTEST_SAMPLE_SPACING) + Duration::from_micros(101);
         let mut builder = Builder::new(Software::CPU_CLOCK);
@@ -69,13 +68,17 @@ impl Profile {
 
     /// Returns the result, and the name of a process that it is true of.
     pub fn finish(self, subject: &Subject) -> (Reading<Work>, String) {
-        let (mut maps, mut name) = (HashMap::new(), String::new());
+        let (mut processes, mut name) = (HashMap::new(), String::new());
         for (thread, sampler) in self.threads {
             subject.note_progress();
-            let map = maps.entry(thread.pid).or_insert_with(|| CodeMap::of(thread.pid));
+            let (map, all_places, all_shares) =
+                processes.entry(thread.pid).or_insert_with(|| (CodeMap::of(thread.pid), Vec::new(), 0.0));
             let places: Vec<Code> =
                 sampler.map(addresses).into_iter().flatten().map(|address| map.code_at(address)).collect();
-            if is_working(&places, thread.share) {
+            // Threads can take turns at the work. But many that spin must not add up to one that works.
+            all_places.extend(&places);
+            *all_shares = f64::min(*all_shares + thread.share, 1.0);
+            if is_working(&places, thread.share) || is_working(all_places, *all_shares) {
                 return (Reading::Known(Work::Computing), thread.process);
             }
             name = thread.process;

@@ -6,7 +6,7 @@ use super::symbols::Symbols;
 use crate::process::read_maps;
 
 /// The starts of the names of libraries that poll while they wait.
-const WAIT_LIBRARIES: [&str; 6] = [
+const WAIT_LIBRARIES: [&str; 5] = [
     // MPI and its runtimes.
     "libmpi. libmpi_ libmpich libmpifort libmpicxx libmvapich libmpl. libopen-pal libopen-rte libpmi libevent mca_",
     // Fabrics.
@@ -17,8 +17,6 @@ const WAIT_LIBRARIES: [&str; 6] = [
     "libgomp libomp. libomp- libiomp libnvomp",
     // Other runtimes for parallel programs.
     "liboshmem libgasnet libcaf_",
-    // The clock.
-    "[vdso]",
 ];
 
 const SYSTEM_LIBRARIES: &str = "libc.so libc-2 libpthread librt ld-musl";
@@ -53,9 +51,10 @@ fn starts_with_any(name: &str, starts: &str) -> bool {
 
 fn code_in(file: &str) -> Code {
     match file.rsplit('/').next().unwrap_or_default() {
-        name if WAIT_LIBRARIES.iter().any(|starts| starts_with_any(name, starts)) && !name.contains(".cpython") => {
-            Code::Wait
-        }
+        "[vdso]" => Code::Wait,
+        // A program, a Python module, or the arithmetic of MPI's reductions.
+        name if !name.contains(".so") || name.contains(".cpython") || name.starts_with("mca_op_") => Code::Own,
+        name if WAIT_LIBRARIES.iter().any(|starts| starts_with_any(name, starts)) => Code::Wait,
         name if starts_with_any(name, SYSTEM_LIBRARIES) => Code::System,
         _ => Code::Own,
     }
@@ -120,6 +119,7 @@ mod tests {
             ("/site-packages/torch/lib/libgomp-a34b3233.so.1", Code::Wait),
             ("/usr/lib/libopenblas.so.0", Code::Own),
             ("/usr/lib/libcudnn.so.9", Code::Own),
+            ("/home/ann/mca_solver", Code::Own),
             ("/usr/lib/libm.so.6", Code::Own),
             ("/home/ann/libmpi.d/solver", Code::Own),
             ("/usr/lib64/libc-2.28.so", Code::System),
