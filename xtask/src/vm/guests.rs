@@ -61,7 +61,7 @@ const LINUX_6_1: Guest = Guest {
         "run::",
         "patterns::",
     ],
-    full_only: &["programs::", "run::", "patterns::"],
+    full_only: &["programs::", "run::", "repeats::", "patterns::"],
     skips: &[],
 };
 
@@ -81,6 +81,7 @@ const LINUX_5_10: Guest = Guest {
         "run::",
         "guest::old_kernel::",
     ],
+    full_only: &["programs::", "run::", "patterns::"],
     ..LINUX_6_1
 };
 
