@@ -104,7 +104,7 @@ fn by_default_repeats_get_one_notice_and_no_verdict() {
     assert_has(notice["message"].as_str().unwrap(), "`--on-repeat=kill`");
     job.lives_for(3.0);
     assert_eq!([job.events("repeating").len(), ignored.events("repeating").len()], [1, 0]);
-    assert_eq!(job.status()["activity"], "repeating");
+    wait_until("its activity", || job.status()["activity"] == "repeating");
     job.dies_a_timeout_after(|| _ = job.watch(&["--on-repeat", "kill"]));
 }
 

@@ -1,5 +1,5 @@
 //! Whether the calls that the probes have missed may be the job's. The kernel does not say whose they were, but it
-//! counts each process's reads and writes.
+//! counts each process's writes.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::process::parse;
 
 /// A stray miss on a busy node must not spare every job that polls. So there is doubt only if the node's misses could
 /// be at least one in this many of the job's calls.
-const CALLS_PER_MISS: u64 = 20;
+const CALLS_PER_MISS: u64 = 2;
 
 #[derive(Default)]
 pub struct SkippedCalls {
@@ -39,7 +39,7 @@ impl Evidence for SkippedCalls {
             self.before = Some(counts);
         }
         if self.last_doubt.is_some_and(|at| at > order.quiet_since && now < at + order.timeout) {
-            let why = "the kernel has skipped the probes for preempted tasks, and the job made calls meanwhile";
+            let why = "the kernel has skipped the probes for preempted tasks, and the job wrote something meanwhile";
             findings.sample.calls_were_seen = Reading::Unknown(why.into());
         }
     }
@@ -47,7 +47,7 @@ impl Evidence for SkippedCalls {
 
 impl Counts {
     fn of(subject: &Subject, listing: &Listing, at: MonotonicTime) -> Self {
-        let calls_of = |pid| parse::<Io>(format!("/proc/{pid}/io")).map(|io| (pid, io.syscr + io.syscw));
+        let calls_of = |pid| parse::<Io>(format!("/proc/{pid}/io")).map(|io| (pid, io.syscw));
         let skips = subject.skips.total();
         let calls = (skips > 0).then(|| listing.counted().filter_map(|process| calls_of(process.pid)).collect());
         Self { at, skips, calls }
@@ -68,7 +68,7 @@ mod tests {
     #[test]
     fn there_is_doubt_if_the_misses_could_be_a_good_share_of_the_jobs_calls() {
         let counts = |skips, calls| Counts { at: MonotonicTime(0), skips, calls: Some([(7, calls)].into()) };
-        let cases = [(0, 3, false), (500, 0, false), (1, 3, true), (1, 6000, false), (500, 6000, true)];
+        let cases = [(0, 3, false), (500, 0, false), (2, 3, true), (2, 6000, false), (5000, 6000, true)];
         for (skips, calls, casts_doubt) in cases {
             assert_eq!(
                 counts(9 + skips, 100 + calls).cast_doubt_since(&counts(9, 100)),

@@ -1,4 +1,4 @@
-//! Counts the reads and writes that the probes have missed. A kernel that preempts its own code does not run a program
+//! Counts the writes that the probes have missed. A kernel that preempts its own code does not run a program
 //! on a core where a preempted task is still inside it.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -8,8 +8,8 @@ use aya::Ebpf;
 
 use crate::process::read_text;
 
-/// The others run too seldom for a task to be preempted in them.
-const BUSIEST_PROGRAMS: [&str; 4] = ["vfs_read", "vfs_write", "typed_sys_exit", "sys_exit"];
+/// These copy a job's text, and so run for long enough to be preempted often.
+const WRITE_PROGRAMS: [&str; 3] = ["vfs_write", "typed_sys_exit", "sys_exit"];
 
 #[derive(Clone, Default)]
 pub struct Skips(Arc<Mutex<Vec<OwnedFd>>>);
@@ -19,7 +19,7 @@ impl Skips {
     pub(super) fn follow(&self, ebpf: &Ebpf) {
         let descriptor = |name| ebpf.program(name)?.fd().ok()?.as_fd().try_clone_to_owned().ok();
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            BUSIEST_PROGRAMS.into_iter().filter_map(descriptor).collect();
+            WRITE_PROGRAMS.into_iter().filter_map(descriptor).collect();
     }
 
     /// Linux before 5.12 neither skips nor counts.

@@ -62,7 +62,8 @@ const LINUX_6_1: Guest = Guest {
         "patterns::",
     ],
     full_only: &["programs::", "run::", "repeats::", "patterns::"],
-    skips: &[],
+    // On one emulated processor they would starve the tests beside them.
+    skips: &["_computes", "a_flood_"],
 };
 
 const LINUX_5_10: Guest = Guest {
@@ -181,7 +182,7 @@ const SYSTEMD: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 15] = [
+pub static GUESTS: [Guest; 16] = [
     SLURM_24_11,
     SLURM_26_05.only_in_full(),
     NFS,
@@ -194,6 +195,7 @@ pub static GUESTS: [Guest; 15] = [
     SYSTEMD,
     RDMA,
     Guest { name: "alone-6.1", threads: 1, tests: &["guest::blind::", "guest::memory::"], ..LINUX_6_1 },
+    Guest { name: "busy-7.3", threads: 1, tests: &["_computes", "a_flood_"], skips: &[], ..LINUX_7_3 }.only_in_full(),
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),
     Guest { name: "arm64-syscall", backend: Some("syscall"), ..ARM64 }.only_in_full(),

@@ -174,7 +174,8 @@ impl Job {
             Counting::NewIo => stamps.last_new.map(|last| (last, last)),
             Counting::Matches => {
                 // In a job that works, `Time = 0.5 s` is a step counter. In one that does not, it is a clock.
-                let is_working = self.signs.work.is_some() && self.is_busy_here();
+                let is_overdue = self.samples.finished >= self.clocks.silence + self.policy.timeout;
+                let is_working = self.is_busy_here() && (self.signs.work.is_some() || is_overdue);
                 stamps.last_match.max(stamps.last_timed_match.filter(|_| is_working)).map(|last| (last, last))
             }
         }

@@ -130,6 +130,10 @@ impl Job {
         self.discount_unobserved_time(stamps, node, now);
         self.take_in(stamps);
         self.apply(event, node, now);
+        if stamps.last_timed_match.is_some() {
+            // Whether it counts depends on the job's work, which this event may have measured.
+            self.take_in(stamps);
+        }
         self.step(node, now);
         // A round that had nobody to ask is over as soon as it begins.
         while self.conclude_round(now) {

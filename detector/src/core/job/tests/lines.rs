@@ -32,8 +32,8 @@ fn only_lines_that_match_are_progress() {
 
 #[test]
 fn a_match_that_is_new_only_in_a_time_counts_while_the_job_works() {
-    for (work, dies) in [(Work::Computing, false), (Work::Spinning, true)] {
-        let mut world = World { work: Some(Reading::Known(work)), ..World::new(PROGRESS, Role::Alone) };
+    for (work, dies) in [(Some(Work::Computing), false), (None, false), (Some(Work::Spinning), true)] {
+        let mut world = World { work: work.map(Reading::Known), ..World::new(PROGRESS, Role::Alone) };
         world.write_match();
         world.each_second(60, |world| world.stamps.last_timed_match = Some(world.now));
         assert_eq!((world.verdicts().len(), world.is_killed()), (usize::from(dies), dies));
