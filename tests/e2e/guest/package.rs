@@ -59,7 +59,7 @@ guest_tests! {
         let user = "setpriv --reuid 61001 --regid 61001 --clear-groups";
         let hung = installed(&format!("{user} iostall run -t 3s -- sleep 1000 2>&1 || echo exit $?"));
         assert!(hung.contains("exit 124") && hung.contains("waiting in clock_nanosleep"), "{hung}");
-        let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s --on-busy report -- workload busy yield");
+        let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s --on-busy report -- /opt/bin/workload busy yield");
         assert_has(&installed(&format!("{busy} 2>&1 || true")), "workload is spinning");
 
         let command = format!("cd /scratch; exec {user} /usr/bin/iostall run -t 10s -- workload write");
