@@ -72,9 +72,10 @@ impl Return {
         describe(call, Registers::at(self.subject()), self.result)
     }
 
+    /// The file that a system call names first.
     #[inline(always)]
-    fn examine_call(&self, audience: u64) -> u64 {
-        tap::system_call(audience, self.subject(), self.result)
+    fn first_file(&self) -> File {
+        Registers::at(self.subject()).file(0)
     }
 
     #[inline(always)]
@@ -180,10 +181,11 @@ programs! {
         call.examine_opaque(audience, call.socket());
     recvmsg_23 23 => Event::moved(call.result, Verb::Read, || call.socket().reading()),
         call.examine_opaque(audience, call.socket());
-    fsync_24 24 fsync_25 25 fsync_26 26 fsync_27 27 => call.system_call(Call::Sync), call.examine_call(audience);
-    aio_28 28 aio_29 29 => call.system_call(Call::IoSubmit), call.examine_call(audience);
-    vmsplice_30 30 vmsplice_31 31 => call.system_call(Call::Write), call.examine_call(audience);
-    tee_32 32 tee_33 33 => call.system_call(Call::Tee), call.examine_call(audience);
+    fsync_24 24 fsync_25 25 fsync_26 26 fsync_27 27 => call.system_call(Call::Sync),
+        tap::sync(audience, call.first_file().address());
+    aio_28 28 aio_29 29 => call.system_call(Call::IoSubmit), call.examine_opaque(audience, call.first_file());
+    vmsplice_30 30 vmsplice_31 31 => call.system_call(Call::Write), call.examine_opaque(audience, call.first_file());
+    tee_32 32 tee_33 33 => call.system_call(Call::Tee), call.examine_opaque(audience, call.first_file());
 }
 
 /// Defines the programs for the entries of calls that the self-test finds unseen. Each serves any call.
