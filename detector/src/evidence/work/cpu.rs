@@ -45,8 +45,9 @@ struct Process {
 #[derive(Clone, Copy, Default)]
 struct Thread {
     runnable: f64,
-    /// How often it has gone to sleep, if it was runnable when it was read.
-    sleeps: Option<u64>,
+    is_runnable: bool,
+    /// How often it has gone to sleep.
+    sleeps: u64,
     running: f64,
     /// How often it has been given a processor.
     turns: u64,
@@ -67,7 +68,7 @@ pub struct BusyThread {
 }
 
 impl Usage {
-    pub fn of(subject: &Subject, listing: &Listing) -> Self {
+    pub fn of(subject: &Subject, listing: &Listing, before: &Self) -> Self {
         let mut usage = Self {
             stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(),
             ..Self::default()
@@ -81,9 +82,10 @@ impl Usage {
             }
             let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
             let tids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let earlier = |tid| before.processes.get(&pid)?.threads.get(&tid);
             let threads = tids
                 .inspect(|_| subject.note_progress())
-                .filter_map(|tid| Some((tid, Thread::read(pid, tid)?)))
+                .filter_map(|tid| Some((tid, Thread::read(pid, tid, earlier(tid))?)))
                 .collect();
             let (running, children) =
                 ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
@@ -148,14 +150,18 @@ impl Usage {
 }
 
 impl Thread {
-    fn read(pid: u32, tid: u32) -> Option<Self> {
+    fn read(pid: u32, tid: u32, before: Option<&Self>) -> Option<Self> {
         let dir = format!("/proc/{pid}/task/{tid}");
         let stat: Stat = parse(format!("{dir}/stat"))?;
         let (running, waiting, turns) = parse::<Schedstat>(format!("{dir}/schedstat"))
             .map_or((0.0, 0.0, 0), |it| (it.sum_exec_runtime as f64 / 1e9, it.run_delay as f64 / 1e9, it.pcount));
-        let sleeps = (stat.state == 'R').then(|| status(&dir)?.voluntary_ctxt_switches).flatten();
+        let is_runnable = stat.state == 'R';
+        // `status` is slow to read, and does not change for a thread that has not run.
+        let unchanged = before.filter(|it| turns > 0 && it.turns == turns && it.is_runnable == is_runnable);
+        let sleeps = unchanged.map(|it| it.sleeps).or_else(|| status(&dir)?.voluntary_ctxt_switches)?;
         Some(Self {
             runnable: (running + waiting).max((stat.utime + stat.stime) as f64 * TICK),
+            is_runnable,
             sleeps,
             running,
             turns,
@@ -165,8 +171,9 @@ impl Thread {
     /// The workers of a pool can each have a small share, and yet one of them is always at work.
     fn share_of_tasks_since(self, before: Option<&Self>, seconds: f64) -> f64 {
         let then = before.copied().unwrap_or_default();
+        // From one sleep to the next, since on a crowded processor a task takes many turns.
         let has_tasks =
-            self.running - then.running >= TASK_LENGTH * self.turns.saturating_sub(then.turns).max(1) as f64;
+            self.running - then.running >= TASK_LENGTH * self.sleeps.saturating_sub(then.sleeps).max(1) as f64;
         if has_tasks { self.share_since(before, seconds) } else { 0.0 }
     }
 
@@ -174,7 +181,7 @@ impl Thread {
     /// that was runnable at both ends and never slept was so throughout.
     fn share_since(self, before: Option<&Self>, seconds: f64) -> f64 {
         let before = before.copied().unwrap_or_default();
-        if self.sleeps.is_some() && self.sleeps == before.sleeps {
+        if self.is_runnable && before.is_runnable && self.sleeps == before.sleeps {
             1.0
         } else {
             ((self.runnable - before.runnable) / seconds).min(1.0)

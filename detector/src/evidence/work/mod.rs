@@ -74,7 +74,7 @@ impl Measurement {
         subject.tap.meter_traffic(traffic_limit(order));
         Self {
             period_started: os::now(),
-            usage: Usage::of(subject, listing),
+            usage: Usage::of(subject, listing, &Usage::default()),
             files,
             stdout_buffers: StdoutBuffers::default(),
             queue_pairs,
@@ -100,7 +100,7 @@ impl Measurement {
 
     fn end_period(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder, elapsed: Duration) {
         let (usage, files, traffic) =
-            (Usage::of(subject, listing), OpenFiles::of(subject, listing), subject.tap.traffic());
+            (Usage::of(subject, listing, &self.usage), OpenFiles::of(subject, listing), subject.tap.traffic());
         subject.tap.meter_traffic(traffic_limit(order));
         self.period_started = os::now();
         match usage.busy_since(&self.usage, elapsed) {
