@@ -4,6 +4,8 @@ use std::path::Path;
 
 /// The name of the helper that tells `iostall run` whether a signal went to its whole process group.
 pub const SIGNAL_PROBE_NAME: &str = "io-witness";
+/// The name of the helper that reads a job's stacks, from inside its cgroup.
+pub const STACK_READER_NAME: &str = "io-stacks";
 
 /// Reads an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -19,8 +21,8 @@ pub struct SchedulerConventions {
     pub launchers: &'static [&'static str],
     /// Its programs that submit other jobs or ask about them.
     pub clients: &'static [&'static str],
-    /// The environment variables that hold a task's rank.
-    pub rank_variables: &'static [&'static str],
+    /// The environment variable that holds a task's rank, and the one that only a task has, with their number.
+    pub task_variables: Option<(&'static str, &'static str)>,
     /// Those that count the tasks or nodes of a job with this environment.
     pub size_variables: fn(Environment) -> Vec<&'static str>,
 }
@@ -36,7 +38,8 @@ impl Conventions {
 
     /// Whether the process is in the job's cgroup, but is no part of the job.
     pub fn is_bystander(self, cgroup: &Path, name: &str) -> bool {
-        name == SIGNAL_PROBE_NAME || self.0.iter().any(|it| (it.is_own_process)(cgroup, name))
+        [SIGNAL_PROBE_NAME, STACK_READER_NAME].contains(&name)
+            || self.0.iter().any(|it| (it.is_own_process)(cgroup, name))
     }
 
     pub fn writes_output(self, name: &str) -> bool {
@@ -51,8 +54,8 @@ impl Conventions {
         self.0.iter().any(|it| it.clients.contains(&name))
     }
 
-    pub fn rank_variables(self) -> impl Iterator<Item = &'static str> {
-        self.0.iter().flat_map(|it| it.rank_variables).copied()
+    pub fn task_variables(self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        self.0.iter().filter_map(|it| it.task_variables)
     }
 
     pub fn size_variables(self, environment: Environment) -> Vec<&'static str> {

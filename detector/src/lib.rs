@@ -21,10 +21,12 @@ mod process;
 mod records;
 mod run;
 mod scheduler;
+mod stacks;
 
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]
 pub mod bench {
-    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER};
+    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, SIGNATURE_HEADER};
     pub use crate::probe::Programs;
+    pub use crate::stacks::Merger;
 }

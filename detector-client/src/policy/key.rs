@@ -27,6 +27,8 @@ keys! {
     Startup "startup" "DURATION" "No stall verdict until this long after the first process appeared",
     LaunchTimeout "launch-timeout" "DURATION" "The first write or output must come within this",
     WarnAt "warn-at" "PERCENT" "Warn at this share of the timeout, or none [default: 80%]",
+    WarnSignal "warn-signal" "SIGNAL" "Send this at the warning, to the processes that handle it",
+    OnWarn "on-warn" "PROGRAMS" "Programs to run at the warning",
     BlockedTimeout "blocked-timeout" "DURATION" "Silence allowed while waiting inside storage I/O [default: 4x]",
     OnStall "on-stall" "OUTCOME" "kill, report or requeue [default: kill]",
     OnBlocked "on-blocked" "OUTCOME" "The same for a job blocked in storage [default: report]",
@@ -36,12 +38,13 @@ keys! {
     Fatal "fatal" "REGEX" "Give the verdict at once when a line of output matches this",
     Scope "scope" "SCOPE" "job, or lead to judge a parallel job by this node or task alone [default: job]",
     Signal "signal" "SIGNAL" "Send this first, and SIGKILL after the grace time",
+    SignalTo "signal-to" "GLOBS" "The only processes that get warn-signal and signal, by name or by script",
     Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",
     Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping, net, ipc. 'default' is all but the last two, and '-' takes one out",
     Ignore "ignore" "GLOBS" "Process names whose I/O is not progress, besides the default list",
     DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list applies [default: yes]",
     Target "target" "GLOBS" "The only process names whose I/O is progress",
-    Action "action" "PROGRAMS" "Programs to run at the verdict, before any signal; 'stacks' is built in",
+    Action "action" "PROGRAMS" "Programs to run at the verdict, before any signal; 'stacks' runs a debugger",
 }
 
 impl Key {
@@ -64,6 +67,11 @@ impl Key {
     }
 
     pub const fn is_list(self) -> bool {
-        matches!(self, Self::Count | Self::Ignore | Self::Target | Self::Action)
+        matches!(self, Self::Count | Self::Ignore | Self::Target | Self::SignalTo) || self.is_action()
+    }
+
+    /// Its values are programs to run.
+    pub const fn is_action(self) -> bool {
+        matches!(self, Self::Action | Self::OnWarn)
     }
 }

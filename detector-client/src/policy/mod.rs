@@ -28,6 +28,8 @@ pub struct Policy {
     pub launch_timeout: Option<Duration>,
     /// A fraction of the timeout.
     pub warn_at: Option<f64>,
+    pub warn_signal: Option<Signal>,
+    pub on_warn: Vec<String>,
     pub blocked_timeout: BlockedTimeout,
     pub on_stall: Outcome,
     pub on_blocked: Outcome,
@@ -38,6 +40,7 @@ pub struct Policy {
     pub fatal: Option<String>,
     pub scope: Scope,
     pub signal: Option<Signal>,
+    pub signal_to: Vec<String>,
     pub grace: Duration,
     pub count: Sources,
     pub default_ignore: bool,
@@ -99,6 +102,8 @@ impl Default for Policy {
             startup: None,
             launch_timeout: None,
             warn_at: Some(0.8),
+            warn_signal: None,
+            on_warn: Vec::new(),
             blocked_timeout: BlockedTimeout::TimesTimeout(4.0),
             on_stall: Outcome::Kill,
             on_blocked: Outcome::Report,
@@ -108,6 +113,7 @@ impl Default for Policy {
             fatal: None,
             scope: Scope::Job,
             signal: None,
+            signal_to: Vec::new(),
             grace: Duration::from_secs(30),
             count: Sources::DEFAULT,
             default_ignore: true,
@@ -169,6 +175,8 @@ impl Policy {
             Key::Startup => self.startup = (!is_none).then(|| duration::parse(&text)).transpose()?,
             Key::LaunchTimeout => self.launch_timeout = (!is_none).then(|| timeout(&text)).transpose()?,
             Key::WarnAt => self.warn_at = (!is_none).then(|| percentage(&word)).transpose()?,
+            Key::WarnSignal => self.warn_signal = (!is_none).then(|| catchable_signal(&word)).transpose()?,
+            Key::OnWarn => self.on_warn = warning_actions(list)?,
             Key::BlockedTimeout => self.blocked_timeout = blocked_timeout(&word)?,
             Key::OnStall => self.set_on_stall(outcome(&word)?),
             Key::OnBlocked => self.on_blocked = outcome(&word)?,
@@ -178,6 +186,7 @@ impl Policy {
             Key::Fatal => self.fatal = (!is_none).then_some(text),
             Key::Scope => self.scope = choice(&word, &[("job", Scope::Job), ("lead", Scope::Lead)], "job or lead")?,
             Key::Signal => self.signal = (!is_none).then(|| signal(&word)).transpose()?,
+            Key::SignalTo => self.signal_to = globs(list)?,
             Key::Grace => self.grace = duration::parse(&text)?,
             Key::Count => self.count = Sources::parse(values)?,
             Key::DefaultIgnore => {
@@ -229,6 +238,19 @@ fn signal(word: &str) -> Result<Signal, ValueError> {
         Err(_) => format!("SIG{}", word.trim_start_matches("sig").to_ascii_uppercase()).parse(),
     };
     signal.map_err(|_| unexpected(word, "a signal such as TERM, SIGUSR1 or 15, or none"))
+}
+
+fn catchable_signal(word: &str) -> Result<Signal, ValueError> {
+    let signal = Some(signal(word)?).filter(|signal| ![Signal::SIGKILL, Signal::SIGSTOP].contains(signal));
+    signal.ok_or_else(|| unexpected(word, "a signal that a program can handle, such as USR1"))
+}
+
+/// A debugger would disturb a job that may be healthy.
+fn warning_actions(list: &[String]) -> Result<Vec<String>, ValueError> {
+    if list.iter().any(|action| action == "stacks") {
+        return Err(unexpected("stacks", "'iostall stacks $IOSTALL_JOB', which does not stop the job"));
+    }
+    Ok(list.to_vec())
 }
 
 fn globs(list: &[String]) -> Result<Vec<String>, ValueError> {

@@ -31,8 +31,8 @@ pub enum SettingsError {
     SeveralPatterns(Key),
     #[error("{0}: put the whole pattern in quotes, as in {0}='step [0-9]{{1,3}}'")]
     Unquoted(&'static str),
-    #[error("action needs a process of yours to run in: start the program with `iostall run --action ...`")]
-    ActionWithoutProcess,
+    #[error("{0} needs a process of yours to run in: start the program with `iostall run --{0} ...`")]
+    ActionWithoutProcess(&'static str),
 }
 
 fn cure_for_key(nearest: Option<Key>) -> String {
@@ -68,7 +68,7 @@ impl Settings {
         let mut items = Vec::new();
         // Spaces are part of a pattern.
         for value in values.iter().map(|value| if key.is_pattern() { value.as_ref() } else { value.as_ref().trim() }) {
-            let is_command_line = key == Key::Action && value.contains(char::is_whitespace);
+            let is_command_line = key.is_action() && value.contains(char::is_whitespace);
             if key.is_list() && !is_command_line {
                 items.extend(value.split([',', ':']).map(str::trim).filter(|item| !item.is_empty()).map(String::from));
             } else {
@@ -124,9 +124,17 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The same for an option from a job's owner. It refuses `action`, since no process of theirs is there to run one.
+    /// The same for an option from a job's owner. It refuses actions, since no process of theirs is there to run one.
     pub fn parse_owners(text: &str) -> Result<Self, SettingsError> {
-        Some(Self::parse(text)?).filter(|it| !it.has(Key::Action)).ok_or(SettingsError::ActionWithoutProcess)
+        let settings = Self::parse(text)?;
+        settings.refuse_actions().map(|()| settings)
+    }
+
+    pub fn refuse_actions(&self) -> Result<(), SettingsError> {
+        self.0
+            .keys()
+            .find(|key| key.is_action())
+            .map_or(Ok(()), |it| Err(SettingsError::ActionWithoutProcess(it.name())))
     }
 
     /// Whether a scheduler option opts out instead of giving a policy.
@@ -308,6 +316,8 @@ mod tests {
             ("count=", "count: '' is not valid"),
             ("warn-at=80", "warn-at: '80' is not valid: write a share"),
             ("signal=LOUD", "signal: 'loud' is not valid"),
+            ("warn-signal=KILL", "warn-signal: 'kill' is not valid: write a signal that a program can handle"),
+            ("on-warn=stacks", "on-warn: 'stacks' is not valid: write 'iostall stacks"),
             ("target=a[", "target: 'a[' has a '['"),
             ("count=-stderr", "count: '-stderr' is not valid: write one or more"),
             ("on-repeat=warn", "on-repeat: 'warn' is not valid: write notify"),

@@ -97,6 +97,9 @@ impl Activity {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobStatus {
     pub job: String,
+    /// What its owner calls it.
+    #[serde(default)]
+    pub name: Option<String>,
     pub state: State,
     #[serde(default)]
     pub activity: Activity,
@@ -118,6 +121,16 @@ pub struct JobStatus {
     pub unknown: Option<String>,
     /// The node that gives the verdict, if it is another.
     pub decided_by: Option<String>,
+    /// Only for `run --learn`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slow_start: Option<SlowStart>,
+}
+
+/// The job's longest gaps were all at its start.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SlowStart {
+    pub seconds: f64,
+    pub longest_gap_since_seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -160,6 +173,21 @@ pub struct Event {
     /// In a warning, a verdict and a notice of repeats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
+    /// What the job's owner calls it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// In `ended`.
+    #[serde(flatten)]
+    pub ending: Option<Box<Ending>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    /// `killed`, `unkillable`, or else the event's reason.
+    pub end: String,
+    pub command: Option<String>,
+    pub run_seconds: Option<f64>,
+    pub exit_status: Option<u8>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

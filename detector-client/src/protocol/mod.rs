@@ -3,13 +3,15 @@
 mod gpu;
 mod job;
 mod report;
+mod stacks;
 
 use std::path::PathBuf;
 
 pub use gpu::Gpu;
-pub use job::{Activity, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, State};
+pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, SlowStart, State};
 pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
+pub use stacks::{Frame, Stack, StackGroup, Stacks};
 
 use crate::policy::Settings;
 
@@ -43,8 +45,15 @@ pub enum Request {
         #[serde(default)]
         follow: bool,
     },
+    /// The status of the jobs that the caller is in, innermost first.
+    Here,
+    /// Without a job, the caller's latest.
     Report {
-        job: String,
+        job: Option<String>,
+    },
+    /// Without a job, the one that the caller is in, or else the caller's only one.
+    Stacks {
+        job: Option<String>,
     },
     Metrics,
     Node,
@@ -58,10 +67,15 @@ pub enum Request {
     },
     Pause {
         job: Option<String>,
-        seconds: f64,
+        seconds: Length,
+        /// Pauses with different names run side by side.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
     },
     Resume {
         job: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
     },
     /// The C library's call: gives the timeout, after changing it if `seconds` is there.
     Timeout {
@@ -74,6 +88,18 @@ pub enum Request {
         policy: Settings,
         /// The command, if it is not the caller's child. What outlives it is released instead of killed.
         command_pid: Option<u32>,
+        /// A second name for the job, which its owner has chosen.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+        /// Measure its gaps exactly.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        learn: bool,
+    },
+    /// Adds to a run's history. It is apart from `Run` and `End`, which an older daemon would then refuse.
+    Describe {
+        job: String,
+        command: Option<String>,
+        exit_status: Option<u8>,
     },
     /// Moves the caller, or its parent, into the cgroup that `Run` made.
     Join {
@@ -112,6 +138,14 @@ pub enum Request {
     },
 }
 
+/// A number of seconds, or a duration as people write it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a number of seconds, or a duration in quotes")]
+pub enum Length {
+    Seconds(f64),
+    Text(String),
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "kebab-case")]
 pub enum Reply {
@@ -128,6 +162,13 @@ pub enum Reply {
     },
     Report {
         report: Box<Report>,
+    },
+    Stacks {
+        job: String,
+        /// The time since its last I/O on this node.
+        idle_seconds: f64,
+        #[serde(flatten)]
+        stacks: Stacks,
     },
     Metrics {
         text: String,
@@ -153,6 +194,12 @@ pub enum Reply {
     },
     /// To a run: it is to run the actions within the deadline, then send `ActionsDone`.
     Verdict {
+        report: Box<Report>,
+        actions: Vec<String>,
+        deadline_seconds: f64,
+    },
+    /// To a run: it is to run these actions for a warning, within the deadline.
+    Warning {
         report: Box<Report>,
         actions: Vec<String>,
         deadline_seconds: f64,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, Failure, Gpu, LastIo};
+use super::{Activity, Failure, Gpu, LastIo, Stacks};
 use crate::policy::Outcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +36,9 @@ impl Reason {
 pub struct Report {
     pub time: String,
     pub job: String,
+    /// What its owner calls it.
+    #[serde(default)]
+    pub name: Option<String>,
     pub uid: u32,
     pub cgroup: String,
     pub reason: Reason,
@@ -61,6 +64,8 @@ pub struct Report {
     /// For a job with `progress` or `fatal`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<Output>,
+    #[serde(flatten)]
+    pub stacks: Stacks,
 }
 
 /// Lines that a job has written on this node. They are its owner's, and so are in no message, event or log.

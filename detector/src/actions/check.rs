@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use detector_client::policy::Policy;
 use detector_client::text::{nearest, quoted};
 
 use super::{RunAs, STACKS};
@@ -11,8 +12,13 @@ use crate::os::{self, is_executable};
 /// An action with any of these characters is a shell command line, and is not checked.
 const SHELL_SYNTAX: &str = " \t\n|&;<>()$`\\\"'*?[#~=";
 
-pub fn check(actions: &[String], run_as: &RunAs) -> Result<()> {
-    actions.iter().filter(|action| *action != STACKS).try_for_each(|action| check_one(action, run_as))
+pub fn check(policy: &Policy, run_as: &RunAs) -> Result<()> {
+    policy
+        .action
+        .iter()
+        .chain(&policy.on_warn)
+        .filter(|action| *action != STACKS)
+        .try_for_each(|action| check_one(action, run_as))
 }
 
 fn check_one(action: &str, run_as: &RunAs) -> Result<()> {
@@ -53,8 +59,9 @@ mod tests {
     #[test]
     fn what_can_run_passes() {
         let actions = ["stacks", "true", "/bin/sh", "mail -s hung ann", "$HOME/save", "date>log"].map(String::from);
-        check(&actions, &RunAs::Site).unwrap();
-        check(&actions, &RunAs::User(Vec::new())).unwrap();
+        let policy = Policy { action: actions.into(), ..Policy::default() };
+        check(&policy, &RunAs::Site).unwrap();
+        check(&policy, &RunAs::User(Vec::new())).unwrap();
     }
 
     #[test]
@@ -68,7 +75,8 @@ mod tests {
             ("/etc", "not an executable file"),
         ];
         for (action, advice) in mistakes {
-            let error = check(&["true".into(), action.into()], &RunAs::Site).unwrap_err().to_string();
+            let policy = Policy { action: vec!["true".into()], on_warn: vec![action.into()], ..Policy::default() };
+            let error = check(&policy, &RunAs::Site).unwrap_err().to_string();
             assert!(error.contains(advice), "{error}");
         }
     }

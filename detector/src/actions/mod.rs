@@ -1,4 +1,4 @@
-//! Runs a policy's actions when a job stalls: one after another, under one deadline.
+//! Runs a policy's actions at a warning or a verdict: one after another, under one deadline.
 
 mod check;
 pub mod stacks;
@@ -35,11 +35,12 @@ pub enum RunAs {
     User(Vec<(&'static str, String)>),
 }
 
-pub fn run(actions: &[String], report: &Report, run_as: &RunAs, timeout: Duration) -> Vec<ActionResult> {
+/// `event` is `warning` or `verdict`.
+pub fn run(actions: &[String], event: &str, report: &Report, run_as: &RunAs, timeout: Duration) -> Vec<ActionResult> {
     let deadline = Instant::now() + timeout;
     let run = |action: &String| {
         let mut output = Vec::new();
-        let result = run_one(action, report, run_as, deadline, &mut output);
+        let result = run_one(action, event, report, run_as, deadline, &mut output);
         let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
         ActionResult { action: action.clone(), result, output: String::from_utf8_lossy(&output).into_owned() }
     };
@@ -48,6 +49,7 @@ pub fn run(actions: &[String], report: &Report, run_as: &RunAs, timeout: Duratio
 
 fn run_one(
     action: &str,
+    event: &str,
     report: &Report,
     run_as: &RunAs,
     deadline: Instant,
@@ -83,6 +85,7 @@ fn run_one(
         }
     }
     command
+        .env("IOSTALL_EVENT", event)
         .env("IOSTALL_JOB", &report.job)
         .env("IOSTALL_REASON", report.reason.name())
         .env("IOSTALL_MESSAGE", &report.message)

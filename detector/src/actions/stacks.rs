@@ -4,26 +4,26 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use detector_client::protocol::Report;
 use detector_client::text::printable;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
-use procfs_core::ProcessCGroup;
 
-use crate::cgroup::{memberships, read_mounts};
+use crate::cgroup::directories_of;
 use crate::process::{Credentials, credentials, process_name};
 
-/// Only the newest processes are dumped, since the older ones are usually their launchers.
 const MAX_PROCESSES: usize = 8;
 
 pub fn dump() -> Result<()> {
     let variable =
         |name: &str| std::env::var(name).with_context(|| format!("{name} is not set: run this as an action"));
     let owner: u32 = variable("IOSTALL_UID")?.parse()?;
-    let pids = variable("IOSTALL_PIDS")?;
+    let pids = choose(&serde_json::from_slice(&fs::read(variable("IOSTALL_REPORT")?)?)?);
     let mut found_debugger = pids.is_empty();
-    for pid in pids.split(' ').filter_map(|pid| pid.parse().ok()).rev().take(MAX_PROCESSES) {
+    for pid in pids {
         let (Some(name), Some(user)) = (process_name(pid), credentials(pid)) else { continue };
         if owner != 0 && user.uid != owner {
             continue;
@@ -48,6 +48,18 @@ pub fn dump() -> Result<()> {
     Ok(())
 }
 
+/// One process of each group on this node, the suspects first. Then the newest, since the older are usually launchers.
+fn choose(report: &Report) -> Vec<u32> {
+    let groups = report.stacks.groups.iter().flat_map(|group| [group].into_iter().chain(&group.helpers));
+    let mut chosen = Vec::new();
+    for pid in groups.map(|group| group.pid).chain(report.pids.iter().rev().copied()) {
+        if chosen.len() < MAX_PROCESSES && report.pids.contains(&pid) && !chosen.contains(&pid) {
+            chosen.push(pid);
+        }
+    }
+    chosen
+}
+
 fn debuggers(pid: u32, name: &str) -> Vec<Command> {
     let mut py_spy = Command::new("py-spy");
     py_spy.args(["dump", "--pid", &pid.to_string()]);
@@ -62,7 +74,8 @@ fn debuggers(pid: u32, name: &str) -> Vec<Command> {
 
 fn run_as_owner_in_cgroups_of(command: &mut Command, pid: u32, user: &Credentials) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let procs_files = procs_files(pid)?;
+    let open = |cgroup: PathBuf| File::options().write(true).open(cgroup.join("cgroup.procs"));
+    let procs_files: Vec<File> = directories_of(pid)?.into_iter().map(open).collect::<io::Result<_>>()?;
     // SAFETY: this process has one thread, and the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
@@ -71,21 +84,4 @@ fn run_as_owner_in_cgroups_of(command: &mut Command, pid: u32, user: &Credential
         });
     }
     Ok(())
-}
-
-/// `cgroup.procs` of the process's cgroup in every hierarchy, since any of them can hold its limits.
-fn procs_files(pid: u32) -> Result<Vec<File>> {
-    let mounts = read_mounts("self")?;
-    let open = |ProcessCGroup { controllers, pathname, .. }| {
-        let mount = mounts.iter().find(|mount| match mount.file_system.as_str() {
-            "cgroup2" => controllers.is_empty(),
-            "cgroup" if !controllers.is_empty() => {
-                controllers.iter().all(|wanted| mount.options.split(',').any(|option| option == wanted))
-            }
-            _ => false,
-        })?;
-        let below = std::path::Path::new(&pathname).strip_prefix(&mount.root).ok()?;
-        Some(File::options().write(true).open(mount.point.join(below).join("cgroup.procs")))
-    };
-    Ok(memberships(&fs::read_to_string(format!("/proc/{pid}/cgroup"))?).filter_map(open).collect::<io::Result<_>>()?)
 }

@@ -3,13 +3,16 @@
 mod handle;
 mod hierarchies;
 mod kill;
+mod limits;
 mod mounts;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use handle::{Cgroup, Identity, Version};
-pub use hierarchies::{Hierarchies, memberships};
+pub use hierarchies::Hierarchies;
+pub use kill::Recipients;
+pub use limits::directories_of;
 pub use mounts::{Mount, read_mounts};
 
 use detector_client::text::quoted;

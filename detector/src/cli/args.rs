@@ -1,6 +1,5 @@
 //! The command line of `iostall`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use detector_client::policy::{Key, Policy, Settings};
 
 use crate::actions::{self, RunAs};
 use crate::daemon::ConfigSource;
+use crate::run;
 use crate::scheduler::slurm::hooks::Hook;
 use crate::scheduler::standalone::ReaperArgs;
 
@@ -32,11 +32,8 @@ pub enum Command {
     /// The exit status is the command's own, or 124 after a stall, 125 if iostall fails, 126 if the command cannot be
     /// run and 127 if it is not found.
     Run {
-        /// Make C's stdout line-buffered, so that each line counts when it is printed
-        #[arg(long)]
-        line_buffered: bool,
-        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-        command: Vec<OsString>,
+        #[command(flatten)]
+        options: run::Options,
         #[command(flatten)]
         policy: PolicyFlags,
     },
@@ -58,10 +55,25 @@ pub enum Command {
         #[arg(short, long)]
         follow: bool,
     },
-    /// Show the evidence of a job's last verdict
+    /// Show who hung, and the other evidence of a job's last verdict
     Report {
-        job: String,
+        /// The job's ID or name [default: your latest that has stalled]
+        job: Option<String>,
         #[arg(long, help = "Print JSON")]
+        json: bool,
+    },
+    /// Show where each rank of a live job is, without stopping it
+    Stacks {
+        /// The job's ID or name [default: the one that this command runs in, or your only one]
+        job: Option<String>,
+        #[arg(long, help = "Print JSON")]
+        json: bool,
+    },
+    /// List your jobs that have ended on this node, each with a suggested timeout
+    History {
+        /// Only the jobs with this ID or name
+        job: Option<String>,
+        #[arg(long, help = "Print JSON Lines")]
         json: bool,
     },
     /// Count as progress, for I/O that the kernel cannot see
@@ -79,9 +91,18 @@ pub enum Command {
         duration: Duration,
         #[command(flatten)]
         job: Addressed,
+        /// Keep this pause apart from others: only `resume` with the same name ends it early
+        #[arg(long)]
+        name: Option<String>,
     },
     /// End a pause early
-    Resume(Addressed),
+    Resume {
+        #[command(flatten)]
+        job: Addressed,
+        /// The pause to end [default: the one without a name]
+        #[arg(long)]
+        name: Option<String>,
+    },
 
     /// Run the node daemon in the foreground
     Daemon {
@@ -144,6 +165,7 @@ pub enum Helper {
     Gpus,
     SelfTest,
     Stacks,
+    StackReader,
     /// Writes the man pages and shell completions into a folder.
     Manuals {
         folder: PathBuf,
@@ -199,7 +221,7 @@ impl<const FOR_SITE: bool> FromArgMatches for PolicyFlags<FOR_SITE> {
             }
         }
         if FOR_SITE {
-            actions::check(&Policy::default().with(&self.0).action, &RunAs::Site)
+            actions::check(&Policy::default().with(&self.0), &RunAs::Site)
                 .map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, cause))?;
         }
         Ok(())

@@ -9,7 +9,8 @@ use clap_complete::Shell;
 use super::args::{Cli, Helper};
 use crate::run::link::Ticket;
 use crate::run::{reaper, signal_probe};
-use crate::{actions, compat, daemon, evidence, os, probe};
+use crate::scheduler::CONVENTIONS;
+use crate::{actions, compat, daemon, evidence, os, probe, stacks};
 
 pub fn run(helper: Helper) -> Result<()> {
     // It was started as /proc/self/exe, and would be called "exe".
@@ -27,6 +28,7 @@ pub fn run(helper: Helper) -> Result<()> {
         Helper::Gpus => evidence::print_gpu_readings(),
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),
+        Helper::StackReader => stacks::reader::run(CONVENTIONS),
         Helper::Manuals { folder } => write_manuals(&folder),
     }
 }

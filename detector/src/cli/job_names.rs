@@ -14,8 +14,8 @@ pub fn resolve(socket: &Path, command: &mut Command) {
     let is_report = matches!(command, Command::Report { .. });
     let Some(name) = name_in(command) else { return };
     let is_unknown = || {
-        let job = name.clone();
-        let request = if is_report { Request::Report { job } } else { Request::Status { job: Some(job) } };
+        let job = Some(name.clone());
+        let request = if is_report { Request::Report { job } } else { Request::Status { job } };
         let reply = connection::call(socket, REPLY_TIMEOUT, &request);
         matches!(reply, Err(ClientError::Refused(refusal)) if refusal.kind == RefusalKind::NoJob)
     };
@@ -26,11 +26,14 @@ pub fn resolve(socket: &Path, command: &mut Command) {
 
 fn name_in(command: &mut Command) -> Option<&mut String> {
     match command {
-        Command::Report { job, .. } | Command::Unwatch { job } => Some(job),
+        Command::Unwatch { job } => Some(job),
         Command::Status { job, .. }
+        | Command::Report { job, .. }
+        | Command::Stacks { job, .. }
+        | Command::History { job, .. }
         | Command::Events { job, .. }
         | Command::Ping(Addressed { job })
-        | Command::Resume(Addressed { job })
+        | Command::Resume { job: Addressed { job }, .. }
         | Command::Set { job: Addressed { job }, .. }
         | Command::Pause { job: Addressed { job }, .. } => job.as_mut(),
         _ => None,

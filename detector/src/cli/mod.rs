@@ -16,7 +16,7 @@ use anyhow::{Result, ensure};
 use args::{Cli, Command};
 use clap::Parser;
 use detector_client::connection;
-use detector_client::protocol::{Reply, Request};
+use detector_client::protocol::{Length, Reply, Request};
 use detector_client::text::printable;
 use tracing::level_filters::LevelFilter;
 
@@ -62,9 +62,7 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
     let socket = named.clone().unwrap_or_else(connection::socket_from_environment);
     job_names::resolve(&socket, &mut command);
     match command {
-        Command::Run { policy, line_buffered, command } => {
-            return Ok(run::run(&socket, policy.0, line_buffered, &command));
-        }
+        Command::Run { policy, options } => return Ok(run::run(&socket, policy.0, &options)),
         Command::Doctor { config } => {
             return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() });
         }
@@ -83,6 +81,8 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         Command::Status { job, json, watch } => queries::status(&socket, job, json, watch)?,
         Command::Events { job, json, follow } => queries::events(&socket, job, json, follow)?,
         Command::Report { job, json } => queries::report(&socket, job, json)?,
+        Command::Stacks { job, json } => queries::stacks(&socket, job, json)?,
+        Command::History { job, json } => queries::history(&socket, job, json)?,
         Command::Metrics => queries::metrics(&socket)?,
 
         Command::Watch { job, cgroup, wait, uid, policy } => {
@@ -96,10 +96,10 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
             ensure!(!policy.0.is_empty(), "there is nothing to set: give a policy flag, such as --timeout 2h");
             tell(&socket, &Request::Set { job: to.job, policy: policy.0 })?;
         }
-        Command::Pause { duration, job: to } => {
-            tell(&socket, &Request::Pause { job: to.job, seconds: duration.as_secs_f64() })?
+        Command::Pause { duration, job: to, name } => {
+            tell(&socket, &Request::Pause { job: to.job, seconds: Length::Seconds(duration.as_secs_f64()), name })?
         }
-        Command::Resume(to) => tell(&socket, &Request::Resume { job: to.job })?,
+        Command::Resume { job: to, name } => tell(&socket, &Request::Resume { job: to.job, name })?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -13,6 +13,8 @@ use super::REPLY_TIMEOUT;
 use super::output::{self, Palette};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// Longer than any `stack-timeout`.
+const STACKS_TIMEOUT: Duration = Duration::from_mins(6);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const UNEXPECTED_REPLY: &str = "the daemon's reply makes no sense: is it another version than this program?";
 
@@ -60,11 +62,37 @@ pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> R
     }
 }
 
-pub fn report(socket: &Path, job: String, json: bool) -> Result<()> {
+pub fn report(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
     let Reply::Report { report } = connection::call(socket, REPLY_TIMEOUT, &Request::Report { job })? else {
         bail!(UNEXPECTED_REPLY)
     };
     print(&if json { json_line(&report)? } else { output::report(&report, Palette::for_stdout()) })
+}
+
+pub fn stacks(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
+    let Reply::Stacks { job, idle_seconds, stacks } =
+        connection::call(socket, STACKS_TIMEOUT, &Request::Stacks { job })?
+    else {
+        bail!(UNEXPECTED_REPLY)
+    };
+    if json {
+        let mut fields = serde_json::to_value(&stacks)?;
+        (fields["job"], fields["idle_seconds"]) = (job.into(), idle_seconds.into());
+        return print(&json_line(&fields)?);
+    }
+    print(&output::live_stacks(&job, idle_seconds, &stacks, Palette::for_stdout()))
+}
+
+pub fn history(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
+    let Reply::Events { events } = connection::call(socket, REPLY_TIMEOUT, &Request::Events { job, follow: false })?
+    else {
+        bail!(UNEXPECTED_REPLY)
+    };
+    let records: Vec<_> = events.into_iter().filter_map(output::Record::of).collect();
+    if json {
+        return records.iter().try_for_each(|record| print(&json_line(record)?));
+    }
+    print(&output::history(&records))
 }
 
 pub fn metrics(socket: &Path) -> Result<()> {

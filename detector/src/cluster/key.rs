@@ -11,12 +11,18 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hmac::{Hmac, KeyInit, Mac};
 use hyper::header::HeaderValue;
-use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use super::wire::{Answer, Question};
+use super::wire::Question;
 
 const KEY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
+
+#[derive(Deserialize)]
+struct Sender {
+    node: String,
+}
 
 #[derive(Clone)]
 pub struct ClusterKey(Hmac<Sha256>);
@@ -74,31 +80,32 @@ impl ClusterKey {
         self.vouches_for(&[b"question", body], signature).then(|| serde_json::from_slice(body).ok())?
     }
 
-    pub fn seal_answer(&self, question: &[u8], answer: &Answer) -> (Vec<u8>, HeaderValue) {
+    pub fn seal_answer(&self, question: &[u8], answer: &impl Serialize) -> (Vec<u8>, HeaderValue) {
         self.seal(&[b"answer", question], answer)
     }
 
-    pub fn open_answer(
+    pub fn open_answer<T: DeserializeOwned>(
         &self,
         question: &[u8],
         node: &str,
         body: &[u8],
         signature: Option<&HeaderValue>,
-    ) -> Result<Answer> {
+    ) -> Result<T> {
         ensure!(
             self.vouches_for(&[b"answer", question, body], signature),
             "its answer is not signed for this question"
         );
-        let answer: Answer = serde_json::from_slice(body).context("its answer is malformed")?;
+        let answer: Sender = serde_json::from_slice(body).context("its answer is malformed")?;
         // Otherwise a silent node could be made to answer for a busy one.
         ensure!(answer.node == node, "{} answered in its place: set cluster.node or cluster.addresses", answer.node);
-        Ok(answer)
+        serde_json::from_slice(body).context("its answer is malformed")
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::Answer;
 
     #[test]
     fn only_this_nodes_answer_to_this_question_is_accepted() {
@@ -106,8 +113,9 @@ mod tests {
         let ask = || key.seal_question(&Question::new(Default::default(), "n2"));
         let ((question, question_signature), (earlier_question, _)) = (ask(), ask());
         let answer = Answer::abstention("n2".into());
-        let open =
-            |(body, signature): (Vec<u8>, HeaderValue)| key.open_answer(&question, "n2", &body, Some(&signature));
+        let open = |(body, signature): (Vec<u8>, HeaderValue)| {
+            key.open_answer::<Answer>(&question, "n2", &body, Some(&signature))
+        };
 
         assert_eq!(open(key.seal_answer(&question, &answer)).unwrap(), answer);
         let (mut altered, signature) = key.seal_answer(&question, &answer);

@@ -9,4 +9,4 @@ mod wire;
 pub use client::Cluster;
 pub use config::{ClusterConfig, short_host_name};
 pub use key::ClusterKey;
-pub use wire::{Answer, JobKey, MAX_MESSAGE_BYTES, QUESTION_PATH, Question, SIGNATURE_HEADER};
+pub use wire::{Answer, JobKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER};

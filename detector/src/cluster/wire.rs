@@ -7,12 +7,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::cgroup::Recipients;
 use crate::core::{Doing, Rules, Vote};
 use crate::os;
+use crate::stacks::NodeStacks;
 
 pub const QUESTION_PATH: &str = "/v1/question";
 pub const SIGNATURE_HEADER: &str = "iostall-signature";
-pub const MAX_MESSAGE_BYTES: usize = 4096;
+/// A question can hold a policy's value.
+pub const MAX_MESSAGE_BYTES: usize = 16 * 1024;
+pub const MAX_OUTCOME_BYTES: usize = 64 * 1024;
 
 /// The fields by which a scheduler names a job. They stand in the question beside `nonce` and `node`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,14 +37,44 @@ impl JobKey {
 pub struct Question {
     nonce: String,
     /// The node that is being asked.
-    node: String,
+    pub node: String,
+    /// Without one it asks for the node's vote. So does any question to a release that knows no orders.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
     #[serde(flatten)]
     pub job: JobKey,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    ReadStacks {
+        within_ms: u64,
+    },
+    /// It is obeyed only with the job's present ticket, which serves once. So it cannot be replayed.
+    Signal {
+        signal: i32,
+        recipients: Recipients,
+        ticket: Option<String>,
+    },
+}
+
+/// What has come of an `Order`. A vote reads as one that has nothing but `node`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub node: String,
+    pub stacks: Option<NodeStacks>,
+    /// Repeat the order with this.
+    pub ticket: Option<String>,
+    /// How many processes have got the signal.
+    pub signalled: Option<usize>,
+    pub refusal: Option<String>,
+}
+
 impl Question {
     pub fn new(job: JobKey, node: &str) -> Self {
-        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), job }
+        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), order: None, job }
     }
 }
 

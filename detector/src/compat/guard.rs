@@ -60,8 +60,9 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     signals::Inherited::capture()?;
     let sent = signals::redirect_to_signalfd()?;
     let notify: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
-    let mut link =
-        Link::open(&connection::socket_from_environment(), plan.settings.clone(), Some(command_pid), notify)?;
+    let request =
+        Request::Run { policy: plan.settings.clone(), command_pid: Some(command_pid), name: None, learn: false };
+    let mut link = Link::open(&connection::socket_from_environment(), &request, notify)?;
     let Ticket { socket, job } = link.ticket().clone();
     let mut signal_probe = SignalProbe::start(Some(link.ticket()))?;
     if plan.verbosity > 0 {
@@ -137,7 +138,7 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         ("IO_WATCHDOG_TARGET", name),
         ("IO_WATCHDOG_PID", pid.to_string()),
     ];
-    for ran in actions::run(&plan.actions, report, &RunAs::User(variables), ACTION_TIMEOUT) {
+    for ran in actions::run(&plan.actions, "verdict", report, &RunAs::User(variables), ACTION_TIMEOUT) {
         if plan.verbosity > 0 || (ran.result != "ok" && plan.verbosity == 0) {
             say(&printable(&format!("the action {}: {}", ran.action, ran.result)));
         }

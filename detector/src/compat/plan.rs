@@ -58,8 +58,11 @@ impl Plan {
         let actions = names.iter().map(|name| files.resolve_action(name)).collect::<Result<_>>()?;
 
         let rank = options.rank.or(number("IO_WATCHDOG_RANK")?).or(from_files.rank.filter(|_| options.for_parent));
-        let own_rank =
-            crate::scheduler::CONVENTIONS.rank_variables().find_map(|name| number(name).transpose()).transpose()?;
+        let own_rank = crate::scheduler::CONVENTIONS
+            .task_variables()
+            .map(|(rank, _)| rank)
+            .find_map(|name| number(name).transpose())
+            .transpose()?;
         let debug = number("IO_WATCHDOG_DEBUG").unwrap_or(Some(1)).unwrap_or(0).min(100);
         Ok(Self {
             settings,

@@ -81,6 +81,12 @@ pub enum JobEffect {
         verdict: Verdict,
         left: Duration,
     },
+    /// Follows `Warn`: run the actions of `on-warn`, and send the signal if there is one.
+    ActAtWarning {
+        verdict: Verdict,
+        left: Duration,
+        signal: Option<Signal>,
+    },
     /// Write the report, tell the owner, run the actions, and send `ActionsDone`.
     Verdict(Verdict),
     /// A verdict that was to end the job will not do so after all.

@@ -16,6 +16,8 @@ pub struct Profile {
     pub can_requeue: bool,
     /// The tasks that a launcher such as `srun` starts for it run outside its cgroup.
     pub tasks_escape: bool,
+    /// Its owner wants its gaps measured, so the probes must not rest.
+    pub learns: bool,
 }
 
 /// The job's nodes, as far as this one knows.

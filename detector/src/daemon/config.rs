@@ -34,6 +34,8 @@ pub struct Config {
     pub read_output: bool,
     pub waive: Vec<Route>,
     pub action_timeout: Span,
+    /// For reading a job's stacks on all its nodes. Zero reads none.
+    pub stack_timeout: Span,
     pub kill_timeout: Span,
     /// Globs for mount points whose outage holds off no kill.
     pub disregard_mounts: Vec<String>,
@@ -58,6 +60,7 @@ impl Default for Config {
             read_output: true,
             waive: Vec::new(),
             action_timeout: Span(Duration::from_secs(30)),
+            stack_timeout: Span(Duration::from_secs(10)),
             kill_timeout: Span(Duration::from_secs(30)),
             disregard_mounts: Vec::new(),
             mount_timeout: Span(Duration::from_secs(10)),
@@ -156,6 +159,7 @@ impl Config {
             );
         }
         ensure!(self.mount_timeout.0 >= SHORTEST_TIMEOUT, "mount-timeout must be 100ms or more");
+        ensure!(self.stack_timeout.0 <= Duration::from_mins(5), "stack-timeout must be 5m or less");
         for pattern in &self.disregard_mounts {
             glob::parse(pattern).context("disregard-mounts")?;
             ensure!(
@@ -174,7 +178,7 @@ impl Config {
     /// Apart from `check`, because a missing program must not keep the daemon from watching.
     pub fn check_programs(&self) -> Result<()> {
         self.schedulers().iter().try_for_each(|scheduler| scheduler.check_programs())?;
-        let check = |(place, policy): (String, Policy)| actions::check(&policy.action, &RunAs::Site).context(place);
+        let check = |(place, policy): (String, Policy)| actions::check(&policy, &RunAs::Site).context(place);
         self.policies().into_iter().try_for_each(check)
     }
 

@@ -17,10 +17,10 @@ use super::resources::Parts;
 use super::store::Saved;
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled};
-use crate::cluster::{Answer, Question, short_host_name};
+use crate::cluster::{Answer, Order, Outcome, Question, short_host_name};
 use crate::core::{Event, Vote};
 use crate::os;
-use crate::scheduler::{Health, Scheduler};
+use crate::scheduler::{Health, PeerJob, Scheduler, Task};
 
 struct Engine {
     schedulers: Vec<Box<dyn Scheduler>>,
@@ -70,6 +70,7 @@ impl Engine {
         match message {
             Message::Request { caller, request, reply } => _ = reply.send(self.request(&caller, request)),
             Message::Question { question, reply } => _ = reply.send(self.question(&question)),
+            Message::Order { question, order, reply } => _ = reply.send(self.order(&question, order)),
             Message::Metrics(reply) => {
                 let health = self.health();
                 _ = reply.send(requests::snapshot(&mut self.supervisor, health, 0));
@@ -101,12 +102,9 @@ impl Engine {
 
     fn question(&mut self, question: &Question) -> oneshot::Receiver<Answer> {
         let (reply, answer) = oneshot::channel();
-        let node = self.supervisor.resources.config.cluster.as_ref().and_then(|cluster| cluster.node.clone());
-        let find =
-            |scheduler: &dyn Scheduler| scheduler.find_for_peer(&question.job, node.as_deref(), &self.supervisor);
-        let Some(job) = self.schedulers.iter().find_map(|scheduler| find(&**scheduler)) else {
+        let Some(job) = self.find_for_peer(question) else {
             let vote = Vote::abstention().not_knowing("this release of iostall does not know the job's scheduler");
-            _ = reply.send(Answer::new(node.unwrap_or_else(short_host_name), vote));
+            _ = reply.send(Answer::new(self.node_name().map_or_else(short_host_name, String::from), vote));
             return answer;
         };
         match job.watched_as.and_then(|name| Some(self.supervisor.jobs.named(&name)?.id)) {
@@ -118,6 +116,29 @@ impl Engine {
             }
         }
         answer
+    }
+
+    fn order(&mut self, question: &Question, order: Order) -> Task<Outcome> {
+        let found = self.find_for_peer(question);
+        let id = found.as_ref().and_then(|job| Some(self.supervisor.jobs.named(job.watched_as.as_ref()?)?.id));
+        let node = found.map_or_else(|| question.node.clone(), |job| job.node);
+        id.into_iter().for_each(|id| self.supervisor.track(id, false));
+        let outcome = match id.filter(|_| node == question.node).and_then(|id| self.supervisor.context(id, os::now())) {
+            Some(mut job) => job.obey(order),
+            None => {
+                Box::pin(async { Outcome { refusal: Some("it does not watch the job".into()), ..Outcome::default() } })
+            }
+        };
+        Box::pin(async { Outcome { node, ..outcome.await } })
+    }
+
+    /// `None` unless the site has set one.
+    fn node_name(&self) -> Option<&str> {
+        self.supervisor.resources.config.cluster.as_ref()?.node.as_deref()
+    }
+
+    fn find_for_peer(&self, question: &Question) -> Option<PeerJob> {
+        self.schedulers.iter().find_map(|it| it.find_for_peer(&question.job, self.node_name(), &self.supervisor))
     }
 
     fn reload(&mut self, mut config: Config) {

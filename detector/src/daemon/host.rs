@@ -48,7 +48,7 @@ impl Host for Supervisor {
         let NewJob { name, uid, settings, scheduled, is_starting } = job;
         let boot_id = self.resources.boot_id.clone();
         self.register(
-            Registration { name, uid, boot_id, settings, ..Registration::default() },
+            Registration { name, uid, boot_id, settings, watched_since: Some(os::now()), ..Registration::default() },
             scheduled,
             reason,
             is_starting,
@@ -75,7 +75,8 @@ impl Host for Supervisor {
         let (old, was_scheduled) = self
             .remove(id, "moved", "it is watched in another cgroup from now on")
             .ok_or_else(|| no_such_job(&name))?;
-        let mut moved = Registration { persisted: PersistedState::default(), ..old.clone() };
+        let mut moved =
+            Registration { persisted: PersistedState::default(), pauses: Default::default(), ..old.clone() };
         update(&mut moved);
         self.register(moved, scheduled, reason, is_starting).inspect_err(|_| self.restore(old, was_scheduled))
     }

@@ -18,6 +18,7 @@ use crate::evidence::{Details, Resource, Sampler};
 use crate::os;
 use crate::probe::{Filtering, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
+use crate::stacks::Readers;
 
 pub struct Job {
     pub id: JobId,
@@ -43,6 +44,9 @@ pub struct Job {
     pub details: Details,
     pub last_ping: Option<(MonotonicTime, LastIo)>,
     pub verdicts: Verdicts,
+    pub stack_readers: Readers,
+    /// What another node must show to have the job signalled.
+    pub signal_ticket: Option<String>,
     /// Other nodes' questions that the core has yet to answer.
     pub questions: Vec<(QuestionId, oneshot::Sender<Answer>)>,
 }
@@ -56,10 +60,11 @@ pub struct Verdicts {
     pub last_actions: Vec<ActionResult>,
 }
 
-/// A verdict whose actions are running.
+/// A verdict whose stacks are being read, or whose actions are running.
 pub struct OpenVerdict {
     pub number: u64,
     pub report: Report,
+    pub runs_actions: bool,
     pub awaits_daemon: bool,
     pub awaits_guard: bool,
     pub ignores_debuggers: bool,
@@ -97,6 +102,8 @@ impl Job {
             details: Details::default(),
             last_ping: None,
             verdicts: Verdicts::default(),
+            stack_readers: Readers::default(),
+            signal_ticket: None,
             questions: Vec::new(),
         }
     }
@@ -110,7 +117,7 @@ impl Job {
     }
 
     pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
-        self.registration.event(event, reason, message)
+        Event { name: self.scheduled.title(), ..self.registration.event(event, reason, message) }
     }
 
     pub fn save(&self, store: &Store) {

@@ -22,8 +22,12 @@ struct Selection {
 
 impl Selection {
     fn takes(&self, event: &Event) -> bool {
-        (self.uid == 0 || self.uid == event.uid) && self.job.as_ref().is_none_or(|job| *job == event.job)
+        (self.uid == 0 || self.uid == event.uid) && self.job.as_ref().is_none_or(|job| is_about(event, job))
     }
+}
+
+fn is_about(event: &Event, job: &str) -> bool {
+    event.job == job || event.name.as_deref() == Some(job)
 }
 
 impl Journal {
@@ -46,6 +50,17 @@ impl Journal {
             self.events.pop_front();
         }
         self.events.push_back(event);
+    }
+
+    /// The job with the caller's latest verdict, among those with this ID or name if one is given. Root's own come first.
+    pub fn last_stalled(&self, caller: &Caller, job: Option<&str>) -> Option<&str> {
+        let trials: Vec<&str> =
+            self.events.iter().filter(|it| it.reason == "trial").map(|it| it.job.as_str()).collect();
+        let is_wanted = |event: &&Event| job.map_or(!trials.contains(&event.job.as_str()), |job| is_about(event, job));
+        let verdicts =
+            self.events.iter().filter(|it| it.event == "stalled" && caller.may_see(it.uid)).filter(is_wanted);
+        let latest = verdicts.max_by_key(|event| (job == Some(&event.job), event.uid == caller.uid))?;
+        Some(&latest.job)
     }
 
     pub fn select(&mut self, caller: &Caller, job: Option<String>, follow: bool) -> Vec<Event> {

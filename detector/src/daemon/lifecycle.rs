@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use detector_client::duration::{self, LONGEST};
 use detector_client::policy::SHORTEST_TIMEOUT;
-use detector_client::protocol::{Refusal, RefusalKind, State};
+use detector_client::protocol::{self, Refusal, RefusalKind, State};
 use detector_client::text::printable;
 use nix::sys::inotify::InotifyEvent;
 use tracing::error;
@@ -110,7 +110,7 @@ impl Supervisor {
             self.resources.counters.error(ErrorKind::State);
             ("not-restored", format!("it cannot be watched again: {refusal}"))
         };
-        self.resources.journal.record(registration.ended(reason, &why));
+        self.resources.journal.record(registration.ended(reason, reason, &why, None));
         self.resources.store.remove_job(&registration.name);
     }
 
@@ -233,7 +233,12 @@ impl Resources {
         self.journal.record(if job.is_trial {
             job.event("ended", "trial", "it was the trial of `iostall doctor`".into())
         } else {
-            job.registration.ended(reason, why)
+            let end = match last.state {
+                State::Killing | State::Killed => State::Killed.name(),
+                State::Unkillable => State::Unkillable.name(),
+                _ => reason,
+            };
+            protocol::Event { name: job.scheduled.title(), ..job.registration.ended(end, reason, why, Some(os::now())) }
         });
     }
 }

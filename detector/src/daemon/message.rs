@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use detector_client::protocol::{ActionResult, Request};
+use detector_client::protocol::{ActionResult, Request, Stacks};
 use nix::sys::inotify::InotifyEvent;
 use tokio::sync::oneshot;
 
 use super::config::Config;
 use super::metrics::{ErrorKind, Snapshot};
 use crate::caller::{Caller, Handled};
-use crate::cluster::{Answer, Question};
+use crate::cluster::{Answer, Order, Outcome, Question};
 use crate::core::{EndCheck, EndResult, JobId, MonotonicTime, Reading, RunStatus, Vote};
 use crate::evidence::{Findings, Sampler};
 use crate::probe::Coverage;
-use crate::scheduler::HostCall;
+use crate::scheduler::{HostCall, Task};
 
 pub enum Message {
     Request {
@@ -28,6 +28,11 @@ pub enum Message {
     Question {
         question: Question,
         reply: oneshot::Sender<oneshot::Receiver<Answer>>,
+    },
+    Order {
+        question: Question,
+        order: Order,
+        reply: oneshot::Sender<Task<Outcome>>,
     },
     Metrics(oneshot::Sender<Snapshot>),
     Reload(Box<Config>, oneshot::Sender<()>),
@@ -64,7 +69,11 @@ pub enum JobResult {
     SampleStuck,
     Votes(Vec<(String, Reading<Vote>)>),
     Run(RunStatus),
-    /// `verdict` is the number of the verdict that they ran for.
+    /// `verdict` is the number of the verdict that it is for, here and below.
+    Stacks {
+        verdict: u64,
+        stacks: Box<Stacks>,
+    },
     DaemonActions {
         verdict: u64,
         results: Vec<ActionResult>,
@@ -72,6 +81,8 @@ pub enum JobResult {
     GuardTimedOut {
         verdict: u64,
     },
+    /// With what the owner should know of a signal, such as that nobody has got it.
+    SignalNote(String),
     SignalSent,
     LastCheck(EndCheck),
     Ended(EndResult),

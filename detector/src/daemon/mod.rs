@@ -12,6 +12,7 @@ mod journal;
 mod lifecycle;
 mod message;
 mod metrics;
+mod pauses;
 mod probes;
 mod registration;
 mod registry;

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use detector_client::policy::{Policy, Settings};
-use detector_client::protocol::Event;
+use detector_client::protocol::{Ending, Event};
 use serde::{Deserialize, Serialize};
 
+use super::pauses::Pauses;
 use crate::cgroup::Identity;
-use crate::core::{PersistedState, effective_policy};
+use crate::core::{MonotonicTime, PersistedState, effective_policy};
 use crate::scheduler::ScheduledJob;
 use crate::{explain, os};
 
@@ -37,6 +38,15 @@ pub struct Registration {
     /// The scheduler's record says that the job is being killed. A daemon that finds this set corrects it.
     #[serde(default)]
     pub kill_is_announced: bool,
+    #[serde(default)]
+    pub pauses: Pauses,
+    #[serde(default)]
+    pub watched_since: Option<MonotonicTime>,
+    /// What a run's guard has said of it.
+    #[serde(default)]
+    pub command: Option<String>,
+    #[serde(default)]
+    pub exit_status: Option<u8>,
 }
 
 impl Registration {
@@ -61,12 +71,18 @@ impl Registration {
             longest_gap_seconds: None,
             suggested_timeout_seconds: None,
             activity: None,
+            name: None,
+            ending: None,
         }
     }
 
-    pub fn ended(&self, reason: &str, why: &str) -> Event {
+    /// `end` is how it has ended, and `reason` why it is no longer watched.
+    pub fn ended(&self, end: &str, reason: &str, why: &str, now: Option<MonotonicTime>) -> Event {
         let (gap, suggested) = (self.persisted.longest_gap, explain::suggested_timeout(self.persisted.longest_gap));
+        let run_seconds = now.zip(self.watched_since).map(|(now, since)| now.since(since).as_secs_f64());
+        let (command, exit_status) = (self.command.clone(), self.exit_status);
         Event {
+            ending: Some(Box::new(Ending { end: end.into(), command, run_seconds, exit_status })),
             longest_gap_seconds: Some(gap.as_secs_f64()),
             suggested_timeout_seconds: Some(suggested.as_secs_f64()),
             ..self.event("ended", reason, explain::ending(why, gap, suggested))

@@ -21,6 +21,7 @@ use crate::evidence::content::Listener;
 use crate::evidence::mounts::MountChecker;
 use crate::probe::{Coverage, Programs, Skips, Table};
 use crate::scheduler::CONVENTIONS;
+use crate::stacks::Queue;
 
 /// What has to work before the daemon can start.
 pub struct Parts {
@@ -50,6 +51,9 @@ pub struct Resources {
     pub probes: ProbeThread,
     pub mounts: MountChecker,
     pub sample_queues: SampleQueues,
+    /// A user who asks for stacks does not take a verdict's place.
+    pub stacks_for_verdicts: Queue,
+    pub stacks_on_request: Queue,
     pub tracker: Tracker,
 
     pub store: Store,
@@ -89,6 +93,8 @@ impl Resources {
             probes: ProbeThread::start(programs, mailbox.clone())?,
             mounts: MountChecker::default(),
             sample_queues: SampleQueues::default(),
+            stacks_for_verdicts: Queue::default(),
+            stacks_on_request: Queue::default(),
             tracker: Tracker::start(mailbox.clone())?,
             mailbox,
             journal: Journal::new(saved.events, store.clone()),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use detector_client::protocol::{Gpu, ThreadGroup};
 
@@ -29,6 +30,8 @@ pub struct Subject {
     pub work: Option<WorkOrder>,
     pub tap: Tap,
     pub skips: Skips,
+    /// The processor time that iostall's own processes have spent in the job's cgroup.
+    pub own_cpu_time: Box<dyn Fn() -> Duration + Send>,
     /// When the job last asked a scheduler about other jobs.
     pub last_query: MonotonicTime,
     /// Set where the probes do not see AIO or io_uring.

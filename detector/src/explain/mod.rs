@@ -1,6 +1,7 @@
 //! What iostall says to people. Names of processes, mounts and nodes in these texts are already made printable.
 
 mod advice;
+pub mod stacks;
 
 use std::time::Duration;
 
@@ -147,6 +148,11 @@ pub fn describe_output(output: &Output) -> Vec<String> {
     lines.extend((left_out > 0).then(|| format!("then {left_out} more, not shown")));
     lines.extend(output.since.iter().map(|line| format!("then: {line}")));
     lines.iter().map(|line| printable(line)).collect()
+}
+
+/// The lines that follow a verdict in the job's output. None if the stacks say no more than the threads do.
+pub fn who_hung(report: &Report) -> Vec<String> {
+    if stacks::are_telling(&report.stacks) { stacks::summary(&report.stacks) } else { Vec::new() }
 }
 
 /// Such as "threads: 63 solver spinning, 1 solver waiting in fsync".

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use detector_client::protocol::{Reply, Request, State};
+use detector_client::protocol::{Reply, Report, Request, State};
 use detector_client::text::printable;
 use nix::unistd::Pid;
 
@@ -14,7 +14,7 @@ use super::signals::{Exit, Relay};
 use super::usage::Meter;
 use crate::actions::{self, RunAs};
 use crate::cgroup::Cgroup;
-use crate::os;
+use crate::{explain, os};
 
 const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 const ACTION_POLL: Duration = Duration::from_millis(20);
@@ -32,6 +32,19 @@ pub struct Guard {
     pub relay: Relay,
     pub link: Link,
     pub notify: fn(&str),
+    /// The last verdict, and when it came.
+    pub verdict: Option<(Box<Report>, Instant)>,
+    /// With `--learn`, not even what the command leaves running is killed.
+    pub kills_nothing: bool,
+}
+
+pub enum Ending {
+    ByItself,
+    /// `may_retry`: nothing of it is left, and nobody has asked the guard to end.
+    Killed {
+        verdict: Option<(Box<Report>, Instant)>,
+        may_retry: bool,
+    },
 }
 
 impl Guard {
@@ -47,20 +60,24 @@ impl Guard {
         }
     }
 
-    /// Waits for a signal or a notice, and acts on a verdict. Returns how `child` ended, if it did so meanwhile.
+    /// Waits for a signal or a notice, and runs any actions. Returns how `child` ended, if it did so meanwhile.
     fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Exit>> {
-        let Some(Reply::Verdict { report, actions, deadline_seconds }) = self.link.wait([&self.relay], limit).0 else {
-            return Ok(None);
+        let (event, report, actions, deadline_seconds) = match self.link.wait([&self.relay], limit).0 {
+            Some(Reply::Verdict { report, actions, deadline_seconds }) => {
+                self.tell_verdict(&report);
+                ("verdict", report, actions, deadline_seconds)
+            }
+            Some(Reply::Warning { report, actions, deadline_seconds }) => {
+                ("warning", report, actions, deadline_seconds)
+            }
+            _ => return Ok(None),
         };
-        (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
-        (self.notify)(&crate::explain::summarise_threads(&report));
-        report.output.iter().flat_map(crate::explain::describe_output).for_each(|line| (self.notify)(&line));
         if actions.is_empty() {
             return Ok(None);
         }
         let (timeout, mut exit) = (Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default(), None);
         let results = std::thread::scope(|scope| {
-            let running = scope.spawn(|| actions::run(&actions, &report, &RunAs::User(Vec::new()), timeout));
+            let running = scope.spawn(|| actions::run(&actions, event, &report, &RunAs::User(Vec::new()), timeout));
             // A scheduler's TERM must not have to wait for the actions.
             while let Some(child) = child.filter(|_| exit.is_none() && !running.is_finished()) {
                 os::readable(&[Some(&self.relay)], Some(ACTION_POLL));
@@ -71,12 +88,26 @@ impl Guard {
         for failed in results.iter().filter(|it| it.result != "ok") {
             say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
         }
-        self.link.send(&Request::ActionsDone { job: report.job, results });
+        if event == "verdict" {
+            self.link.send(&Request::ActionsDone { job: report.job, results });
+        }
         Ok(exit)
     }
 
-    /// Waits for leftover processes, and ends the run. Returns whether the command was killed for a stall.
-    pub fn finish(mut self, exit: &Exit, timeout: Duration) -> Result<bool> {
+    fn tell_verdict(&mut self, report: &Report) {
+        (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
+        let mut lines = explain::who_hung(report);
+        if lines.is_empty() {
+            lines.push(explain::summarise_threads(report));
+            lines.extend(report.stacks.left_out.iter().map(|note| printable(&format!("left out: {note}"))));
+        }
+        lines.extend(report.output.iter().flat_map(explain::describe_output));
+        lines.iter().for_each(|line| (self.notify)(line));
+        self.verdict = Some((Box::new(report.clone()), Instant::now()));
+    }
+
+    /// Waits for leftover processes, and ends the run.
+    pub fn finish(mut self, exit: &Exit, timeout: Duration) -> Result<Ending> {
         let cgroup = self.relay.cgroup();
         let (mut ended_by_itself, mut outcome) = (false, Leftovers::Gone(Vec::new()));
         if let Some(cgroup) = cgroup.as_ref().filter(|cgroup| !leftovers::find(cgroup).is_empty()) {
@@ -88,13 +119,18 @@ impl Guard {
             }
             outcome = self.wait_for_leftovers(cgroup, exit, timeout, ended_by_itself)?;
         }
+        let is_interrupted = self.relay.is_interrupted;
         drop(self.relay);
+        self.link.describe(None, Some(exit.status()));
         // If the cgroup is not visible from here, leftovers cannot be measured. Release them instead of killing them.
-        let closed = self.link.close(cgroup.is_none());
+        let releases = cgroup.is_none() || self.kills_nothing;
+        let closed = self.link.close(releases);
         if closed.was_killed && !ended_by_itself {
-            return Ok(true);
+            let is_gone = cgroup.as_ref().map_or(closed.leftovers == 0, |cgroup| !cgroup.is_populated());
+            return Ok(Ending::Killed { verdict: self.verdict, may_retry: is_gone && !is_interrupted });
         }
         let killed = match outcome {
+            _ if releases => Vec::new(),
             Leftovers::Gone(_) if !closed.was_killed => Vec::new(),
             Leftovers::Gone(killed) | Leftovers::GivenUp(killed) => killed,
         };
@@ -102,10 +138,10 @@ impl Guard {
             let (count, names) = (killed.len(), leftovers::describe(&killed));
             say(&format!("the command left {count} of its processes running, and they were killed: {names}"));
             say("to let background work finish, end the script with `wait`");
-        } else if cgroup.is_none() && closed.leftovers > 0 {
+        } else if releases && closed.leftovers > 0 {
             say(&format!("the command left {} of its processes running, and they go on unwatched", closed.leftovers));
         }
-        Ok(false)
+        Ok(Ending::ByItself)
     }
 
     fn wait_for_leftovers(

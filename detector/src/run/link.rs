@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use detector_client::connection::{self, ClientError, Connection};
-use detector_client::policy::{Outcome, Settings};
+use detector_client::policy::Outcome;
 use detector_client::protocol::{JobStatus, Reply, Request};
 use detector_client::text::printable;
 
@@ -52,7 +52,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn open(socket: &Path, policy: Settings, command_pid: Option<u32>, notify: fn(&str)) -> Result<Self> {
+    pub fn open(socket: &Path, run: &Request, notify: fn(&str)) -> Result<Self> {
         let mut socket = socket.to_owned();
         let mut embedded = None;
         let mut connection = match Connection::open(&socket, START_TIMEOUT) {
@@ -68,7 +68,7 @@ impl Link {
             }
             opened => opened?,
         };
-        let Reply::Started { job, notes } = connection.call(&Request::Run { policy, command_pid })? else {
+        let Reply::Started { job, notes } = connection.call(run)? else {
             bail!("the daemon's reply makes no sense: is it older than this program?");
         };
         notes.iter().for_each(|note| notify(note));
@@ -104,13 +104,21 @@ impl Link {
         }
     }
 
+    /// For the history. It goes on another connection, which a daemon that is too old for it would close.
+    pub fn describe(&self, command: Option<String>, exit_status: Option<u8>) {
+        let request = Request::Describe { job: self.ticket.job.clone(), command, exit_status };
+        if self.connection.is_some() {
+            let _ = connection::call(&self.ticket.socket, TIMEOUT, &request);
+        }
+    }
+
     /// Whether the detector has begun to kill the run, and has not called that off.
     pub fn is_killing(&self) -> bool {
         self.killing.is_some()
     }
 
-    /// Waits for a message from the detector, or for one of `others` to be readable. Returns the verdict if one came,
-    /// and which of `others` are readable.
+    /// Waits for a message from the detector, or for one of `others` to be readable. Returns a verdict or a warning that
+    /// has come, and which of `others` are readable.
     pub fn wait<const N: usize>(
         &mut self,
         others: [&dyn AsFd; N],
@@ -137,7 +145,7 @@ impl Link {
             Reply::Notice { text } => (self.notify)(&printable(&text)),
             Reply::Killing { within_seconds } => self.killing = Duration::try_from_secs_f64(within_seconds).ok(),
             Reply::Spared => self.killing = None,
-            Reply::Verdict { .. } => return Some(reply),
+            Reply::Verdict { .. } | Reply::Warning { .. } => return Some(reply),
             _ => {}
         }
         None

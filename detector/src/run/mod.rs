@@ -5,10 +5,12 @@
 //! shows who else has had a signal, and without a daemon the `link` starts an embedded detector.
 
 mod guard;
+mod learn;
 mod leftovers;
 pub mod link;
 mod parallel;
 pub mod reaper;
+mod retries;
 pub mod signal_probe;
 pub mod signals;
 mod usage;
@@ -18,15 +20,18 @@ use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use detector_client::connection::SOCKET_VARIABLE;
 use detector_client::policy::{Policy, Settings};
+use detector_client::protocol::Request;
 use detector_client::text::printable;
 use detector_client::unbuffer;
-use guard::Guard;
+use guard::{Ending, Guard};
 use link::{Link, Ticket};
 use nix::unistd::Pid;
+use retries::{Attempts, Stall};
 use rustix::process::{PTracer, getppid, set_ptracer};
 use signals::{Exit, Relay};
 
@@ -37,51 +42,108 @@ const STALLED: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const COMMAND_CHARACTERS: usize = 256;
 
 fn say(text: &str) {
     os::say("iostall", text);
 }
 
-pub fn run(socket: &Path, settings: Settings, line_buffered: bool, words: &[OsString]) -> ExitCode {
-    guard(socket, settings, line_buffered, words).unwrap_or_else(|cause| {
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A name for the job, which status, stacks, report and the other commands take in place of its ID
+    #[arg(long)]
+    name: Option<String>,
+    /// Start the command again after a stall, up to this many times. IOSTALL_ATTEMPT counts from 1
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=1000))]
+    retries: u16,
+    /// Kill nothing, and print the flags to use when the command ends
+    #[arg(long, conflicts_with = "retries")]
+    learn: bool,
+    /// Make C's stdout line-buffered, so that each line counts when it is printed
+    #[arg(long)]
+    line_buffered: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(socket: &Path, settings: Settings, options: &Options) -> ExitCode {
+    guard(socket, settings, options).unwrap_or_else(|cause| {
         say(&format!("{cause:#}"));
         ExitCode::from(OWN_FAILURE)
     })
 }
 
-fn guard(socket: &Path, mut settings: Settings, line_buffered: bool, words: &[OsString]) -> Result<ExitCode> {
-    actions::check(&Policy::default().with(&settings).action, &RunAs::User(Vec::new()))?;
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
+fn guard(socket: &Path, mut settings: Settings, options: &Options) -> Result<ExitCode> {
+    let policy = Policy::default().with(&settings);
+    actions::check(&policy, &RunAs::User(Vec::new()))?;
+    ensure!(
+        policy.warn_at.is_some() || (policy.warn_signal.is_none() && policy.on_warn.is_empty()),
+        "--warn-signal and --on-warn need a warning: leave out --warn-at none"
+    );
+    let part = parallel::Part::from_environment();
+    let notify: fn(&str) = if part.is_first() { say } else { |_| {} };
+    if options.learn {
+        learn::disable_kills(&mut settings)?;
+    } else {
+        part.limit_policy(&mut settings)?.into_iter().for_each(notify);
+    }
+
+    let inherited = signals::Inherited::capture()?;
+    let request =
+        Request::Run { policy: settings, command_pid: None, name: options.name.clone(), learn: options.learn };
+    let mut attempts = Attempts::new(options.retries);
+    loop {
+        let mut command = command(options)?;
+        command.env("IOSTALL_ATTEMPT", attempts.number().to_string());
+        let link = Link::open(socket, &request, notify)?;
+        link.describe(Some(command_line(&options.command)), None);
+        let relay = Relay::new(link.ticket())?;
+        let (mut guard, started) =
+            (Guard { relay, link, notify, verdict: None, kills_nothing: options.learn }, Instant::now());
+        let exit = match start(command, guard.link.ticket(), inherited) {
+            Ok(child) => {
+                let exit = guard.supervise(child)?;
+                if options.learn {
+                    learn::advice(guard.link.status().as_ref(), &exit).iter().for_each(|line| notify(line));
+                }
+                exit
+            }
+            Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Exit::Exited(OWN_FAILURE),
+            Err(cause) => {
+                say(&format!("cannot run {}: {cause}", printable(&options.command[0].to_string_lossy())));
+                Exit::Exited(if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
+            }
+        };
+        let Ending::Killed { verdict, may_retry } = guard.finish(&exit, policy.timeout)? else {
+            return Ok(exit.propagate());
+        };
+        let stall = verdict.map(|(report, at)| Stall::of(&report, at - started));
+        let (goes_on, note) = attempts.after(stall, may_retry);
+        note.iter().for_each(|note| say(note));
+        if !goes_on {
+            return Ok(ExitCode::from(STALLED));
+        }
+    }
+}
+
+fn command(options: &Options) -> Result<Command> {
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]);
     command.envs(unbuffer::VARIABLES.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-    if line_buffered {
+    if options.line_buffered {
         let variables = unbuffer::line_buffering(std::env::var("LD_PRELOAD").ok().as_deref());
         command.envs(variables.context("--line-buffered needs libstdbuf.so, from GNU coreutils")?);
     }
+    Ok(command)
+}
 
-    let part = parallel::Part::from_environment();
-    let note = part.limit_policy(&mut settings)?;
-    let notify: fn(&str) = if part.is_first() { say } else { |_| {} };
-    note.into_iter().for_each(notify);
-
-    let inherited = signals::Inherited::capture()?;
-    let timeout = Policy::default().with(&settings).timeout;
-    let link = Link::open(socket, settings, None, notify)?;
-    let mut guard = Guard { relay: Relay::new(link.ticket())?, link, notify };
-    let exit = match start(command, guard.link.ticket(), inherited) {
-        Ok(child) => guard.supervise(child)?,
-        Err(cause) if cause.raw_os_error() == Some(libc::ECANCELED) => Exit::Exited(OWN_FAILURE),
-        Err(cause) => {
-            say(&format!("cannot run {}: {cause}", printable(&words[0].to_string_lossy())));
-            Exit::Exited(if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
-        }
-    };
-    let has_stalled = guard.finish(&exit, timeout)?;
-    Ok(if has_stalled { ExitCode::from(STALLED) } else { exit.propagate() })
+/// For people to recognize it by.
+fn command_line(words: &[OsString]) -> String {
+    words.join(" ".as_ref()).to_string_lossy().chars().take(COMMAND_CHARACTERS).collect()
 }
 
 fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -> io::Result<Pid> {
-    command.env(SOCKET_VARIABLE, &ticket.socket);
+    command.env(SOCKET_VARIABLE, &ticket.socket).env("IOSTALL_JOB", &ticket.job);
     let ticket = ticket.clone();
     // SAFETY: the guard has one thread, so its child may allocate and use the socket before the exec.
     unsafe {

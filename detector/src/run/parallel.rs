@@ -36,7 +36,8 @@ impl Part {
 
     fn of(variable: impl Fn(&str) -> Option<String>) -> Self {
         let number = |name: &str| variable(name)?.parse::<u32>().ok();
-        let mut ranks = LAUNCHERS_RANKS.into_iter().chain(CONVENTIONS.rank_variables()).chain(["PBS_NODENUM"]);
+        let schedulers_ranks = CONVENTIONS.task_variables().map(|(rank, _)| rank);
+        let mut ranks = LAUNCHERS_RANKS.into_iter().chain(schedulers_ranks).chain(["PBS_NODENUM"]);
         let mut sizes = SIZES.into_iter().chain(CONVENTIONS.size_variables(&variable));
         if ranks.find_map(number).is_some_and(|rank| rank > 0) {
             Self::Other

@@ -44,6 +44,14 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// As a shell gives it.
+    pub fn status(&self) -> u8 {
+        match *self {
+            Self::Exited(code) => code,
+            Self::Signalled(number) => 128 + number as u8,
+        }
+    }
+
     /// Ends the guard as the command ended, so that its parent sees the command's status.
     pub fn propagate(self) -> ExitCode {
         match self {
@@ -97,6 +105,8 @@ pub struct Relay {
     stopped_by: Option<i32>,
     /// The last signal that was sent to the guard and to no other process.
     sent_to_guard_alone: Option<i32>,
+    /// Someone has asked the guard to end.
+    pub is_interrupted: bool,
 }
 
 impl Relay {
@@ -109,6 +119,7 @@ impl Relay {
             asked_to_stop: false,
             stopped_by: None,
             sent_to_guard_alone: None,
+            is_interrupted: false,
         })
     }
 
@@ -130,7 +141,10 @@ impl Relay {
             }
             match number {
                 _ if is_ignored(number) => {}
-                libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => return Ok(true),
+                libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => {
+                    self.is_interrupted = true;
+                    return Ok(true);
+                }
                 libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => raise_default(number),
                 _ => {}
             }
@@ -144,6 +158,9 @@ impl Relay {
             match number {
                 libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => self.asked_to_stop = true,
                 libc::SIGCONT => self.asked_to_stop = false,
+                libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => {
+                    self.is_interrupted |= !is_ignored(number)
+                }
                 _ => {}
             }
             let (inside, outside) = (self.probe_in_run.also_got(number), self.probe_outside_run.also_got(number));

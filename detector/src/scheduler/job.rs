@@ -81,6 +81,11 @@ pub trait ScheduledJob: Any + Send {
         None
     }
 
+    /// What its owner calls it. Other jobs may be called the same.
+    fn title(&self) -> Option<String> {
+        None
+    }
+
     /// Another name by which its owner may ask for its report.
     fn alias(&self) -> Option<String> {
         None
@@ -164,6 +169,12 @@ pub enum Notice {
         text: String,
         outcome: Outcome,
         is_unknown: bool,
+    },
+    /// For a guard: the owner's `on-warn`.
+    RunForWarning {
+        report: Box<Report>,
+        actions: Vec<String>,
+        timeout: Duration,
     },
     Withdrawn {
         text: String,

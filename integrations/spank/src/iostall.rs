@@ -18,7 +18,7 @@ const JOB_OPTION: &str = "SLURM_SPANK_IOSTALL";
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn help() -> String {
-    let keys = Key::ALL.iter().filter(|&&key| key != Key::Action);
+    let keys = Key::ALL.iter().filter(|key| !key.is_action());
     let lines: String =
         keys.map(|key| format!("  {:26}{}\n", format!("{}={}", key.name(), key.value_name()), key.help())).collect();
     format!(

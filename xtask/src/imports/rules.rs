@@ -7,13 +7,14 @@ use super::resolve::{Dependency, Target};
 const CORE: &str = "core";
 const ALL_OTHERS: &str = "*";
 /// Top-level modules, from the top. Each may import from its own layer and those below.
-const LAYERS: [&[&str]; 8] = [
+const LAYERS: [&[&str]; 9] = [
     &["cli"],
     &["compat"],
     &["run"],
     &["daemon"],
     &["scheduler", "explain"],
-    &["evidence", "cluster"],
+    &["cluster"],
+    &["evidence", "stacks"],
     &[ALL_OTHERS],
     &[CORE],
 ];

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::AtFlags;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, UnlinkatFlags, unlinkat};
+pub use recipients::Recipients;
 
 use super::{Cgroup, CgroupError, Version};
 use crate::os::wait_until;
@@ -23,17 +24,14 @@ impl Cgroup {
         }
     }
 
-    /// Freezes a job's cgroups, signals the processes that `recipients::choose` picks, and thaws them.
+    /// Freezes a job's cgroups, signals the usual recipients, and thaws them.
     ///
     /// Frozen processes can neither fork nor exit, so none is missed and no PID is reused between listing and signal.
-    pub fn signal_all<C: AsRef<Self>>(victims: &[C], signal: Signal) {
-        let victims = || victims.iter().map(AsRef::as_ref);
+    pub fn signal_all<C: AsRef<Self>>(cgroups: &[C], signal: Signal) {
+        let victims = || cgroups.iter().map(AsRef::as_ref);
         victims().for_each(|victim| victim.set_frozen(true));
         wait_until(FREEZE_TIMEOUT, || victims().all(|victim| victim.is_frozen() || !victim.exists()));
-        for pid in recipients::choose(victims().flat_map(Self::processes).collect(), signal) {
-            // It may have exited, if it could not be frozen.
-            let _ = kill(Pid::from_raw(pid as i32), signal);
-        }
+        Self::signal_chosen(cgroups, signal, &Recipients::default());
         for victim in victims() {
             if signal == Signal::SIGKILL {
                 // On v1 a frozen task does not die, and the job may have frozen some of its own.
@@ -42,6 +40,12 @@ impl Cgroup {
                 victim.set_frozen(false);
             }
         }
+    }
+
+    /// Does not freeze them, which would interrupt some calls of a job that may be healthy. Returns how many got it.
+    pub fn signal_chosen<C: AsRef<Self>>(cgroups: &[C], signal: Signal, recipients: &Recipients) -> usize {
+        let chosen = recipients.choose(cgroups.iter().flat_map(|it| it.as_ref().processes()).collect(), signal);
+        chosen.into_iter().filter(|&pid| kill(Pid::from_raw(pid as i32), signal).is_ok()).count()
     }
 
     pub fn set_frozen(&self, frozen: bool) {

@@ -1,20 +1,89 @@
-//! Chooses who gets a job's first signal. USR1 asks a program to save its work, but it ends any process that does not
+//! Chooses who gets a signal. USR1 asks a program to save its work, but it ends any process that does not
 //! handle it, such as the `tee` that the program writes to or the shell that waits for it.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
+use detector_client::policy::glob;
 use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 
 use crate::conventions::SIGNAL_PROBE_NAME;
-use crate::process::{credentials, process_name, status};
+use crate::process::{credentials, has_program_named, process_name, read_text, status};
 
 /// iostall's processes block every signal, so they look like handlers but save no work. They still get the signal: that
 /// is how they know that the job has had it, and do not forward it again.
 const OWN_PROCESSES: [&str; 3] = [SIGNAL_PROBE_NAME, "iostall", "io-watchdog"];
 
-pub fn choose(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
+/// Starts of the names of programs that handle a signal only to pass it on, also to processes that it would end.
+const FORWARDERS: &str = "srun mpirun mpiexec orterun orted prte hydra_ aprun jsrun flux torchrun pt_elastic accelerate \
+    deepspeed horovodrun timeout sudo tini dumb-init catatonit starter apptainer singularity docker podman conmon";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Recipients {
+    /// The globs of `signal-to`.
+    pub named: Vec<String>,
+    /// The job may be healthy, so the signal must end nothing.
+    pub is_warning: bool,
+}
+
+impl Recipients {
+    pub fn choose(&self, mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
+        if !self.named.is_empty() {
+            pids.retain(|&pid| is_named(pid, &self.named));
+            let matched: HashSet<u32> = pids.iter().copied().collect();
+            pids.retain(|&pid| !is_fork_of(pid, &matched));
+        }
+        if !self.is_warning {
+            return before_kill(pids, signal);
+        }
+        let forwarders: Vec<String> = FORWARDERS.split_whitespace().map(|start| format!("{start}*")).collect();
+        pids.retain(|&pid| {
+            let is_own = process_name(pid).is_none_or(|name| OWN_PROCESSES.contains(&name.as_str()));
+            !is_own && surely_handles(pid, signal) && !(self.named.is_empty() && forwards(pid, &forwarders))
+        });
+        // A data-loader worker has inherited the handler that saves its parent's model.
+        let handlers: HashSet<u32> = pids.iter().copied().collect();
+        pids.retain(|&pid| !is_fork_of(pid, &handlers));
+        pids
+    }
+}
+
+fn command_line(pid: u32) -> Option<String> {
+    read_text(format!("/proc/{pid}/cmdline"))
+}
+
+/// By its short name, its program, or the script or module that it was given to run.
+fn is_named(pid: u32, globs: &[String]) -> bool {
+    let line = command_line(pid).unwrap_or_default();
+    let mut words = line.split('\0').map(|word| word.rsplit('/').next().unwrap_or(word));
+    let runs_scripts =
+        words.next().is_some_and(|it| ["python", "julia", "perl", "R"].iter().any(|start| it.starts_with(start)));
+    let script = words.find(|word| !word.starts_with('-')).filter(|_| runs_scripts || is_shell(pid));
+    let matches = |name: &str| globs.iter().any(|it| glob::matches(it, name.as_bytes()));
+    process_name(pid).is_some_and(|name| matches(&name)) || has_program_named(pid, globs) || script.is_some_and(matches)
+}
+
+fn forwards(pid: u32, forwarders: &[String]) -> bool {
+    let as_module = ["torch.distributed.*".to_owned(), "accelerate.*".to_owned()];
+    is_named(pid, forwarders) || is_named(pid, &as_module)
+}
+
+/// A copy of its parent that has not started a program of its own.
+fn is_fork_of(pid: u32, parents: &HashSet<u32>) -> bool {
+    const FORKED_WITHOUT_EXEC: u32 = 0x40;
+    let stat = crate::process::parse::<procfs_core::process::Stat>(format!("/proc/{pid}/stat"));
+    stat.is_some_and(|it| it.flags & FORKED_WITHOUT_EXEC != 0 && parents.contains(&(it.ppid as u32)))
+}
+
+/// That a signal is blocked is not enough: a shell blocks all for a moment, and would die just after.
+fn surely_handles(pid: u32, signal: Signal) -> bool {
+    let is_caught = status(format!("/proc/{pid}")).is_some_and(|status| has_signal(status.sigcgt, signal));
+    is_caught && !(is_shell(pid) && catches_every_fatal_signal(pid))
+}
+
+fn before_kill(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
     if is_for_everyone(signal) {
         return pids;
     }

@@ -74,7 +74,9 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
     findings.check("daemon", daemon.map(|node| format!("version {} at {}", node.version, socket.display())));
     // Without a daemon, root's trial shows whether the kernel would do.
     if has_daemon || probe::check_privilege().is_ok() {
-        match Link::open(&socket, Settings::parse(TRIAL_POLICY)?, None, |_| {}) {
+        let trial =
+            Request::Run { policy: Settings::parse(TRIAL_POLICY)?, command_pid: None, name: None, learn: false };
+        match Link::open(&socket, &trial, |_| {}) {
             Ok(link) => examine(link, &mut findings)?,
             Err(cause) => findings.check("back end", Err(cause)),
         }

@@ -1,5 +1,6 @@
 //! Text for people. Whatever came from a user or a process goes through `printable`.
 
+mod history;
 mod report;
 mod status;
 
@@ -7,7 +8,8 @@ use std::io::IsTerminal;
 
 use detector_client::protocol::Event;
 use detector_client::text::printable;
-pub use report::report;
+pub use history::{Record, history};
+pub use report::{live_stacks, report};
 pub use status::status;
 
 #[derive(Clone, Copy)]
@@ -40,6 +42,20 @@ impl Palette {
         };
         self.paint(code, text)
     }
+}
+
+/// Aligns the columns. `paint` is given each padded cell, with its row and column.
+fn table<const N: usize>(rows: &[[String; N]], paint: impl Fn(usize, usize, String) -> String) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let mut text = String::new();
+    for (index, row) in rows.iter().enumerate() {
+        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
+            text +=
+                &paint(index, column, if column + 1 < N { format!("{cell:width$}  ") } else { format!("{cell}\n") });
+        }
+    }
+    text
 }
 
 pub fn event(event: &Event, palette: Palette) -> String {

@@ -2,7 +2,7 @@ use detector_client::duration::format_seconds;
 use detector_client::protocol::JobStatus;
 use detector_client::text::printable;
 
-use super::Palette;
+use super::{Palette, table};
 
 const HEADINGS: [&str; 9] =
     ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "ACTIVITY", "LAST I/O"];
@@ -13,16 +13,13 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
         return "No jobs are being watched.\n".into();
     }
     let rows: Vec<[String; 9]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
-    let widths: [usize; 9] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let mut text = String::new();
-    for (index, row) in rows.iter().enumerate() {
-        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-            let padded = if column + 1 < row.len() { format!("{cell:width$}  ") } else { format!("{cell}\n") };
-            if index > 0 && matches!(column, 1 | 2) { palette.by_meaning(&row[1], &padded) } else { padded }
-        });
-        text.extend(cells);
-    }
+    let mut text =
+        table(
+            &rows,
+            |row, column, cell| {
+                if row > 0 && matches!(column, 1 | 2) { palette.by_meaning(&rows[row][1], &cell) } else { cell }
+            },
+        );
     for job in jobs {
         let place = job.mount.as_deref().or(job.waits_for_memory.then_some("memory"));
         let notes = place.map(|place| format!("waiting on {place}")).into_iter();
@@ -40,7 +37,7 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
 fn row(job: &JobStatus) -> [String; 9] {
     let filled = ((job.idle_seconds / job.timeout_seconds * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
     [
-        printable(&job.job),
+        printable(&job.name.as_ref().map_or(job.job.clone(), |name| format!("{} ({name})", job.job))),
         job.state.name().into(),
         format!("[{}{}]", "#".repeat(filled), ".".repeat(BAR_WIDTH - filled)),
         format_seconds(job.idle_seconds),

@@ -107,7 +107,13 @@ impl Job {
             self.step_again_by(warn_at);
         } else if self.confirm(suspicion(warn_at), node, now) {
             self.history.warned_of = Some(deadline.at);
-            self.emit(JobEffect::Warn { verdict: self.verdict(deadline, node, now), left: deadline.at.since(now) });
+            let (verdict, left) = (self.verdict(deadline, node, now), deadline.at.since(now));
+            self.emit(JobEffect::Warn { verdict, left });
+            if self.acts_at_warning(deadline) {
+                let earlier = self.history.acted_at_warning.map_or(Duration::ZERO, |(_, wait)| wait);
+                self.history.acted_at_warning = Some((now, Self::wait_after_acting(earlier, deadline)));
+                self.emit(JobEffect::ActAtWarning { verdict, left, signal: self.warning_signal(verdict, node) });
+            }
         }
     }
 

@@ -10,6 +10,7 @@ mod confirm;
 mod consultation;
 mod enforce;
 mod fatal;
+mod gaps;
 mod judge;
 mod phase;
 mod queries;
@@ -19,6 +20,7 @@ mod samples;
 #[cfg(test)]
 mod tests;
 mod transitions;
+mod warning;
 
 use std::time::Duration;
 
@@ -28,6 +30,7 @@ use consultation::Consultation;
 use detector_client::policy::Policy;
 use detector_client::protocol::State;
 use fatal::FatalLines;
+use gaps::Gaps;
 use phase::{History, Phase};
 use samples::Samples;
 
@@ -56,6 +59,8 @@ pub struct Job {
     history: History,
 
     clocks: Clocks,
+    /// Kept only if `Profile::learns`.
+    gaps: Gaps,
     signs: Signs,
     fatal: FatalLines,
     cgroup: CgroupState,
@@ -110,6 +115,7 @@ impl Job {
             announced: State::Pending,
             history: History::default(),
             clocks: Clocks::starting_at(now),
+            gaps: Gaps::default(),
             signs: Signs::none_yet(now),
             fatal: FatalLines { settled_until: now, ..FatalLines::default() },
             cgroup: CgroupState { is_present: has_cgroup, was_ever_present: had_cgroup || has_cgroup, due },

@@ -1,5 +1,7 @@
 //! How far a job is on its way from silence to a kill.
 
+use std::time::Duration;
+
 use crate::core::{MonotonicTime, Restraint, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,5 +49,7 @@ pub struct History {
     pub debugger_left: MonotonicTime,
     /// When a kill was withdrawn after its actions had run, unless the job has clearly recovered since.
     pub withdrawn_after_actions: Option<MonotonicTime>,
+    /// When a warning's signal and actions were last ordered, and how long the I/O that they provoke may last.
+    pub acted_at_warning: Option<(MonotonicTime, Duration)>,
     pub requeue_has_failed: bool,
 }

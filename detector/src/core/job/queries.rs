@@ -59,6 +59,14 @@ impl Job {
         if counts { now.since(self.clocks.gap) } else { Duration::ZERO }
     }
 
+    /// How long its start took, and its longest gap since, if the start was much slower than that.
+    pub fn slow_start(&self, now: MonotonicTime) -> Option<(Duration, Duration)> {
+        // Gaps from before a restart of the daemon are known only by their length.
+        let mut gaps = Some(self.gaps.clone()).filter(|gaps| gaps.longest() >= self.persisted.longest_gap)?;
+        gaps.add(now, self.open_gap(now));
+        gaps.slow_start(self.persisted.first_process?, now)
+    }
+
     pub fn is_blocked(&self) -> bool {
         self.samples.wait.is_confirmed()
     }
@@ -121,7 +129,8 @@ impl Job {
             && self.counting() == Counting::AnyIo
             && !self.signs.told_of_repeats;
         let last_progress = if awaits_repeats { self.signs.here.new_io } else { self.clocks.last_progress };
-        demand.add(timeout, self.awaits_output() || self.policy.fatal.is_some(), clock_runs.then_some(last_progress));
+        let needs_all_io = self.awaits_output() || self.policy.fatal.is_some() || self.profile.learns;
+        demand.add(timeout, needs_all_io, clock_runs.then_some(last_progress));
     }
 
     /// For a step that is running here: its job's key, and the longest silence that the step is allowed.

@@ -280,6 +280,9 @@ impl Job {
     /// A silence that the job outlived is one that its timeout has to allow, even if no I/O ended it.
     pub(super) fn close_gap(&mut self, end: MonotonicTime) {
         self.persisted.longest_gap = self.persisted.longest_gap.max(self.open_gap(end));
+        if self.profile.learns {
+            self.gaps.add(end, self.open_gap(end));
+        }
     }
 
     pub(super) fn set_presence(&mut self, presence: Presence, now: MonotonicTime) {

@@ -282,7 +282,7 @@ impl Cluster {
                 self.runs[id].told_of_repeats = self.now;
                 self.tally.count_one_of("notice", activity);
             }
-            JobEffect::Warn { .. } => self.tally.count("warnings"),
+            JobEffect::Warn { .. } | JobEffect::ActAtWarning { .. } => self.tally.count("warnings"),
             JobEffect::Entered(_)
             | JobEffect::Recovered
             | JobEffect::PeerLost { .. }

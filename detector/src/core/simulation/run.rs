@@ -193,6 +193,7 @@ impl Run {
             },
             can_requeue: self.has_scheduler,
             tasks_escape: self.quirk == Quirk::EscapingTasks,
+            learns: false,
         }
     }
 }

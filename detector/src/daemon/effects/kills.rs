@@ -24,6 +24,13 @@ impl JobContext<'_> {
     }
 
     pub(super) fn send_signal(&mut self, signal: Signal) {
+        if !self.decided.policy().signal_to.is_empty() {
+            let send = self.signal_all_nodes(signal, false);
+            return self.spawn(async {
+                send.await;
+                JobResult::SignalSent
+            });
+        }
         self.set_may_be_frozen(true);
         let (store, victims) =
             (self.resources.store.clone(), self.job.scheduled.signal(self.job.cgroup.clone(), signal));

@@ -5,6 +5,8 @@ mod node;
 mod notices;
 mod peers;
 mod samples;
+mod signals;
+mod stacks;
 mod verdicts;
 
 use detector_client::protocol::{Activity, Event, Reason};
@@ -44,6 +46,7 @@ impl JobContext<'_> {
             JobEffect::CgroupMissing => self.cgroup_missing(),
             JobEffect::Repeating { activity, duration } => self.tell_of_repeats(activity, duration),
             JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
+            JobEffect::ActAtWarning { verdict, left, signal } => self.act_at_warning(&verdict, left, signal),
             JobEffect::Verdict(verdict) => self.open_verdict(&verdict),
             JobEffect::Withdrawn(restraint) => self.withdraw(restraint),
 
@@ -64,6 +67,14 @@ impl JobContext<'_> {
             JobResult::SampleStuck => vec![self.sample_stuck()],
             JobResult::Votes(votes) => vec![JobEvent::PeersAnswered(votes)],
             JobResult::Run(run) => vec![JobEvent::SchedulerAnswered(run)],
+            JobResult::Stacks { verdict, stacks } => {
+                self.announce(verdict, *stacks);
+                Vec::new()
+            }
+            JobResult::SignalNote(text) => {
+                self.note_on_signal(text);
+                Vec::new()
+            }
             JobResult::DaemonActions { verdict, results } => Vec::from_iter(self.daemon_actions_done(verdict, results)),
             JobResult::GuardTimedOut { verdict } => Vec::from_iter(self.guard_timed_out(verdict)),
             JobResult::SignalSent => vec![self.signal_sent()],

@@ -55,8 +55,7 @@ impl JobContext<'_> {
     }
 
     pub(super) fn warn(&mut self, verdict: &Verdict, left: Duration) {
-        let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it));
-        let text = explain::warning(verdict, left, &self.situation(), unknown.as_deref());
+        let text = self.warning_text(verdict, left);
         if verdict.reason != Reason::BlockedInStorage {
             self.record_with_activity(State::Questionable.name(), verdict.reason, verdict.activity, text.clone());
         } else if verdict.outcome == Outcome::Report {
@@ -65,8 +64,13 @@ impl JobContext<'_> {
         self.tell(Notice::Warning {
             text: format!("warning: {text}"),
             outcome: verdict.outcome,
-            is_unknown: unknown.is_some(),
+            is_unknown: verdict.restraint.is_some_and(|it| it.unknown().is_some()),
         });
+    }
+
+    pub(super) fn warning_text(&self, verdict: &Verdict, left: Duration) -> String {
+        let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it));
+        explain::warning(verdict, left, &self.situation(), unknown.as_deref())
     }
 
     pub(super) fn tell_of_repeats(&mut self, activity: Activity, duration: Duration) {

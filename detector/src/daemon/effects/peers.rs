@@ -1,14 +1,15 @@
-//! Asks a job's other nodes and its scheduler, and answers its lead.
+//! Asks a job's other nodes and its scheduler, and answers or obeys its lead.
 
 use std::time::Duration;
 
 use detector_client::text::printable;
 
 use super::JobContext;
-use crate::cluster::{Answer, short_host_name};
+use crate::cluster::{Answer, Order, Outcome, short_host_name};
 use crate::core::{QuestionId, Reading, Vote};
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
+use crate::scheduler::Task;
 
 impl JobContext<'_> {
     pub(super) fn ask_peers(&self) {
@@ -33,6 +34,16 @@ impl JobContext<'_> {
         let node = self.job.scheduled.node_name().unwrap_or_else(short_host_name);
         // The lead may have given up.
         let _ = self.job.questions.remove(index).1.send(Answer::new(node, Vote { last_io, ..vote }));
+    }
+
+    pub fn obey(&mut self, order: Order) -> Task<Outcome> {
+        match order {
+            Order::ReadStacks { within_ms } => {
+                let stacks = self.read_stacks_for_peer(Duration::from_millis(within_ms));
+                Box::pin(async { Outcome { stacks: Some(stacks.await), ..Outcome::default() } })
+            }
+            Order::Signal { signal, recipients, ticket } => self.signal_for_peer(signal, recipients, ticket),
+        }
     }
 
     pub(super) fn peer_lost(&mut self, node: &str, why: &str) {

@@ -57,6 +57,7 @@ impl JobContext<'_> {
 
     fn subject(&self, for_report: bool) -> Subject {
         let (policy, node) = (self.decided.policy(), self.core.node());
+        let readers = self.job.stack_readers.clone();
         Subject {
             cgroup: self.job.cgroup.clone(),
             filtering: self.job.filtering.clone(),
@@ -67,6 +68,7 @@ impl JobContext<'_> {
             for_report,
             work: self.decided.work_order(self.now),
             tap: self.job.content.tap().clone(),
+            own_cpu_time: Box::new(move || readers.cpu_time()),
             skips: self.resources.skips.clone(),
             last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, State};
+use detector_client::policy::Policy;
+use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, Stacks, State};
 use detector_client::text::printable;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::JobContext;
@@ -33,28 +34,47 @@ impl JobContext<'_> {
         self.record_with_activity(State::Stalled.name(), verdict.reason, verdict.activity, report.message.clone());
         self.resources.reports.keep(report.clone(), self.job.scheduled.alias());
 
-        let (daemon_actions, guard_actions) = if verdict.runs_actions { self.actions() } else { Default::default() };
-        let ignores_debuggers = daemon_actions.iter().chain(&guard_actions).any(|action| action == actions::STACKS);
-        if ignores_debuggers {
+        let number = self.resources.next_number();
+        self.job.verdicts.open = Some(Box::new(OpenVerdict {
+            number,
+            report,
+            runs_actions: verdict.runs_actions,
+            awaits_daemon: true,
+            awaits_guard: false,
+            ignores_debuggers: false,
+            any_ran: false,
+        }));
+        // A job that waits for storage has the kernel's stacks to show for it.
+        if self.resources.config.stack_timeout.0.is_zero() || verdict.reason == Reason::BlockedInStorage {
+            return self.announce(number, Stacks::default());
+        }
+        let stacks = self.gather_stacks(self.resources.stacks_for_verdicts.clone());
+        self.spawn(async move { JobResult::Stacks { verdict: number, stacks: Box::new(stacks.await) } });
+    }
+
+    /// Tells the owner and starts the actions. This waits for the stacks, so that one message has it all.
+    pub(super) fn announce(&mut self, number: u64, stacks: Stacks) {
+        let Some(mut open) = self.job.verdicts.open.take_if(|open| open.number == number) else { return };
+        if stacks != Stacks::default() {
+            open.report.stacks = stacks;
+            self.resources.reports.keep(open.report.clone(), self.job.scheduled.alias());
+        }
+        let (daemon_actions, guard_actions) =
+            if open.runs_actions { self.actions(|policy| &policy.action) } else { Default::default() };
+        open.ignores_debuggers = daemon_actions.iter().chain(&guard_actions).any(|action| action == actions::STACKS);
+        if open.ignores_debuggers {
             self.ignore_debuggers();
         }
         let (timeout, output_is_stuck) = (self.resources.config.action_timeout.0, self.output_may_be_stuck());
+        let report = open.report.clone();
         let Announcement { guard_runs_actions: awaits_guard, recording } =
             self.job.scheduled.announce(&report, guard_actions, timeout, output_is_stuck);
         if recording.is_some() {
             self.job.registration.kill_is_announced = true;
             self.save();
         }
-        let number = self.resources.next_number();
-        let open = OpenVerdict {
-            number,
-            report: report.clone(),
-            awaits_daemon: true,
-            awaits_guard,
-            ignores_debuggers,
-            any_ran: false,
-        };
-        self.job.verdicts.open = Some(Box::new(open));
+        open.awaits_guard = awaits_guard;
+        self.job.verdicts.open = Some(open);
 
         let send = self.reporter();
         tokio::spawn(async move {
@@ -64,7 +84,7 @@ impl JobContext<'_> {
                     recording.await;
                 }
             };
-            let (results, ()) = tokio::join!(run_as_site(daemon_actions, report, timeout, deadline), record);
+            let (results, ()) = tokio::join!(run_as_site(daemon_actions, "verdict", report, timeout), record);
             send(JobResult::DaemonActions { verdict: number, results });
             if awaits_guard {
                 sleep_until(deadline).await;
@@ -73,10 +93,29 @@ impl JobContext<'_> {
         });
     }
 
+    /// Nothing waits for these.
+    pub(super) fn run_warning_actions(&mut self, verdict: &Verdict, left: Duration) {
+        let (daemon_actions, guard_actions) = self.actions(|policy| &policy.on_warn);
+        let report = Report { message: self.warning_text(verdict, left), ..self.report(verdict) };
+        let timeout = self.resources.config.action_timeout.0;
+        if !guard_actions.is_empty() {
+            self.tell(Notice::RunForWarning { report: Box::new(report.clone()), actions: guard_actions, timeout });
+        }
+        let mailbox = self.resources.mailbox.clone();
+        tokio::spawn(async move {
+            let job = report.job.clone();
+            for mut result in run_as_site(daemon_actions, "warning", report, timeout).await {
+                if !log_action(&job, &mut result) {
+                    mailbox.count_error(ErrorKind::Action);
+                }
+            }
+        });
+    }
+
     /// Those that the daemon runs as root, and those that the job's guard runs as its owner.
-    fn actions(&self) -> (Vec<String>, Vec<String>) {
-        let site = self.job.scheduled.site_policy(self.resources.config.site_policy()).action;
-        let own = self.decided.policy().action.clone();
+    fn actions(&self, of: fn(&Policy) -> &Vec<String>) -> (Vec<String>, Vec<String>) {
+        let site = of(&self.job.scheduled.site_policy(self.resources.config.site_policy())).clone();
+        let own = of(self.decided.policy()).clone();
         // Only root can give actions to a job that has no guard.
         if self.job.has_guard() { (site, own) } else { ([site, own].concat(), Vec::new()) }
     }
@@ -100,6 +139,7 @@ impl JobContext<'_> {
         Report {
             time: os::timestamp(),
             job: job.name().to_owned(),
+            name: job.scheduled.title(),
             uid: job.registration.uid,
             cgroup: job.cgroup_name(),
             reason: verdict.reason,
@@ -125,6 +165,7 @@ impl JobContext<'_> {
             actions: if verdict.runs_actions { Vec::new() } else { earlier_actions },
             gpus: job.details.work.gpus.clone(),
             output: job.content.output(verdict.reason == Reason::FatalOutput),
+            stacks: Stacks::default(),
         }
     }
 
@@ -142,16 +183,8 @@ impl JobContext<'_> {
     pub(super) fn daemon_actions_done(&mut self, verdict: u64, mut results: Vec<ActionResult>) -> Option<JobEvent> {
         self.job.verdicts.open.as_mut().filter(|open| open.number == verdict)?.awaits_daemon = false;
         for result in &mut results {
-            let line = printable(&format!("job {}: the action {}: {}", self.job.name(), result.action, result.result));
-            if result.result == "ok" {
-                info!("{line}");
-            } else {
-                warn!("{line}");
+            if !log_action(self.job.name(), result) {
                 self.resources.counters.error(ErrorKind::Action);
-            }
-            // The owner reads the report, and must not see what root's programs print.
-            if result.action != actions::STACKS {
-                std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
             }
         }
         self.add_action_results(results)
@@ -220,10 +253,30 @@ impl JobContext<'_> {
     }
 }
 
-async fn run_as_site(actions: Vec<String>, report: Report, timeout: Duration, deadline: Instant) -> Vec<ActionResult> {
+/// Returns whether it worked.
+fn log_action(job: &str, result: &mut ActionResult) -> bool {
+    let line = printable(&format!("job {job}: the action {}: {}", result.action, result.result));
+    if result.result == "ok" {
+        info!("{line}")
+    } else {
+        warn!("{line}")
+    }
+    // The owner reads the report, and must not see what root's programs print.
+    if result.action != actions::STACKS {
+        std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
+    }
+    result.result == "ok"
+}
+
+async fn run_as_site(
+    actions: Vec<String>,
+    event: &'static str,
+    report: Report,
+    timeout: Duration,
+) -> Vec<ActionResult> {
     if actions.is_empty() {
         return Vec::new();
     }
-    let run = tokio::task::spawn_blocking(move || actions::run(&actions, &report, &RunAs::Site, timeout));
-    timeout_at(deadline, run).await.ok().and_then(Result::ok).unwrap_or_default()
+    let run = tokio::task::spawn_blocking(move || actions::run(&actions, event, &report, &RunAs::Site, timeout));
+    tokio::time::timeout(timeout + ACTION_MARGIN, run).await.ok().and_then(Result::ok).unwrap_or_default()
 }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use detector_client::duration;
-use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, SettingsError, Source};
-use detector_client::protocol::{LastIo, Refusal, RefusalKind, Reply, State};
+use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, Source};
+use detector_client::protocol::{LastIo, Length, Refusal, RefusalKind, Reply, State};
+use detector_client::text::quoted;
 
-use super::{once_stored, visible};
+use super::names::addressed;
+use super::once_stored;
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{self, JobEvent, JobId};
+use crate::core::{self, JobEvent, JobId, MonotonicTime};
 use crate::daemon::job::Job;
 use crate::daemon::registration::Registration;
 use crate::daemon::supervisor::Supervisor;
@@ -35,8 +37,8 @@ pub fn ping(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Han
 pub fn set(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, settings: &Settings) -> Handled {
     let id = changeable(daemon, caller, addressed(daemon, caller, name)?)?[0];
     let (job, _) = both_sides(daemon, id);
-    if settings.has(Key::Action) && !job.has_guard() && caller.uid != 0 {
-        return Err(RefusalKind::Denied.because(SettingsError::ActionWithoutProcess));
+    if !job.has_guard() && caller.uid != 0 {
+        settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
     }
     let name = job.name().to_owned();
     amend_within_limits(daemon, caller, id, |registration| {
@@ -46,24 +48,50 @@ pub fn set(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, setting
     Ok(once_stored(daemon, daemon.notes_on(&name)))
 }
 
-pub fn pause(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, seconds: f64) -> Handled {
-    let length = duration::from_seconds(seconds)
-        .ok_or_else(|| RefusalKind::Invalid.because("a pause lasts from 0 to 365 days"))?;
+pub fn pause(
+    daemon: &mut Supervisor,
+    caller: &Caller,
+    job: Option<&str>,
+    length: &Length,
+    name: Option<&str>,
+) -> Handled {
+    let length = match length {
+        Length::Seconds(seconds) => duration::from_seconds(*seconds).ok_or("a pause lasts from 0 to 365 days".into()),
+        Length::Text(text) => duration::parse(text).map_err(|cause| cause.to_string()),
+    };
+    let length = length.map_err(|cause| RefusalKind::Invalid.because(cause))?;
+    let addressed = addressed(daemon, caller, job)?;
     if caller.uid != 0 {
         daemon.resources.config.limits.check_pause(length)?;
     }
-    let addressed = addressed(daemon, caller, name)?;
     let (around, own) = (addressed.len(), changeable(daemon, caller, addressed)?);
-    own.iter().for_each(|&id| daemon.dispatch_for(id, JobEvent::Paused { until: os::now() + length }));
+    own.iter().try_for_each(|&id| change_pause(daemon, id, name, Some(os::now() + length)))?;
     let note = "an enclosing job belongs to another user, and is not paused: only I/O or `iostall ping` holds it";
     Ok(once_stored(daemon, Vec::from_iter((own.len() < around).then(|| note.into()))))
 }
 
-pub fn resume(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
-    for id in changeable(daemon, caller, addressed(daemon, caller, name)?)? {
-        daemon.dispatch_for(id, JobEvent::Resumed);
-    }
-    Ok(once_stored(daemon, Vec::new()))
+pub fn resume(daemon: &mut Supervisor, caller: &Caller, job: Option<&str>, name: Option<&str>) -> Handled {
+    let own = changeable(daemon, caller, addressed(daemon, caller, job)?)?;
+    own.iter().try_for_each(|&id| change_pause(daemon, id, name, None))?;
+    let other = both_sides(daemon, own[0]).0.registration.pauses.names().next().filter(|_| name.is_none());
+    let note =
+        other.map(|other| format!("the job is still paused: `iostall resume --name {}` ends that", quoted(other)));
+    Ok(once_stored(daemon, Vec::from_iter(note)))
+}
+
+fn change_pause(
+    daemon: &mut Supervisor,
+    id: JobId,
+    name: Option<&str>,
+    until: Option<MonotonicTime>,
+) -> Result<(), Refusal> {
+    let Some((job, decided)) = daemon.jobs.get_mut(id).zip(daemon.core.job(id)) else { return Ok(()) };
+    let pauses = job.registration.pauses.changed(name, until, decided.persisted().paused_until, os::now());
+    job.registration.pauses = pauses.map_err(|cause| RefusalKind::Limit.because(cause))?;
+    let event = job.registration.pauses.end().map_or(JobEvent::Resumed, |until| JobEvent::Paused { until });
+    job.save(&daemon.resources.store);
+    daemon.dispatch_for(id, event);
+    Ok(())
 }
 
 /// Sets the timeout if `seconds` is given, and replies with the one in force.
@@ -77,20 +105,6 @@ pub fn library_timeout(daemon: &mut Supervisor, caller: &Caller, seconds: Option
         amend_within_limits(daemon, caller, jobs[0], |it| it.library_timeout = Some(asked.max(SHORTEST_TIMEOUT)))?;
     }
     Ok(Response::Now(Reply::Timeout { seconds: both_sides(daemon, jobs[0]).1.policy().timeout.as_secs_f64() }))
-}
-
-/// The named job, or else all that the caller is in, innermost first. Never empty.
-fn addressed(daemon: &Supervisor, caller: &Caller, name: Option<&str>) -> Result<Vec<JobId>, Refusal> {
-    if let Some(name) = name {
-        return Ok(vec![visible(daemon, caller, name)?.id]);
-    }
-    let cgroups = daemon.resources.hierarchies.of_process(caller.pid)?;
-    let jobs: Vec<JobId> = cgroups.iter().flat_map(|cgroup| daemon.jobs.around(cgroup)).map(|job| job.id).collect();
-    if jobs.is_empty() {
-        let advice = "this process is not in a watched job: run this inside one, or name one with --job";
-        return Err(RefusalKind::NoJob.because(advice));
-    }
-    Ok(jobs)
 }
 
 /// The caller's own among `jobs`. Never empty.

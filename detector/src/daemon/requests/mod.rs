@@ -1,18 +1,21 @@
 //! The requests of the control socket that are the same under every scheduler.
 
 mod job_control;
+mod names;
 mod queries;
 
-use detector_client::protocol::{ActionResult, Refusal, RefusalKind, Reply, Request};
+use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
+use names::guarded;
 pub use queries::snapshot;
 use tracing::warn;
 
-use super::job::Job;
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled, Response, no_such_job};
-use crate::core::{Event, JobId};
+use crate::core::Event;
 use crate::os;
 use crate::scheduler::{Health, Notice};
+
+const MAX_COMMAND_CHARACTERS: usize = 256;
 
 pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request: Request) -> Handled {
     match request {
@@ -20,13 +23,16 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
         Request::Arm => set_disarmed(daemon, caller, false),
         Request::Disarm => set_disarmed(daemon, caller, true),
         Request::Trial { job } => mark_as_trial(daemon, caller, &job),
+        Request::Describe { job, command, exit_status } => describe(daemon, caller, &job, command, exit_status),
         Request::ActionsDone { job, results } => actions_done(daemon, caller, &job, results),
 
         Request::Status { job } => queries::status(daemon, caller, job.as_deref()),
         Request::Events { job, follow } => {
             Ok(Response::Now(Reply::Events { events: daemon.resources.journal.select(caller, job, follow) }))
         }
-        Request::Report { job } => Ok(queries::report(daemon, caller, job)),
+        Request::Here => queries::here(daemon, caller),
+        Request::Report { job } => queries::report(daemon, caller, job),
+        Request::Stacks { job } => queries::stacks(daemon, caller, job.as_deref()),
         Request::Metrics => {
             let snapshot = snapshot(daemon, health, caller.uid);
             Ok(Response::Render(Box::new(move || Reply::Metrics { text: snapshot.render() })))
@@ -35,8 +41,10 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
 
         Request::Ping { job } => job_control::ping(daemon, caller, job.as_deref()),
         Request::Set { job, policy } => job_control::set(daemon, caller, job.as_deref(), &policy),
-        Request::Pause { job, seconds } => job_control::pause(daemon, caller, job.as_deref(), seconds),
-        Request::Resume { job } => job_control::resume(daemon, caller, job.as_deref()),
+        Request::Pause { job, seconds, name } => {
+            job_control::pause(daemon, caller, job.as_deref(), &seconds, name.as_deref())
+        }
+        Request::Resume { job, name } => job_control::resume(daemon, caller, job.as_deref(), name.as_deref()),
         Request::Timeout { seconds } => job_control::library_timeout(daemon, caller, seconds),
 
         _ => Err(RefusalKind::Invalid.because("no scheduler on this node takes this request")),
@@ -68,21 +76,29 @@ fn mark_as_trial(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handle
     Ok(Response::DONE)
 }
 
+fn describe(
+    daemon: &mut Supervisor,
+    caller: &Caller,
+    name: &str,
+    command: Option<String>,
+    status: Option<u8>,
+) -> Handled {
+    let id = guarded(daemon, caller, name)?;
+    let job = daemon.jobs.get_mut(id).ok_or_else(|| no_such_job(name))?;
+    job.registration.exit_status = status;
+    if let Some(command) = command {
+        job.registration.command = Some(command.chars().take(MAX_COMMAND_CHARACTERS).collect());
+        job.save(&daemon.resources.store);
+    }
+    Ok(Response::DONE)
+}
+
 fn actions_done(daemon: &mut Supervisor, caller: &Caller, name: &str, results: Vec<ActionResult>) -> Handled {
     let id = guarded(daemon, caller, name)?;
     if let Some(event) = daemon.context(id, os::now()).and_then(|mut context| context.guard_actions_done(results)) {
         daemon.dispatch_for(id, event);
     }
     Ok(Response::DONE)
-}
-
-fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Result<&'a Job, Refusal> {
-    daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid)).ok_or_else(|| no_such_job(name))
-}
-
-fn guarded(daemon: &Supervisor, caller: &Caller, name: &str) -> Result<JobId, Refusal> {
-    let job = visible(daemon, caller, name)?;
-    if job.has_guard() { Ok(job.id) } else { Err(no_such_job(name)) }
 }
 
 /// Replies when the change would survive the daemon's death, or says that it would not.

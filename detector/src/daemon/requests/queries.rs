@@ -1,12 +1,12 @@
-//! Status, metrics and reports, of the jobs that the caller may see.
+//! Status, metrics, reports and stacks, of the jobs that the caller may see.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply};
+use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply, SlowStart};
 use detector_client::text::quoted;
 
-use super::{guarded, visible};
+use super::names::{addressed, guarded, obvious, visible};
 use crate::caller::{Caller, Handled, Response};
 use crate::core::{JobEvent, MonotonicTime, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
@@ -27,6 +27,27 @@ pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> H
     }
     let status = status_of(daemon, visible(daemon, caller, name)?, os::now());
     Ok(Response::Now(Reply::Jobs { jobs: Vec::from_iter(status) }))
+}
+
+pub fn here(daemon: &mut Supervisor, caller: &Caller) -> Handled {
+    refresh(daemon);
+    let around = addressed(daemon, caller, None)?.into_iter().filter_map(|id| daemon.jobs.get(id));
+    let jobs =
+        around.filter(|job| caller.may_see(job.registration.uid)).filter_map(|job| status_of(daemon, job, os::now()));
+    Ok(Response::Now(Reply::Jobs { jobs: jobs.collect() }))
+}
+
+pub fn stacks(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
+    refresh(daemon);
+    let id = name.map_or_else(|| obvious(daemon, caller), |name| Ok(visible(daemon, caller, name)?.id))?;
+    if daemon.resources.config.stack_timeout.0.is_zero() {
+        return Err(RefusalKind::Denied.because("this site reads no stacks: its stack-timeout is 0"));
+    }
+    let now = os::now();
+    let context = daemon.context(id, now).expect("the job has just been found");
+    let (job, idle_seconds) = (context.job.name().to_owned(), context.decided.idle(now).as_secs_f64());
+    let stacks = context.gather_stacks(context.resources.stacks_on_request.clone());
+    Ok(Response::later(async move { Ok(Reply::Stacks { job, idle_seconds, stacks: stacks.await }) }))
 }
 
 pub fn snapshot(daemon: &mut Supervisor, health: Health, uid: u32) -> Snapshot {
@@ -70,6 +91,11 @@ fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobSt
     let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
     Some(JobStatus {
         job: job.name().to_owned(),
+        name: job.scheduled.title(),
+        slow_start: decided.slow_start(now).map(|(start, later)| SlowStart {
+            seconds: start.as_secs_f64(),
+            longest_gap_since_seconds: later.as_secs_f64(),
+        }),
         state: decided.state(),
         activity: decided.activity(now),
         cgroup: job.cgroup_name(),
@@ -104,17 +130,21 @@ pub fn node_status(daemon: &Supervisor, scheduler_problem: Option<String>) -> No
     }
 }
 
-pub fn report(daemon: &Supervisor, caller: &Caller, job: String) -> Response {
+pub fn report(daemon: &Supervisor, caller: &Caller, name: Option<String>) -> Handled {
+    let stalled = daemon.resources.journal.last_stalled(caller, name.as_deref()).map(String::from);
+    let none = "none of your jobs has stalled on this node: `iostall history` lists those that have ended";
+    // A report can outlast its job's events.
+    let job = stalled.or(name).ok_or_else(|| RefusalKind::NoJob.because(none))?;
     let missing = format!(
         "you have no report for job {}: one is made at a verdict, and `iostall events` lists those",
         quoted(&job)
     );
     let (found, caller) = (daemon.resources.reports.find(job), caller.clone());
-    Response::later(async move {
+    Ok(Response::later(async move {
         let found =
             found.await.map_err(|cause| RefusalKind::Failed.because(format!("cannot read the report: {cause}")))?;
         let report =
             found.filter(|report| caller.may_see(report.uid)).ok_or_else(|| RefusalKind::NoJob.because(missing))?;
         Ok(Reply::Report { report: Box::new(report) })
-    })
+    }))
 }

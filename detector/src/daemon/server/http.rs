@@ -80,11 +80,15 @@ pub async fn serve_peers(listener: TcpListener, engine: Mailbox, key: ClusterKey
                 engine.count_error(ErrorKind::Peer);
                 return refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n");
             };
-            let Ok(answer) = rate_limit.spend(engine.ask(|reply| Message::Question { question, reply })).await.await
-            else {
-                return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n");
+            let (answer, signature) = if let Some(order) = question.order.clone() {
+                let obey = engine.ask(|reply| Message::Order { question, order, reply });
+                key.seal_answer(&body, &rate_limit.spend(obey).await.await)
+            } else {
+                match rate_limit.spend(engine.ask(|reply| Message::Question { question, reply })).await.await {
+                    Ok(answer) => key.seal_answer(&body, &answer),
+                    Err(_) => return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n"),
+                }
             };
-            let (answer, signature) = key.seal_answer(&body, &answer);
             let mut response = respond(StatusCode::OK, "application/json", answer);
             response.headers_mut().insert(SIGNATURE_HEADER, signature);
             response

@@ -73,7 +73,8 @@ impl Usage {
             stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(),
             ..Self::default()
         };
-        let (total, mut listed) = (subject.cgroup.as_ref().and_then(|it| it.cpu_usage()), 0.0);
+        let total = subject.cgroup.as_ref().and_then(|it| it.cpu_usage());
+        let mut listed = (subject.own_cpu_time)().as_secs_f64();
         for (pid, is_ignored) in listing.processes.iter().map(|process| (process.pid, process.is_ignored)) {
             let Some(stat) = parse::<Stat>(format!("/proc/{pid}/stat")) else { continue };
             listed += (stat.utime + stat.stime) as f64 * TICK;

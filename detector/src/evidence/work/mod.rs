@@ -19,6 +19,7 @@ use files::OpenFiles;
 pub use gpus::print_readings as print_gpu_readings;
 use profile::Profile;
 use stdio::StdoutBuffers;
+pub use wait_code::is_wait_library;
 
 use super::interface::{Buffer, Evidence, Findings, Listing, Subject, WorkDetails};
 use super::launchers::reaches_other_jobs;

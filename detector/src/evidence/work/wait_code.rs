@@ -49,6 +49,10 @@ fn starts_with_any(name: &str, starts: &str) -> bool {
     starts.split_whitespace().any(|start| name.starts_with(start))
 }
 
+pub fn is_wait_library(file: &str) -> bool {
+    code_in(file) == Code::Wait
+}
+
 fn code_in(file: &str) -> Code {
     match file.rsplit('/').next().unwrap_or_default() {
         "[vdso]" => Code::Wait,

@@ -19,8 +19,9 @@ use crate::cgroup::{Cgroup, Hierarchies};
 use crate::core::{EndCheck, FinalState, LiveRun, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
-use crate::os;
 use crate::scheduler::{Announcement, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task};
+use crate::stacks::suspect_node;
+use crate::{explain, os};
 
 /// An outage ends on all nodes at once, so the messages that it held back are spread over up to this long.
 const LONGEST_SPREAD: Duration = Duration::from_mins(1);
@@ -37,6 +38,8 @@ pub struct Allocation {
     /// Held while a kill is announced, so that its retraction cannot overtake it.
     comment_turn: Arc<tokio::sync::Mutex<()>>,
     retraction: Option<AbortHandle>,
+    /// The node that the last verdict's stacks single out.
+    suspect_node: Option<String>,
 }
 
 struct Known {
@@ -95,6 +98,7 @@ impl Allocation {
             held_notice: None,
             comment_turn: Arc::default(),
             retraction: None,
+            suspect_node: None,
         }
     }
 
@@ -198,6 +202,11 @@ impl ScheduledJob for Allocation {
         self.known().job.lead()
     }
 
+    fn title(&self) -> Option<String> {
+        let job = &self.known().job;
+        job.title.clone().filter(|_| job.step.is_none())
+    }
+
     /// The owner of an array's task knows it as `5_0`, and Slurm soon forgets which job that was.
     fn alias(&self) -> Option<String> {
         let Known { job, record, .. } = &*self.known();
@@ -225,7 +234,7 @@ impl ScheduledJob for Allocation {
                 let text = format!("while storage did not answer: {}", self.held_notice.take().unwrap_or_default());
                 self.notify(text, jittered((timeout / 4).min(LONGEST_SPREAD)));
             }
-            Notice::Killing { .. } | Notice::KillFinished | Notice::UnwatchedByRoot => {}
+            Notice::Killing { .. } | Notice::KillFinished | Notice::UnwatchedByRoot | Notice::RunForWarning { .. } => {}
         }
     }
 
@@ -234,8 +243,11 @@ impl ScheduledJob for Allocation {
     }
 
     fn announce(&mut self, report: &Report, _: Vec<String>, _: Duration, output_is_stuck: bool) -> Announcement {
+        let for_owner =
+            [report.message.clone()].into_iter().chain(explain::who_hung(report)).collect::<Vec<_>>().join("\n");
+        self.suspect_node = suspect_node(&report.stacks).map(String::from);
         if report.outcome == Outcome::Report {
-            self.tell_owner(report.message.clone(), report.outcome, output_is_stuck);
+            self.tell_owner(for_owner, report.outcome, output_is_stuck);
             return Announcement::default();
         }
         self.retraction.take().inspect(AbortHandle::abort);
@@ -243,7 +255,7 @@ impl ScheduledJob for Allocation {
         let record = self.known().record.clone();
         let recording = Box::pin(async move {
             let _turn = turn.lock().await;
-            commands.announce_kill(&message, !output_is_stuck, record.as_ref()).await;
+            commands.announce_kill(&message, (!output_is_stuck).then_some(&for_owner), record.as_ref()).await;
         });
         Announcement { guard_runs_actions: false, recording: Some(recording) }
     }
@@ -289,10 +301,10 @@ impl ScheduledJob for Allocation {
 
     fn end(&self, outcome: Outcome) -> Task<bool> {
         let commands = self.commands();
-        let record = self.known().record.clone();
+        let (record, suspect) = (self.known().record.clone(), self.suspect_node.clone());
         Box::pin(async move {
             match record {
-                Some(record) if outcome == Outcome::Requeue => commands.requeue(&record).await,
+                Some(record) if outcome == Outcome::Requeue => commands.requeue(record, suspect).await,
                 Some(record) => commands.cancel(record).await,
                 None => false,
             }
@@ -306,10 +318,10 @@ impl ScheduledJob for Allocation {
         }
         // The job has written its checkpoint and exited within the grace time.
         if last.awaits_requeue && reason == "epilog" {
-            let commands = self.commands();
+            let (commands, suspect) = (self.commands(), self.suspect_node.take());
             tokio::spawn(async move {
                 if let Ok(record) = commands.live_record().await {
-                    commands.requeue(&record).await;
+                    commands.requeue(record, suspect).await;
                 }
             });
         }

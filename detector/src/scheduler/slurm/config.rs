@@ -18,6 +18,8 @@ const CALLS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 pub struct SlurmConfig {
     pub watch: Which,
     pub max_requeues: u32,
+    /// Whether a requeued job is kept off the node that has the ranks that stand out.
+    pub avoid_suspect_node: bool,
     /// This node's calls to the controller.
     pub calls_per_minute: NonZeroU32,
     /// Where `scontrol`, `squeue` and `scancel` are, if not in the usual places.
@@ -31,6 +33,7 @@ impl Default for SlurmConfig {
         Self {
             watch: Which::Asked,
             max_requeues: 3,
+            avoid_suspect_node: false,
             calls_per_minute: CALLS_PER_MINUTE,
             bin_dir: None,
             policy: Settings::default(),

@@ -12,7 +12,7 @@ pub const CONVENTIONS: SchedulerConventions = SchedulerConventions {
     output_writers: &[STEP_DAEMON],
     launchers: &["srun"],
     clients: &["squeue", "sacct", "scontrol", "sbatch", "salloc"],
-    rank_variables: &["SLURM_PROCID"],
+    task_variables: Some(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")),
     size_variables,
 };
 

@@ -14,7 +14,7 @@ use crate::cgroup::Cgroup;
 use crate::core::EndCheck;
 
 /// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
-const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
+pub const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
 const COMPONENT_EXIT: Duration = Duration::from_secs(2);
 
 impl Commands {
@@ -81,8 +81,12 @@ impl Commands {
     }
 
     /// Slurm ends the run itself, and can run the job again even if it has already exited. Returns whether it worked.
-    pub async fn requeue(&self, record: &Record) -> bool {
-        self.end_with("scontrol", &["requeue", &record.handle]).await
+    pub async fn requeue(self, record: Record, suspect_node: Option<String>) -> bool {
+        let has_worked = self.end_with("scontrol", &["requeue", &record.handle]).await;
+        if let Some(node) = suspect_node.filter(|_| has_worked && self.shared.lock().config.avoid_suspect_node) {
+            tokio::spawn(async move { self.avoid(&node, &record).await });
+        }
+        has_worked
     }
 
     /// Whether the kill on this node leaves the job running on others. The end of the batch script ends it everywhere.

@@ -16,6 +16,7 @@ use crate::os;
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(1);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_TEXT_CHARACTERS: usize = 4096;
+const MAX_TITLE_CHARACTERS: usize = 64;
 
 #[derive(Clone, Copy, Debug, clap::Subcommand)]
 pub enum Hook {
@@ -78,6 +79,7 @@ fn job_from_environment(id: u32) -> Result<SlurmJob> {
         run: os::random_hex::<8>(),
         sluid: variable("SLURM_JOB_SLUID").filter(|it| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric())),
         uid: number("SLURM_JOB_UID").or_else(|| number("SLURM_UID")).context("SLURM_JOB_UID is not set")?,
+        title: variable("SLURM_JOB_NAME").map(|text| text.chars().take(MAX_TITLE_CHARACTERS).collect()),
         user: variable("SLURM_JOB_USER").unwrap_or_default(),
         partition: variable("SLURM_JOB_PARTITION").unwrap_or_default(),
         account: variable("SLURM_JOB_ACCOUNT").unwrap_or_default(),

@@ -27,6 +27,9 @@ pub struct SlurmJob {
     /// From 26.05, the name of the job's cgroup.
     pub sluid: Option<String>,
     pub uid: u32,
+    /// The name that its owner gave it, where Slurm tells the prolog.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
     pub user: String,
     pub partition: String,
     pub account: String,
@@ -165,6 +168,7 @@ impl SlurmJob {
             can_requeue: true,
             // The steps that `srun` starts are inside the job's cgroup.
             tasks_escape: false,
+            learns: false,
         }
     }
 

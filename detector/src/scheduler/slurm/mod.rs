@@ -2,6 +2,7 @@
 //! controller.
 
 mod allocation;
+mod avoidance;
 mod commands;
 mod comment;
 mod config;

@@ -27,7 +27,8 @@ impl Commands {
 
     /// Reaches the batch output or the allocating srun. slurmstepd writes it, so it is not the job's progress.
     pub async fn notify(&self, text: &str) {
-        self.run("scontrol", &["notify", &self.job.id.to_string(), &format!("{} {text}", self.label())]).await;
+        let lines: Vec<String> = text.lines().map(|line| format!("{} {line}", self.label())).collect();
+        self.run("scontrol", &["notify", &self.job.id.to_string(), &lines.join("\n")]).await;
     }
 
     /// For a job that is about to start, since a message sent before that would be lost. It need not be watched.
@@ -60,10 +61,10 @@ impl Commands {
         false
     }
 
-    /// Returns when the owner has had time to get the message.
-    pub async fn announce_kill(&self, message: &str, to_output: bool, record: Option<&Record>) {
-        if to_output {
-            self.notify(message).await;
+    /// Returns when the owner has had time to get the message. Others can read the comment, so it has no stacks.
+    pub async fn announce_kill(&self, message: &str, for_output: Option<&str>, record: Option<&Record>) {
+        if let Some(text) = for_output {
+            self.notify(text).await;
         }
         let annotate = async {
             if let Some(record) = record {

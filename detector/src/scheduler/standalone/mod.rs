@@ -20,8 +20,15 @@ pub struct Standalone;
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 enum Origin {
-    Watch { path: PathBuf, wait: bool },
-    Run { path: PathBuf },
+    Watch {
+        path: PathBuf,
+        wait: bool,
+    },
+    Run {
+        path: PathBuf,
+        #[serde(flatten)]
+        purpose: run::Purpose,
+    },
 }
 
 impl Scheduler for Standalone {
@@ -30,7 +37,9 @@ impl Scheduler for Standalone {
             Request::Watch { job, cgroup, wait, uid, policy } => {
                 caller.require_root().and_then(|()| watch::start(host, job, cgroup, *wait, *uid, policy))
             }
-            Request::Run { policy, command_pid } => run::start(host, caller, policy, *command_pid),
+            Request::Run { policy, command_pid, name, learn } => {
+                run::start(host, caller, policy, *command_pid, run::Purpose { name: name.clone(), learn: *learn })
+            }
             Request::Join { job, parent } => run::join(host, caller, job, *parent),
             Request::Attach { job } => run::attach(host, caller, job),
             Request::End { job, release } => run::end(host, caller, job, *release),
@@ -41,7 +50,7 @@ impl Scheduler for Standalone {
     fn restore(&self, origin: &Value, _: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
         Some(match Origin::deserialize(origin).ok()? {
             Origin::Watch { path, wait } => Box::new(watch::Watch { path, wait }),
-            Origin::Run { path } => Box::new(run::Run::unguarded(path)),
+            Origin::Run { path, purpose } => Box::new(run::Run::unguarded(path, purpose)),
         })
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use detector_client::policy::Settings;
 use detector_client::protocol::{Refusal, RefusalKind, Reply, Report, State};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Child;
 use tokio::sync::oneshot;
@@ -21,13 +22,23 @@ use crate::limits::Limits;
 use crate::process::{credentials, process_name};
 use crate::scheduler::{Announcement, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, WatchedJob};
 
+const MAX_NAME_BYTES: usize = 256;
 const DISPOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Tells apart the runs that one process starts.
 static NEXT_SUFFIX: AtomicU64 = AtomicU64::new(1);
 
+/// What `--name` and `--learn` have said.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Purpose {
+    pub name: Option<String>,
+    pub learn: bool,
+}
+
 pub struct Run {
     path: PathBuf,
+    purpose: Purpose,
     guard: RefCell<Option<Outbox>>,
     reaper: RefCell<Option<Child>>,
     /// Dropped when the kill is over, if the guard has asked to end the run meanwhile.
@@ -36,8 +47,8 @@ pub struct Run {
 
 impl Run {
     /// After a restart of the daemon, the guard attaches again.
-    pub fn unguarded(path: PathBuf) -> Self {
-        Self { path, guard: None.into(), reaper: None.into(), kill_in_progress: None.into() }
+    pub fn unguarded(path: PathBuf, purpose: Purpose) -> Self {
+        Self { path, purpose, guard: None.into(), reaper: None.into(), kill_in_progress: None.into() }
     }
 
     /// Returns whether a guard is there to read it.
@@ -48,15 +59,19 @@ impl Run {
 
 impl ScheduledJob for Run {
     fn origin(&self) -> Value {
-        json!({ "kind": "run", "path": self.path })
+        json!({ "kind": "run", "path": self.path, "name": self.purpose.name, "learn": self.purpose.learn })
     }
 
     fn profile(&self) -> Profile {
-        Profile { tasks_escape: true, ..Profile::default() }
+        Profile { tasks_escape: true, learns: self.purpose.learn, ..Profile::default() }
     }
 
     fn cgroup_candidates(&self, _: &Hierarchies) -> Vec<PathBuf> {
         vec![self.path.clone()]
+    }
+
+    fn title(&self) -> Option<String> {
+        self.purpose.name.clone()
     }
 
     fn requester(&self) -> Requester {
@@ -71,6 +86,9 @@ impl ScheduledJob for Run {
         let say = |text| _ = self.tell_guard(Reply::Notice { text });
         match notice {
             Notice::Warning { text, .. } => say(text),
+            Notice::RunForWarning { report, actions, timeout } => {
+                self.tell_guard(Reply::Warning { report, actions, deadline_seconds: timeout.as_secs_f64() });
+            }
             Notice::Withdrawn { text } => {
                 say(text);
                 self.tell_guard(Reply::Spared);
@@ -95,7 +113,16 @@ pub fn cgroup_name(job: &str) -> String {
     format!("iostall-{job}")
 }
 
-pub fn start(host: &mut dyn Host, caller: &Caller, settings: &Settings, command_pid: Option<u32>) -> Handled {
+pub fn start(
+    host: &mut dyn Host,
+    caller: &Caller,
+    settings: &Settings,
+    command_pid: Option<u32>,
+    purpose: Purpose,
+) -> Handled {
+    if purpose.name.as_ref().is_some_and(|name| !(1..=MAX_NAME_BYTES).contains(&name.len())) {
+        return Err(RefusalKind::Invalid.because(format!("a run's name has 1 to {MAX_NAME_BYTES} bytes")));
+    }
     let site = host.site();
     let parent = own_cgroup(site.hierarchies, caller.uid, caller.pid)?;
     // The name holds the user, so that a reused PID cannot replace someone else's report.
@@ -105,7 +132,8 @@ pub fn start(host: &mut dyn Host, caller: &Caller, settings: &Settings, command_
         name = format!("{stem}-{}", NEXT_SUFFIX.fetch_add(1, Ordering::Relaxed));
     }
     let path = site.hierarchies.resolve(&parent.join(cgroup_name(&name)))?;
-    let scheduled = Box::new(Run { guard: Some(caller.outbox.clone()).into(), ..Run::unguarded(path.clone()) });
+    let scheduled =
+        Box::new(Run { guard: Some(caller.outbox.clone()).into(), ..Run::unguarded(path.clone(), purpose) });
     let job = NewJob { name: name.clone(), uid: caller.uid, settings: settings.clone(), scheduled, is_starting: false };
     if caller.uid != 0 {
         check_room_for(host, caller.uid)?;

@@ -6,6 +6,7 @@ mod properties;
 mod repeats;
 mod timeouts;
 mod votes;
+mod warnings;
 mod work;
 
 use std::time::Duration;

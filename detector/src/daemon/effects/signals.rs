@@ -1,0 +1,101 @@
+//! Signals that only chosen processes get: `warn-signal`, and `signal` with `signal-to`. A scheduler would send them to
+//! every process, so each node's daemon sends them.
+
+use std::time::Duration;
+
+use detector_client::policy;
+use detector_client::text::printable;
+use nix::sys::signal::Signal;
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+
+use super::JobContext;
+use crate::cgroup::{Cgroup, Recipients};
+use crate::cluster::{Order, Outcome};
+use crate::core::Verdict;
+use crate::daemon::message::JobResult;
+use crate::os;
+use crate::scheduler::{Notice, Task};
+
+const PEERS_TIMEOUT: Duration = Duration::from_secs(8);
+
+impl JobContext<'_> {
+    pub(super) fn act_at_warning(&mut self, verdict: &Verdict, left: Duration, signal: Option<Signal>) {
+        if let Some(signal) = signal.filter(|_| !self.is_protected()) {
+            tokio::spawn(self.signal_all_nodes(signal, true));
+        }
+        self.run_warning_actions(verdict, left);
+    }
+
+    pub(super) fn signal_all_nodes(&self, signal: Signal, is_warning: bool) -> Task<()> {
+        let recipients = Recipients { named: self.decided.policy().signal_to.clone(), is_warning };
+        let (here, report) = (self.signal_here(signal, recipients.clone()), self.reporter());
+        let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
+        Box::pin(async move {
+            let (mut count, mut unreached) = (here.await, Vec::new());
+            let nobody = match (recipients.named.is_empty(), is_warning) {
+                (true, _) => "no process handles it",
+                (false, true) => "no process that matches signal-to handles it",
+                (false, false) => "no process matches signal-to",
+            };
+            let order = Order::Signal { signal: signal as i32, recipients, ticket: None };
+            match (peers, cluster) {
+                (Some(peers), Some(cluster)) => {
+                    let take = |node: &str, outcome: anyhow::Result<Outcome>| match outcome {
+                        Ok(outcome) => count += outcome.signalled.unwrap_or(0),
+                        Err(cause) => unreached.push(format!("{node}, because {cause:#}")),
+                    };
+                    cluster.order(&peers.key, peers.nodes, &order, Instant::now() + PEERS_TIMEOUT, take).await;
+                }
+                (peers, _) => {
+                    let nodes = peers.into_iter().flat_map(|peers| peers.nodes);
+                    unreached.extend(nodes.map(|node| format!("{node}, because this site has no [cluster] table")));
+                }
+            }
+            let note = match unreached.first() {
+                Some(first) => format!("{signal} did not reach {} of its nodes, such as {first}", unreached.len()),
+                None if count == 0 => format!("{signal} was not sent, because {nobody}"),
+                None => return,
+            };
+            report(JobResult::SignalNote(printable(&note)));
+        })
+    }
+
+    pub(super) fn note_on_signal(&mut self, text: String) {
+        self.record("signal-missed", "no-recipient", text.clone());
+        self.tell(Notice::Warning { text, outcome: policy::Outcome::Kill, is_unknown: false });
+    }
+
+    pub(super) fn signal_for_peer(
+        &mut self,
+        signal: i32,
+        recipients: Recipients,
+        ticket: Option<String>,
+    ) -> Task<Outcome> {
+        let node = self.core.node();
+        let is_braked = node.is_disarmed() || self.resources.config.dry_run;
+        let outcome = match Signal::try_from(signal) {
+            _ if ticket.is_none() || ticket != self.job.signal_ticket => {
+                let ticket = self.job.signal_ticket.get_or_insert_with(os::random_hex::<16>).clone();
+                Outcome { ticket: Some(ticket), ..Outcome::default() }
+            }
+            Ok(signal) if !is_braked && !self.is_protected() => {
+                self.job.signal_ticket = None;
+                let count = self.signal_here(signal, recipients);
+                return Box::pin(async { Outcome { signalled: Some(count.await), ..Outcome::default() } });
+            }
+            _ => {
+                self.job.signal_ticket = None;
+                Outcome { refusal: Some("it is disarmed, or may not signal the job".into()), ..Outcome::default() }
+            }
+        };
+        Box::pin(async { outcome })
+    }
+
+    fn signal_here(&self, signal: Signal, recipients: Recipients) -> Task<usize> {
+        let (cgroup, find_victims) = (self.job.cgroup.clone(), self.job.scheduled.victims());
+        let send =
+            move || cgroup.map_or(0, |cgroup| Cgroup::signal_chosen(&find_victims(&cgroup), signal, &recipients));
+        Box::pin(async { spawn_blocking(send).await.unwrap_or(0) })
+    }
+}

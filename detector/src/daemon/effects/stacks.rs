@@ -1,0 +1,74 @@
+//! Gathers a job's stacks from all of its nodes, under one deadline.
+
+use std::time::Duration;
+
+use detector_client::protocol::Stacks;
+use tokio::time::Instant;
+
+use super::JobContext;
+use crate::cluster::{Order, short_host_name};
+use crate::scheduler::{CONVENTIONS, Task};
+use crate::stacks::{Merger, NodeStacks, Queue, ReadOrder};
+
+/// Another node's connection lasts 10 s.
+const LONGEST_FOR_PEER: Duration = Duration::from_secs(9);
+/// The rest of the time is for their answers to arrive.
+const PEERS_SHARE: f32 = 0.9;
+
+impl JobContext<'_> {
+    pub fn gather_stacks(&self, queue: Queue) -> Task<Stacks> {
+        let within = self.resources.config.stack_timeout.0;
+        let (deadline, here) = (Instant::now() + within, self.read_stacks_here(within, queue));
+        let node = self.job.scheduled.node_name().unwrap_or_else(short_host_name);
+        let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
+        let placement = self.decided.profile().placement;
+        let has_all_nodes =
+            placement.is_some_and(|it| it.node_count.is_some() && !it.is_component && !it.nodes_in_doubt);
+        Box::pin(async move {
+            let (mut merger, here) = (Merger::default(), tokio::spawn(here));
+            let unread = |why: &str| NodeStacks::unread(format!("all stacks, because {why}"));
+            match (peers, cluster) {
+                (Some(peers), Some(cluster)) => {
+                    let order = Order::ReadStacks { within_ms: within.mul_f32(PEERS_SHARE).as_millis() as u64 };
+                    let take = |node: &str, outcome: anyhow::Result<crate::cluster::Outcome>| {
+                        // Without the node's address, so that all nodes with one fault make one note.
+                        let why = |cause: anyhow::Error| unread(&cause.root_cause().to_string());
+                        merger.add(node, outcome.map_or_else(why, |it| it.stacks.unwrap_or_default()));
+                    };
+                    cluster.order(&peers.key, peers.nodes, &order, deadline, take).await;
+                }
+                (Some(peers), None) => {
+                    peers.nodes.iter().for_each(|node| merger.add(node, unread("this site has no [cluster] table")));
+                }
+                (None, _) => {}
+            }
+            merger.add(&node, here.await.expect("a panic ends the daemon"));
+            merger.finish(has_all_nodes)
+        })
+    }
+
+    pub(super) fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {
+        let within = within.min(self.resources.config.stack_timeout.0).min(LONGEST_FOR_PEER);
+        self.read_stacks_here(within, self.resources.stacks_for_verdicts.clone())
+    }
+
+    fn read_stacks_here(&self, within: Duration, queue: Queue) -> Task<NodeStacks> {
+        // The job's programs may be on that mount, and the reader would only get stuck there.
+        let obstacle = if within.is_zero() {
+            Some("stack-timeout is 0")
+        } else {
+            self.core.node().has_outage().then_some("a network mount does not answer")
+        };
+        if let Some(why) = obstacle {
+            return Box::pin(async move { NodeStacks::unread(format!("all stacks, because {why}")) });
+        }
+        let (cgroup, owner, deadline) = (self.job.cgroup.clone(), self.job.registration.uid, Instant::now() + within);
+        Box::pin(self.job.stack_readers.clone().read(ReadOrder {
+            cgroup,
+            owner,
+            conventions: CONVENTIONS,
+            queue,
+            deadline,
+        }))
+    }
+}

@@ -1,0 +1,68 @@
+//! Which job a request means.
+
+use detector_client::protocol::{Refusal, RefusalKind};
+use detector_client::text::{printable, quoted};
+
+use crate::caller::{Caller, no_such_job};
+use crate::core::JobId;
+use crate::daemon::job::Job;
+use crate::daemon::supervisor::Supervisor;
+
+const JOBS_LISTED: usize = 8;
+
+/// By its ID, or else by the name that its owner gave it.
+pub fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Result<&'a Job, Refusal> {
+    if let Some(job) = daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid)) {
+        return Ok(job);
+    }
+    let has_title = |job: &Job| job.scheduled.title().as_deref() == Some(name);
+    the_one(daemon, caller, has_title, &format!("several jobs are called {}", quoted(name)))?
+        .ok_or_else(|| no_such_job(name))
+}
+
+/// The one that the caller is in, or else the caller's only one.
+pub fn obvious(daemon: &Supervisor, caller: &Caller) -> Result<JobId, Refusal> {
+    let is_visible = |id: &JobId| daemon.jobs.get(*id).is_some_and(|job| caller.may_see(job.registration.uid));
+    if let Some(id) = addressed(daemon, caller, None).unwrap_or_default().into_iter().find(is_visible) {
+        return Ok(id);
+    }
+    let only = the_one(daemon, caller, |_| true, "you have several jobs on this node")?;
+    only.map(|job| job.id).ok_or_else(|| RefusalKind::NoJob.because("you have no job on this node"))
+}
+
+fn the_one<'a>(
+    daemon: &'a Supervisor,
+    caller: &Caller,
+    is_meant: impl Fn(&Job) -> bool,
+    if_several: &str,
+) -> Result<Option<&'a Job>, Refusal> {
+    let mut meant = daemon.jobs.iter().filter(|job| caller.may_see(job.registration.uid) && is_meant(job));
+    match meant.by_ref().take(JOBS_LISTED).collect::<Vec<_>>()[..] {
+        [] => Ok(None),
+        [job] => Ok(Some(job)),
+        ref several => {
+            let ids = printable(&several.iter().map(|job| job.name()).collect::<Vec<_>>().join(", "));
+            let more = if meant.next().is_some() { ", ..." } else { "" };
+            Err(RefusalKind::Invalid.because(format!("{if_several}: name one of {ids}{more}")))
+        }
+    }
+}
+
+pub fn guarded(daemon: &Supervisor, caller: &Caller, name: &str) -> Result<JobId, Refusal> {
+    let job = daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid) && job.has_guard());
+    job.map(|job| job.id).ok_or_else(|| no_such_job(name))
+}
+
+/// The named job, or else all that the caller is in, innermost first. Never empty.
+pub fn addressed(daemon: &Supervisor, caller: &Caller, name: Option<&str>) -> Result<Vec<JobId>, Refusal> {
+    if let Some(name) = name {
+        return Ok(vec![visible(daemon, caller, name)?.id]);
+    }
+    let cgroups = daemon.resources.hierarchies.of_process(caller.pid)?;
+    let jobs: Vec<JobId> = cgroups.iter().flat_map(|cgroup| daemon.jobs.around(cgroup)).map(|job| job.id).collect();
+    if jobs.is_empty() {
+        let advice = "this process is not in a watched job: run this inside one, or name one with --job";
+        return Err(RefusalKind::NoJob.because(advice));
+    }
+    Ok(jobs)
+}

@@ -1,0 +1,197 @@
+//! A job's stacks as text, for its owner alone.
+
+use detector_client::protocol::{Frame, StackGroup, Stacks};
+use detector_client::text::printable;
+
+const GROUPS_IN_SUMMARY: usize = 6;
+const HELPERS_IN_SUMMARY: usize = 2;
+const NOTES_IN_SUMMARY: usize = 3;
+const RANGES_IN_SUMMARY: usize = 6;
+const NODES_NAMED: usize = 8;
+
+/// Whether the stacks say more than the kernel's view of the threads does.
+pub fn are_telling(stacks: &Stacks) -> bool {
+    let is_telling = |it: &StackGroup| !it.ranks.is_empty() || !it.stack.frames.is_empty() || !it.helpers.is_empty();
+    stacks.groups.iter().any(is_telling)
+}
+
+/// The few lines that answer who hung.
+pub fn summary(stacks: &Stacks) -> Vec<String> {
+    let mut nodes = stacks.groups.iter().flat_map(|group| &group.nodes);
+    let names_nodes = nodes.next().is_some_and(|first| nodes.any(|node| node != first));
+    let on = |group: &StackGroup| match &group.nodes[..] {
+        [node] if names_nodes => format!(" on {node}"),
+        _ => String::new(),
+    };
+    let ranked = |is_counted: fn(&StackGroup) -> bool| -> usize {
+        stacks.groups.iter().filter(|group| is_counted(group)).map(|group| group.ranks.len()).sum()
+    };
+    let mut rows = Vec::new();
+    for group in stacks.groups.iter().take(GROUPS_IN_SUMMARY) {
+        let remark = group.suspect.then(|| format!("<- differs from the other {}", ranked(|it| !it.suspect)));
+        rows.push(row(who(group, RANGES_IN_SUMMARY) + &on(group), group, remark));
+        for helper in group.helpers.iter().take(HELPERS_IN_SUMMARY) {
+            rows.push(row(format!("  {}", which_helpers(helper, group)), helper, None));
+        }
+    }
+
+    let mut lines = Vec::new();
+    if let [first, rest @ ..] = &stacks.missing_ranks[..] {
+        lines.push(match rest {
+            [] => format!("rank {first} is missing: it has exited, or never started"),
+            _ => format!(
+                "ranks {} are missing: they have exited, or never started",
+                ranges(&stacks.missing_ranks, RANGES_IN_SUMMARY)
+            ),
+        });
+    }
+    lines.extend(table(&rows));
+    let more = stacks.groups.len().saturating_sub(GROUPS_IN_SUMMARY);
+    lines.extend((more > 0).then(|| format!("and {more} more groups")));
+    let (ranks, places) = (ranked(|_| true), stacks.groups.iter().filter(|it| !it.ranks.is_empty()).count());
+    if ranks > 1 && stacks.missing_ranks.is_empty() && ranked(|group| group.suspect) == 0 {
+        lines.push(if places == 1 {
+            format!("all {ranks} ranks are alike, so none stands out")
+        } else {
+            "no group stands out".into()
+        });
+    }
+    lines.extend(stacks.left_out.iter().take(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
+    lines.iter().map(|line| printable(line)).collect()
+}
+
+/// Every group with its frames, to follow the summary.
+pub fn details(stacks: &Stacks) -> Vec<String> {
+    let mut lines = Vec::new();
+    for group in &stacks.groups {
+        lines.extend([String::new(), format!("{}, {}", who(group, usize::MAX), whereabouts(group))]);
+        lines.extend(frames(group, "  "));
+        for helper in &group.helpers {
+            lines.push(format!("  {}, {}", which_helpers(helper, group), whereabouts(helper)));
+            lines.extend(frames(helper, "    "));
+        }
+        let idle = group.idle_helpers;
+        lines
+            .extend((idle > 0).then(|| format!("  not shown: {idle} helper processes and threads, outside your code")));
+    }
+    lines.extend(stacks.left_out.iter().skip(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
+    lines.iter().map(|line| printable(line)).collect()
+}
+
+fn who(group: &StackGroup, most_ranges: usize) -> String {
+    match (&group.ranks[..], group.count) {
+        ([], 1) => group.comm.clone(),
+        ([], count) => format!("{count} x {}", group.comm),
+        ([rank], _) => format!("rank {rank}"),
+        (ranks, _) => format!("ranks {}", ranges(ranks, most_ranges)),
+    }
+}
+
+fn which_helpers(helper: &StackGroup, group: &StackGroup) -> String {
+    let owners = (!helper.ranks.is_empty() && helper.ranks != group.ranks).then(|| who(helper, RANGES_IN_SUMMARY));
+    let count = if helper.count == 1 { "1 helper".into() } else { format!("{} helpers", helper.count) };
+    count + &owners.map_or(String::new(), |owners| format!(" of {owners}"))
+}
+
+fn whereabouts(group: &StackGroup) -> String {
+    let Some((first, others)) = group.nodes.split_first() else { return format!("pid {}", group.pid) };
+    let example = if group.count > 1 { "such as " } else { "" };
+    let mut text = format!("{example}pid {} on {first}", group.pid);
+    if !others.is_empty() {
+        text += &format!("; also on {}", others[..others.len().min(NODES_NAMED)].join(", "));
+        text.extend((others.len() > NODES_NAMED).then(|| format!(" and {} more", others.len() - NODES_NAMED)));
+    }
+    text
+}
+
+/// Such as `0,2-3`. The ranks are in order.
+fn ranges(ranks: &[u32], most: usize) -> String {
+    let runs: Vec<&[u32]> = ranks.chunk_by(|&a, &b| b - a <= 1).collect();
+    let text = |run: &&[u32]| match (run[0], run[run.len() - 1]) {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    };
+    let shown = runs.iter().take(most).map(text).collect::<Vec<_>>().join(",");
+    if runs.len() > most { format!("{shown},... ({} in all)", ranks.len()) } else { shown }
+}
+
+fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
+    let stack = &group.stack;
+    let with_line = || stack.library_frames.iter().find(|frame| frame.line.is_some());
+    let frame = stack.frames.first().or_else(with_line);
+    let place = frame.map_or(String::new(), |frame| source(frame, |file| file.rsplit('/').next().unwrap_or(file)));
+    let function = frame.map(|frame| &frame.function).filter(|name| *name != "?");
+    let doing = match (&stack.call, function) {
+        (_, Some(function)) if stack.moving => format!("running in {function}"),
+        (_, None) if stack.moving => "running".into(),
+        (Some(call), _) => call.clone(),
+        (None, Some(function)) => format!("in {function}"),
+        (None, None) => String::new(),
+    };
+    // A C++ name goes on with its parameters.
+    [who, place, doing.split('(').next().unwrap_or_default().chars().take(60).collect(), remark.unwrap_or_default()]
+}
+
+fn source(frame: &Frame, shorten: fn(&str) -> &str) -> String {
+    match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => format!("{}:{line}", shorten(file)),
+        (Some(file), None) => shorten(file).to_owned(),
+        (None, _) => frame.address.clone().unwrap_or_default(),
+    }
+}
+
+fn table(rows: &[[String; 4]]) -> Vec<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let (first, second, third) = (width(0), width(1), width(2));
+    let line = |[who, place, doing, remark]: &[String; 4]| {
+        format!("{who:first$}   {place:second$}  {doing:third$}  {remark}").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Innermost first. The user's own are marked.
+fn frames(group: &StackGroup, indent: &str) -> Vec<String> {
+    let inside_package: fn(&str) -> &str = |file| file.rsplit("-packages/").next().unwrap_or(file);
+    let named = group.stack.library_frames.iter().filter(|frame| frame.function != "?");
+    let libraries = named.map(|it| format!("{indent}  {}  {}", it.function, source(it, inside_package)));
+    let own = group.stack.frames.iter().map(|it| format!("{indent}> {}  {}", it.function, source(it, |file| file)));
+    libraries.chain(own).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use detector_client::protocol::Stack;
+
+    use super::*;
+
+    fn group(ranks: &[u32], nodes: &[&str], line: u32, call: &str) -> StackGroup {
+        let frame = Frame { file: Some("/home/ann/train.py".into()), line: Some(line), ..Frame::default() };
+        StackGroup {
+            ranks: ranks.into(),
+            nodes: nodes.iter().map(|node| node.to_string()).collect(),
+            stack: Stack { frames: vec![frame], call: Some(call.into()), ..Stack::default() },
+            ..StackGroup::default()
+        }
+    }
+
+    #[test]
+    fn the_summary_starts_with_the_answer() {
+        let odd = StackGroup { suspect: true, ..group(&[1], &["n2"], 18, "barrier") };
+        let stacks =
+            Stacks { groups: vec![odd, group(&[0, 2, 3], &["n1", "n2"], 20, "all_reduce")], ..Stacks::default() };
+        let expected = [
+            "rank 1 on n2   train.py:18  barrier     <- differs from the other 3",
+            "ranks 0,2-3    train.py:20  all_reduce",
+        ];
+        assert_eq!(summary(&stacks), expected);
+    }
+
+    #[test]
+    fn a_jobs_names_stay_text_and_its_ranks_take_one_short_line() {
+        let every_other: Vec<u32> = (0..10_000).map(|rank| 2 * rank).collect();
+        let stacks = Stacks { groups: vec![group(&every_other, &["n1"], 1, "\x1b[2J\n")], ..Stacks::default() };
+        let lines = summary(&stacks);
+        assert!(lines[0].starts_with("ranks 0,2,4,6,8,10,... (10000 in all)"), "{lines:?}");
+        assert!(!lines.concat().contains(char::is_control) && !details(&stacks).concat().contains(char::is_control));
+    }
+}

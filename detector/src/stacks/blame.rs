@@ -1,0 +1,80 @@
+//! Which ranks stand out. Naming the wrong one is worse than naming none.
+
+use detector_client::protocol::{StackGroup, Stacks};
+
+/// Suspects are at most one in this many ranks.
+const RARITY: u32 = 3;
+
+pub fn mark_suspects(groups: &mut [StackGroup]) {
+    let ranked: Vec<usize> = (0..groups.len()).filter(|&index| !groups[index].ranks.is_empty()).collect();
+    let suspects = choose(&ranked.iter().map(|&index| &groups[index]).collect::<Vec<_>>());
+    suspects.into_iter().for_each(|chosen| groups[ranked[chosen]].suspect = true);
+}
+
+fn choose(groups: &[&StackGroup]) -> Vec<usize> {
+    let those = |is_wanted: &dyn Fn(&StackGroup) -> bool| -> Vec<usize> {
+        (0..groups.len()).filter(|&index| is_wanted(groups[index])).collect()
+    };
+    let size = |chosen: &[usize]| chosen.iter().map(|&index| u64::from(groups[index].count)).sum::<u64>();
+    let total = size(&those(&|_| true));
+    let is_rare = |chosen: &[usize]| !chosen.is_empty() && size(chosen) * u64::from(RARITY) <= total;
+
+    // Ranks that communicate wait for those that do not, wherever each of them has got to.
+    let outside = those(&|group| !group.stack.communicates);
+    if is_rare(&outside) || (size(&outside) == 1 && total == 2) {
+        return outside;
+    }
+    // Otherwise most must stand still at one place. A loop that polls is only caught at different points.
+    let has_majority = groups.iter().any(|it| u64::from(it.count) * 2 > total && !it.stack.moving);
+    let fewest = groups.iter().map(|group| group.count).min();
+    let smallest = those(&|it| Some(it.count) == fewest && !(it.stack.moving && it.stack.communicates));
+    if has_majority && smallest.len() == 1 && is_rare(&smallest) { smallest } else { Vec::new() }
+}
+
+/// The node that has all the suspects, in a job that has others too.
+pub fn suspect_node(stacks: &Stacks) -> Option<&str> {
+    let mut nodes = stacks.groups.iter().filter(|group| group.suspect).flat_map(|group| &group.nodes);
+    let node = nodes.next().filter(|first| nodes.all(|other| other == *first))?;
+    stacks.groups.iter().flat_map(|group| &group.nodes).any(|other| other != node).then_some(node)
+}
+
+#[cfg(test)]
+mod tests {
+    use detector_client::protocol::Stack;
+
+    use super::*;
+
+    /// Each group is its size, then `c` if it communicates and `m` if it moves.
+    fn suspects(groups: &str) -> String {
+        let group = |text: &str| StackGroup {
+            count: text.trim_end_matches(['c', 'm']).parse().unwrap(),
+            stack: Stack { communicates: text.contains('c'), moving: text.contains('m'), ..Stack::default() },
+            ..StackGroup::default()
+        };
+        let (texts, groups): (Vec<_>, Vec<_>) = groups.split(' ').map(|text| (text, group(text))).unzip();
+        choose(&groups.iter().collect::<Vec<_>>()).into_iter().map(|index| texts[index]).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn only_a_group_that_stands_out_is_blamed() {
+        let cases = [
+            ("all alike", "4c", ""),
+            ("one in another collective", "3c 1c", "1c"),
+            ("one outside, and its neighbours waiting", "1c 2 61c", "2"),
+            ("two stuck in different places", "1 1m 30c", "1 1m"),
+            ("one of two outside", "1c 1", "1"),
+            ("two that both communicate", "1c 1c", ""),
+            ("an endless loop", "7c 1m", "1m"),
+            ("halves", "8c 8c", ""),
+            ("nearly halves", "5c 4", ""),
+            ("two equally odd", "14c 1c 1c", ""),
+            ("all computing, and one caught asleep", "7m 1", ""),
+            ("a loop that polls", "7c 1cm", ""),
+            ("no MPI", "7 1", "1"),
+            ("all different", "1 1 1 1", ""),
+        ];
+        for (name, groups, expected) in cases {
+            assert_eq!(suspects(groups), expected, "{name}");
+        }
+    }
+}

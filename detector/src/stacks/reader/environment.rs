@@ -1,0 +1,65 @@
+//! The variables by which launchers tell a process its rank.
+
+use std::collections::HashMap;
+use std::fs;
+
+use super::capture::Target;
+use super::maps::AddressSpace;
+use crate::conventions::Conventions;
+
+const MAX_VARIABLES: usize = 4096;
+/// Enough for the longest name and any number.
+const VARIABLE_BYTES: usize = 48;
+
+/// The names of the variables for a rank, for the number of ranks, and for the number on this node.
+#[derive(Clone, Copy)]
+pub struct Launcher {
+    pub rank: &'static str,
+    /// If it has one, a process without it is not one of this launcher's.
+    pub size: Option<&'static str>,
+    pub local_size: Option<&'static str>,
+}
+
+impl Launcher {
+    pub const fn new(rank: &'static str, size: Option<&'static str>, local_size: Option<&'static str>) -> Self {
+        Self { rank, size, local_size }
+    }
+}
+
+/// Those that others start come first.
+const LAUNCHERS: [Launcher; 6] = [
+    Launcher::new("RANK", Some("WORLD_SIZE"), Some("LOCAL_WORLD_SIZE")),
+    Launcher::new("OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE"), Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
+    Launcher::new("PMI_RANK", Some("PMI_SIZE"), Some("MPI_LOCALNRANKS")),
+    Launcher::new("PALS_RANKID", None, None),
+    Launcher::new("JSM_NAMESPACE_RANK", Some("JSM_NAMESPACE_SIZE"), Some("JSM_NAMESPACE_LOCAL_SIZE")),
+    Launcher::new("FLUX_TASK_RANK", Some("FLUX_JOB_SIZE"), None),
+];
+
+pub fn launchers(conventions: Conventions) -> Vec<Launcher> {
+    let schedulers = conventions.task_variables().map(|(rank, size)| Launcher::new(rank, Some(size), None));
+    LAUNCHERS.into_iter().chain(schedulers).chain([Launcher::new("PMIX_RANK", None, None)]).collect()
+}
+
+/// The values of the launchers' variables.
+pub fn read(target: &Target, space: &AddressSpace, launchers: &[Launcher]) -> HashMap<&'static str, u32> {
+    let names: Vec<&str> = launchers.iter().flat_map(|it| [Some(it.rank), it.size, it.local_size]).flatten().collect();
+    let at_start = fs::read(format!("/proc/{}/environ", target.pid)).unwrap_or_default();
+    let at_start = at_start.split(|&byte| byte == 0).map(<[u8]>::to_vec);
+    // A script often sets RANK itself, which `/proc` does not show.
+    let now = target.runs_python.then(|| present(space)).flatten().unwrap_or_default();
+    let number = |variable: Vec<u8>| {
+        let (name, value) = str::from_utf8(&variable).ok()?.split_once('=')?;
+        Some((*names.iter().find(|wanted| **wanted == name)?, value.trim().parse().ok()?))
+    };
+    at_start.chain(now).filter_map(number).collect()
+}
+
+/// The start of each variable in libc's `environ`.
+fn present(space: &AddressSpace) -> Option<Vec<Vec<u8>>> {
+    let list = space.memory.word(space.libc_variable("environ").or_else(|| space.libc_variable("__environ"))?)?;
+    let pointers = space.memory.read(list, MAX_VARIABLES * 8);
+    let pointers = pointers.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).take_while(|&it| it != 0);
+    let start = |pointer| space.memory.read(pointer, VARIABLE_BYTES).into_iter().take_while(|&it| it != 0).collect();
+    Some(pointers.map(start).collect())
+}

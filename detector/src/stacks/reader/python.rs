@@ -1,0 +1,148 @@
+//! Python's frames, read from the interpreter's memory by py-spy.
+
+use std::collections::HashMap;
+
+use detector_client::protocol::{Frame, Stack};
+use py_spy::config::LockingStrategy;
+use py_spy::{Config, PythonSpy, StackTrace};
+
+use super::capture::Target;
+use super::place::{bounded, most_frequent};
+
+/// The process is not stopped, so a look can be torn, or can catch a loop that polls between its sleeps.
+const LOOKS: usize = 3;
+/// Parts of paths, most telling first. A backward pass waits for the other ranks' gradients.
+const COMMUNICATION: [&str; 5] = [
+    "/torch/distributed/distributed_c10d.py",
+    "/torch/distributed/",
+    "/torch/nn/parallel/",
+    "/torch/autograd/",
+    "/horovod/",
+];
+/// What decorators and modules put between a call and its function.
+const WRAPPERS: &str = "wrapper wrapped inner _fn decorate_context __call__ _call_impl _wrapped_call_impl";
+/// Packages whose programs only start the user's.
+const LAUNCHERS: [&str; 4] = ["torch", "accelerate", "deepspeed", "mpi4py"];
+
+#[derive(Default)]
+pub struct Interpreters {
+    /// Finding an interpreter is slow. A fork has it at the same addresses, as it has its stack.
+    by_stack_mapping: HashMap<String, PythonSpy>,
+    pub problem: Option<String>,
+}
+
+impl Interpreters {
+    /// The main thread's stack and the others'. `None` if it runs no Python code, or that cannot be read.
+    pub fn stacks_of(&mut self, target: &Target, native: Option<Stack>) -> Option<(Stack, Vec<Stack>)> {
+        let looks = self.look(target).inspect_err(|cause| {
+            let cause: String = cause.to_string().chars().take(200).collect();
+            self.problem.get_or_insert(format!("the Python frames of {} (pid {}): {cause}", target.comm, target.pid));
+        });
+        let looks = looks.ok()?;
+        // The interpreter lists the newest thread first.
+        let (main, others) = looks.last()?.split_last().filter(|(main, _)| !main.frames.is_empty())?;
+        let package = own_package(main);
+        let sorted = looks.iter().filter_map(|look| look.last()).map(|trace| sort(trace, package.as_deref()));
+        let (mut stack, _) = most_frequent(sorted.collect())?;
+
+        stack.moving = native.as_ref().is_none_or(|native| native.moving);
+        if let Some(native) = native {
+            if native.communicates && !stack.communicates {
+                (stack.call, stack.communicates) = (native.call, true);
+            }
+            // Without frames of the user's, the library's are its place, and must not depend on timing.
+            if !stack.frames.is_empty() {
+                stack.library_frames.splice(0..0, native.library_frames);
+            }
+        }
+        Some((bounded(stack), others.iter().map(|trace| bounded(sort(trace, package.as_deref()))).collect()))
+    }
+
+    fn look(&mut self, target: &Target) -> anyhow::Result<Vec<Vec<StackTrace>>> {
+        let pid = target.pid as i32;
+        let stack =
+            target.maps.lines().find(|line| line.ends_with("[stack]")).and_then(|it| it.split(['-', ' ']).nth(1));
+        let key = format!("{stack:?} {}", target.maps.lines().next().unwrap_or_default());
+        if let Some(spy) = self.by_stack_mapping.get_mut(&key) {
+            (spy.pid, spy.process.pid) = (pid, pid);
+            if let Ok(looks) = look_with(spy) {
+                return Ok(looks);
+            }
+        }
+        let blocking = LockingStrategy::NonBlocking;
+        let config = Config { blocking, full_filenames: true, collect_thread_names: false, ..Config::default() };
+        let spy = PythonSpy::new(pid, &config).or_else(|_| PythonSpy::new(pid, &config))?;
+        look_with(self.by_stack_mapping.entry(key).insert_entry(spy).into_mut())
+    }
+}
+
+fn look_with(spy: &mut PythonSpy) -> anyhow::Result<Vec<Vec<StackTrace>>> {
+    let (looks, errors): (Vec<_>, Vec<_>) = (0..LOOKS).map(|_| spy.get_stack_traces()).partition(Result::is_ok);
+    if looks.is_empty() { errors } else { looks }.into_iter().collect()
+}
+
+/// The installed package that a file is part of.
+fn package_of(file: &str) -> Option<&str> {
+    let (_, inside) = file.rsplit_once("/site-packages/").or_else(|| file.rsplit_once("/dist-packages/"))?;
+    inside.split('/').next()
+}
+
+fn is_users(file: &str) -> bool {
+    let is_standard = ["/lib/python", "/lib64/python"].iter().any(|folder| file.contains(folder));
+    let is_entry_point = file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
+    !file.starts_with('<') && !is_standard && !is_entry_point && package_of(file).is_none()
+}
+
+/// If all of a program is installed, the package that it has started in is the user's.
+fn own_package(main: &StackTrace) -> Option<String> {
+    let files = || main.frames.iter().rev().map(|frame| frame.filename.as_str());
+    let package = files().filter_map(package_of).find(|package| *package != "mpi4py")?;
+    (!files().any(is_users) && !LAUNCHERS.contains(&package)).then(|| package.to_owned())
+}
+
+fn sort(trace: &StackTrace, own_package: Option<&str>) -> Stack {
+    // A forked worker still has the frames of its parent, from where it was started.
+    let is_start = |it: &py_spy::Frame| it.name == "_bootstrap" && it.filename.ends_with("multiprocessing/process.py");
+    let frames = trace.frames.iter().take_while(|frame| !is_start(frame));
+    let mut stack = Stack::default();
+    for found in frames {
+        let line = u32::try_from(found.line).ok().filter(|&line| line > 0);
+        let frame = Frame { function: found.name.clone(), file: Some(found.filename.clone()), line, address: None };
+        if is_users(&found.filename) || (own_package.is_some() && package_of(&found.filename) == own_package) {
+            stack.frames.push(frame);
+        } else if stack.frames.is_empty() {
+            stack.library_frames.push(frame);
+        }
+    }
+    let is_wrapper = |frame: &&Frame| WRAPPERS.split(' ').any(|name| frame.function == name);
+    let inward = || stack.library_frames.iter().rev().filter(|frame| !is_wrapper(frame));
+    let is_in = |frame: &Frame, part: &str| frame.file.as_ref().is_some_and(|file| file.contains(part));
+    // torchrun itself is part of torch.distributed.
+    let telling = if stack.frames.is_empty() { &COMMUNICATION[..1] } else { &COMMUNICATION[..] };
+    let collective = telling.iter().find_map(|part| inward().find(|frame| is_in(frame, part)));
+    let nearest = if stack.frames.is_empty() { inward().next_back() } else { inward().next() };
+    let (call, communicates) = (collective.or(nearest).map(|frame| frame.function.clone()), collective.is_some());
+    Stack { call, communicates, ..stack }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_files_are_those_that_are_not_installed() {
+        for file in ["train.py", "/home/ann/bin/train.py", "/scratch/lib/model.py", "/workspace/torch/mine.py"] {
+            assert!(is_users(file), "{file}");
+        }
+        let installed = [
+            "/usr/lib/python3.11/threading.py",
+            "/home/ann/env/lib/python3.12/site-packages/torch/_tensor.py",
+            "/usr/lib/python3/dist-packages/torch/_tensor.py",
+            "/home/ann/env/bin/torchrun",
+            "<frozen runpy>",
+        ];
+        for file in installed {
+            assert!(!is_users(file), "{file}");
+        }
+    }
+}
