@@ -1,4 +1,4 @@
-//! Installs the Debian and conda-forge packages that a task needs.
+//! Installs the Debian, PyPI and conda-forge packages that a task needs.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -26,6 +26,22 @@ pub fn install(packages: &[&str]) -> Result<()> {
 fn is_installed(package: &str) -> bool {
     let status = Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]).output();
     status.is_ok_and(|status| status.stdout == b"installed")
+}
+
+/// Installs one version of a Python package into the cache, and returns its folder.
+pub fn from_pypi(requirement: &str) -> Result<PathBuf> {
+    install(&["python3-pip"])?;
+    cache::entry(&requirement.replace("==", "-"), |folder| {
+        fresh_dir(folder)?;
+        let quietly = ["--quiet", "--disable-pip-version-check", "--root-user-action=ignore"];
+        Command::new("/usr/bin/python3")
+            .args(["-m", "pip", "install"])
+            .args(quietly)
+            .arg("--target")
+            .arg(folder)
+            .arg(requirement)
+            .run()
+    })
 }
 
 /// Unpacks one version of a conda-forge package into the cache, and returns its prefix.

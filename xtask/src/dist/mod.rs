@@ -2,6 +2,7 @@
 
 mod formats;
 mod scripts;
+pub mod wheel;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -1,0 +1,68 @@
+"""One request to the daemon. Each has its own connection, so threads and forks share nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+import sys
+import warnings
+from typing import Any
+
+_DEFAULT_SOCKET = "/run/iostall/iostall.sock"
+_TIMEOUT_SECONDS = 5
+# Root, and root as it appears in a user namespace.
+_DAEMONS_UIDS = (0, 65534)
+
+
+def ask(request: dict[str, object]) -> dict[str, Any] | None:
+    """Return the reply, or None if the request has had no effect."""
+    if sys.platform != "linux":
+        return None
+    line = json.dumps(request, allow_nan=False).encode() + b"\n"
+    try:
+        reply = _exchange(line)
+    except (FileNotFoundError, ConnectionRefusedError):
+        if "IOSTALL_JOB" in os.environ:
+            _warn(request, "the daemon is not running")
+        return None
+    except (OSError, ValueError) as cause:
+        _warn(request, f"the daemon does not answer ({cause})")
+        return None
+
+    if reply.get("reply") != "error":
+        for note in reply.get("notes", ()):
+            warnings.warn(f"iostall: {note}", RuntimeWarning, stacklevel=3)
+        return reply
+    if reply["kind"] == "invalid" and request["request"] in ("pause", "set"):
+        # The daemon checks a request before it looks for the job.
+        if ask({"request": "here"}):
+            raise ValueError(reply["message"])
+    elif reply["kind"] != "no-job":
+        _warn(request, reply["message"])
+    return None
+
+
+def _exchange(line: bytes) -> dict[str, Any]:
+    import fcntl  # Windows has none, and programs that call this package are written there too.
+
+    path = os.environ.get("IOSTALL_SOCKET") or _DEFAULT_SOCKET
+    is_abstract = path.startswith("@")
+    with socket.socket(socket.AF_UNIX) as connection:
+        # These flags tell the daemon's probes that this traffic is not the job's progress.
+        fcntl.fcntl(connection, fcntl.F_SETFL, os.O_APPEND | os.O_NOATIME)
+        connection.settimeout(_TIMEOUT_SECONDS)
+        connection.connect("\0" + path[1:] if is_abstract else path)
+        _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        # Anyone can bind an abstract socket.
+        if is_abstract and uid not in _DAEMONS_UIDS:
+            raise PermissionError(f"{path} does not belong to root")
+        connection.sendall(line, socket.MSG_NOSIGNAL)
+        with connection.makefile("rb") as replies:
+            reply: dict[str, Any] = json.loads(replies.readline())
+            return reply
+
+
+def _warn(request: dict[str, object], why: str) -> None:
+    warnings.warn(f"iostall: {request['request']} had no effect, because {why}", RuntimeWarning, stacklevel=4)
