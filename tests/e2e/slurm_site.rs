@@ -11,7 +11,7 @@ const LOG: &str = r#"cd "${0%/*}"; echo "${0##*/} $*" >> calls"#;
 const SQUEUE: &str = r#"
 [ ! -e instead ] || exec sh instead
 [ ! -e before ] || sh before
-for word; do case $word in --jobs=*) id=${word#*=};; --Format=*) format=${word#*=};; esac; done
+for word; do case $word in --jobs=*) id=${word#*=};; --Format=*) format=${word#*=};; --format=*) exec cat short-format;; esac; done
 IFS=,
 for field in $format; do
     name=${field%%:*}; [ ! -e "$name-$id" ] || name=$name-$id

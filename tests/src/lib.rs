@@ -84,6 +84,13 @@ pub fn source(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
 
+/// The number of the line of a file in `tests/fixtures` that has this word as its comment.
+pub fn line_marked(fixture: &str, word: &str) -> u64 {
+    let text = std::fs::read_to_string(source("tests/fixtures").join(fixture)).unwrap();
+    let is_marked = |line: &str| line.trim_end_matches(" */").ends_with(&format!(" {word}"));
+    text.lines().position(is_marked).unwrap() as u64 + 1
+}
+
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}-{:010x}", fastrand::u64(..1 << 40))
 }

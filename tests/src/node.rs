@@ -66,7 +66,10 @@ impl Node {
         let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
         shared.upgrade().unwrap_or_else(|| {
             let timeout = span(3.0).as_secs();
-            let node = Self::with(&format!("rest = false\nkill-timeout = {timeout}\naction-timeout = {timeout}"));
+            let stack_timeout = span(30.0).as_secs();
+            let node = Self::with(&format!(
+                "rest = false\nkill-timeout = {timeout}\naction-timeout = {timeout}\nstack-timeout = {stack_timeout}"
+            ));
             *shared = Arc::downgrade(&node);
             node
         })

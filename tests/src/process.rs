@@ -71,6 +71,11 @@ impl Scratch {
         wait_for(&format!("a PID in {name}"), || self.read(name).strip_suffix('\n')?.parse().ok())
     }
 
+    /// Copies a file of `tests/fixtures` here, where every user can read it.
+    pub fn copy(&self, fixture: &str) {
+        self.write(fixture, fs::read(crate::source("tests/fixtures").join(fixture)).unwrap());
+    }
+
     /// Compiles a file of `tests/fixtures` to `program`.
     pub fn compile(&self, compiler: &str, fixture: &str, program: &str, flags: &[&str]) {
         let source = crate::source("tests/fixtures").join(fixture);

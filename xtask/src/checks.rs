@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::programs::{ALL_BUT_XTASK, Built};
 use crate::shell::{Run, as_root, cargo, target_dir, workspace};
 use crate::vm::{self, Processor};
-use crate::{ebpf, imports, packages, released};
+use crate::{dist, ebpf, imports, packages, released};
 
 /// The real programs that the tests run. Guests use this machine's copies.
 pub const TEST_PACKAGES: [&str; 15] = [
@@ -28,6 +28,10 @@ pub const TEST_PACKAGES: [&str; 15] = [
     "xfsprogs",
 ];
 
+/// Those of the tests that run only on this machine.
+const HOST_PACKAGES: [&str; 6] = ["curl", "g++", "gfortran", "jq", "python3-mpi4py", "python3-torch"];
+const RUFF: &str = "ruff==0.17.8";
+
 /// The tests mostly wait, so more of them than there are cores can run at once.
 const TEST_THREADS: &str = "--test-threads=8";
 
@@ -44,7 +48,7 @@ pub struct Options {
 }
 
 pub fn test(options: &Options) -> Result<()> {
-    packages::install(&TEST_PACKAGES)?;
+    packages::install(&[&TEST_PACKAGES[..], &HOST_PACKAGES].concat())?;
     let built = Built::for_tests(Processor::X86, None)?;
     if options.filters.is_empty() {
         cargo().arg("test").args(ALL_BUT_XTASK).args(["--locked", "--lib"]).run()?;
@@ -61,6 +65,9 @@ pub fn test(options: &Options) -> Result<()> {
             arguments.extend(["--skip", released::TESTS]);
         }
     }
+    if selected.contains("python::") {
+        on_this_machine.arg(format!("IOSTALL_TEST_WHEEL={}", dist::wheel::build()?.display()));
+    }
     on_this_machine.arg(&built.tests).arg(TEST_THREADS).args(arguments).run()?;
     if options.full { vm::test(&vm::Options { full: true, ..vm::Options::default() }) } else { Ok(()) }
 }
@@ -71,7 +78,8 @@ pub fn lint() -> Result<()> {
         "libslurm-dev",
         "libopenmpi-dev",
         "default-jdk-headless",
-        "python3-flake8",
+        "g++",
+        "gfortran",
         "python3-mypy",
     ])?;
     for manifest in ["Cargo.toml", "detector-ebpf/Cargo.toml"] {
@@ -79,7 +87,8 @@ pub fn lint() -> Result<()> {
     }
     cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).run()?;
     ebpf::clippy()?;
-    Command::new(workspace().join("xtask/lint-other-languages")).current_dir(workspace()).run()?;
+    let ruff = packages::from_pypi(RUFF)?.join("bin/ruff");
+    Command::new(workspace().join("xtask/lint-other-languages")).arg(ruff).current_dir(workspace()).run()?;
     imports::check()
 }
 

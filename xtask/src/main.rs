@@ -52,7 +52,7 @@ enum Task {
         /// Count the instructions of both back ends in a guest instead
         #[arg(long)]
         guest: bool,
-        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers
+        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers, stacks
         parts: Vec<String>,
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes
@@ -66,7 +66,7 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
-    /// Build the .deb and .rpm packages
+    /// Build the .deb and .rpm packages, and the Python wheel
     Dist,
     /// Build the SPANK plugin's packages for a Slurm release, such as 24.11
     Spank { release: String },
@@ -84,7 +84,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Bench { guest: false, parts } => {
-            packages::install(&["bpftrace", "fio"])?;
+            packages::install(&["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin"])?;
             as_root(programs::for_measuring()?.join("bench")).args(parts).run()
         }
         Task::Bench { guest: true, .. } => {
@@ -96,7 +96,7 @@ fn main() -> Result<()> {
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),
-        Task::Dist => dist::build().map(list),
+        Task::Dist => dist::build().map(list).and_then(|()| dist::wheel::build()).map(|wheel| list(vec![wheel])),
         Task::Spank { release } => dist::spank(&release).map(list),
     }
 }

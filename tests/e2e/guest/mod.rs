@@ -21,6 +21,7 @@ mod old_kernel;
 mod package;
 mod rdma;
 mod slurm;
+mod stacks;
 
 /// Runs a script as root, and returns what it printed.
 #[track_caller]

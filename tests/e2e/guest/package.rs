@@ -60,7 +60,9 @@ guest_tests! {
         let hung = installed(&format!("{user} iostall run -t 3s -- sleep 1000 2>&1 || echo exit $?"));
         assert!(hung.contains("exit 124") && hung.contains("waiting in clock_nanosleep"), "{hung}");
         let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s --on-busy report -- /opt/bin/workload busy yield");
-        assert_has(&installed(&format!("{busy} 2>&1 || true")), "workload is spinning");
+        let told = installed(&format!("{busy} 2>&1 || true"));
+        // The unit's capabilities must do for reading stacks.
+        assert!(told.contains("workload is spinning") && told.contains("sched_yield") && !told.contains("left out"), "{told}");
 
         let command = format!("cd /scratch; exec {user} /usr/bin/iostall run -t 10s -- workload write");
         let run = Running::start(std::process::Command::new("sh").args(["-c", &command]));

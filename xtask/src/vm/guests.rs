@@ -194,7 +194,12 @@ pub static GUESTS: [Guest; 16] = [
     Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 },
     SYSTEMD,
     RDMA,
-    Guest { name: "alone-6.1", threads: 1, tests: &["guest::blind::", "guest::memory::"], ..LINUX_6_1 },
+    Guest {
+        name: "alone-6.1",
+        threads: 1,
+        tests: &["guest::blind::", "guest::memory::", "guest::stacks::"],
+        ..LINUX_6_1
+    },
     Guest { name: "busy-7.3", threads: 1, tests: &["_computes", "a_flood_"], skips: &[], ..LINUX_7_3 }.only_in_full(),
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),

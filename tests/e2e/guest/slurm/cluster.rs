@@ -124,6 +124,7 @@ impl Cluster {
             "policy.timeout = {}
              [slurm]
              max-requeues = 1
+             avoid-suspect-node = true
              calls-per-minute = 6000
              rule = [{{ partition = ['watched'], policy.on-stall = 'kill' }}]
              [cluster]

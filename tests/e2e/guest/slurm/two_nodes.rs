@@ -14,18 +14,32 @@ fn only_on(node: &str, work: &str) -> String {
 }
 
 guest_tests! {
-    fn a_deadlocked_mpi_job_ends_on_both_nodes_and_leaves_them_idle() {
+    fn a_deadlocked_mpi_job_names_its_rank_and_ends_on_both_nodes() {
         Cluster::alone(|_| {
             let desk = Desk::new();
-            desk.0.compile("mpicc", "deadlock_mpi.c", "solver", &[]);
+            desk.0.compile("mpicc", "wrong_call.c", "solver", &["-g"]);
             let transport = "OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_pml=ob1 PMIX_MCA_gds=hash";
-            let job = desk.sbatch("-N2 --iostall", &format!("{transport} srun --mpi=pmix nice ./solver 1"));
+            let job = desk.sbatch("-N2 --ntasks-per-node=2 --iostall", &format!("{transport} srun --mpi=pmix nice ./solver recv"));
             job.is_killed();
-            for part in ["deadlocking 2 ranks", "n1 last I/O", "n2 last I/O"] {
+            let [odd, usual] = ["odd", "usual"].map(|word| line_marked("wrong_call.c", word));
+            let (odd, usual) = (format!("rank 3 on n2   wrong_call.c:{odd}  MPI_Recv"), format!("wrong_call.c:{usual}  MPI_Allreduce"));
+            for part in [&odd, "<- differs from the other 3", &usual, "n1 last I/O", "n2 last I/O"] {
                 assert_has(&job.dir.read("out"), part);
             }
             wait_until("idle nodes", Cluster::is_idle);
             assert_eq!(job_cgroups() + &shell("find /sys/fs/cgroup -name 'iostall-*'"), "");
+        });
+    }
+
+    fn a_requeued_job_avoids_the_node_of_the_rank_that_hung() {
+        Cluster::alone(|_| {
+            let task = "if [ $SLURM_PROCID = 3 ]; then exec tail -f /dev/null; else exec sleep 1000; fi";
+            let script = format!("[ -n \"$SLURM_RESTART_COUNT\" ] || srun sh -c '{task}'; echo again on $SLURM_JOB_NODELIST");
+            let job = sbatch("-N1-2 --ntasks-per-node=2 --iostall=on-stall=requeue", &script);
+            wait_until("the second run", || job.dir.read("out").contains("again on n1\n"));
+            assert_has(&job.dir.read("out"), "rank 3 on n2");
+            assert_has(&job.show(), "ExcNodeList=n2");
+            job.completes();
         });
     }
 

@@ -11,7 +11,12 @@ use crate::{quantile, spread, syscall_node, watch};
 const SCALES: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
 
 pub fn lateness() {
-    let node = syscall_node("");
+    lateness_with("without stacks", "stack-timeout = 0");
+    lateness_with("with stacks", "");
+}
+
+fn lateness_with(what: &str, config: &str) {
+    let node = syscall_node(config);
     let late_ms = |index: u64| {
         let job = Job::on(&node);
         watch(&node, &job.name, &job.cgroup.path, "2s");
@@ -24,7 +29,7 @@ pub fn lateness() {
     });
     let (least, most) = (quantile(&late, 0.0), quantile(&late, 1.0));
     println!(
-        "from the last write plus the timeout to the death of 40 jobs: {} ms, least {least:.0}, most {most:.0} (target 0 to 100)",
+        "from the last write plus the timeout to the death of 40 jobs, {what}: {} ms, least {least:.0}, most {most:.0} (target 0 to 100)",
         spread(&late, 0)
     );
 }

@@ -3,18 +3,20 @@
 mod calls;
 mod daemon;
 mod peers;
+mod stacks;
 
 use iostall_tests::Node;
 use serde_json::json;
 
 fn main() {
-    let parts: [(&str, fn()); 7] = [
+    let parts: [(&str, fn()); 8] = [
         ("calls", calls::added_time),
         ("resting", calls::resting),
         ("fio", calls::fio),
         ("verdicts", daemon::lateness),
         ("prolog", daemon::prolog),
         ("peers", peers::ask_a_thousand),
+        ("stacks", stacks::measure),
         ("scale", daemon::scale),
     ];
     let chosen: Vec<String> = std::env::args().skip(1).collect();

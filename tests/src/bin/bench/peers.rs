@@ -6,13 +6,17 @@ use std::time::{Duration, Instant};
 
 use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER};
 use iostall_tests::Scratch;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 
 /// The time that a node takes to look at its processes.
 const DELAY: Duration = Duration::from_millis(50);
 
-async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 2]>) {
+/// Returns the answer of the node with this name.
+type Respond = fn(String) -> serde_json::Value;
+
+async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 2]>, respond: Respond) {
     open[1].fetch_max(open[0].fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
     let mut request = Vec::new();
     while !request.ends_with(b"}") {
@@ -20,7 +24,7 @@ async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 
     }
     let question = &request[request.iter().position(|&byte| byte == b'{').unwrap()..];
     let node = serde_json::from_slice::<serde_json::Value>(question).unwrap()["node"].as_str().unwrap().to_owned();
-    let (body, signature) = key.seal_answer(question, &Answer::abstention(node));
+    let (body, signature) = key.seal_answer(question, &respond(node));
     let head = format!(
         "HTTP/1.1 200 OK\r\n{SIGNATURE_HEADER}: {}\r\ncontent-length: {}\r\n\r\n",
         signature.to_str().unwrap(),
@@ -31,25 +35,39 @@ async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 
     stream.write_all(&[head.as_bytes(), &body].concat()).await.unwrap();
 }
 
-pub fn ask_a_thousand() {
+/// Runs `measure` with a cluster of such nodes and their names. Returns the most connections that were open.
+pub fn with_a_thousand(respond: Respond, measure: impl AsyncFnOnce(Cluster, Vec<String>)) -> usize {
     let dir = Scratch::default();
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let listener = socket.listen(1024).unwrap();
-        let (key_file, listen) = (dir.cluster_key().into(), listener.local_addr().unwrap());
-        let cluster = Cluster::load(ClusterConfig { key_file, listen, node: None, host: Some("127.0.0.1".into()), addresses: Default::default() }).unwrap();
+        let (key_file, listen, host) =
+            (dir.cluster_key().into(), listener.local_addr().unwrap(), Some("127.0.0.1".into()));
+        let cluster =
+            Cluster::load(ClusterConfig { key_file, listen, node: None, host, addresses: Default::default() }).unwrap();
         // How many are open, and the most that were.
         let open = Arc::new([0, 0].map(AtomicUsize::new));
         let (key, counted) = (cluster.key.clone(), open.clone());
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(answer(stream, key.clone(), counted.clone()));
+                tokio::spawn(answer(stream, key.clone(), counted.clone(), respond));
             }
         });
+        measure(cluster, (0..1000).map(|index| format!("n{index}")).collect()).await;
+        open[1].load(Ordering::Relaxed)
+    })
+}
+
+pub fn ask_a_thousand() {
+    let abstain = |node| serde_json::json!(Answer::abstention(node));
+    let most = with_a_thousand(abstain, async |cluster, nodes| {
         let start = Instant::now();
-        let answers = cluster.ask(&Default::default(), (0..1000).map(|index| format!("n{index}")).collect()).await;
-        let (answered, most) = (answers.iter().filter(|(_, answer)| answer.known().is_some()).count(), open[1].load(Ordering::Relaxed));
-        println!("{answered} of 1000 nodes, each taking {DELAY:?}, answered in {:.2?} over at most {most} connections (target 5 s)", start.elapsed());
+        let answers = cluster.ask(&Default::default(), nodes).await;
+        let answered = answers.iter().filter(|(_, answer)| answer.known().is_some()).count();
+        println!("{answered} of 1000 nodes, each taking {DELAY:?}, answered in {:.2?} (target 5 s)", start.elapsed());
     });
+    println!("over at most {most} connections");
 }

@@ -1,0 +1,47 @@
+//! `run --retries`.
+
+use iostall_tests::*;
+use nix::sys::signal::Signal;
+
+const NOTE: &str = "echo $IOSTALL_ATTEMPT >> attempts";
+
+fn run(flags: &str, script: &str) -> (Finished, String) {
+    let job = Job::shared().owned_by(ANN);
+    let finished = job.finish(&format!("iostall run -t $T {flags} -- sh -c '{NOTE}; {script}'"));
+    (finished, job.dir.read("attempts").replace('\n', ""))
+}
+
+#[test]
+fn a_stalled_command_runs_again_until_it_ends_by_itself() {
+    let (finished, attempts) = run("--retries 5", "[ $IOSTALL_ATTEMPT = 3 ] || sleep 1000; exit 7");
+    finished.exits(7, "starting the command again: attempt 3 of 6");
+    assert_eq!(attempts, "123");
+    assert_eq!(run("--retries 5", "exit 124").1, "1");
+}
+
+#[test]
+fn attempts_that_make_progress_go_on_to_the_last() {
+    let (finished, attempts) =
+        run("--retries 3", "for step in 1 2 3 4 5 6 7 8; do echo $step; sleep 0.$T; done; sleep 1000");
+    finished.exits(124, "all 4 attempts have stalled");
+    assert_eq!(attempts, "1234");
+}
+
+#[test]
+fn attempts_that_make_none_end_early() {
+    let (finished, attempts) = run("--retries 9 -t $((2 * T))", "exec sleep 1000");
+    finished.exits(124, "3 attempts in a row have made no progress");
+    assert_eq!(attempts, "123");
+    assert_eq!(run("--retries 9 --progress step", "echo step 7; exec sleep 1000").1, "1234");
+}
+
+#[test]
+fn a_run_that_was_asked_to_end_is_not_started_again() {
+    let job = Job::shared();
+    let run =
+        job.spawn(&format!("exec iostall run -t $((2 * T)) --retries 5 -- sh -c 'trap \"\" TERM; {NOTE}; sleep 1000'"));
+    job.dir.wait_for("attempts");
+    run.signal(Signal::SIGTERM);
+    run.finish().exits(124, "not started again, because it was interrupted");
+    assert_eq!(job.dir.read("attempts"), "1\n");
+}
