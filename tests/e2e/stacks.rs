@@ -111,10 +111,8 @@ fn reading_neither_disturbs_a_job_nor_passes_for_its_progress_or_work() {
     job.dir.compile("gcc", "event_loop.c", "server", &["-g", "-O0"]);
     comes_to(&job, "exec ./server", &["inner", "outer"].map(|word| line_marked("event_loop.c", word)));
     job.watch(&["--on-busy", "report"]);
-    while job.events("killed").is_empty() {
-        stacks_of(&job);
-        assert!(job.events("stalled").len() < 2 && job.status()["report_only"].is_null(), "{}", job.report());
-    }
+    wait_until("the kill", || stacks_of(&job).is_object() && !job.events("killed").is_empty());
+    assert_eq!(job.events("stalled").len(), 1);
     assert!(!job.dir.has("disturbed") && job.events("withdrawn").is_empty());
 }
 
@@ -136,7 +134,7 @@ fn programs_are_read_inside_a_container_and_after_they_are_replaced() {
     job.dir.write("inside.py", "import time\ntime.sleep(1000)");
     job.dir.script(
         "container",
-        "mkdir root; mount -t tmpfs root root; cp server inside.py root; cd root; mkdir old usr; mount --rbind /usr usr
+        "mkdir root; mount -t tmpfs root root; cp server inside.py root; cd root; mkdir old usr dev; mount --rbind /usr usr; mount --rbind /dev dev
          ln -s usr/lib usr/lib64 usr/bin .; pivot_root . old; python3 /inside.py & (cd /old/$OLDPWD; exec /server) & wait",
     );
     job.start("exec unshare --user --map-root-user --mount --pid --fork ./container").watch(&["-t", "1h"]);

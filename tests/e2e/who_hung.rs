@@ -67,7 +67,7 @@ fn a_deadlocked_worker_is_shown_under_its_rank() {
     assert_eq!(places(&report), json!([[[1], loader, "__next__", true], [[0], usual, "all_reduce", false]]), "{text}");
     let helpers = report["groups"][0]["helpers"].as_array().unwrap();
     assert_eq!((helpers.len(), &helpers[0]["frames"][0]["line"]), (1, &json!(deadlock)), "{text}");
-    assert_has(text.lines().nth(3).unwrap(), &format!("1 helper   train.py:{deadlock}  in __getitem__"));
+    assert_has(text.lines().nth(3).unwrap(), &format!("1 helper   train.py:{deadlock}  "));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use detector_client::protocol::{Stack, StackGroup};
+use detector_client::protocol::{Frame, Stack, StackGroup};
 use serde::{Deserialize, Serialize};
 
 /// Leaves room for the rest of an answer to another node.
@@ -66,10 +66,18 @@ fn is_same_place(a: &Stack, b: &Stack) -> bool {
     }
     // Inside a call that polls, the library's frames differ from one moment to the next.
     let goes_by_library = a.frames.is_empty() && !a.communicates;
-    a.frames == b.frames
+    are_same_lines(&a.frames, &b.frames)
         && a.communicates == b.communicates
         && (!a.communicates || a.call == b.call)
-        && (!goes_by_library || a.library_frames == b.library_frames)
+        && (!goes_by_library || are_same_lines(&a.library_frames, &b.library_frames))
+}
+
+/// Folders do not count, since each node or rank may run its own copy of the program.
+fn are_same_lines(a: &[Frame], b: &[Frame]) -> bool {
+    fn line(frame: &Frame) -> impl PartialEq {
+        (frame.line, &frame.function, &frame.address, frame.file.as_ref().and_then(|file| file.rsplit('/').next()))
+    }
+    a.iter().map(line).eq(b.iter().map(line))
 }
 
 /// Adds `new` to the group that is at the same place, or as another if there are fewer than `limit`. Returns whether it

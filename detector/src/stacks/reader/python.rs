@@ -100,9 +100,16 @@ fn own_package(main: &StackTrace) -> Option<String> {
     (!files().any(is_users) && !LAUNCHERS.contains(&package)).then(|| package.to_owned())
 }
 
+/// From Python 3.11, a method's name comes with its class.
+fn unqualified(function: &str) -> &str {
+    function.rsplit('.').next().unwrap_or(function)
+}
+
 fn sort(trace: &StackTrace, own_package: Option<&str>) -> Stack {
     // A forked worker still has the frames of its parent, from where it was started.
-    let is_start = |it: &py_spy::Frame| it.name == "_bootstrap" && it.filename.ends_with("multiprocessing/process.py");
+    let is_start = |it: &py_spy::Frame| {
+        unqualified(&it.name) == "_bootstrap" && it.filename.ends_with("multiprocessing/process.py")
+    };
     let frames = trace.frames.iter().take_while(|frame| !is_start(frame));
     let mut stack = Stack::default();
     for found in frames {
@@ -114,14 +121,15 @@ fn sort(trace: &StackTrace, own_package: Option<&str>) -> Stack {
             stack.library_frames.push(frame);
         }
     }
-    let is_wrapper = |frame: &&Frame| WRAPPERS.split(' ').any(|name| frame.function == name);
+    let is_wrapper = |frame: &&Frame| WRAPPERS.split(' ').any(|name| unqualified(&frame.function) == name);
     let inward = || stack.library_frames.iter().rev().filter(|frame| !is_wrapper(frame));
     let is_in = |frame: &Frame, part: &str| frame.file.as_ref().is_some_and(|file| file.contains(part));
     // torchrun itself is part of torch.distributed.
     let telling = if stack.frames.is_empty() { &COMMUNICATION[..1] } else { &COMMUNICATION[..] };
     let collective = telling.iter().find_map(|part| inward().find(|frame| is_in(frame, part)));
     let nearest = if stack.frames.is_empty() { inward().next_back() } else { inward().next() };
-    let (call, communicates) = (collective.or(nearest).map(|frame| frame.function.clone()), collective.is_some());
+    let (call, communicates) =
+        (collective.or(nearest).map(|frame| unqualified(&frame.function).to_owned()), collective.is_some());
     Stack { call, communicates, ..stack }
 }
 
