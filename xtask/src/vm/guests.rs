@@ -156,7 +156,7 @@ const SLURM_V1: Guest = Guest {
 /// Runs without `PrologFlags`, as Slurm does by default. The other two have `Alloc,Contain`.
 const SLURM_24_11: Guest = Guest {
     name: "slurm-24.11",
-    root: Root::Suite("trixie", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev libopenmpi-dev"),
+    root: Root::Suite("trixie", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev libopenmpi-dev slurmdbd mariadb-server slurm-wlm-mysql-plugin"),
     cgroups: "v2",
     slurm: Some("24.11"),
     tests: &["guest::slurm::"],
