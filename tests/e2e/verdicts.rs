@@ -108,11 +108,13 @@ fn the_report_shows_the_odd_thread_out_and_outlasts_the_job() {
     job.node.restart();
 
     let text = job.node.cli_as(ANN, &["report", &job.name]).ok();
-    for part in ["7 rank-* waiting in futex", "1 rank-7 waiting in read", "1 poller spinning", "pipe_read", "last I/O"]
-    {
+    for part in ["7 rank-* waiting in futex", "1 rank-7 waiting in read", "1 poller spinning", "last I/O"] {
         assert_has(&text, part);
     }
     let report: Value = serde_json::from_str(&job.node.cli_as(ANN, &["report", &job.name, "--json"]).ok()).unwrap();
+    // The kernel's frames add nothing to "waiting in read", so only the JSON keeps them.
+    assert_has(&report["threads"].to_string(), "pipe_read");
+    assert!(!text.contains("pipe_read"), "{text}");
     assert_eq!(
         (report["threads"][0]["count"].as_u64(), report["threads"][0]["cpu_percent"].as_f64()),
         (Some(7), Some(0.0))
