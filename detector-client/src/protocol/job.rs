@@ -1,5 +1,8 @@
 //! What `status`, `events` and `doctor` are told.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +103,11 @@ pub struct JobStatus {
     /// What its owner calls it.
     #[serde(default)]
     pub name: Option<String>,
+    /// Another ID for it, such as `123_4` for the task of an array.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alias: Option<String>,
+    #[serde(default)]
+    pub partition: Option<String>,
     pub state: State,
     #[serde(default)]
     pub activity: Activity,
@@ -190,7 +198,7 @@ pub struct Ending {
     pub exit_status: Option<u8>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub version: String,
     pub backend: String,
@@ -208,6 +216,17 @@ pub struct NodeStatus {
     pub unresponsive_mounts: Vec<String>,
     /// Why the last query to the scheduler failed.
     pub scheduler_problem: Option<String>,
+    /// Why it is not armed, in a form that is the same on all nodes that one order has disarmed.
+    #[serde(default)]
+    pub brake: Option<String>,
+    /// A hash of each top-level key or table of its configuration, without what differs from node to node.
+    #[serde(default)]
+    pub config: BTreeMap<String, String>,
+    #[serde(default)]
+    pub config_file: Option<PathBuf>,
+    /// It watches nothing, and passes questions on to the nodes.
+    #[serde(default)]
+    pub relay: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The control socket's protocol: one JSON object on each line, in both directions.
 
 mod gpu;
+mod history;
 mod job;
 mod report;
 mod stacks;
@@ -8,6 +9,7 @@ mod stacks;
 use std::path::PathBuf;
 
 pub use gpu::Gpu;
+pub use history::{JobRecord, VerdictRecord};
 pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, SlowStart, State};
 pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
@@ -35,7 +37,13 @@ pub enum Request {
         job: String,
     },
     Arm,
-    Disarm,
+    Disarm {
+        /// Without it, until `Arm`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        seconds: Option<f64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
 
     Status {
         job: Option<String>,
@@ -54,6 +62,14 @@ pub enum Request {
     /// Without a job, the one that the caller is in, or else the caller's only one.
     Stacks {
         job: Option<String>,
+    },
+    /// One page of the jobs that have ended, oldest first.
+    History {
+        job: Option<String>,
+        /// RFC 3339.
+        since: Option<String>,
+        /// The `next` of the page before.
+        from: Option<u64>,
     },
     Metrics,
     Node,
@@ -156,6 +172,15 @@ pub enum Reply {
     Error(Refusal),
     Jobs {
         jobs: Vec<JobStatus>,
+        /// From a relay: the nodes that did not answer.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        notes: Vec<String>,
+    },
+    History {
+        records: Vec<JobRecord>,
+        next: Option<u64>,
+        /// Why records may be missing.
+        notes: Vec<String>,
     },
     Events {
         events: Vec<Event>,
@@ -246,4 +271,8 @@ impl RefusalKind {
 
 impl Reply {
     pub const DONE: Self = Self::Done { notes: Vec::new() };
+
+    pub fn jobs(jobs: impl IntoIterator<Item = JobStatus>) -> Self {
+        Self::Jobs { jobs: jobs.into_iter().collect(), notes: Vec::new() }
+    }
 }

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::config::ClusterConfig;
 use super::key::ClusterKey;
 use super::wire::{
-    Answer, JobKey, MAX_MESSAGE_BYTES, MAX_OUTCOME_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER,
+    Answer, JobKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER,
 };
 use crate::core::{Reading, Vote};
 
@@ -26,14 +26,17 @@ const MAX_CONNECTIONS: usize = 256;
 /// Orders take longer, and have their own so that they delay no vote.
 const MAX_ORDER_CONNECTIONS: usize = 1024;
 /// Longer than the 3 s after which a node answers even if its readings are missing.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
+
+const OLDER_RELEASE: &str = "it has an older release of iostall";
+const TOO_SLOW: &str = "it did not answer in time";
 
 #[derive(Clone)]
 pub struct Cluster {
     pub config: Arc<ClusterConfig>,
     pub key: ClusterKey,
     connections: Arc<Semaphore>,
-    order_connections: Arc<Semaphore>,
+    pub(super) order_connections: Arc<Semaphore>,
 }
 
 impl Cluster {
@@ -53,7 +56,7 @@ impl Cluster {
             asking.spawn(async move {
                 let answer = tokio::time::timeout(ANSWER_TIMEOUT, cluster.ask_node(&question, MAX_MESSAGE_BYTES)).await;
                 drop(connection);
-                let answer = answer.unwrap_or_else(|_| Err(anyhow!("it did not answer in time")));
+                let answer = answer.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)));
                 (index, (node, answer.map(Answer::into_vote).into()))
             });
         }
@@ -75,8 +78,12 @@ impl Cluster {
         for node in nodes {
             let (cluster, job, order) = (self.clone(), job.clone(), order.clone());
             ordering.spawn(async move {
-                let outcome = timeout_at(deadline, cluster.order_node(&node, job, order)).await;
-                (node, outcome.unwrap_or_else(|_| Err(anyhow!("it did not answer in time"))))
+                let exchange = async {
+                    let _connection = cluster.order_connections.acquire().await;
+                    cluster.order_node(&node, job, order, [Duration::MAX; 2]).await
+                };
+                let outcome = timeout_at(deadline, exchange).await;
+                (node, outcome.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW))))
             });
         }
         while let Some(done) = ordering.join_next().await {
@@ -85,22 +92,27 @@ impl Cluster {
         }
     }
 
-    async fn order_node(&self, node: &str, job: JobKey, mut order: Order) -> Result<Outcome> {
-        let _connection = self.order_connections.acquire().await?;
-        let send = async |order: &Order| {
-            let mut question = Question::new(job.clone(), node);
-            question.order = Some(order.clone());
-            self.ask_node::<Outcome>(&question, MAX_OUTCOME_BYTES).await
+    /// `timeouts` are for getting a ticket, and for the order itself.
+    pub(super) async fn order_node(
+        &self,
+        node: &str,
+        job: JobKey,
+        order: Order,
+        timeouts: [Duration; 2],
+    ) -> Result<Outcome> {
+        let send = async |ticket, within| {
+            let question = Question { order: Some(order.clone()), ticket, ..Question::new(job.clone(), node) };
+            let outcome = tokio::time::timeout(within, self.ask_node::<Outcome>(&question, order.max_outcome_bytes()));
+            outcome.await.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)))
         };
-        let mut outcome = send(&order).await?;
-        if let (Order::Signal { ticket, .. }, Some(issued)) = (&mut order, outcome.ticket.take()) {
-            *ticket = Some(issued);
-            outcome = send(&order).await?;
+        let mut outcome = send(None, timeouts[0]).await?;
+        if let Some(ticket) = outcome.ticket.take() {
+            outcome = send(Some(ticket), timeouts[1]).await?;
         }
         if let Some(refusal) = outcome.refusal {
             bail!(refusal);
         }
-        ensure!(outcome.stacks.is_some() || outcome.signalled.is_some(), "it has an older release of iostall");
+        ensure!(outcome.stacks.is_some() || outcome.signalled.is_some() || outcome.reply.is_some(), OLDER_RELEASE);
         Ok(outcome)
     }
 
@@ -116,6 +128,7 @@ impl Cluster {
         let exchange = async move {
             let (head, body) = sender.send_request(request).await?.into_parts();
             ensure!(head.status != hyper::StatusCode::FORBIDDEN, "it has another cluster key");
+            ensure!(head.status != hyper::StatusCode::BAD_REQUEST, OLDER_RELEASE);
             ensure!(head.status.is_success(), "it answered {}", head.status);
             let body = Limited::new(body, max_bytes).collect().await.map_err(|cause| anyhow!(cause))?;
             self.key.open_answer(&question, node, &body.to_bytes(), head.headers.get(SIGNATURE_HEADER))

@@ -18,6 +18,8 @@ pub struct ClusterConfig {
     /// `HOST:PORT` for the nodes that `host` and the port of `listen` do not fit.
     #[serde(default)]
     pub addresses: BTreeMap<String, String>,
+    /// A host list of all nodes, in place of the scheduler's.
+    pub nodes: Option<String>,
 }
 
 impl ClusterConfig {

@@ -76,8 +76,9 @@ impl ClusterKey {
         self.seal(&[b"question"], question)
     }
 
-    pub fn open_question(&self, body: &[u8], signature: Option<&HeaderValue>) -> Option<Question> {
-        self.vouches_for(&[b"question", body], signature).then(|| serde_json::from_slice(body).ok())?
+    /// `None` if the signature is wrong, and an error if the question is from a later release.
+    pub fn open_question(&self, body: &[u8], signature: Option<&HeaderValue>) -> Option<serde_json::Result<Question>> {
+        self.vouches_for(&[b"question", body], signature).then(|| serde_json::from_slice(body))
     }
 
     pub fn seal_answer(&self, question: &[u8], answer: &impl Serialize) -> (Vec<u8>, HeaderValue) {
@@ -131,7 +132,7 @@ mod tests {
         for (kind, sealed) in rejected {
             assert!(open(sealed).is_err(), "{kind}");
         }
-        assert!(key.open_question(&question, Some(&question_signature)).is_some());
+        assert!(key.open_question(&question, Some(&question_signature)).is_some_and(|it| it.is_ok()));
         assert!(wrong_key.open_question(&question, Some(&question_signature)).is_none());
         assert!(key.open_question(&question, None).is_none());
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::Activity;
+use detector_client::protocol::{Activity, Reply, Request};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -14,9 +14,9 @@ use crate::stacks::NodeStacks;
 
 pub const QUESTION_PATH: &str = "/v1/question";
 pub const SIGNATURE_HEADER: &str = "iostall-signature";
-/// A question can hold a policy's value.
-pub const MAX_MESSAGE_BYTES: usize = 16 * 1024;
-pub const MAX_OUTCOME_BYTES: usize = 64 * 1024;
+/// A question can hold a request of the control socket.
+pub const MAX_MESSAGE_BYTES: usize = 64 * 1024;
+const MAX_REPLY_BYTES: usize = 8 << 20;
 
 /// The fields by which a scheduler names a job. They stand in the question beside `nonce` and `node`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,6 +27,11 @@ impl JobKey {
         Self(serde_json::to_value(fields).and_then(serde_json::from_value).expect("a job's key is a plain struct"))
     }
 
+    /// For an order to the node itself. The first release refuses a question without these fields as a forgery.
+    pub fn of_no_job() -> Self {
+        Self::new(&serde_json::json!({ "job": 0, "uid": 0 }))
+    }
+
     /// `None` if it is another scheduler's key.
     pub fn parse<T: DeserializeOwned>(&self) -> Option<T> {
         T::deserialize(&self.0).ok()
@@ -35,12 +40,15 @@ impl JobKey {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {
-    nonce: String,
+    pub(super) nonce: String,
     /// The node that is being asked.
     pub node: String,
     /// Without one it asks for the node's vote. So does any question to a release that knows no orders.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<Order>,
+    /// An order without one is only answered with a ticket.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<String>,
     #[serde(flatten)]
     pub job: JobKey,
 }
@@ -51,12 +59,21 @@ pub enum Order {
     ReadStacks {
         within_ms: u64,
     },
-    /// It is obeyed only with the job's present ticket, which serves once. So it cannot be replayed.
     Signal {
         signal: i32,
         recipients: Recipients,
-        ticket: Option<String>,
     },
+    /// As if this user had sent it to the node's socket.
+    Request {
+        uid: u32,
+        request: Box<Request>,
+    },
+}
+
+impl Order {
+    pub fn max_outcome_bytes(&self) -> usize {
+        if matches!(self, Self::Request { .. }) { MAX_REPLY_BYTES } else { MAX_MESSAGE_BYTES }
+    }
 }
 
 /// What has come of an `Order`. A vote reads as one that has nothing but `node`.
@@ -69,12 +86,19 @@ pub struct Outcome {
     pub ticket: Option<String>,
     /// How many processes have got the signal.
     pub signalled: Option<usize>,
+    pub reply: Option<Box<Reply>>,
     pub refusal: Option<String>,
+}
+
+impl Outcome {
+    pub fn refused(why: &str) -> Self {
+        Self { refusal: Some(why.into()), ..Self::default() }
+    }
 }
 
 impl Question {
     pub fn new(job: JobKey, node: &str) -> Self {
-        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), order: None, job }
+        Self { nonce: os::random_hex::<16>(), node: node.to_owned(), order: None, ticket: None, job }
     }
 }
 

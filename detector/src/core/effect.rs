@@ -7,7 +7,7 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Activity, State};
 use nix::sys::signal::Signal;
 
-use super::{JobId, MonotonicTime, PersistedState, ProbeMode, QuestionId, Restraint, Verdict, Vote};
+use super::{Closing, JobId, MonotonicTime, PersistedState, ProbeMode, QuestionId, Restraint, Verdict, Vote};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
@@ -115,13 +115,14 @@ pub enum JobEffect {
         why: &'static str,
     },
     /// The reply to `Event::Unwatch`.
-    Unwatched(FinalState),
+    Unwatched(Box<FinalState>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FinalState {
     pub state: State,
     pub persisted: PersistedState,
+    pub closing: Closing,
     /// It has had its signal, and was to be requeued once it had written its checkpoint.
     pub awaits_requeue: bool,
 }

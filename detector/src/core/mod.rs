@@ -6,6 +6,7 @@
 mod effect;
 mod event;
 mod job;
+mod ledger;
 mod mutation;
 mod node;
 mod policy;
@@ -25,8 +26,9 @@ use std::time::Duration;
 use detector_client::protocol::State;
 pub use effect::{Effect, FinalState, JobEffect, NodeChange};
 pub use event::{EndCheck, EndResult, Event, JobEvent, JobId, JobSpec, NodeConfig, QuestionId};
-pub use job::Job;
 use job::Output;
+pub use job::{Job, most_active};
+pub use ledger::{Closing, Silences, Totals};
 use node::Demand;
 pub use node::{Node, NodeView};
 pub use policy::effective_policy;
@@ -67,7 +69,8 @@ impl Core {
             }
             Event::Job { job, stamps, event } => self.handle_for_job(job, &stamps, event, now, &mut effects),
             Event::Unwatch { job, stamps } => {
-                let last = self.jobs.remove(&job).map(|removed| removed.finish(&stamps, now));
+                let view = self.node.view(self.jobs.len(), now);
+                let last = self.jobs.remove(&job).map(|removed| Box::new(removed.finish(&stamps, &view, now)));
                 effects.extend(last.map(|last| Effect::Job(job, JobEffect::Unwatched(last))));
                 if self.jobs.is_empty() {
                     self.node.scan_by(now, now);

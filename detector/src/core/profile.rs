@@ -5,7 +5,7 @@ use std::time::Duration;
 use detector_client::policy::Scope;
 use serde::{Deserialize, Serialize};
 
-use super::MonotonicTime;
+use super::{MonotonicTime, Totals};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
@@ -102,13 +102,18 @@ pub struct PersistedState {
     /// It has started tasks outside its cgroup.
     pub delegates: bool,
     pub longest_gap: Duration,
+    pub totals: Totals,
 }
 
 impl PersistedState {
-    /// The longest gap grows a little all the time, so it is worth a write only when it has grown by a quarter.
+    /// The longest times grow a little all the time, so one is worth a write only when it has grown by a quarter.
     pub(super) fn differs_much_from(&self, saved: &Self) -> bool {
+        let times = |it: &Self| [it.longest_gap, it.totals.longest_gap, it.totals.longest_idle];
+        let has_grown = |(now, before): (Duration, Duration)| now > before.mul_f32(1.25) + Duration::from_secs(1);
+        let rest = |it: &Self| Self { longest_gap: Duration::ZERO, totals: Totals::default(), ..*it };
         self != saved
-            && (self.longest_gap > saved.longest_gap.mul_f32(1.25) + Duration::from_secs(1)
-                || *self != Self { longest_gap: self.longest_gap, ..saved.clone() })
+            && (times(self).into_iter().zip(times(saved)).any(has_grown)
+                || self.totals.verdicts != saved.totals.verdicts
+                || rest(self) != rest(saved))
     }
 }

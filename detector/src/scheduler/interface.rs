@@ -7,6 +7,7 @@ use detector_client::policy::Policy;
 use detector_client::protocol::Request;
 use serde_json::Value;
 
+use super::directory::Directory;
 use super::host::Host;
 use super::job::ScheduledJob;
 use crate::caller::{Caller, Handled};
@@ -37,6 +38,11 @@ pub trait Scheduler: Send {
 
     /// Its part of `iostall doctor`. If it is in use here, returns nodes for the check of `[cluster]` to ask.
     fn doctor(&self, _socket: &Path, _checklist: &mut dyn Checklist) -> Option<Result<(JobKey, Vec<String>)>> {
+        None
+    }
+
+    /// `None` unless it is in use on this machine.
+    fn directory(&self) -> Option<Box<dyn Directory>> {
         None
     }
 

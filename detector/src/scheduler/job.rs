@@ -91,6 +91,20 @@ pub trait ScheduledJob: Any + Send {
         None
     }
 
+    fn partition(&self) -> Option<String> {
+        None
+    }
+
+    /// What goes into its record.
+    fn accounting(&self) -> Accounting {
+        Accounting::default()
+    }
+
+    /// Asks how it has ended. Called only on its lead, and only if its final silence was long enough to matter.
+    fn fate(&self) -> Option<Task<Fate>> {
+        None
+    }
+
     // Confirming that this run is still the live one.
 
     /// Unless it is `before_kill`, a rate limit may skip the question.
@@ -155,6 +169,28 @@ pub enum Requester {
     Owner,
     /// A process of its owner's that stays connected, and runs the owner's actions: `iostall run` or `io-watchdog`.
     Guard,
+}
+
+#[derive(Default)]
+pub struct Accounting {
+    /// Names this run of the job in the same way on all of its nodes.
+    pub run: Option<String>,
+    pub user: Option<String>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub reservation: Option<String>,
+    pub nodes: Option<String>,
+    pub node_count: Option<u32>,
+    /// Until its time limit, when the scheduler was last asked.
+    pub time_left: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Fate {
+    pub succeeded: Option<bool>,
+    pub alias: Option<String>,
+    /// It turns out to be a kind of job that the site does not watch.
+    pub is_exempt: bool,
 }
 
 pub struct Peers {

@@ -1,6 +1,7 @@
 //! Whatever starts jobs and ends them. Each scheduler is one module that implements [`Scheduler`], and has one line in
 //! `wiring.rs`.
 
+mod directory;
 mod host;
 mod interface;
 mod job;
@@ -8,7 +9,8 @@ pub mod slurm;
 pub mod standalone;
 mod wiring;
 
+pub use directory::{Directory, Located, USUAL_DAYS};
 pub use host::{Host, HostCall, NewJob, Remote, Site, WatchedJob};
 pub use interface::{Checklist, Health, PeerJob, Scheduler};
-pub use job::{Announcement, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Task};
+pub use job::{Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Task};
 pub use wiring::{CONVENTIONS, all};

@@ -210,6 +210,7 @@ impl Job {
         self.signs.work = work.cloned();
         if work.is_some() {
             self.signs.was_busy = self.is_busy_here();
+            self.book_work(now);
         }
         if self.signs.was_busy {
             self.signs.here.work = now;

@@ -165,6 +165,7 @@ impl Job {
         self.phase = if has_survivors { Phase::Unkillable } else { Phase::Killed { at: now } };
         self.samples.presence = if has_survivors { Presence::Active } else { Presence::Empty };
         self.samples.wait.end();
+        self.ledger.killed(&mut self.persisted.totals);
         self.clocks.last_stamp = now;
         self.expect_new_program();
     }

@@ -129,6 +129,7 @@ impl Job {
         self.phase = Phase::Acting(Acting { verdict, since: now, done: None, any_action_ran: false, reprieve: None });
         self.announced = State::Stalled;
         self.history.warned_of = None;
+        self.book_verdict(verdict, now);
         self.emit(JobEffect::Verdict(verdict));
     }
 

@@ -5,6 +5,7 @@
 //! `activity` follows whether the job's I/O is new and whether it is working, and `fatal` its fatal lines.
 
 mod activity;
+mod bookkeeping;
 mod clocks;
 mod confirm;
 mod consultation;
@@ -25,6 +26,7 @@ mod warning;
 use std::time::Duration;
 
 use activity::Signs;
+pub use activity::most_active;
 use clocks::Clocks;
 use consultation::Consultation;
 use detector_client::policy::Policy;
@@ -34,6 +36,7 @@ use gaps::Gaps;
 use phase::{History, Phase};
 use samples::Samples;
 
+use super::ledger::Ledger;
 use super::{
     FinalState, JobEffect, JobEvent, JobSpec, MonotonicTime, NodeView, PersistedState, Profile, QuestionId, Role,
     Stamps,
@@ -61,6 +64,7 @@ pub struct Job {
     clocks: Clocks,
     /// Kept only if `Profile::learns`.
     gaps: Gaps,
+    ledger: Ledger,
     signs: Signs,
     fatal: FatalLines,
     cgroup: CgroupState,
@@ -116,6 +120,7 @@ impl Job {
             history: History::default(),
             clocks: Clocks::starting_at(now),
             gaps: Gaps::default(),
+            ledger: Ledger::starting_at(now),
             signs: Signs::none_yet(now),
             fatal: FatalLines { settled_until: now, ..FatalLines::default() },
             cgroup: CgroupState { is_present: has_cgroup, was_ever_present: had_cgroup || has_cgroup, due },
@@ -132,6 +137,7 @@ impl Job {
     }
 
     pub(super) fn handle(&mut self, event: JobEvent, stamps: &Stamps, node: &NodeView, now: MonotonicTime) -> Output {
+        self.book_time(node, now);
         // The stamps come first, since I/O from while a reading was being taken outdates that reading.
         self.discount_unobserved_time(stamps, node, now);
         self.take_in(stamps);
@@ -152,11 +158,13 @@ impl Job {
         std::mem::take(&mut self.output)
     }
 
-    pub(super) fn finish(mut self, stamps: &Stamps, now: MonotonicTime) -> FinalState {
+    pub(super) fn finish(mut self, stamps: &Stamps, node: &NodeView, now: MonotonicTime) -> FinalState {
         let (state, awaits_requeue) = (self.state(), self.awaits_requeue());
+        self.book_time(node, now);
         self.take_in(stamps);
         self.close_gap(now);
-        FinalState { state, persisted: self.persisted, awaits_requeue }
+        let closing = self.close_books(state, now);
+        FinalState { state, persisted: self.persisted, closing, awaits_requeue }
     }
 
     fn emit(&mut self, effect: JobEffect) {

@@ -174,6 +174,7 @@ impl Job {
         let their_progress = now - others.silence;
         if their_progress > self.clocks.silence + now.since(round_started) {
             self.clocks.progressed = true;
+            self.book_progress_elsewhere(others.silence, now);
             self.reprieve(Restraint::Recovered, now);
         }
         self.clocks.silence = self.clocks.silence.max(their_progress);

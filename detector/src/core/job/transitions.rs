@@ -265,6 +265,7 @@ impl Job {
     /// The job has made progress from `first` to `last`.
     fn progress(&mut self, first: MonotonicTime, last: MonotonicTime) {
         self.close_gap(first);
+        self.book_progress(first, last);
         if self.samples.wait.end() {
             self.clocks.launch = self.clocks.launch.max(last);
         }

@@ -10,21 +10,25 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::task::AbortHandle;
 
+use super::admin_comment;
 use super::commands::{Commands, Controller, Shared};
 use super::job::{Origin, SlurmJob};
 use super::rate_limit::{BackOff, jittered};
 use super::record::Record;
 use super::strays::Strays;
 use crate::cgroup::{Cgroup, Hierarchies};
-use crate::core::{EndCheck, FinalState, LiveRun, Profile, RunStatus};
+use crate::core::{EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
-use crate::scheduler::{Announcement, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task};
+use crate::scheduler::{Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task};
 use crate::stacks::suspect_node;
 use crate::{explain, os};
 
 /// An outage ends on all nodes at once, so the messages that it held back are spread over up to this long.
 const LONGEST_SPREAD: Duration = Duration::from_mins(1);
+
+/// A comment is written whole, so an older copy of it could undo what someone else has added.
+const RECORD_STAYS_FRESH: Duration = Duration::from_secs(30);
 
 pub struct Allocation {
     /// Shared with the tasks that ask the controller.
@@ -40,12 +44,15 @@ pub struct Allocation {
     retraction: Option<AbortHandle>,
     /// The node that the last verdict's stacks single out.
     suspect_node: Option<String>,
+    /// Its `AdminComment` has had a verdict that was only a report. It gets one in each run.
+    has_noted_report: bool,
 }
 
 struct Known {
     job: SlurmJob,
     /// The controller's last answer.
     record: Option<Record>,
+    record_read: MonotonicTime,
     /// The controller has shown that this run is not to be watched, though its file is still in the spool.
     is_passed_over: bool,
 }
@@ -83,7 +90,7 @@ impl Known {
         if let Some(corrected) = corrected {
             self.job = corrected;
         }
-        self.record = Some(record);
+        (self.record, self.record_read) = (Some(record), os::now());
         run
     }
 }
@@ -91,7 +98,7 @@ impl Known {
 impl Allocation {
     pub fn new(job: SlurmJob, shared: Shared, remote: Remote) -> Self {
         Self {
-            known: Arc::new(Mutex::new(Known { job, record: None, is_passed_over: false })),
+            known: Arc::new(Mutex::new(Known { job, record: None, record_read: MonotonicTime::default(), is_passed_over: false })),
             shared,
             remote,
             back_off: BackOff::default(),
@@ -99,6 +106,7 @@ impl Allocation {
             comment_turn: Arc::default(),
             retraction: None,
             suspect_node: None,
+            has_noted_report: false,
         }
     }
 
@@ -133,6 +141,19 @@ impl Allocation {
         } else {
             self.notify(text, Duration::ZERO);
         }
+    }
+
+    fn note_report(&mut self, entry: String) {
+        let known = self.known();
+        let is_fresh = known.job.is_lead() && os::now().since(known.record_read) < RECORD_STAYS_FRESH;
+        let Some(record) = known.record.clone().filter(|_| is_fresh && !self.has_noted_report) else { return };
+        drop(known);
+        self.has_noted_report = true;
+        let (commands, turn) = (self.commands().if_idle(), self.comment_turn.clone());
+        tokio::spawn(async move {
+            let _turn = turn.lock().await;
+            commands.note_verdict(&record, &entry).await;
+        });
     }
 
     fn notify(&mut self, text: String, delay: Duration) {
@@ -207,10 +228,34 @@ impl ScheduledJob for Allocation {
         job.title.clone().filter(|_| job.step.is_none())
     }
 
-    /// The owner of an array's task knows it as `5_0`, and Slurm soon forgets which job that was.
     fn alias(&self) -> Option<String> {
         let Known { job, record, .. } = &*self.known();
-        record.as_ref().filter(|record| record.handle.contains('_')).map(|record| record.name_of(job))
+        record.as_ref()?.alias_of(job)
+    }
+
+    fn partition(&self) -> Option<String> {
+        Some(self.known().job.partition.clone()).filter(|it| !it.is_empty())
+    }
+
+    fn accounting(&self) -> Accounting {
+        let Known { job, record, .. } = &*self.known();
+        let given = |text: &String| Some(text.clone()).filter(|it| !it.is_empty() && it != "(null)");
+        let listed = job.node_names().map(|names| names.len() as u32);
+        Accounting {
+            run: Some(format!("slurm:{}:{}:{}", job.cluster.as_deref().unwrap_or_default(), job.name(), job.restarts)),
+            user: given(&job.user),
+            account: given(&job.account),
+            qos: job.qos.clone(),
+            reservation: job.reservation.clone(),
+            nodes: given(&job.nodes),
+            node_count: job.size.filter(|_| job.step.is_none()).or(listed),
+            time_left: record.as_ref().filter(|_| job.step.is_none()).and_then(|record| record.time_left),
+        }
+    }
+
+    fn fate(&self) -> Option<Task<Fate>> {
+        let commands = Some(self.commands().optional()).filter(|commands| commands.job.step.is_none())?;
+        Some(Box::pin(async move { commands.fate().await }))
     }
 
     fn confirm(&mut self, before_kill: bool) -> Task<RunStatus> {
@@ -246,16 +291,18 @@ impl ScheduledJob for Allocation {
         let for_owner =
             [report.message.clone()].into_iter().chain(explain::who_hung(report)).collect::<Vec<_>>().join("\n");
         self.suspect_node = suspect_node(&report.stacks).map(String::from);
+        let entry = admin_comment::for_verdict(report, &self.known().job.node);
         if report.outcome == Outcome::Report {
             self.tell_owner(for_owner, report.outcome, output_is_stuck);
+            self.note_report(entry);
             return Announcement::default();
         }
         self.retraction.take().inspect(AbortHandle::abort);
-        let (commands, turn, message) = (self.commands(), self.comment_turn.clone(), report.message.clone());
+        let (commands, turn) = (self.commands(), self.comment_turn.clone());
         let record = self.known().record.clone();
         let recording = Box::pin(async move {
             let _turn = turn.lock().await;
-            commands.announce_kill(&message, (!output_is_stuck).then_some(&for_owner), record.as_ref()).await;
+            commands.announce_kill(&entry, (!output_is_stuck).then_some(&for_owner), record.as_ref()).await;
         });
         Announcement { guard_runs_actions: false, recording: Some(recording) }
     }

@@ -10,8 +10,8 @@ use tracing::{info, warn};
 
 use super::commands::Commands;
 use super::ending::COMPLETION_POLLS;
-use super::hostlist;
 use super::record::Record;
+use crate::cluster::hostlist;
 
 impl Commands {
     pub async fn avoid(&self, node: &str, record: &Record) {

@@ -67,6 +67,11 @@ impl Commands {
         Self { longest_wait: LONGEST_OPTIONAL_WAIT, ..self }
     }
 
+    /// For calls that are skipped unless they can be made at once.
+    pub fn if_idle(self) -> Self {
+        Self { longest_wait: Duration::ZERO, ..self }
+    }
+
     /// Returns false if the call is to be skipped.
     pub async fn wait_for_turn(&self) -> bool {
         let wait = self.reserve(self.longest_wait);

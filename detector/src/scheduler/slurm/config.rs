@@ -1,7 +1,7 @@
 //! The `[slurm]` table: which jobs a site watches, and with which policy.
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use detector_client::policy::{Outcome, Policy, Settings, glob};
@@ -11,6 +11,8 @@ use serde::Deserialize;
 use super::comment::Asked;
 use super::job::SlurmJob;
 
+/// Where a configless node keeps its copy of the controller's files.
+pub const CACHED_CONF: &str = "/run/slurm/conf/slurm.conf";
 const CALLS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -49,40 +51,78 @@ pub enum Which {
     All,
 }
 
-/// Applies to a job that matches every list that is given. The first such rule wins.
+/// Applies to a job that matches all that is given. The first such rule wins.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Rule {
     partition: Vec<String>,
     account: Vec<String>,
     user: Vec<String>,
+    qos: Vec<String>,
+    reservation: Vec<String>,
+    min_nodes: Option<NonZeroU32>,
+    max_nodes: Option<NonZeroU32>,
     exempt: bool,
     policy: Settings,
 }
 
-impl SlurmConfig {
-    fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
+impl Rule {
+    /// What Slurm has not told does not count against the job.
+    fn may_fit(&self, job: &SlurmJob) -> bool {
         let fits = |globs: &[String], value: &str| {
             globs.is_empty() || globs.iter().any(|it| glob::matches(it, value.as_bytes()))
         };
-        self.rule.iter().find(|it| {
-            fits(&it.partition, &job.partition) && fits(&it.account, &job.account) && fits(&it.user, &job.user)
-        })
+        let sizes = self.min_nodes.map_or(0, NonZeroU32::get)..=self.max_nodes.map_or(u32::MAX, NonZeroU32::get);
+        fits(&self.partition, &job.partition)
+            && fits(&self.account, &job.account)
+            && fits(&self.user, &job.user)
+            && job.qos.as_ref().is_none_or(|qos| fits(&self.qos, qos))
+            && job.reservation.as_ref().map_or(self.reservation.is_empty(), |it| fits(&self.reservation, it))
+            && job.job_size().is_none_or(|size| sizes.contains(&size))
+    }
+
+    /// What it goes by that Slurm has not told.
+    fn lacks(&self, job: &SlurmJob) -> Option<&'static str> {
+        let lacks_size = self.min_nodes.or(self.max_nodes).is_some() && job.job_size().is_none();
+        (!self.qos.is_empty() && job.qos.is_none()).then_some("QOS").or(lacks_size.then_some("size"))
+    }
+}
+
+fn only_report(policy: &mut Policy) {
+    policy.set_on_stall(Outcome::Report);
+    (policy.on_blocked, policy.on_busy) = (Outcome::Report, Some(Outcome::Report));
+}
+
+impl SlurmConfig {
+    fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
+        self.rule.iter().find(|rule| rule.may_fit(job))
+    }
+
+    /// What Slurm has not told of the job, and its rule goes by.
+    pub fn lacks(&self, job: &SlurmJob) -> Option<&'static str> {
+        self.rule_for(job)?.lacks(job)
     }
 
     /// Whether the site watches a job that has not asked.
     pub fn watches(&self, job: &SlurmJob, allow_opt_out: bool) -> bool {
         let opted_out = allow_opt_out && job.request() == Asked::Off;
-        !opted_out && self.rule_for(job).map_or(self.watch == Which::All, |rule| !rule.exempt)
+        let by_rule = self.rule_for(job).filter(|rule| rule.lacks(job).is_none()).map(|rule| !rule.exempt);
+        !opted_out && by_rule.unwrap_or(self.watch == Which::All)
     }
 
     /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
     pub fn policy_for(&self, job: &SlurmJob, mut site: Policy) -> Policy {
         if !job.asked {
-            site.set_on_stall(Outcome::Report);
-            (site.on_blocked, site.on_busy) = (Outcome::Report, Some(Outcome::Report));
+            only_report(&mut site);
         }
-        self.rule_for(job).map(|rule| &rule.policy).into_iter().fold(site.with(&self.policy), Policy::with)
+        let mut policy = site.with(&self.policy);
+        match self.rule_for(job) {
+            // The rule may be the one that exempts the job, or gives it more time.
+            Some(rule) if rule.lacks(job).is_some() => only_report(&mut policy),
+            Some(rule) => policy = policy.with(&rule.policy),
+            None => {}
+        }
+        policy
     }
 
     /// Every policy that the site can give a Slurm job, with where it is set.
@@ -91,6 +131,16 @@ impl SlurmConfig {
         let rules =
             self.rule.iter().zip(1..).map(|(it, n)| (format!("slurm.rule {n}"), common.clone().with(&it.policy)));
         [("slurm.policy".to_owned(), common.clone())].into_iter().chain(rules).collect()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        std::env::var_os("SLURM_CONF").is_some()
+            || self.bin_dir.is_some()
+            || ["/etc/slurm/slurm.conf", CACHED_CONF].iter().any(|path| Path::new(path).exists())
+    }
+
+    pub fn goes_by_qos(&self) -> bool {
+        self.rule.iter().any(|rule| !rule.qos.is_empty())
     }
 
     pub fn check_bin_dir(&self) -> Result<()> {
@@ -109,6 +159,25 @@ impl SlurmConfig {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rule_that_cannot_be_decided_kills_nothing() {
+        let text = "watch = 'all'\npolicy.on-stall = 'kill'\n[[rule]]\nreservation = ['*']\nexempt = true\n\
+                    [[rule]]\nmin-nodes = 4\nmax-nodes = 8\nqos = ['long']\npolicy.timeout = '9h'";
+        let config: SlurmConfig = toml::from_str(text).unwrap();
+        let fate = |size, qos: Option<&str>, reservation: Option<&str>| {
+            let (qos, reservation) = (qos.map(String::from), reservation.map(String::from));
+            let job = SlurmJob { size, qos, reservation, nodes_in_doubt: true, ..SlurmJob::default() };
+            let policy = config.policy_for(&job, Policy::default());
+            config.watches(&job, true).then_some((policy.timeout.as_secs() / 3600, policy.on_stall))
+        };
+        assert_eq!(fate(Some(4), None, Some("course")), None);
+        assert_eq!([4, 8].map(|size| fate(Some(size), Some("long"), None)), [Some((9, Outcome::Kill)); 2]);
+        for (size, qos) in [(Some(3), Some("long")), (Some(9), None), (None, Some("short"))] {
+            assert_eq!(fate(size, qos, None), Some((1, Outcome::Kill)));
+        }
+        assert_eq!([fate(Some(4), None, None), fate(None, Some("long"), None)], [Some((1, Outcome::Report)); 2]);
+    }
 
     #[test]
     fn rules_choose_who_is_watched_and_who_is_killed() {

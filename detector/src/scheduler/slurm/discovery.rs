@@ -12,7 +12,7 @@ use super::comment::Asked;
 use super::job::SlurmJob;
 use super::spool::Spool;
 use crate::core::Unknown;
-use crate::scheduler::{Host, NewJob};
+use crate::scheduler::{Host, HostCall, NewJob};
 
 #[derive(Default)]
 pub struct Discovery {
@@ -133,6 +133,10 @@ impl Discovery {
         self.node = Some(job.node.clone());
         if self.shared.lock().passed_over.get(&job.id) == Some(&job.run) {
             return;
+        }
+        if let Some(fact) = self.shared.lock().config.lacks(&job) {
+            warn!("Slurm job {}: a rule goes by its {fact}, which Slurm has not told, so the site kills none such", job.id);
+            host.remote().tell(HostCall::CountError);
         }
         let mut notes = Vec::new();
         let request = job.request();

@@ -8,13 +8,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use detector_client::connection::DEFAULT_SOCKET;
 use detector_client::policy::glob;
 
-use super::config::SlurmConfig;
+use super::config::{CACHED_CONF, SlurmConfig};
 use super::record;
 use crate::scheduler::Checklist;
 
 const NOT_FOUND: i32 = 127;
-/// Where a configless node keeps its copy of the controller's files.
-const CACHED_CONF: &str = "/run/slurm/conf/slurm.conf";
+const FIRST_TO_TELL_QOS: &str = "26.05";
 
 /// Returns the nodes that are up, unless Slurm cannot be asked at all.
 pub fn examine(config: &SlurmConfig, socket: &Path, checklist: &mut dyn Checklist) -> Option<Result<Vec<String>>> {
@@ -31,11 +30,7 @@ pub fn examine(config: &SlurmConfig, socket: &Path, checklist: &mut dyn Checklis
         );
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     };
-    let is_set_up = std::env::var_os("SLURM_CONF").is_some()
-        || config.bin_dir.is_some()
-        || ["/etc/slurm/slurm.conf", CACHED_CONF].iter().any(|path| Path::new(path).exists())
-        || socket.with_added_extension("jobs").exists();
-    if !is_set_up {
+    if !config.is_in_use() && !socket.with_added_extension("jobs").exists() {
         checklist.note("Slurm", "not configured on this node");
         return None;
     }
@@ -71,6 +66,10 @@ pub fn examine(config: &SlurmConfig, socket: &Path, checklist: &mut dyn Checklis
             other => Err(anyhow!("jobs get no cgroup with {other}: set ProctrackType=proctrack/cgroup in slurm.conf")),
         },
     );
+    if config.goes_by_qos() && settings.value("SLURM_VERSION") < FIRST_TO_TELL_QOS {
+        let cure = "so the jobs that such a rule may match are only reported: go by partition or account instead";
+        checklist.check("Slurm rules", Err(anyhow!("Slurm before {FIRST_TO_TELL_QOS} tells a prolog no QOS, {cure}")));
+    }
     if !settings.value("PrologFlags").contains("Alloc") {
         checklist.note(
             "Slurm Prolog",
@@ -173,7 +172,7 @@ fn check_plugin(plugin: &Path, settings: &ShownConfig) -> Result<String> {
     let release = format!("{}.{:02}", version >> 16, (version >> 8) & 0xff);
     ensure!(
         slurm_version.starts_with(&release),
-        "it is built for Slurm {release}, not {slurm_version}: rebuild it with `cargo xtask spank`"
+        "it is built for Slurm {release}, not {slurm_version}: rebuild it with SLURM_RELEASE set, or with `cargo xtask spank`"
     );
     Ok(format!("{}, for Slurm {release}", plugin.display()))
 }

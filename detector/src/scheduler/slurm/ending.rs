@@ -9,12 +9,16 @@ use tokio::time::sleep;
 
 use super::commands::{Commands, Controller};
 use super::job::{MAX_COMPONENTS, StepKind};
+use super::rate_limit::jittered;
 use super::record::Record;
 use crate::cgroup::Cgroup;
 use crate::core::EndCheck;
+use crate::scheduler::Fate;
 
 /// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
 pub const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
+/// The same for a record, which can wait. Slurm forgets a job five minutes after its end.
+const FATE_POLLS: [u64; 4] = [4, 15, 60, 180];
 const COMPONENT_EXIT: Duration = Duration::from_secs(2);
 
 impl Commands {
@@ -65,6 +69,23 @@ impl Commands {
                 (_, None) => return Err(EndCheck::SchedulerUnreachable),
             }
         }
+    }
+
+    /// How the run has ended. Slurm shows that once all of its epilogs have run.
+    pub async fn fate(&self) -> Fate {
+        for seconds in FATE_POLLS {
+            sleep(jittered(Duration::from_secs(seconds))).await;
+            let Controller::Says(record) = self.query().await else { break };
+            if record.state != "COMPLETING" {
+                let is_requeued = record.is_another_run_than(&self.job);
+                return Fate {
+                    succeeded: (is_requeued || record.has_ended()).then(|| !is_requeued && record.state == "COMPLETED"),
+                    alias: record.alias_of(&self.job),
+                    is_exempt: !self.job.asked && !record.is_batch,
+                };
+            }
+        }
+        Fate::default()
     }
 
     pub fn obstacle_to_requeue(&self, record: &Record) -> Option<String> {

@@ -83,6 +83,10 @@ fn job_from_environment(id: u32) -> Result<SlurmJob> {
         user: variable("SLURM_JOB_USER").unwrap_or_default(),
         partition: variable("SLURM_JOB_PARTITION").unwrap_or_default(),
         account: variable("SLURM_JOB_ACCOUNT").unwrap_or_default(),
+        qos: variable("SLURM_JOB_QOS").filter(|it| !it.is_empty()),
+        reservation: variable("SLURM_JOB_RESERVATION").filter(|it| !it.is_empty()),
+        size: node_count,
+        cluster: variable("SLURM_CLUSTER_NAME"),
         restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
         heterogeneous: ["SLURM_HET_JOB_ID", "SLURM_PACK_JOB_ID"]
             .into_iter()

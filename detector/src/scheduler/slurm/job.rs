@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::comment::{self, Asked};
 use super::conventions::is_own_process;
-use super::hostlist;
 use crate::cgroup::{Cgroup, Hierarchies, Version};
-use crate::cluster::JobKey;
+use crate::cluster::{JobKey, hostlist};
 use crate::core::{CgroupLifetime, Nesting, Placement, Profile};
 
 /// The components of a heterogeneous step whose cgroups are looked for.
@@ -33,6 +32,16 @@ pub struct SlurmJob {
     pub user: String,
     pub partition: String,
     pub account: String,
+    /// Slurm tells the prolog from 26.05.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub qos: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
+    /// How many nodes the whole job has, even if this is a step or `nodes` is in doubt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
     pub restarts: u32,
     pub heterogeneous: bool,
     /// This node, and the host list of the job or step.
@@ -103,6 +112,12 @@ impl SlurmJob {
             return Some(vec![self.node.clone()]);
         }
         hostlist::expand(&self.nodes).ok().filter(|names| names.contains(&self.node))
+    }
+
+    /// `None` if it is not known.
+    pub fn job_size(&self) -> Option<u32> {
+        let listed = || self.node_names().filter(|_| !self.nodes_in_doubt && self.step.is_none());
+        self.size.or_else(|| Some(listed()?.len() as u32))
     }
 
     pub fn spans_nodes(&self) -> bool {

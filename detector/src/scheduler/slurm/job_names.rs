@@ -3,13 +3,27 @@
 use std::process::{Command, Stdio};
 
 /// The job, and `.STEP` if there is one.
-fn split(name: &str) -> (&str, &str) {
+pub fn split(name: &str) -> (&str, &str) {
     name.split_at(name.find('.').unwrap_or(name.len()))
 }
 
+fn is_number(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit()) && text.parse::<u32>().is_ok()
+}
+
 pub fn is_alias(name: &str) -> bool {
-    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     split(name).0.split_once(['_', '+']).is_some_and(|(id, part)| is_number(id) && is_number(part))
+}
+
+pub fn is_id(name: &str) -> bool {
+    let (job, step) = split(name);
+    (is_number(job) || is_alias(job)) && step.strip_prefix('.').is_none_or(is_number)
+}
+
+/// A component's ID is the first one's plus its offset.
+pub fn component_id(name: &str) -> Option<u32> {
+    let (first, offset) = name.split_once('+')?;
+    first.parse::<u32>().ok()?.checked_add(offset.parse().ok()?)
 }
 
 /// The name by which the daemon knows the job or step.
@@ -19,9 +33,8 @@ pub fn resolve(alias: &str) -> Option<String> {
 }
 
 fn job_id(name: &str) -> Option<u32> {
-    // A component's ID is the first one's plus its offset.
-    if let Some((first, offset)) = name.split_once('+') {
-        return first.parse::<u32>().ok()?.checked_add(offset.parse().ok()?);
+    if name.contains('+') {
+        return component_id(name);
     }
     let mut squeue = Command::new("squeue");
     squeue.args([&format!("--jobs={name}"), "--noheader", "--all", "--states=all", "--Format=JobID:"]);

@@ -1,17 +1,18 @@
 //! Slurm. Its prolog and epilog note each job in a spool, its plugin tells of steps, and its own commands reach the
 //! controller.
 
+mod admin_comment;
 mod allocation;
 mod avoidance;
 mod commands;
 mod comment;
 mod config;
 mod conventions;
+mod directory;
 mod discovery;
 mod doctor;
 mod ending;
 pub mod hooks;
-mod hostlist;
 mod job;
 pub mod job_names;
 mod notices;
@@ -32,7 +33,7 @@ use job::{Key, Origin, SlurmJob};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Checklist, Health, Host, PeerJob, ScheduledJob, Scheduler};
+use super::{Checklist, Directory, Health, Host, PeerJob, ScheduledJob, Scheduler};
 use crate::caller::{Caller, Handled, Response};
 use crate::cluster::{JobKey, short_host_name};
 
@@ -60,6 +61,11 @@ impl Scheduler for Slurm {
     fn doctor(&self, socket: &Path, checklist: &mut dyn Checklist) -> Option<Result<(JobKey, Vec<String>)>> {
         let nodes = doctor::examine(&self.0.shared.lock().config, socket, checklist)?;
         Some(nodes.map(|nodes| (SlurmJob::default().key(), nodes)))
+    }
+
+    fn directory(&self) -> Option<Box<dyn Directory>> {
+        let config = &self.0.shared.lock().config;
+        config.is_in_use().then(|| Box::new(directory::Controller { search_path: config.search_path() }) as _)
     }
 
     fn sync(&mut self, host: &mut dyn Host) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::admin_comment;
 use super::commands::{Commands, Controller};
 use super::rate_limit::jittered;
 use super::record::Record;
@@ -18,7 +19,6 @@ const START_POLL: Duration = Duration::from_millis(500);
 /// The first node may never get a process, if the script runs on another.
 const START_QUERY_EVERY: Duration = Duration::from_mins(1);
 const CORRECTION_TRIES: u32 = 10;
-const WITHDRAWN: &str = "The kill was withdrawn.";
 
 impl Commands {
     fn label(&self) -> String {
@@ -62,21 +62,25 @@ impl Commands {
     }
 
     /// Returns when the owner has had time to get the message. Others can read the comment, so it has no stacks.
-    pub async fn announce_kill(&self, message: &str, for_output: Option<&str>, record: Option<&Record>) {
+    pub async fn announce_kill(&self, entry: &str, for_output: Option<&str>, record: Option<&Record>) {
         if let Some(text) = for_output {
             self.notify(text).await;
         }
         let annotate = async {
             if let Some(record) = record {
-                self.annotate(record, &[WITHDRAWN], message).await;
+                self.note_verdict(record, entry).await;
             }
         };
         tokio::join!(annotate, sleep(NOTIFY_DELAY));
     }
 
+    pub async fn note_verdict(&self, record: &Record, entry: &str) {
+        self.annotate(record, &["withdrawn", "report"], entry).await;
+    }
+
     /// Takes the announcement of a kill out of the `AdminComment`. The controller may be why it was withdrawn.
     pub async fn retract_kill(&self, why: &str) {
-        let (text, outdated) = (format!("{why}. {WITHDRAWN}"), ["Killing it.", "Requeueing it.", WITHDRAWN]);
+        let (text, outdated) = (admin_comment::for_withdrawal(why), ["kill", "requeue", "withdrawn", "report"]);
         for tries in 0..CORRECTION_TRIES {
             match self.query().await {
                 Controller::Says(record) if self.annotate(&record, &outdated, &text).await => return,
@@ -87,32 +91,7 @@ impl Commands {
     }
 
     async fn annotate(&self, record: &Record, outdated: &[&str], text: &str) -> bool {
-        let comment = append(&record.admin_comment, outdated, &self.label(), text);
+        let comment = admin_comment::append(&record.admin_comment, outdated, &self.label(), text);
         self.run("scontrol", &["update", &format!("JobId={}", record.handle), &format!("AdminComment={comment}")]).await
-    }
-}
-
-/// Adds an entry to a comment. It replaces our last one, if that has one of the `outdated` endings.
-fn append(comment: &str, outdated: &[&str], label: &str, text: &str) -> String {
-    let own = comment.rfind(label).filter(|_| outdated.iter().any(|ending| comment.ends_with(ending)));
-    let kept = own.map_or(comment, |start| comment[..start].trim_end_matches("; "));
-    format!("{kept}{}{label} {text}", if kept.is_empty() { "" } else { "; " })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_our_own_outdated_entry_is_replaced() {
-        let cases = [
-            ("", "iostall: new"),
-            ("site; iostall: no I/O. Killing it.", "site; iostall: new"),
-            ("iostall: Requeueing it.; iostall: Killing it.", "iostall: Requeueing it.; iostall: new"),
-            ("iostall: Killing it.; site", "iostall: Killing it.; site; iostall: new"),
-        ];
-        for (comment, expected) in cases {
-            assert_eq!(append(comment, &["Killing it."], "iostall:", "new"), expected);
-        }
     }
 }

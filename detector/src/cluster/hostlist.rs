@@ -1,6 +1,8 @@
-//! Expands a host list such as `rack[0-1]_n[099-100],login` as `scontrol show hostnames` does.
+//! Host lists such as `rack[0-1]_n[099-100],login`, which expand as with `scontrol show hostnames`.
 //!
 //! A step's list is its user's text, so the result is measured before any of it is built.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use detector_client::text::quoted;
 
@@ -31,6 +33,34 @@ pub fn expand(list: &str) -> Result<Vec<String>, HostListError> {
         Ok(pattern)
     });
     Ok(patterns.collect::<Result<Vec<_>, _>>()?.iter().flat_map(Pattern::names).collect())
+}
+
+/// The shortest form with one bracket in each item, sorted and without repeats.
+pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let mut numbered: BTreeMap<&str, BTreeSet<(u64, &str)>> = BTreeMap::new();
+    let mut items = BTreeSet::new();
+    for name in names {
+        let (prefix, digits) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        match digits.parse() {
+            Ok(number) => numbered.entry(prefix).or_default().insert((number, digits)),
+            Err(_) => items.insert(name.to_owned()),
+        };
+    }
+    for (prefix, numbers) in numbered {
+        let mut ranges: Vec<(&str, &str, u64)> = Vec::new();
+        for &(number, digits) in &numbers {
+            match ranges.last_mut() {
+                Some((low, high, last)) if number - *last == 1 && digits == format!("{number:0width$}", width = low.len()) => {
+                    (*high, *last) = (digits, number);
+                }
+                _ => ranges.push((digits, digits, number)),
+            }
+        }
+        let show = |&(low, high, _): &(&str, &str, u64)| if low == high { low.into() } else { format!("{low}-{high}") };
+        let inside = ranges.iter().map(show).collect::<Vec<String>>().join(",");
+        items.insert(if numbers.len() == 1 { format!("{prefix}{inside}") } else { format!("{prefix}[{inside}]") });
+    }
+    Vec::from_iter(items).join(",")
 }
 
 /// One item of the list: a plain name, or text and brackets in turn that end with a bracket.
@@ -146,6 +176,11 @@ mod tests {
     }
 
     #[test]
+    fn neighbours_become_a_range() {
+        assert_eq!(compress("n10 n9 n8 n3 login gpu01 n9".split(' ')), "gpu01,login,n[3,8-10]");
+    }
+
+    #[test]
     fn mistakes_are_refused() {
         for list in ["n[1", "n1]", "n[]", "n[1,]", "n[2-1]", "n[a]", "n[+1]", "n[[1]]", "n[1-2]b", "n][1]"] {
             assert!(matches!(expand(list), Err(HostListError::Malformed(_))), "{list}");
@@ -190,6 +225,13 @@ mod tests {
         #[test]
         fn lists_expand_as_scontrol_expands_them(list in list()) {
             prop_assert_eq!(expand(&list).unwrap(), by_scontrol(&list));
+        }
+
+        #[test]
+        fn a_compressed_list_has_the_same_names(list in list()) {
+            let names = BTreeSet::from_iter(expand(&list).unwrap());
+            let compressed = compress(names.iter().map(String::as_str));
+            prop_assert_eq!(BTreeSet::from_iter(expand(&compressed).unwrap()), names);
         }
     }
 }

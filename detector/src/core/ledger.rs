@@ -1,0 +1,211 @@
+//! Measures a job's silences for its record. It decides nothing.
+//!
+//! The clock that a verdict goes by restarts in doubt, and so understates a silence. This one only skips the time in
+//! which the job had an excuse, so that a timeout that is chosen from it errs on the long side.
+
+use std::time::Duration;
+
+use detector_client::protocol::{Activity, Reason, VerdictRecord};
+use serde::{Deserialize, Serialize};
+
+use super::MonotonicTime;
+
+/// A hung job often prints something when it is cancelled or times out. So it has come back from a silence only once it
+/// has lived for this much longer, or for half of that silence.
+const LAST_WORDS: Duration = Duration::from_mins(2);
+/// The earliest ones, and the latest.
+const MAX_VERDICTS: usize = 16;
+
+/// What outlasts a restart of the daemon.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    /// The longest time without progress that the job has come back from.
+    pub longest_gap: Duration,
+    /// The same, without work either.
+    pub longest_idle: Duration,
+    pub verdicts: Vec<VerdictRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Silences {
+    pub totals: Totals,
+    pub final_silence: Duration,
+    pub final_idle: Duration,
+}
+
+/// A job's figures at its end. Only how it ended tells whether its last I/O was progress or last words.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Closing {
+    pub if_hung: Silences,
+    pub if_healthy: Silences,
+    pub activity: Activity,
+    pub timeout: Duration,
+    /// What its policy took for progress.
+    pub counted: &'static str,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ledger {
+    advanced: MonotonicTime,
+    gap_start: MonotonicTime,
+    idle_start: MonotonicTime,
+    /// A measurement since `idle_start` has found no work.
+    was_seen_idle: bool,
+    comeback: Option<Comeback>,
+    /// Whatever makes progress next is another program.
+    is_killed: bool,
+    pub activity: Activity,
+}
+
+/// The end of a silence, which may yet turn out to have been last words.
+#[derive(Clone, Copy, Debug)]
+struct Comeback {
+    at: MonotonicTime,
+    gap: Duration,
+    idle: Duration,
+}
+
+impl Ledger {
+    pub fn starting_at(now: MonotonicTime) -> Self {
+        Self {
+            advanced: now,
+            gap_start: now,
+            idle_start: now,
+            was_seen_idle: false,
+            comeback: None,
+            is_killed: false,
+            activity: Activity::Unknown,
+        }
+    }
+
+    /// `was_excused`: the time since the last call does not count.
+    pub fn advance(&mut self, was_excused: bool, totals: &mut Totals, now: MonotonicTime) {
+        let elapsed = now.since(std::mem::replace(&mut self.advanced, now));
+        if was_excused || self.is_killed {
+            let comeback = self.comeback.as_mut().map(|it| &mut it.at);
+            for start in [&mut self.gap_start, &mut self.idle_start].into_iter().chain(comeback) {
+                *start = (*start + elapsed).min(now);
+            }
+        }
+        if self.comeback.is_some_and(|it| now.since(it.at) >= LAST_WORDS.min(it.gap / 2)) {
+            self.settle(totals);
+        }
+    }
+
+    /// The job has made progress from `first` to `last`.
+    pub fn progress(&mut self, first: MonotonicTime, last: MonotonicTime, totals: &mut Totals) {
+        let (gap, idle) = (first.since(self.gap_start), first.since(self.idle_start));
+        if self.comeback.is_some_and(|earlier| gap <= earlier.gap) {
+            totals.longest_idle = totals.longest_idle.max(idle);
+        } else if !std::mem::take(&mut self.is_killed) {
+            self.settle(totals);
+            self.comeback = Some(Comeback { at: first, gap, idle });
+        }
+        (self.gap_start, self.idle_start) = (self.gap_start.max(last), self.idle_start.max(last));
+        self.was_seen_idle = false;
+    }
+
+    /// `unmeasured` is the start of a silence, in which work is not looked for.
+    pub fn work(&mut self, is_busy: bool, unmeasured: Duration, totals: &mut Totals, now: MonotonicTime) {
+        let was_seen_idle = std::mem::replace(&mut self.was_seen_idle, !is_busy);
+        if is_busy {
+            let idle = now.since(std::mem::replace(&mut self.idle_start, now));
+            totals.longest_idle = totals.longest_idle.max(if was_seen_idle { idle } else { idle.min(unmeasured) });
+        }
+    }
+
+    pub fn verdict(&mut self, verdict: VerdictRecord, totals: &mut Totals) {
+        self.settle(totals);
+        totals.verdicts.truncate(MAX_VERDICTS - 1);
+        totals.verdicts.push(verdict);
+    }
+
+    pub fn killed(&mut self, totals: &mut Totals) {
+        (self.is_killed, self.comeback) = (true, None);
+        totals.verdicts.last_mut().into_iter().for_each(|verdict| verdict.killed = true);
+    }
+
+    /// If the job was hung, and if it was healthy.
+    pub fn close(mut self, totals: &Totals, now: MonotonicTime) -> [Silences; 2] {
+        let (final_silence, final_idle) = (now.since(self.gap_start), now.since(self.idle_start));
+        let mut if_healthy = Silences { totals: totals.clone(), final_silence, final_idle };
+        let if_hung = self.comeback.map_or(if_healthy.clone(), |words| Silences {
+            totals: totals.clone(),
+            final_silence: words.gap + now.since(words.at),
+            final_idle: words.idle + now.since(words.at),
+        });
+        self.settle(&mut if_healthy.totals);
+        [if_hung, if_healthy]
+    }
+
+    fn settle(&mut self, totals: &mut Totals) {
+        let Some(Comeback { gap, idle, .. }) = self.comeback.take() else { return };
+        (totals.longest_gap, totals.longest_idle) = (totals.longest_gap.max(gap), totals.longest_idle.max(idle));
+        // A job that has printed a fatal line may well print more.
+        let standing = totals.verdicts.iter_mut().rev().take_while(|verdict| !verdict.killed);
+        standing.filter(|verdict| verdict.reason != Reason::FatalOutput).for_each(|verdict| verdict.recovered = true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use detector_client::policy::Outcome;
+
+    use super::*;
+
+    /// Each letter is a minute: `w`rites, `c`omputes, `.` sleeps, is `p`aused, gets a `v`erdict, or is `k`illed.
+    /// Returns the longest gap, the final silence, the same two without work, and whether each verdict was wrong.
+    fn figures(minutes: &str) -> [([u64; 4], Vec<bool>); 2] {
+        let (mut now, minute) = (MonotonicTime::default(), Duration::from_mins(1));
+        let (mut ledger, mut totals) = (Ledger::starting_at(now), Totals::default());
+        let verdict = VerdictRecord {
+            reason: Reason::NoIo,
+            outcome: Outcome::Report,
+            activity: Activity::Asleep,
+            after_seconds: 0.0,
+            silence_seconds: 0.0,
+            unknown: None,
+            killed: false,
+            recovered: false,
+        };
+        for letter in minutes.chars() {
+            now = now + minute;
+            ledger.advance(letter == 'p', &mut totals, now);
+            match letter {
+                'w' => ledger.progress(now, now, &mut totals),
+                'c' | '.' => ledger.work(letter == 'c', minute, &mut totals, now),
+                'v' => ledger.verdict(verdict.clone(), &mut totals),
+                'k' => ledger.killed(&mut totals),
+                _ => {}
+            }
+        }
+        ledger.close(&totals, now).map(|Silences { totals, final_silence, final_idle }| {
+            let times = [totals.longest_gap, final_silence, totals.longest_idle, final_idle];
+            (times.map(|time| time.as_secs() / 60), totals.verdicts.iter().map(|it| it.recovered).collect())
+        })
+    }
+
+    #[test]
+    fn a_hang_and_a_gap_of_the_same_length_differ() {
+        assert_eq!(figures("www....v....")[0], ([1, 9, 1, 9], vec![false]));
+        assert_eq!(figures("w....v...wwwww")[0], ([9, 1, 9, 1], vec![true]));
+    }
+
+    #[test]
+    fn last_words_end_a_hang_only_if_the_job_was_healthy() {
+        assert_eq!(figures("w....v...w."), [([1, 10, 1, 10], vec![false]), ([9, 1, 9, 1], vec![true])]);
+    }
+
+    #[test]
+    fn work_ends_an_idle_time_but_no_gap_and_a_pause_is_neither() {
+        assert_eq!(figures("wcccc..ccwwww")[1].0, [9, 0, 3, 0]);
+        assert_eq!(figures("w..ppppp..wwww")[1].0, [5, 0, 5, 0]);
+    }
+
+    #[test]
+    fn a_program_that_follows_a_kill_is_no_recovery() {
+        assert_eq!(figures("w...vk.....")[0], ([1, 5, 1, 5], vec![false]));
+        assert_eq!(figures("w...vk..wwww")[1], ([1, 0, 1, 0], vec![false]));
+    }
+}
