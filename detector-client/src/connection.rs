@@ -34,10 +34,7 @@ pub fn address(path: &Path) -> nix::Result<UnixAddr> {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    #[error(
-        "no daemon is listening at {socket}: start it with `systemctl start iostall` or `iostall daemon`, or name its \
-         socket with --socket"
-    )]
+    #[error("no daemon is listening at {socket}{}", without_daemon())]
     NoDaemon { socket: String },
     #[error("the daemon at {socket} did not answer in time: see whether it is stopped, and read its log")]
     NoAnswer { socket: String },
@@ -47,6 +44,16 @@ pub enum ClientError {
     Broken { socket: String, cause: io::Error },
     #[error(transparent)]
     Refused(Refusal),
+}
+
+fn without_daemon() -> &'static str {
+    if nix::unistd::geteuid().is_root() {
+        ": start it with `systemctl start iostall` or `iostall daemon`, or name its socket with --socket"
+    } else {
+        ", so this machine cannot tell you of your jobs. Try on a node of the job, or ask your administrators to start \
+         iostall here (on a login node, iostall-relay). A verdict is also in the job's output, and in Slurm's \
+         `sacct -j JOB -o AdminComment%200`"
+    }
 }
 
 pub struct Connection {

@@ -24,6 +24,11 @@ pub struct Outbox {
 }
 
 impl Caller {
+    /// A user on another machine. They are in no job here, and nothing can be pushed to them.
+    pub fn remote(uid: u32) -> Self {
+        Self { uid, pid: 0, outbox: Outbox::new(mpsc::channel(1).0, Arc::default()) }
+    }
+
     pub fn require_root(&self) -> Result<(), Refusal> {
         let advice = "only root may do this: use sudo, or `iostall run` for a command of your own";
         if self.uid == 0 { Ok(()) } else { Err(RefusalKind::Denied.because(advice)) }

@@ -22,6 +22,7 @@ mod records;
 mod run;
 mod scheduler;
 mod stacks;
+mod summary;
 
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use detector_client::text::decode_file;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{AccessFlags, access};
@@ -100,6 +101,14 @@ pub fn share_one_heap() {
     // SAFETY: the call only sets a limit in the allocator.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
+/// Raises the limit on open files as far as it goes, for connections to many nodes at once.
+pub fn allow_all_files() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        // A failure shows when the files run out.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
 

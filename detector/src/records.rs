@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
@@ -41,4 +41,15 @@ pub fn write_atomically(path: &Path, content: &[u8], sync: bool) -> io::Result<(
         if sync { file.sync_all().and(File::open(path.parent().unwrap_or(path))?.sync_all()) } else { Ok(()) }
     };
     write().inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+pub fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
+    let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+    let (length, mut last) = (file.metadata()?.len(), *b"\n");
+    if length > 0 {
+        file.read_exact_at(&mut last, length - 1)?;
+    }
+    // If a crash left the last line unfinished, start a new one, so that this one stays readable.
+    let whole = if last == *b"\n" { line.to_vec() } else { [b"\n", line].concat() };
+    file.write_all(&whole).inspect_err(|_| drop(file.set_len(length)))
 }

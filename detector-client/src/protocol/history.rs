@@ -60,6 +60,9 @@ pub struct JobRecord {
     pub recovered: bool,
     /// The daemon restarted meanwhile, so its silences may have been longer.
     pub interrupted: bool,
+    /// It replaces the record with the same `run`, `node` and `time`, now that the scheduler has told how it ended.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub amends: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +84,20 @@ impl JobRecord {
 
     pub fn was_killed(&self) -> bool {
         matches!(self.end.as_str(), "killed" | "unkillable")
+    }
+
+    pub fn has_stalled(&self) -> bool {
+        self.verdicts.iter().any(VerdictRecord::is_stall)
+    }
+
+    /// It was killed, or ended without success in a stall.
+    pub fn ended_hung(&self) -> bool {
+        let is_standing = self.verdicts.iter().any(|it| it.is_stall() && !it.recovered && !it.killed);
+        self.was_killed() || (is_standing && self.succeeded != Some(true))
+    }
+
+    pub fn is_amended_by(&self, later: &Self) -> bool {
+        later.amends && (&self.run, &self.node, &self.time) == (&later.run, &later.node, &later.time)
     }
 
     /// Whether this is the job that someone calls `name`, or one of its steps.

@@ -184,6 +184,8 @@ pub enum Reply {
     },
     Events {
         events: Vec<Event>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        notes: Vec<String>,
     },
     Report {
         report: Box<Report>,
@@ -271,6 +273,10 @@ impl RefusalKind {
 
 impl Reply {
     pub const DONE: Self = Self::Done { notes: Vec::new() };
+
+    pub fn events(events: Vec<Event>) -> Self {
+        Self::Events { events, notes: Vec::new() }
+    }
 
     pub fn jobs(jobs: impl IntoIterator<Item = JobStatus>) -> Self {
         Self::Jobs { jobs: jobs.into_iter().collect(), notes: Vec::new() }

@@ -7,12 +7,16 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
 use detector_client::duration;
 use detector_client::policy::{Key, Policy, Settings};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 
 use crate::actions::{self, RunAs};
 use crate::daemon::ConfigSource;
 use crate::run;
 use crate::scheduler::slurm::hooks::Hook;
 use crate::scheduler::standalone::ReaperArgs;
+use crate::summary::By;
 
 /// Ends batch jobs that have stopped doing I/O
 #[derive(Debug, Parser)]
@@ -69,13 +73,18 @@ pub enum Command {
         #[arg(long, help = "Print JSON")]
         json: bool,
     },
-    /// List your jobs that have ended on this node, each with a suggested timeout
+    /// List your jobs that have ended, each with a suggested timeout
     History {
         /// Only the jobs with this ID or name
         job: Option<String>,
-        #[arg(long, help = "Print JSON Lines")]
+        /// Only the jobs that ended within this time, such as 7d, or since this date
+        #[arg(long, value_name = "WHEN", value_parser = parse_since)]
+        since: Option<Timestamp>,
+        #[arg(long, help = "Print JSON Lines, which `summary` reads")]
         json: bool,
     },
+    /// Add up the jobs that have ended: stalls, wrong verdicts, node-hours, and what other timeouts would do
+    Summary(SummaryArgs),
     /// Count as progress, for I/O that the kernel cannot see
     Ping(Addressed),
     /// Change a job's policy
@@ -111,6 +120,9 @@ pub enum Command {
         /// Only check the configuration
         #[arg(long)]
         check: bool,
+        /// On a login node: watch nothing, and pass users' questions on to their jobs' nodes
+        #[arg(long, conflicts_with_all = ["state_dir", "listen", "backend", "dry_run"])]
+        relay: bool,
     },
     /// Watch a cgroup as a job, or change the watch on it
     Watch {
@@ -130,17 +142,22 @@ pub enum Command {
     /// Stop watching a job
     Unwatch { job: String },
     /// Only report stalls, until armed again
-    Disarm,
+    Disarm {
+        /// Arm again after this time
+        #[arg(long = "for", value_name = "DURATION", value_parser = parse_length)]
+        length: Option<Duration>,
+        /// Shown to users and by `doctor`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        #[command(flatten)]
+        scope: Scope,
+    },
     /// Kill stalled jobs again
-    Arm,
+    Arm(Scope),
     /// Print the Prometheus metrics
     Metrics,
     /// Check this node from end to end, and say how to mend what fails
-    Doctor {
-        /// The daemon's configuration file
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    Doctor(Scope),
     /// The hooks for Slurm's Prolog and Epilog
     #[command(subcommand)]
     Slurm(Hook),
@@ -170,6 +187,61 @@ pub enum Helper {
     Manuals {
         folder: PathBuf,
     },
+}
+
+/// Which nodes a command is for.
+#[derive(Debug, Args)]
+pub struct Scope {
+    /// All of the cluster's nodes, instead of this one. It takes root and the cluster key
+    #[arg(long)]
+    pub cluster: bool,
+    /// Only these nodes of the cluster, such as 'n[1-4],gpu1'
+    #[arg(long, value_name = "LIST")]
+    pub nodes: Vec<String>,
+    /// The daemon's configuration file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl Scope {
+    pub fn is_cluster(&self) -> bool {
+        self.cluster || !self.nodes.is_empty()
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct SummaryArgs {
+    /// What `history --json` has printed, or - for standard input [default: this node's records]
+    #[arg(conflicts_with_all = ["cluster", "nodes"])]
+    pub files: Vec<PathBuf>,
+    /// Only the jobs that ended within this time, such as 7d, or since this date
+    #[arg(long, value_name = "WHEN", value_parser = parse_since)]
+    pub since: Option<Timestamp>,
+    /// One row for each
+    #[arg(long, value_enum, ignore_case = true)]
+    pub by: Option<By>,
+    /// Show what these timeouts would have done, such as 30m,1h,2h, and the rule to paste
+    #[arg(long = "try", value_name = "TIMEOUTS", value_delimiter = ',', value_parser = parse_length)]
+    pub timeouts: Vec<Duration>,
+    #[arg(long, help = "Print JSON")]
+    pub json: bool,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+fn parse_length(text: &str) -> Result<Duration, String> {
+    let length = duration::parse(text).map_err(|cause| cause.to_string())?;
+    if length.is_zero() { Err("it must be more than 0".into()) } else { Ok(length) }
+}
+
+/// A date without a time zone is in UTC, as the records' times are.
+fn parse_since(text: &str) -> Result<Timestamp, String> {
+    let civil = || text.trim().parse::<DateTime>().and_then(|time| Offset::UTC.to_timestamp(time));
+    text.trim().parse().or_else(|_| civil()).or_else(|_| {
+        let length =
+            duration::parse(text).map_err(|cause| format!("{cause}. A date such as 2026-01-31 will do too"))?;
+        Ok(Timestamp::now() - length)
+    })
 }
 
 #[derive(Debug, Args)]

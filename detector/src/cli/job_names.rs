@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use detector_client::connection::{self, ClientError};
-use detector_client::protocol::{RefusalKind, Request};
+use detector_client::protocol::{RefusalKind, Reply, Request};
 
 use super::REPLY_TIMEOUT;
 use super::args::{Addressed, Command};
@@ -19,7 +19,12 @@ pub fn resolve(socket: &Path, command: &mut Command) {
         let reply = connection::call(socket, REPLY_TIMEOUT, &request);
         matches!(reply, Err(ClientError::Refused(refusal)) if refusal.kind == RefusalKind::NoJob)
     };
-    if let Some(id) = (job_names::is_alias(name) && is_unknown()).then(|| job_names::resolve(name)).flatten() {
+    // A relay asks the scheduler itself, and knows jobs that `squeue` has forgotten.
+    let is_relay =
+        || matches!(connection::call(socket, REPLY_TIMEOUT, &Request::Node), Ok(Reply::Node(it)) if it.relay);
+    if let Some(id) =
+        (job_names::is_alias(name) && !is_relay() && is_unknown()).then(|| job_names::resolve(name)).flatten()
+    {
         *name = id;
     }
 }

@@ -1,11 +1,13 @@
 //! Argument parsing and printing for `iostall`.
 
 mod args;
+mod cluster;
 mod doctor;
 mod helpers;
 mod job_names;
 mod output;
 mod queries;
+mod summary;
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -13,8 +15,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use args::{Cli, Command};
+use args::{Cli, Command, Scope};
 use clap::Parser;
+use cluster::Nodes;
 use detector_client::connection;
 use detector_client::protocol::{Length, Reply, Request};
 use detector_client::text::printable;
@@ -25,7 +28,8 @@ use crate::daemon::{self, ConfigSource};
 use crate::scheduler::slurm;
 use crate::{os, run};
 
-const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+/// A relay may have to wait for the scheduler, and then for the nodes.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -63,17 +67,19 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
     job_names::resolve(&socket, &mut command);
     match command {
         Command::Run { policy, options } => return Ok(run::run(&socket, policy.0, &options)),
-        Command::Doctor { config } => {
+        Command::Doctor(scope) if scope.is_cluster() => return doctor::run_on_cluster(&Nodes::find(&socket, &scope)?),
+        Command::Doctor(Scope { config, .. }) => {
             return doctor::run(&ConfigSource { config, socket: named, ..ConfigSource::default() });
         }
-        Command::Daemon { source, check: true } => {
+        Command::Daemon { source, check: true, .. } => {
             let config = source.load()?;
             config.check_programs()?;
             config.cluster.map(Cluster::load).transpose()?;
         }
-        Command::Daemon { source, check: false } => {
+        Command::Daemon { source, check: false, relay } => {
             start_log();
-            daemon::run(&ConfigSource { socket: named, ..source })?;
+            let run = if relay { daemon::run_relay } else { daemon::run };
+            run(&ConfigSource { socket: named, ..source })?;
         }
         Command::Slurm(hook) => slurm::hooks::run(hook, socket),
         Command::Helper(helper) => helpers::run(helper)?,
@@ -82,15 +88,19 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         Command::Events { job, json, follow } => queries::events(&socket, job, json, follow)?,
         Command::Report { job, json } => queries::report(&socket, job, json)?,
         Command::Stacks { job, json } => queries::stacks(&socket, job, json)?,
-        Command::History { job, json } => queries::history(&socket, job, json)?,
+        Command::History { job, since, json } => queries::history(&socket, job, since, json)?,
+        Command::Summary(args) => return summary::run(&socket, args),
         Command::Metrics => queries::metrics(&socket)?,
 
         Command::Watch { job, cgroup, wait, uid, policy } => {
             tell(&socket, &Request::Watch { job, cgroup: std::path::absolute(cgroup)?, wait, uid, policy: policy.0 })?;
         }
         Command::Unwatch { job } => tell(&socket, &Request::Unwatch { job })?,
-        Command::Arm => tell(&socket, &Request::Arm)?,
-        Command::Disarm => tell(&socket, &Request::Disarm)?,
+        Command::Arm(scope) => return set_brake(&socket, &scope, Request::Arm, "armed"),
+        Command::Disarm { length, reason, scope } => {
+            let request = Request::Disarm { seconds: length.map(|it| it.as_secs_f64()), reason };
+            return set_brake(&socket, &scope, request, "disarmed");
+        }
         Command::Ping(to) => tell(&socket, &Request::Ping { job: to.job })?,
         Command::Set { job: to, policy } => {
             ensure!(!policy.0.is_empty(), "there is nothing to set: give a policy flag, such as --timeout 2h");
@@ -104,9 +114,16 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn set_brake(socket: &Path, scope: &Scope, request: Request, done: &str) -> Result<ExitCode> {
+    if scope.is_cluster() {
+        return Nodes::find(socket, scope)?.order(&request, done);
+    }
+    tell(socket, &request).map(|()| ExitCode::SUCCESS)
+}
+
 fn tell(socket: &Path, request: &Request) -> Result<()> {
     if let Reply::Done { notes } = connection::call(socket, REPLY_TIMEOUT, request)? {
-        notes.iter().for_each(|note| os::say("iostall", &printable(note)));
+        queries::say_notes(&notes);
     }
     Ok(())
 }

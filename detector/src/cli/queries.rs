@@ -1,12 +1,14 @@
 //! The commands that ask the daemon something and print its answer.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::io::{IsTerminal, Write, stdout};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use detector_client::connection::{self, Connection};
-use detector_client::protocol::{Reply, Request};
+use detector_client::connection::{self, ClientError, Connection};
+use detector_client::protocol::{JobRecord, RefusalKind, Reply, Request, Stacks};
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::REPLY_TIMEOUT;
@@ -15,23 +17,34 @@ use super::output::{self, Palette};
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 /// Longer than any `stack-timeout`.
 const STACKS_TIMEOUT: Duration = Duration::from_mins(6);
+/// How many records are held back, in case one of them is amended.
+const AMENDED_WITHIN: usize = 5000;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const UNEXPECTED_REPLY: &str = "the daemon's reply makes no sense: is it another version than this program?";
 
 /// serde escapes only the ASCII control characters, but terminals act on others too.
-fn json_line(value: &impl Serialize) -> Result<String> {
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let line = serde_json::to_string(value)? + "\n";
+    if line.bytes().all(|byte| byte < 0x7f) {
+        return Ok(line);
+    }
     let escape =
         |c: char| if detector_client::text::is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
-    Ok(serde_json::to_string(value)?.chars().map(escape).collect::<String>() + "\n")
+    Ok(line.trim_end_matches('\n').chars().map(escape).collect::<String>() + "\n")
 }
 
-fn print(text: &str) -> Result<()> {
+pub fn say_notes(notes: &[String]) {
+    notes.iter().for_each(|note| crate::os::say("iostall", &detector_client::text::printable(note)));
+}
+
+pub fn print(text: &str) -> Result<()> {
     Ok(stdout().write_all(text.as_bytes())?)
 }
 
 pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Result<()> {
     loop {
-        let Reply::Jobs { jobs } = connection::call(socket, REPLY_TIMEOUT, &Request::Status { job: job.clone() })?
+        let Reply::Jobs { jobs, notes } =
+            connection::call(socket, REPLY_TIMEOUT, &Request::Status { job: job.clone() })?
         else {
             bail!(UNEXPECTED_REPLY)
         };
@@ -39,6 +52,7 @@ pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Re
         print(
             &(clear.to_owned() + &if json { json_line(&jobs)? } else { output::status(&jobs, Palette::for_stdout()) }),
         )?;
+        say_notes(&notes);
         if !watch {
             return Ok(());
         }
@@ -51,10 +65,11 @@ pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> R
     let mut reply = connection.call(&Request::Events { job, follow })?;
     connection.set_timeout(Duration::ZERO)?;
     loop {
-        let Reply::Events { events } = reply else { bail!(UNEXPECTED_REPLY) };
+        let Reply::Events { events, notes } = reply else { bail!(UNEXPECTED_REPLY) };
         for event in &events {
             print(&if json { json_line(event)? } else { output::event(event, Palette::for_stdout()) })?;
         }
+        say_notes(&notes);
         if !follow {
             return Ok(());
         }
@@ -70,29 +85,69 @@ pub fn report(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
 }
 
 pub fn stacks(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
-    let Reply::Stacks { job, idle_seconds, stacks } =
-        connection::call(socket, STACKS_TIMEOUT, &Request::Stacks { job })?
-    else {
-        bail!(UNEXPECTED_REPLY)
-    };
-    if json {
-        let mut fields = serde_json::to_value(&stacks)?;
-        (fields["job"], fields["idle_seconds"]) = (job.into(), idle_seconds.into());
-        return print(&json_line(&fields)?);
-    }
-    print(&output::live_stacks(&job, idle_seconds, &stacks, Palette::for_stdout()))
+    let palette = Palette::for_stdout();
+    let (text, job, idle_seconds, stacks, has_ended) =
+        match connection::call(socket, STACKS_TIMEOUT, &Request::Stacks { job: job.clone() }) {
+            Ok(Reply::Stacks { job, idle_seconds, stacks }) => {
+                (output::live_stacks(&job, idle_seconds, &stacks, palette), job, idle_seconds, stacks, false)
+            }
+            Err(ClientError::Refused(refusal)) if refusal.kind == RefusalKind::NoJob && job.is_some() => {
+                match connection::call(socket, REPLY_TIMEOUT, &Request::Report { job }) {
+                    Ok(Reply::Report { report }) if report.stacks != Stacks::default() => {
+                        (output::last_stacks(&report, palette), report.job, report.idle_seconds, report.stacks, true)
+                    }
+                    _ => bail!(refusal),
+                }
+            }
+            Ok(_) => bail!(UNEXPECTED_REPLY),
+            Err(cause) => bail!(cause),
+        };
+    let mut fields = serde_json::to_value(&stacks)?;
+    (fields["job"], fields["idle_seconds"], fields["ended"]) = (job.into(), idle_seconds.into(), has_ended.into());
+    print(&if json { json_line(&fields)? } else { text })
 }
 
-pub fn history(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
-    let Reply::Events { events } = connection::call(socket, REPLY_TIMEOUT, &Request::Events { job, follow: false })?
-    else {
-        bail!(UNEXPECTED_REPLY)
-    };
-    let records: Vec<_> = events.into_iter().filter_map(output::Record::of).collect();
+pub fn history(socket: &Path, job: Option<String>, since: Option<Timestamp>, json: bool) -> Result<()> {
+    let mut held = VecDeque::<JobRecord>::new();
+    let notes = read_history(socket, job, since, |record| {
+        let earlier = record.amends.then(|| held.iter().rposition(|it| it.is_amended_by(&record))).flatten();
+        match earlier {
+            Some(index) => held[index] = record,
+            None => held.push_back(record),
+        }
+        let oldest = (json && held.len() > AMENDED_WITHIN).then(|| held.pop_front()).flatten();
+        oldest.map_or(Ok(()), |record| print(&json_line(&record)?))
+    })?;
     if json {
-        return records.iter().try_for_each(|record| print(&json_line(record)?));
+        held.iter().try_for_each(|record| print(&json_line(record)?))?;
+    } else {
+        print(&output::history(held.make_contiguous()))?;
     }
-    print(&output::history(&records))
+    say_notes(&notes);
+    Ok(())
+}
+
+/// Returns why records may be missing.
+pub fn read_history(
+    socket: &Path,
+    job: Option<String>,
+    since: Option<Timestamp>,
+    mut take: impl FnMut(JobRecord) -> Result<()>,
+) -> Result<Vec<String>> {
+    let (mut from, mut all_notes) = (None, BTreeSet::new());
+    loop {
+        // Each page has its own connection, which the daemon would close while a slow reader holds up the output.
+        let request = Request::History { job: job.clone(), since: since.map(|it| it.to_string()), from };
+        let Reply::History { records, next, notes } = connection::call(socket, REPLY_TIMEOUT, &request)? else {
+            bail!(UNEXPECTED_REPLY)
+        };
+        records.into_iter().try_for_each(&mut take)?;
+        all_notes.extend(notes);
+        if next.is_none() {
+            return Ok(all_notes.into_iter().collect());
+        }
+        from = next;
+    }
 }
 
 pub fn metrics(socket: &Path) -> Result<()> {

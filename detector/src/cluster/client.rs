@@ -16,9 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::config::ClusterConfig;
 use super::key::ClusterKey;
-use super::wire::{
-    Answer, JobKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER,
-};
+use super::wire::{Answer, JobKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER};
 use crate::core::{Reading, Vote};
 
 /// For all of this node's jobs together.

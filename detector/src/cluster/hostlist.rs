@@ -50,7 +50,9 @@ pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         let mut ranges: Vec<(&str, &str, u64)> = Vec::new();
         for &(number, digits) in &numbers {
             match ranges.last_mut() {
-                Some((low, high, last)) if number - *last == 1 && digits == format!("{number:0width$}", width = low.len()) => {
+                Some((low, high, last))
+                    if number - *last == 1 && digits == format!("{number:0width$}", width = low.len()) =>
+                {
                     (*high, *last) = (digits, number);
                 }
                 _ => ranges.push((digits, digits, number)),

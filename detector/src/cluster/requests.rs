@@ -19,7 +19,10 @@ const STACKS_TIMEOUT: Duration = Duration::from_secs(320);
 
 /// What comes of asking a node for its history.
 pub enum Fetched {
-    Page { records: Vec<JobRecord>, notes: Vec<String> },
+    Page {
+        records: Vec<JobRecord>,
+        notes: Vec<String>,
+    },
     /// It has sent all, or will send no more.
     End(Result<()>),
 }
@@ -43,7 +46,11 @@ impl NodesByRemark {
     }
 
     pub fn count(&self) -> usize {
-        self.0.values().flatten().collect::<BTreeSet<_>>().len()
+        self.nodes().count()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.0.values().flatten().map(String::as_str).collect::<BTreeSet<_>>().into_iter()
     }
 
     /// Each host list with its remark.

@@ -1,5 +1,6 @@
 //! The daemon's TOML file.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,15 @@ use detector_client::policy::{Policy, SHORTEST_TIMEOUT, Settings, glob};
 use detector_client::text::{printable, quoted};
 use detector_client::{connection, duration};
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 use toml::de::{DeTable, ValueDeserializer};
 
 use crate::actions::{self, RunAs};
-use crate::cluster::ClusterConfig;
+use crate::cluster::{ClusterConfig, hostlist};
 use crate::core::Route;
 use crate::limits::{Limits, Span};
 use crate::probe::{self, Backend};
-use crate::scheduler::{self, Scheduler};
+use crate::scheduler::{self, Directory, Scheduler, Task};
 
 pub const DEFAULT_CONFIG: &str = "/etc/iostall/iostall.toml";
 
@@ -29,6 +31,8 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub backend: Backend,
     pub dry_run: bool,
+    /// Nothing is killed while this exists, or cannot be checked.
+    pub brake_file: Option<PathBuf>,
     pub rest: bool,
     /// Whether the daemon may read the text that jobs write.
     pub read_output: bool,
@@ -46,6 +50,8 @@ pub struct Config {
     /// The file, from which each scheduler reads its own table.
     #[serde(skip)]
     pub(super) text: String,
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -56,6 +62,7 @@ impl Default for Config {
             listen: None,
             backend: Backend::Auto,
             dry_run: false,
+            brake_file: None,
             rest: true,
             read_output: true,
             waive: Vec::new(),
@@ -68,6 +75,7 @@ impl Default for Config {
             limits: Limits::default(),
             cluster: None,
             text: String::new(),
+            file: None,
         }
     }
 }
@@ -100,7 +108,8 @@ impl ConfigSource {
             Err(error) if error.kind() == ErrorKind::NotFound && self.config.is_none() => Config::default(),
             read => {
                 let name = printable(&path.to_string_lossy());
-                Config::parse(&read.with_context(|| format!("cannot read the configuration {name}"))?, &name)?
+                let text = read.with_context(|| format!("cannot read the configuration {name}"))?;
+                Config { file: std::path::absolute(path).ok(), ..Config::parse(&text, &name)? }
             }
         };
         config.socket = self.socket.clone().unwrap_or(config.socket);
@@ -160,6 +169,10 @@ impl Config {
         }
         ensure!(self.mount_timeout.0 >= SHORTEST_TIMEOUT, "mount-timeout must be 100ms or more");
         ensure!(self.stack_timeout.0 <= Duration::from_mins(5), "stack-timeout must be 5m or less");
+        let is_path_of_file = |path: &PathBuf| path.is_absolute() && path.file_name().is_some();
+        ensure!(self.brake_file.iter().all(is_path_of_file), "brake-file must be the full path of a file");
+        let nodes = self.cluster.as_ref().and_then(|cluster| cluster.nodes.as_deref());
+        nodes.map(hostlist::expand).transpose().context("cluster.nodes")?;
         for pattern in &self.disregard_mounts {
             glob::parse(pattern).context("disregard-mounts")?;
             ensure!(
@@ -189,6 +202,37 @@ impl Config {
 
     pub fn site_policy(&self) -> Policy {
         Policy::default().with(&self.policy)
+    }
+
+    /// A hash for each top-level key, by which nodes can be compared. It ignores comments, layout and order.
+    pub fn hashes(&self) -> BTreeMap<String, String> {
+        let mut keys: toml::Table = toml::from_str(&self.text).unwrap_or_default();
+        keys.retain(|key, _| !["socket", "state-dir", "listen", "cluster"].contains(&key));
+        let tables = keys.iter_mut().filter_map(|(_, value)| value.as_table_mut());
+        tables.for_each(|table| _ = table.remove("bin-dir"));
+        // A flag, or the need for a restart, can make these differ from the file.
+        keys.insert("dry-run".into(), self.dry_run.into());
+        keys.insert("read-output".into(), self.read_output.into());
+        keys.insert("backend".into(), self.backend.to_string().into());
+        let hash = |value: toml::Value| hex::encode(&Sha256::digest(serde_json::json!(value).to_string())[..8]);
+        keys.into_iter().map(|(key, value)| (key, hash(value))).collect()
+    }
+
+    /// The scheduler that knows the cluster's nodes and jobs, if one is in use here.
+    pub fn directory(&self) -> Option<Box<dyn Directory>> {
+        self.schedulers().iter().find_map(|scheduler| scheduler.directory())
+    }
+
+    /// The site's own list, or else the scheduler's.
+    pub fn all_nodes(&self) -> Task<Result<Vec<String>>> {
+        let (listed, directory) = (self.cluster.as_ref().and_then(|it| it.nodes.clone()), self.directory());
+        Box::pin(async move {
+            match (listed, directory) {
+                (Some(list), _) => Ok(hostlist::expand(&list)?),
+                (None, Some(directory)) => directory.nodes().await,
+                (None, None) => Err(anyhow!("no scheduler here lists the nodes, and nor does cluster.nodes")),
+            }
+        })
     }
 
     /// Takes from `running` the keys that only a restart can change, and names those that differed.
@@ -233,7 +277,7 @@ mod tests {
             ConfigSource { config: Some(file.path().into()), ..ConfigSource::default() }.load()
         };
         for saved in texts {
-            assert_eq!(Config { text: SAMPLE.into(), ..load(saved.as_bytes()).unwrap() }, clean);
+            assert_eq!(Config { text: SAMPLE.into(), file: None, ..load(saved.as_bytes()).unwrap() }, clean);
         }
         let latin1: Vec<u8> = SAMPLE.chars().map(|c| c as u8).collect();
         assert!(format!("{:#}", load(&latin1).unwrap_err()).contains("line 1 is not UTF-8"));

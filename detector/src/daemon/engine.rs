@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 
 use anyhow::Result;
-use detector_client::protocol::Request;
+use detector_client::protocol::{RefusalKind, Reply, Request};
 use detector_client::text::printable;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -16,9 +16,9 @@ use super::requests;
 use super::resources::Parts;
 use super::store::Saved;
 use super::supervisor::Supervisor;
-use crate::caller::{Caller, Handled};
-use crate::cluster::{Answer, Order, Outcome, Question, short_host_name};
-use crate::core::{Event, Vote};
+use crate::caller::{Caller, Handled, Response};
+use crate::cluster::{Answer, Order, Outcome, Question};
+use crate::core::{Event, MonotonicTime, Vote};
 use crate::os;
 use crate::scheduler::{Health, PeerJob, Scheduler, Task};
 
@@ -31,7 +31,7 @@ struct Engine {
 pub fn start(parts: Parts, mut saved: Saved, tasks: Handle) -> Result<Mailbox> {
     let (mailbox, messages) = Mailbox::new();
     let (schedulers, stored_jobs) = (parts.config.schedulers(), std::mem::take(&mut saved.jobs));
-    let mut engine = Engine { schedulers, supervisor: Supervisor::new(parts, saved, mailbox.clone())? };
+    let mut engine = Engine { schedulers, supervisor: Supervisor::new(parts, saved, mailbox.clone(), &tasks)? };
     let entered = tasks.enter();
     for stored in stored_jobs {
         match engine.schedulers.iter().find_map(|scheduler| scheduler.restore(&stored.origin, &engine.supervisor)) {
@@ -50,10 +50,12 @@ pub fn start(parts: Parts, mut saved: Saved, tasks: Handle) -> Result<Mailbox> {
 impl Engine {
     fn run(&mut self, messages: &Receiver<Message>) {
         loop {
-            let received = messages.recv_timeout(self.supervisor.core.node().next_scan().since(os::now()));
+            let due = self.supervisor.core.node().next_scan().min(self.supervisor.resources.brake.next_due());
+            let received = messages.recv_timeout(due.since(os::now()));
             if os::now() >= self.supervisor.core.node().next_scan() {
                 self.supervisor.scan();
             }
+            self.supervisor.attend_to_brake();
             if std::mem::take(&mut self.supervisor.resources.wants_sync) {
                 self.sync_schedulers();
             }
@@ -70,7 +72,10 @@ impl Engine {
         match message {
             Message::Request { caller, request, reply } => _ = reply.send(self.request(&caller, request)),
             Message::Question { question, reply } => _ = reply.send(self.question(&question)),
-            Message::Order { question, order, reply } => _ = reply.send(self.order(&question, order)),
+            Message::Order { question, order: Order::Request { uid, request }, issued, reply } => {
+                _ = reply.send(self.request_from_afar(&question, uid, *request, issued));
+            }
+            Message::Order { question, order, reply, .. } => _ = reply.send(self.order(&question, order)),
             Message::Metrics(reply) => {
                 let health = self.health();
                 _ = reply.send(requests::snapshot(&mut self.supervisor, health, 0));
@@ -87,6 +92,12 @@ impl Engine {
                 self.supervisor.cgroups_changed(&changes);
                 _ = reply.send(());
             }
+            Message::BrakeFile { path, holds } => {
+                if self.supervisor.resources.config.brake_file == Some(path) {
+                    self.supervisor.brake_file_checked(holds);
+                }
+            }
+            Message::RecordSettled(record) => self.supervisor.resources.settle_record(&record),
             Message::Node(result) => self.supervisor.take_node_result(result),
             Message::Job(job, result) => self.supervisor.take_job_result(job, result),
         }
@@ -100,11 +111,38 @@ impl Engine {
         })
     }
 
+    fn request_from_afar(
+        &mut self,
+        question: &Question,
+        uid: u32,
+        request: Request,
+        issued: MonotonicTime,
+    ) -> Task<Outcome> {
+        let node = self.supervisor.resources.node_name();
+        let handled = if node != question.node || !requests::may_come_from_afar(&request) {
+            Err(RefusalKind::Denied.because("this node takes no such request from another machine"))
+        } else if matches!(request, Request::Arm) && issued < self.supervisor.resources.brake.ordered_at {
+            // Otherwise someone on the network could hold an `arm` back until after a `disarm`.
+            Err(RefusalKind::Denied.because("another order has overtaken this one"))
+        } else {
+            self.request(&Caller::remote(uid), request)
+        };
+        Box::pin(async {
+            let reply = match handled {
+                Ok(Response::Now(reply)) => reply,
+                Ok(Response::Render(render)) => render(),
+                Ok(Response::Later(reply)) => reply.await.unwrap_or_else(Reply::Error),
+                Err(refusal) => Reply::Error(refusal),
+            };
+            Outcome { node, reply: Some(Box::new(reply)), ..Outcome::default() }
+        })
+    }
+
     fn question(&mut self, question: &Question) -> oneshot::Receiver<Answer> {
         let (reply, answer) = oneshot::channel();
         let Some(job) = self.find_for_peer(question) else {
             let vote = Vote::abstention().not_knowing("this release of iostall does not know the job's scheduler");
-            _ = reply.send(Answer::new(self.node_name().map_or_else(short_host_name, String::from), vote));
+            _ = reply.send(Answer::new(self.supervisor.resources.node_name(), vote));
             return answer;
         };
         match job.watched_as.and_then(|name| Some(self.supervisor.jobs.named(&name)?.id)) {
@@ -125,9 +163,7 @@ impl Engine {
         id.into_iter().for_each(|id| self.supervisor.track(id, false));
         let outcome = match id.filter(|_| node == question.node).and_then(|id| self.supervisor.context(id, os::now())) {
             Some(mut job) => job.obey(order),
-            None => {
-                Box::pin(async { Outcome { refusal: Some("it does not watch the job".into()), ..Outcome::default() } })
-            }
+            None => Box::pin(async { Outcome::refused("it does not watch the job") }),
         };
         Box::pin(async { Outcome { node, ..outcome.await } })
     }
@@ -147,7 +183,12 @@ impl Engine {
             warn!("a change to {} takes a restart", fixed.join(", "));
         }
         config.configure(&mut self.schedulers);
-        self.supervisor.resources.config = config;
+        let old = std::mem::replace(&mut self.supervisor.resources.config, config);
+        let resources = &mut self.supervisor.resources;
+        if resources.config.brake_file != old.brake_file {
+            resources.brake.use_another_file(resources.config.brake_file.as_deref(), os::now());
+            self.supervisor.brake_changed("brake-file has changed");
+        }
         self.supervisor.dispatch(Event::Configured(self.supervisor.resources.node_config()));
         self.sync_schedulers();
         for (id, name) in self.supervisor.jobs.iter().map(|job| (job.id, printable(job.name()))).collect::<Vec<_>>() {

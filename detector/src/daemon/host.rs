@@ -105,7 +105,8 @@ impl Host for Supervisor {
             _ => decided.role() != Role::Follower,
         };
         if let Some(restraint) = decided.restraint(Reason::NoIo, &node).filter(is_worth_a_note) {
-            notes.push(format!("a stall will only be reported, because {}", decided.explain(restraint, &node)));
+            let why = self.resources.brake.annotate(restraint, decided.explain(restraint, &node));
+            notes.push(format!("a stall will only be reported, because {why}"));
         }
         let asked = job.scheduled.site_policy(self.resources.config.site_policy()).with(&job.registration.settings);
         if asked.on_stall == Outcome::Requeue && !decided.profile().can_requeue {

@@ -45,8 +45,6 @@ pub struct Job {
     pub last_ping: Option<(MonotonicTime, LastIo)>,
     pub verdicts: Verdicts,
     pub stack_readers: Readers,
-    /// What another node must show to have the job signalled.
-    pub signal_ticket: Option<String>,
     /// Other nodes' questions that the core has yet to answer.
     pub questions: Vec<(QuestionId, oneshot::Sender<Answer>)>,
 }
@@ -103,7 +101,6 @@ impl Job {
             last_ping: None,
             verdicts: Verdicts::default(),
             stack_readers: Readers::default(),
-            signal_ticket: None,
             questions: Vec::new(),
         }
     }

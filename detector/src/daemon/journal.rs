@@ -43,9 +43,8 @@ impl Journal {
             _ => info!("{line}"),
         }
         self.store.append_event(&event);
-        self.followers.retain(|(selection, outbox)| {
-            !selection.takes(&event) || outbox.send(Reply::Events { events: vec![event.clone()] })
-        });
+        self.followers
+            .retain(|(selection, outbox)| !selection.takes(&event) || outbox.send(Reply::events(vec![event.clone()])));
         while self.events.len() >= MAX_EVENTS {
             self.events.pop_front();
         }

@@ -16,7 +16,9 @@ use super::registration::Registration;
 use super::resources::Resources;
 use super::supervisor::Supervisor;
 use crate::cgroup::{Cgroup, CgroupError};
-use crate::core::{CgroupLifetime, Effect, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence};
+use crate::core::{
+    CgroupLifetime, Effect, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, PersistedState, Presence,
+};
 use crate::evidence::content::Content;
 use crate::os;
 use crate::probe::TableError;
@@ -43,13 +45,17 @@ impl Supervisor {
     /// Starts to watch a job whose name is free. On an error nothing has changed.
     pub fn register(
         &mut self,
-        registration: Registration,
+        mut registration: Registration,
         scheduled: Box<dyn ScheduledJob>,
         reason: &str,
         is_starting: bool,
     ) -> Result<(), Refusal> {
         let (candidates, found) = self.locate(&registration.name, &*scheduled)?;
+        let outer = candidates.iter().find_map(|path| self.jobs.around(path).next());
+        registration.within = outer.map(|job| job.name().to_owned()).or(registration.within);
         let (resources, now) = (&mut self.resources, os::now());
+        // Prometheus sees no increase in a series whose first sample is above zero.
+        resources.counters.partition(scheduled.partition());
         let spec = JobSpec {
             policy: registration.policy(&*scheduled, resources.config.site_policy()),
             profile: scheduled.profile(),
@@ -92,25 +98,34 @@ impl Supervisor {
     pub fn restore(&mut self, mut registration: Registration, scheduled: Box<dyn ScheduledJob>) {
         // No stored figure may overflow a deadline, or the daemon would abort at every start.
         registration.library_timeout = registration.library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
-        registration.persisted.longest_gap = registration.persisted.longest_gap.min(LONGEST);
+        let PersistedState { longest_gap, totals, first_process, .. } = &mut registration.persisted;
+        for time in [longest_gap, &mut totals.longest_gap, &mut totals.longest_idle] {
+            *time = LONGEST.min(*time);
+        }
+        registration.interrupted |= first_process.is_some();
         let found =
             self.resources.find_cgroup(&scheduled.cgroup_candidates(&self.resources.hierarchies)).ok().flatten();
         let same_cgroup = found.filter(|found| Some(found.identity()) == registration.cgroup);
         let (reason, why) = if registration.boot_id != self.resources.boot_id {
-            ("node-rebooted", "the node has rebooted".into())
+            ("node-rebooted", "the node has rebooted")
         } else if same_cgroup.is_none() && !waits_for_cgroup(&*scheduled) {
-            ("cgroup-removed", "its cgroup went while the daemon was down".into())
+            ("cgroup-removed", "its cgroup went while the daemon was down")
         } else {
             if let (true, Some(cgroup)) = (std::mem::take(&mut registration.may_be_frozen), same_cgroup) {
                 scheduled.victims()(&Arc::new(cgroup)).iter().for_each(|it| it.set_frozen(false));
             }
-            let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) else {
-                return;
-            };
-            self.resources.counters.error(ErrorKind::State);
-            ("not-restored", format!("it cannot be watched again: {refusal}"))
+            if let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) {
+                self.resources.counters.error(ErrorKind::State);
+                self.forget(&registration, "not-restored", &format!("it cannot be watched again: {refusal}"));
+            }
+            return;
         };
-        self.resources.journal.record(registration.ended(reason, reason, &why, None));
+        self.resources.keep_record(&registration, &*scheduled, reason, None);
+        self.forget(&registration, reason, why);
+    }
+
+    fn forget(&mut self, registration: &Registration, reason: &str, why: &str) {
+        self.resources.journal.record(registration.ended(reason, reason, why, None));
         self.resources.store.remove_job(&registration.name);
     }
 
@@ -159,7 +174,7 @@ impl Supervisor {
         let stamps = job.stamps(&mut self.resources.table, now);
         for effect in self.decide(Event::Unwatch { job: id, stamps }, now) {
             if let Effect::Job(_, JobEffect::Unwatched(last)) = effect {
-                self.resources.record_end(&mut job, last, reason, why);
+                self.resources.record_end(&mut job, *last, reason, why);
             }
         }
         self.resources.unbind(&mut job);
@@ -230,7 +245,7 @@ impl Resources {
             job.retract_kill("the job ended before it was signalled");
         }
         job.registration.persisted = last.persisted;
-        self.journal.record(if job.is_trial {
+        let event = if job.is_trial {
             job.event("ended", "trial", "it was the trial of `iostall doctor`".into())
         } else {
             let end = match last.state {
@@ -238,7 +253,11 @@ impl Resources {
                 State::Unkillable => State::Unkillable.name(),
                 _ => reason,
             };
+            if reason != "moved" {
+                self.keep_record(&job.registration, &*job.scheduled, end, Some(last.closing));
+            }
             protocol::Event { name: job.scheduled.title(), ..job.registration.ended(end, reason, why, Some(os::now())) }
-        });
+        };
+        self.journal.record(event);
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use detector_client::protocol::{ActionResult, Request, Stacks};
+use detector_client::protocol::{ActionResult, JobRecord, Request, Stacks};
 use nix::sys::inotify::InotifyEvent;
 use tokio::sync::oneshot;
 
@@ -32,6 +32,8 @@ pub enum Message {
     Order {
         question: Question,
         order: Order,
+        /// When its ticket was issued.
+        issued: MonotonicTime,
         reply: oneshot::Sender<Task<Outcome>>,
     },
     Metrics(oneshot::Sender<Snapshot>),
@@ -42,6 +44,12 @@ pub enum Message {
     FromScheduler(HostCall),
     Error(ErrorKind),
     CgroupsChanged(Vec<InotifyEvent>, oneshot::Sender<()>),
+    BrakeFile {
+        path: PathBuf,
+        holds: Option<String>,
+    },
+    /// A job's record, now that its scheduler has been asked how it ended.
+    RecordSettled(Box<JobRecord>),
     Node(NodeResult),
     Job(JobId, JobResult),
 }

@@ -1,9 +1,10 @@
 //! Prometheus text. It is written directly: the official client speaks only OpenMetrics, which `promtool` refuses.
 
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::time::Duration;
 
-use detector_client::protocol::{Activity, JobStatus, NodeStatus, Reason, State};
+use detector_client::protocol::{Activity, JobRecord, JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
 
 use crate::core::Unknown;
@@ -36,9 +37,36 @@ pub struct Counters {
     pub scans: u64,
     pub scan_time: Duration,
     pub attached_time: Duration,
+    /// Jobs without a partition are under the empty name.
+    pub partitions: BTreeMap<String, Usage>,
+}
+
+/// Of the ended jobs that this node has led, over all of their nodes.
+#[derive(Clone, Default)]
+pub struct Usage {
+    jobs: [u64; JOB_KINDS.len()],
+    node_seconds: [f64; TIME_KINDS.len()],
+}
+
+const JOB_KINDS: [&str; 4] = ["ended", "stalled", "recovered", "killed"];
+const TIME_KINDS: [&str; 3] = ["watched", "wasted", "saved"];
+
+impl Usage {
+    pub fn add(&mut self, record: &JobRecord) {
+        let kinds = [true, record.has_stalled(), record.recovered, record.was_killed()];
+        self.jobs.iter_mut().zip(kinds).for_each(|(count, is_one)| *count += u64::from(is_one));
+        let wasted = record.final_silence_seconds.filter(|_| record.ended_hung());
+        for (total, time) in self.node_seconds.iter_mut().zip([record.run_seconds, wasted, record.time_left_seconds]) {
+            *total += time.unwrap_or(0.0) * f64::from(record.node_count);
+        }
+    }
 }
 
 impl Counters {
+    pub fn partition(&mut self, name: Option<String>) -> &mut Usage {
+        self.partitions.entry(name.unwrap_or_default()).or_default()
+    }
+
     pub fn error(&mut self, kind: ErrorKind) {
         self.errors[kind as usize] += 1;
     }
@@ -92,8 +120,24 @@ impl Snapshot {
     pub fn render(&self) -> String {
         let mut page = Page { text: String::new(), family: "" };
         self.render_node(&mut page);
+        self.render_partitions(&mut page);
         self.render_jobs(&mut page);
         page.text
+    }
+
+    fn render_partitions(&self, page: &mut Page) {
+        page.family("partition_jobs_total", "Ended jobs that this node has led, and what became of them.");
+        for (partition, usage) in &self.counters.partitions {
+            for (kind, count) in JOB_KINDS.into_iter().zip(usage.jobs) {
+                page.sample(&[("partition", partition), ("kind", kind)], count);
+            }
+        }
+        page.family("node_seconds_total", "Their time on all nodes: watched, wasted in a hang, and left at a kill.");
+        for (partition, usage) in &self.counters.partitions {
+            for (kind, seconds) in TIME_KINDS.into_iter().zip(usage.node_seconds) {
+                page.sample(&[("partition", partition), ("kind", kind)], seconds);
+            }
+        }
     }
 
     fn render_node(&self, page: &mut Page) {
@@ -161,6 +205,10 @@ impl Snapshot {
             .by("job_id", each(|job| job.timeout_seconds));
         page.family("job_longest_gap_seconds", "The job's longest silence that ended.")
             .by("job_id", each(|job| job.longest_gap_seconds));
+        page.family("job_info", "1 for the job's partition.");
+        for job in &self.jobs {
+            page.sample(&[("job_id", &job.job), ("partition", job.partition.as_deref().unwrap_or_default())], 1);
+        }
         page.family("job_state", "1 for the job's present state.");
         for job in &self.jobs {
             page.sample(&[("job_id", &job.job), ("state", job.state.name())], 1);

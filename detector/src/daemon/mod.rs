@@ -3,9 +3,11 @@
 //! One thread, the `engine`, owns the jobs and never waits. Clients reach it through the `server`. Whatever can wait
 //! (samples, actions, kills, the scheduler, the `store`) runs on other threads, and reports back with a `message`.
 
+mod brake;
 mod config;
 mod effects;
 mod engine;
+mod history;
 mod host;
 mod job;
 mod journal;
@@ -16,6 +18,7 @@ mod pauses;
 mod probes;
 mod registration;
 mod registry;
+mod relay;
 mod reports;
 mod requests;
 mod resources;
@@ -26,4 +29,4 @@ mod supervisor;
 mod tracker;
 
 pub use config::{Config, ConfigSource};
-pub use service::{run, run_embedded};
+pub use service::{run, run_embedded, run_relay};

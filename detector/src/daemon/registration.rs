@@ -47,6 +47,12 @@ pub struct Registration {
     pub command: Option<String>,
     #[serde(default)]
     pub exit_status: Option<u8>,
+    /// The watched job whose cgroup is above this one's.
+    #[serde(default)]
+    pub within: Option<String>,
+    /// The daemon has restarted while it ran.
+    #[serde(default)]
+    pub interrupted: bool,
 }
 
 impl Registration {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokio::sync::Semaphore;
 use tracing::warn;
 
+use super::brake::Brake;
 use super::config::Config;
 use super::journal::Journal;
 use super::message::Mailbox;
@@ -15,7 +16,7 @@ use super::reports::Reports;
 use super::store::{Saved, Store};
 use super::tracker::Tracker;
 use crate::cgroup::Hierarchies;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, short_host_name};
 use crate::core::NodeConfig;
 use crate::evidence::content::Listener;
 use crate::evidence::mounts::MountChecker;
@@ -43,6 +44,7 @@ pub struct Resources {
     /// The core has asked for a sync of the schedulers, which only the engine can reach.
     pub wants_sync: bool,
     last_number: u64,
+    pub brake: Brake,
 
     pub table: Table,
     pub listener: Listener,
@@ -76,9 +78,6 @@ impl Resources {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot ID")?;
         let mut counters = Counters::default();
         counters.errors[ErrorKind::State as usize] = saved.damaged;
-        if saved.disarmed {
-            warn!("the daemon is disarmed, and kills nothing until `iostall arm`");
-        }
         Ok(Self {
             config,
             hierarchies,
@@ -86,6 +85,7 @@ impl Resources {
             cluster,
             wants_sync: false,
             last_number: 0,
+            brake: Brake::new(saved.disarmed, crate::os::now()),
             table,
             listener,
             coverage,
@@ -108,6 +108,11 @@ impl Resources {
     pub fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
+    }
+
+    /// This node's name in the cluster.
+    pub fn node_name(&self) -> String {
+        self.config.cluster.as_ref().and_then(|it| it.node.clone()).unwrap_or_else(short_host_name)
     }
 
     pub fn node_config(&self) -> NodeConfig {

@@ -19,7 +19,7 @@ use super::message::{Mailbox, Message};
 use super::metrics::ErrorKind;
 use super::resources::Parts;
 use super::store::{self, Saved, Store};
-use super::{engine, server};
+use super::{engine, relay, server};
 use crate::cgroup::Hierarchies;
 use crate::cluster::Cluster;
 use crate::core::Route;
@@ -38,33 +38,54 @@ pub fn run(source: &ConfigSource) -> Result<()> {
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
     Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut hangup, mut terminate, mut interrupt) =
-            (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let engine = service.serve(&config)?;
-        info!("ready at {}", config.socket.display());
-        notify(&[NotifyState::Ready]);
-        tokio::spawn(feed_systemd_watchdog(engine.clone()));
-        loop {
-            tokio::select! {
-                _ = hangup.recv() => reload(source, &engine).await,
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
-            }
-        }
-        notify(&[NotifyState::Stopping]);
+        serve_until_stopped(source, &config, || service.serve(&config)).await?;
         info!("stopping; the jobs stay registered, and are watched again at the next start");
-        let _ = std::fs::remove_file(&config.socket);
         // The writer has logged any failure.
         let _ = store.flush().await;
-        anyhow::Ok(())
+        Ok(())
     })
+}
+
+/// A login node's daemon.
+pub fn run_relay(source: &ConfigSource) -> Result<()> {
+    let config = source.load()?;
+    let relay = relay::start(config.clone())?;
+    os::allow_all_files();
+    Builder::new_current_thread().enable_all().build()?.block_on(serve_until_stopped(source, &config, || {
+        let listener = UnixListener::from_std(server::bind_socket(&config.socket)?)?;
+        tokio::spawn(server::serve_socket(listener, relay.clone(), 0));
+        Ok(relay)
+    }))
+}
+
+async fn serve_until_stopped(
+    source: &ConfigSource,
+    config: &Config,
+    serve: impl FnOnce() -> Result<Mailbox>,
+) -> Result<()> {
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let engine = serve()?;
+    info!("ready at {}", config.socket.display());
+    notify(&[NotifyState::Ready]);
+    tokio::spawn(feed_systemd_watchdog(engine.clone()));
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => reload(source, &engine).await,
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+    notify(&[NotifyState::Stopping]);
+    let _ = std::fs::remove_file(&config.socket);
+    Ok(())
 }
 
 /// The detector of one `iostall run`. It says `ready` on its output, and ends when its input does.
 pub fn run_embedded(socket: PathBuf) -> Result<()> {
     let mut config = Config { socket, listen: None, cluster: None, ..ConfigSource::default().load()? };
     config.limits.max_jobs = EMBEDDED_MAX_JOBS;
-    let saved = Saved { disarmed: store::is_disarmed(&config.state_dir), ..Saved::default() };
+    let saved = Saved { disarmed: store::read_disarmed(&config.state_dir), ..Saved::default() };
     let service = Service::start(config.clone(), Store::default(), saved)?;
     Builder::new_current_thread().enable_all().build()?.block_on(async {
         service.serve(&config)?;

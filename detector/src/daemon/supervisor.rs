@@ -4,8 +4,9 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tracing::trace;
+use tracing::{trace, warn};
 
 use super::effects::JobContext;
 use super::message::{JobResult, Mailbox, NodeResult};
@@ -24,9 +25,13 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(parts: Parts, saved: Saved, mailbox: Mailbox) -> Result<Self> {
-        let disarmed = saved.disarmed;
-        let resources = Resources::new(parts, saved, mailbox)?;
+    pub fn new(parts: Parts, saved: Saved, mailbox: Mailbox, tasks: &Handle) -> Result<Self> {
+        let mut resources = Resources::new(parts, saved, mailbox)?;
+        if let Some(path) = resources.config.brake_file.clone() {
+            resources.brake.file = tasks.block_on(resources.brake.check_file(path, resources.config.mount_timeout.0));
+        }
+        resources.brake.describe().inspect(|why| warn!("the daemon is disarmed, and kills nothing: {why}"));
+        let disarmed = resources.brake.is_on();
         let core = Core::new(resources.node_config(), resources.coverage.summary(), disarmed, os::now());
         Ok(Self { core, jobs: Registry::default(), resources })
     }
@@ -42,6 +47,33 @@ impl Supervisor {
         }
         self.resources.counters.scans += 1;
         self.resources.counters.scan_time += os::now().since(now);
+    }
+
+    /// Ends an order to disarm that has run out, and checks the brake file if that is due.
+    pub fn attend_to_brake(&mut self) {
+        if self.resources.brake.expire(os::now()) {
+            self.order_changed("the time for which root disarmed the daemon is over");
+        }
+        if self.resources.brake.poll(self.resources.config.brake_file.is_some(), os::now()) {
+            tokio::spawn(self.resources.check_brake_file());
+        }
+    }
+
+    pub fn order_changed(&mut self, news: &str) {
+        self.resources.store.save_disarmed(self.resources.brake.order());
+        self.brake_changed(news);
+    }
+
+    pub fn brake_file_checked(&mut self, holds: Option<String>) {
+        if std::mem::replace(&mut self.resources.brake.file, holds.clone()) != holds {
+            self.brake_changed(if holds.is_some() { "the brake is on" } else { "the brake file is gone" });
+        }
+    }
+
+    pub fn brake_changed(&mut self, news: &str) {
+        let state = self.resources.brake.describe().map(|why| format!(", and nothing is killed: {why}"));
+        warn!("{news}{}", state.unwrap_or_default());
+        self.dispatch(Event::Disarmed(self.resources.brake.is_on()));
     }
 
     /// For an event that carries no stamps.

@@ -99,7 +99,7 @@ impl Link {
         self.connection.as_ref()?;
         let request = Request::Status { job: Some(self.ticket.job.clone()) };
         match connection::call(&self.ticket.socket, TIMEOUT, &request) {
-            Ok(Reply::Jobs { mut jobs }) => jobs.pop(),
+            Ok(Reply::Jobs { mut jobs, .. }) => jobs.pop(),
             _ => None,
         }
     }

@@ -1,6 +1,7 @@
 //! `iostall doctor`: is it really working here?
 
 mod cluster;
+mod nodes;
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -14,6 +15,7 @@ use detector_client::policy::Settings;
 use detector_client::protocol::{JobStatus, NodeStatus, Reply, Request, State};
 use detector_client::text::printable;
 
+use super::cluster::Nodes;
 use super::output::Palette;
 use crate::cgroup::Hierarchies;
 use crate::daemon::{Config, ConfigSource};
@@ -32,6 +34,14 @@ struct Findings {
 }
 
 impl Findings {
+    fn new() -> Self {
+        Self { palette: Palette::for_stdout(), failures: 0 }
+    }
+
+    fn exit_code(&self) -> ExitCode {
+        if self.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+
     fn print(&self, verdict: &str, subject: &str, text: &str) {
         let verdict = self.palette.by_meaning(verdict, &format!("{verdict:4}"));
         let _ = writeln!(std::io::stdout(), "{verdict}  {subject:14} {}", printable(text));
@@ -54,8 +64,20 @@ impl Checklist for Findings {
     }
 }
 
+pub fn run_on_cluster(nodes: &Nodes) -> Result<ExitCode> {
+    let mut findings = Findings::new();
+    nodes::examine(nodes, &mut findings);
+    Ok(findings.exit_code())
+}
+
 pub fn run(source: &ConfigSource) -> Result<ExitCode> {
-    let mut findings = Findings { palette: Palette::for_stdout(), failures: 0 };
+    let mut findings = Findings::new();
+    let socket = source.socket.clone().or_else(|| Some(source.load().ok()?.socket));
+    if let Some(relay) = socket.and_then(|it| node_status(&it).ok()).filter(|node| node.relay) {
+        findings.check("relay", Ok(format!("version {}", relay.version)));
+        findings.note("nodes", "this is a login node: `iostall doctor --cluster` checks the others");
+        return Ok(findings.exit_code());
+    }
     findings.check("privilege", probe::check_privilege().map(|()| "root".into()));
     findings.check(
         "lockdown",
@@ -86,7 +108,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
             cluster::examine(config.cluster.as_ref(), nodes, &mut findings);
         }
     }
-    Ok(if findings.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(findings.exit_code())
 }
 
 fn node_status(socket: &Path) -> Result<NodeStatus> {
@@ -114,10 +136,9 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
         },
     );
     if node.dry_run || !node.armed {
-        findings.note(
-            "mode",
-            if node.armed { "a dry run: nothing is killed" } else { "disarmed: nothing is killed until `iostall arm`" },
-        );
+        let disarmed =
+            format!("disarmed: nothing is killed ({})", node.brake.as_deref().unwrap_or("until `iostall arm`"));
+        findings.note("mode", if node.armed { "a dry run: nothing is killed" } else { &disarmed });
     }
     findings.check("trial", trial(&link));
 
@@ -157,7 +178,7 @@ fn trial(link: &Link) -> Result<String> {
     let mut status = None;
     let wanted = |status: &JobStatus| if status.report_only.is_none() { State::Killed } else { State::Stalled };
     let reached = os::wait_until(TRIAL_TIMEOUT, || {
-        if let Ok(Reply::Jobs { mut jobs }) =
+        if let Ok(Reply::Jobs { mut jobs, .. }) =
             connection::call(&ticket.socket, REPLY_TIMEOUT, &Request::Status { job: Some(ticket.job.clone()) })
         {
             status = jobs.pop();

@@ -3,14 +3,16 @@
 mod history;
 mod report;
 mod status;
+mod summary;
 
 use std::io::IsTerminal;
 
 use detector_client::protocol::Event;
 use detector_client::text::printable;
-pub use history::{Record, history};
-pub use report::{live_stacks, report};
+pub use history::history;
+pub use report::{last_stacks, live_stacks, report};
 pub use status::status;
+pub use summary::{rules, summary};
 
 #[derive(Clone, Copy)]
 pub struct Palette {

@@ -29,6 +29,12 @@ pub fn live_stacks(job: &str, idle_seconds: f64, found: &Stacks, palette: Palett
     format!("{}\n\n{}", palette.bold(&printable(&title)), if body.is_empty() { "It has no process.\n" } else { &body })
 }
 
+pub fn last_stacks(report: &Report, palette: Palette) -> String {
+    let title = printable(&format!("Job {} has ended. When it stalled, at {}, it was here", report.job, report.time));
+    let body = lines([stacks::summary(&report.stacks), stacks::details(&report.stacks)].concat());
+    format!("{}\n\n{body}", palette.bold(&title))
+}
+
 fn describe_gpu(gpu: &Gpu) -> String {
     let figures = [
         gpu.use_percent.map(|percent| format!("{percent}% in use")),

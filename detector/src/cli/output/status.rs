@@ -36,8 +36,9 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
 
 fn row(job: &JobStatus) -> [String; 9] {
     let filled = ((job.idle_seconds / job.timeout_seconds * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
+    let id = job.alias.as_ref().unwrap_or(&job.job);
     [
-        printable(&job.name.as_ref().map_or(job.job.clone(), |name| format!("{} ({name})", job.job))),
+        printable(&job.name.as_ref().map_or(id.clone(), |name| format!("{id} ({name})"))),
         job.state.name().into(),
         format!("[{}{}]", "#".repeat(filled), ".".repeat(BAR_WIDTH - filled)),
         format_seconds(job.idle_seconds),

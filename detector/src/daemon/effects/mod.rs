@@ -121,6 +121,6 @@ impl JobContext<'_> {
     }
 
     fn explain(&self, restraint: Restraint) -> String {
-        self.decided.explain(restraint, &self.core.view(self.now))
+        self.resources.brake.annotate(restraint, self.decided.explain(restraint, &self.core.view(self.now)))
     }
 }

@@ -16,6 +16,7 @@ impl Resources {
         let (checker, mailbox) = (self.mounts.clone(), self.mailbox.clone());
         let (disregarded, timeout) = (self.config.disregard_mounts.clone(), self.config.mount_timeout.0);
         let proof = self.probes.prove(self.config.backend == Backend::Auto && self.coverage.backend == Backend::Vfs);
+        let brake_file = self.check_brake_file();
         tokio::spawn(async move {
             let report = move |result| mailbox.send(Message::Node(result));
             let report_late = report.clone();
@@ -23,8 +24,21 @@ impl Resources {
             let started = os::now();
             let mounts =
                 checker.check(&disregarded, timeout, move || report_late(NodeResult::StuckMountAnswered)).await;
-            report(NodeResult::Checked { started, mounts, proof: proof.await });
+            let proof = proof.await;
+            brake_file.await;
+            report(NodeResult::Checked { started, mounts, proof });
         });
+    }
+
+    /// Sends what it finds to the engine. Does nothing if the site has no brake file.
+    pub fn check_brake_file(&self) -> impl Future<Output = ()> + use<> {
+        let (timeout, mailbox) = (self.config.mount_timeout.0, self.mailbox.clone());
+        let check = self.config.brake_file.clone().map(|path| (path.clone(), self.brake.check_file(path, timeout)));
+        async move {
+            if let Some((path, holds)) = check {
+                mailbox.send(Message::BrakeFile { path, holds: holds.await });
+            }
+        }
     }
 
     pub fn event_for(&mut self, result: NodeResult) -> Event {

@@ -42,7 +42,8 @@ impl JobContext<'_> {
                 let stacks = self.read_stacks_for_peer(Duration::from_millis(within_ms));
                 Box::pin(async { Outcome { stacks: Some(stacks.await), ..Outcome::default() } })
             }
-            Order::Signal { signal, recipients, ticket } => self.signal_for_peer(signal, recipients, ticket),
+            Order::Signal { signal, recipients } => self.signal_for_peer(signal, recipients),
+            Order::Request { .. } => Box::pin(async { Outcome::refused("a request is for a node, not for a job") }),
         }
     }
 

@@ -14,7 +14,6 @@ use crate::cgroup::{Cgroup, Recipients};
 use crate::cluster::{Order, Outcome};
 use crate::core::Verdict;
 use crate::daemon::message::JobResult;
-use crate::os;
 use crate::scheduler::{Notice, Task};
 
 const PEERS_TIMEOUT: Duration = Duration::from_secs(8);
@@ -38,7 +37,7 @@ impl JobContext<'_> {
                 (false, true) => "no process that matches signal-to handles it",
                 (false, false) => "no process matches signal-to",
             };
-            let order = Order::Signal { signal: signal as i32, recipients, ticket: None };
+            let order = Order::Signal { signal: signal as i32, recipients };
             match (peers, cluster) {
                 (Some(peers), Some(cluster)) => {
                     let take = |node: &str, outcome: anyhow::Result<Outcome>| match outcome {
@@ -66,30 +65,15 @@ impl JobContext<'_> {
         self.tell(Notice::Warning { text, outcome: policy::Outcome::Kill, is_unknown: false });
     }
 
-    pub(super) fn signal_for_peer(
-        &mut self,
-        signal: i32,
-        recipients: Recipients,
-        ticket: Option<String>,
-    ) -> Task<Outcome> {
-        let node = self.core.node();
-        let is_braked = node.is_disarmed() || self.resources.config.dry_run;
-        let outcome = match Signal::try_from(signal) {
-            _ if ticket.is_none() || ticket != self.job.signal_ticket => {
-                let ticket = self.job.signal_ticket.get_or_insert_with(os::random_hex::<16>).clone();
-                Outcome { ticket: Some(ticket), ..Outcome::default() }
-            }
+    pub(super) fn signal_for_peer(&mut self, signal: i32, recipients: Recipients) -> Task<Outcome> {
+        let is_braked = self.core.node().is_disarmed() || self.resources.config.dry_run;
+        match Signal::try_from(signal) {
             Ok(signal) if !is_braked && !self.is_protected() => {
-                self.job.signal_ticket = None;
                 let count = self.signal_here(signal, recipients);
-                return Box::pin(async { Outcome { signalled: Some(count.await), ..Outcome::default() } });
+                Box::pin(async { Outcome { signalled: Some(count.await), ..Outcome::default() } })
             }
-            _ => {
-                self.job.signal_ticket = None;
-                Outcome { refusal: Some("it is disarmed, or may not signal the job".into()), ..Outcome::default() }
-            }
-        };
-        Box::pin(async { outcome })
+            _ => Box::pin(async { Outcome::refused("it is disarmed, or may not signal the job") }),
+        }
     }
 
     fn signal_here(&self, signal: Signal, recipients: Recipients) -> Task<usize> {

@@ -10,8 +10,6 @@ use crate::cluster::{Order, short_host_name};
 use crate::scheduler::{CONVENTIONS, Task};
 use crate::stacks::{Merger, NodeStacks, Queue, ReadOrder};
 
-/// Another node's connection lasts 10 s.
-const LONGEST_FOR_PEER: Duration = Duration::from_secs(9);
 /// The rest of the time is for their answers to arrive.
 const PEERS_SHARE: f32 = 0.9;
 
@@ -48,7 +46,7 @@ impl JobContext<'_> {
     }
 
     pub(super) fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {
-        let within = within.min(self.resources.config.stack_timeout.0).min(LONGEST_FOR_PEER);
+        let within = within.min(self.resources.config.stack_timeout.0);
         self.read_stacks_here(within, self.resources.stacks_for_verdicts.clone())
     }
 

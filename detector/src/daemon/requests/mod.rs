@@ -1,5 +1,6 @@
 //! The requests of the control socket that are the same under every scheduler.
 
+mod arming;
 mod job_control;
 mod names;
 mod queries;
@@ -7,11 +8,9 @@ mod queries;
 use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
 use names::guarded;
 pub use queries::snapshot;
-use tracing::warn;
 
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled, Response, no_such_job};
-use crate::core::Event;
 use crate::os;
 use crate::scheduler::{Health, Notice};
 
@@ -20,19 +19,20 @@ const MAX_COMMAND_CHARACTERS: usize = 256;
 pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request: Request) -> Handled {
     match request {
         Request::Unwatch { job } => unwatch(daemon, caller, &job),
-        Request::Arm => set_disarmed(daemon, caller, false),
-        Request::Disarm => set_disarmed(daemon, caller, true),
+        Request::Arm => arming::arm(daemon, caller),
+        Request::Disarm { seconds, reason } => arming::disarm(daemon, caller, seconds, reason),
         Request::Trial { job } => mark_as_trial(daemon, caller, &job),
         Request::Describe { job, command, exit_status } => describe(daemon, caller, &job, command, exit_status),
         Request::ActionsDone { job, results } => actions_done(daemon, caller, &job, results),
 
         Request::Status { job } => queries::status(daemon, caller, job.as_deref()),
         Request::Events { job, follow } => {
-            Ok(Response::Now(Reply::Events { events: daemon.resources.journal.select(caller, job, follow) }))
+            Ok(Response::Now(Reply::events(daemon.resources.journal.select(caller, job, follow))))
         }
         Request::Here => queries::here(daemon, caller),
         Request::Report { job } => queries::report(daemon, caller, job),
         Request::Stacks { job } => queries::stacks(daemon, caller, job.as_deref()),
+        Request::History { job, since, from } => queries::history(daemon, caller, job, since, from),
         Request::Metrics => {
             let snapshot = snapshot(daemon, health, caller.uid);
             Ok(Response::Render(Box::new(move || Reply::Metrics { text: snapshot.render() })))
@@ -51,6 +51,20 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
     }
 }
 
+/// What the holder of the cluster key may ask of a node. None of it starts a program.
+pub fn may_come_from_afar(request: &Request) -> bool {
+    match request {
+        Request::Set { job, policy } => job.is_some() && policy.refuse_actions().is_ok(),
+        Request::Stacks { job } | Request::Ping { job } | Request::Pause { job, .. } | Request::Resume { job, .. } => {
+            job.is_some()
+        }
+        Request::Events { follow, .. } => !follow,
+        Request::Status { .. } | Request::Report { .. } | Request::History { .. } | Request::Node => true,
+        Request::Arm | Request::Disarm { .. } => true,
+        _ => false,
+    }
+}
+
 fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
     caller.require_root()?;
     let id = daemon.jobs.named(name).map(|job| job.id);
@@ -58,15 +72,6 @@ fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
         scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
     }
     Ok(once_stored(daemon, Vec::new()))
-}
-
-fn set_disarmed(daemon: &mut Supervisor, caller: &Caller, disarmed: bool) -> Handled {
-    caller.require_root()?;
-    warn!("root has {} the daemon", if disarmed { "disarmed" } else { "armed" });
-    daemon.resources.store.save_disarmed(disarmed);
-    daemon.dispatch(Event::Disarmed(disarmed));
-    let is_in_dry_run = !disarmed && daemon.resources.config.dry_run;
-    Ok(once_stored(daemon, Vec::from_iter(is_in_dry_run.then(|| "the daemon is still in a dry run".into()))))
 }
 
 fn mark_as_trial(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {

@@ -11,6 +11,7 @@ use crate::caller::{Caller, Handled, Response};
 use crate::core::{JobEvent, MonotonicTime, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
+use crate::daemon::store::Selection;
 use crate::daemon::supervisor::Supervisor;
 use crate::evidence::Resource;
 use crate::scheduler::Health;
@@ -20,13 +21,13 @@ const GUARDS_READINGS_STAY_FRESH: Duration = Duration::from_millis(800);
 
 pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
     refresh(daemon);
-    let Some(name) = name else { return Ok(Response::Now(Reply::Jobs { jobs: statuses(daemon, caller.uid) })) };
+    let Some(name) = name else { return Ok(Response::Now(Reply::jobs(statuses(daemon, caller.uid)))) };
     // A guard goes by this status to tell whether to give up on what its command left running.
     if let Ok(id) = guarded(daemon, caller, name) {
         daemon.dispatch_for(id, JobEvent::ReadingsWanted { since: os::now() - GUARDS_READINGS_STAY_FRESH });
     }
     let status = status_of(daemon, visible(daemon, caller, name)?, os::now());
-    Ok(Response::Now(Reply::Jobs { jobs: Vec::from_iter(status) }))
+    Ok(Response::Now(Reply::jobs(status)))
 }
 
 pub fn here(daemon: &mut Supervisor, caller: &Caller) -> Handled {
@@ -34,7 +35,7 @@ pub fn here(daemon: &mut Supervisor, caller: &Caller) -> Handled {
     let around = addressed(daemon, caller, None)?.into_iter().filter_map(|id| daemon.jobs.get(id));
     let jobs =
         around.filter(|job| caller.may_see(job.registration.uid)).filter_map(|job| status_of(daemon, job, os::now()));
-    Ok(Response::Now(Reply::Jobs { jobs: jobs.collect() }))
+    Ok(Response::Now(Reply::jobs(jobs)))
 }
 
 pub fn stacks(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
@@ -92,6 +93,8 @@ fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobSt
     Some(JobStatus {
         job: job.name().to_owned(),
         name: job.scheduled.title(),
+        alias: job.scheduled.alias(),
+        partition: job.scheduled.partition(),
         slow_start: decided.slow_start(now).map(|(start, later)| SlowStart {
             seconds: start.as_secs_f64(),
             longest_gap_since_seconds: later.as_secs_f64(),
@@ -105,7 +108,7 @@ fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobSt
         longest_gap_seconds: longest_gap.as_secs_f64(),
         suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap(now))).as_secs_f64(),
         last_io: job.last_io(&daemon.resources.table, now),
-        report_only: restraint.map(|restraint| decided.explain(restraint, &node)),
+        report_only: restraint.map(|it| daemon.resources.brake.annotate(it, decided.explain(it, &node))),
         mount: job.mount().filter(|_| decided.is_blocked()),
         waits_for_memory: decided.is_blocked() && job.details.waits_for == Some(Resource::Memory),
         unknown: unknown.map(|it| it.name().into()),
@@ -127,6 +130,10 @@ pub fn node_status(daemon: &Supervisor, scheduler_problem: Option<String>) -> No
         probe_problem: node.probes().problem().map(String::from),
         unresponsive_mounts: node.checks().mounts_down().map(|point| point.display().to_string()).collect(),
         scheduler_problem,
+        brake: daemon.resources.brake.describe(),
+        config: daemon.resources.config.hashes(),
+        config_file: daemon.resources.config.file.clone(),
+        relay: false,
     }
 }
 
@@ -146,5 +153,21 @@ pub fn report(daemon: &Supervisor, caller: &Caller, name: Option<String>) -> Han
         let report =
             found.filter(|report| caller.may_see(report.uid)).ok_or_else(|| RefusalKind::NoJob.because(missing))?;
         Ok(Reply::Report { report: Box::new(report) })
+    }))
+}
+
+pub fn history(
+    daemon: &Supervisor,
+    caller: &Caller,
+    job: Option<String>,
+    since: Option<String>,
+    from: Option<u64>,
+) -> Handled {
+    let since = since.map(|it| it.parse()).transpose();
+    let since =
+        since.map_err(|cause| RefusalKind::Invalid.because(format!("since is not an RFC 3339 time: {cause}")))?;
+    let page = daemon.resources.store.clone().read_history(Selection { uid: caller.uid, job, since }, from);
+    Ok(Response::later(async move {
+        page.await.map_err(|cause| RefusalKind::Failed.because(format!("cannot read the history: {cause}")))
     }))
 }

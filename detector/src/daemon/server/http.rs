@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::future::Future;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,18 +17,28 @@ use hyper::server::conn::http1;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::timeout;
 
 use super::rate_limit::RateLimit;
-use crate::cluster::{ClusterKey, MAX_MESSAGE_BYTES, QUESTION_PATH, SIGNATURE_HEADER};
+use crate::cluster::{
+    ClusterKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER, Tickets,
+};
 use crate::daemon::message::{Mailbox, Message};
 use crate::daemon::metrics::ErrorKind;
+use crate::os;
 
 const CONNECTIONS: usize = 512;
 const CONNECTIONS_PER_ADDRESS: usize = 128;
 /// A connection carries one request, and lasts at most this long.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
+/// One with a fresh order lasts for longer than any `stack-timeout`.
+const ORDER_LIFETIME: Duration = Duration::from_mins(6);
 const MAX_HEAD_BYTES: usize = 8192;
+
+/// Set once a connection's request is known to be a fresh order.
+#[derive(Clone, Default)]
+struct Trust(Arc<AtomicBool>);
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -65,36 +76,63 @@ pub async fn serve_metrics(listener: TcpListener, engine: Mailbox) {
 }
 
 pub async fn serve_peers(listener: TcpListener, engine: Mailbox, key: ClusterKey) {
-    let rate_limit = RateLimit::new(0);
+    let peers = Arc::new(Peers { engine, key, rate_limit: RateLimit::new(0), tickets: Mutex::default() });
     serve(listener, move |request| {
-        let (engine, key, rate_limit) = (engine.clone(), key.clone(), rate_limit.clone());
-        async move {
-            let (head, body) = request.into_parts();
-            if head.uri.path() != QUESTION_PATH || head.method != Method::POST {
-                return refuse(StatusCode::NOT_FOUND, "this listener is for other iostall daemons\n");
-            }
-            let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map(|body| body.to_bytes()) else {
-                return refuse(StatusCode::PAYLOAD_TOO_LARGE, "the question is too long\n");
-            };
-            let Some(question) = key.open_question(&body, head.headers.get(SIGNATURE_HEADER)) else {
-                engine.count_error(ErrorKind::Peer);
-                return refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n");
-            };
-            let (answer, signature) = if let Some(order) = question.order.clone() {
-                let obey = engine.ask(|reply| Message::Order { question, order, reply });
-                key.seal_answer(&body, &rate_limit.spend(obey).await.await)
-            } else {
-                match rate_limit.spend(engine.ask(|reply| Message::Question { question, reply })).await.await {
-                    Ok(answer) => key.seal_answer(&body, &answer),
-                    Err(_) => return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n"),
-                }
-            };
-            let mut response = respond(StatusCode::OK, "application/json", answer);
-            response.headers_mut().insert(SIGNATURE_HEADER, signature);
-            response
-        }
+        let peers = peers.clone();
+        async move { peers.respond(request).await }
     })
     .await;
+}
+
+struct Peers {
+    engine: Mailbox,
+    key: ClusterKey,
+    rate_limit: Arc<RateLimit>,
+    tickets: Mutex<Tickets>,
+}
+
+impl Peers {
+    async fn respond(&self, request: Request<Incoming>) -> Response {
+        let (head, body) = request.into_parts();
+        if head.uri.path() != QUESTION_PATH || head.method != Method::POST {
+            return refuse(StatusCode::NOT_FOUND, "this listener is for other iostall daemons\n");
+        }
+        let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map(|body| body.to_bytes()) else {
+            return refuse(StatusCode::PAYLOAD_TOO_LARGE, "the question is too long\n");
+        };
+        let opened = self.key.open_question(&body, head.headers.get(SIGNATURE_HEADER));
+        let Some(Ok(mut question)) = opened else {
+            self.engine.count_error(ErrorKind::Peer);
+            return match opened {
+                Some(_) => refuse(StatusCode::BAD_REQUEST, "this release does not understand the question\n"),
+                None => refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n"),
+            };
+        };
+        let (answer, signature) = if let Some(order) = question.order.take() {
+            self.key.seal_answer(&body, &self.obey(question, order, head.extensions.get()).await)
+        } else {
+            match self.rate_limit.spend(self.engine.ask(|reply| Message::Question { question, reply })).await.await {
+                Ok(answer) => self.key.seal_answer(&body, &answer),
+                Err(_) => return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n"),
+            }
+        };
+        let mut response = respond(StatusCode::OK, "application/json", answer);
+        response.headers_mut().insert(SIGNATURE_HEADER, signature);
+        response
+    }
+
+    async fn obey(&self, question: Question, order: Order, trust: Option<&Trust>) -> Outcome {
+        let Some(ticket) = &question.ticket else {
+            let ticket = Some(self.tickets.lock().await.issue(os::now()));
+            return Outcome { node: question.node, ticket, ..Outcome::default() };
+        };
+        let Some(issued) = self.tickets.lock().await.redeem(ticket, os::now()) else {
+            self.engine.count_error(ErrorKind::Peer);
+            return Outcome { node: question.node, ..Outcome::refused("the order came late, or for a second time") };
+        };
+        trust.inspect(|trust| trust.0.store(true, Ordering::Relaxed));
+        self.rate_limit.spend(self.engine.ask(|reply| Message::Order { question, order, issued, reply })).await.await
+    }
 }
 
 async fn serve<F>(listener: TcpListener, handle: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static)
@@ -112,8 +150,10 @@ where
         let rate_limit =
             rate_limits.entry(client.ip()).or_insert_with(|| RateLimit::new(CONNECTIONS_PER_ADDRESS)).clone();
         let Some(permits) = rate_limit.connect().zip(all.clone().try_acquire_owned().ok()) else { continue };
-        let handle = handle.clone();
-        let service = hyper::service::service_fn(move |request| {
+        let (handle, trust) = (handle.clone(), Trust::default());
+        let is_trusted = trust.0.clone();
+        let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(trust.clone());
             let response = handle(request);
             async move { Ok::<_, Infallible>(response.await) }
         });
@@ -124,7 +164,10 @@ where
             .serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move {
             // hyper has told a client that sent garbage what it can.
-            let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
+            let mut connection = std::pin::pin!(connection);
+            if timeout(CONNECTION_LIFETIME, &mut connection).await.is_err() && is_trusted.load(Ordering::Relaxed) {
+                let _ = timeout(ORDER_LIFETIME, connection).await;
+            }
             drop((permits, rate_limit));
         });
     }

@@ -7,3 +7,4 @@ mod rate_limit;
 
 pub use control::{bind_socket, serve_socket};
 pub use http::{bind_http, serve_metrics, serve_peers};
+pub use rate_limit::RateLimit;

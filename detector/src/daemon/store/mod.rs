@@ -2,6 +2,7 @@
 //!
 //! Writes are queued for a thread of their own, so a slow or full disk never delays a verdict.
 
+mod history;
 mod writer;
 
 use std::fs::{self, File};
@@ -10,14 +11,18 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use detector_client::protocol::{Event, Report};
+use detector_client::protocol::{Event, JobRecord, Reply, Report};
+use history::{Appender, HISTORY};
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 use tracing::error;
 use writer::{EVENT_FILES, REPORTS, Writer};
 
+use super::brake::Disarmament;
 use super::registration::StoredJob;
 use crate::records::{decode, encode};
 
+pub use history::Selection;
 pub use writer::MAX_EVENTS;
 
 const JOBS: &str = "jobs";
@@ -27,7 +32,7 @@ const DISARMED: &str = "disarmed.json";
 pub struct Saved {
     pub jobs: Vec<StoredJob>,
     pub events: Vec<Event>,
-    pub disarmed: bool,
+    pub disarmed: Option<Disarmament>,
     /// How many records could not be read.
     pub damaged: u64,
 }
@@ -36,8 +41,10 @@ pub struct Saved {
 #[derive(Clone, Default)]
 pub struct Store(Option<Writer>);
 
-pub fn is_disarmed(dir: &Path) -> bool {
-    dir.join(DISARMED).exists()
+/// A file that cannot be read disarms the node for good.
+pub fn read_disarmed(dir: &Path) -> Option<Disarmament> {
+    let path = dir.join(DISARMED);
+    path.exists().then(|| fs::read(&path).ok().and_then(|bytes| decode(&bytes).ok()).unwrap_or_default())
 }
 
 impl Store {
@@ -54,10 +61,11 @@ impl Store {
         lock.try_lock()
             .map_err(|_| anyhow!("another daemon uses the state directory {shown}: name another with --state-dir"))?;
 
-        let mut saved = Saved { disarmed: is_disarmed(dir), ..Saved::default() };
+        let mut saved = Saved { disarmed: read_disarmed(dir), ..Saved::default() };
         saved.read_jobs(&dir.join(JOBS))?;
         let lines_in_newest = EVENT_FILES.map(|name| saved.read_events(&dir.join(name)))[1];
-        Ok((Self(Some(Writer::start(dir.to_owned(), lock, lines_in_newest)?)), saved))
+        let history = Appender::open(dir, &saved.events);
+        Ok((Self(Some(Writer::start(dir.to_owned(), lock, lines_in_newest, history)?)), saved))
     }
 
     fn put(&self, path: PathBuf, content: Option<Vec<u8>>) {
@@ -81,8 +89,28 @@ impl Store {
         self.put(file_for(JOBS, name), None);
     }
 
-    pub fn save_disarmed(&self, disarmed: bool) {
-        self.put(DISARMED.into(), disarmed.then(|| encode(serde_json::json!({ "since": crate::os::timestamp() }))));
+    pub fn save_disarmed(&self, order: Option<&Disarmament>) {
+        self.put(DISARMED.into(), order.map(encode));
+    }
+
+    pub fn append_record(&self, record: &JobRecord) {
+        if let Some(writer) = &self.0 {
+            writer.append_record(history::encode(record));
+        }
+    }
+
+    pub async fn read_history(self, selection: Selection, from: Option<u64>) -> Result<Reply> {
+        /// All users together search on one thread.
+        static USERS_TURN: Semaphore = Semaphore::const_new(1);
+        let writer = self.0.context("this detector keeps none")?;
+        let _turn = if selection.uid == 0 { None } else { Some(USERS_TURN.acquire().await?) };
+        let unwritten = if from.is_none() { writer.flush().await.err() } else { None };
+        let read = move || history::read_page(&writer.dir().join(HISTORY), &selection, from.unwrap_or(0));
+        let mut page = tokio::task::spawn_blocking(read).await??;
+        if let Reply::History { notes, .. } = &mut page {
+            notes.extend(unwritten.map(|why| format!("the newest records may be missing: {why}")));
+        }
+        Ok(page)
     }
 
     pub fn save_report(&self, name: &str, report: &Report) {

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -11,7 +10,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tracing::{error, info};
 
-use crate::records::write_atomically;
+use super::history::Appender;
+use crate::records::{append_line, write_atomically};
 
 pub const REPORTS: &str = "reports";
 /// The older file first.
@@ -26,6 +26,8 @@ const MAX_REPORT_BYTES: u64 = 256 << 20;
 const SMALLEST_REPORT_BYTES: u64 = 16 << 10;
 const PRUNE_EVERY: usize = 100;
 const MAX_UNWRITTEN_REPORT_BYTES: usize = 64 << 20;
+/// More than the jobs that can end at once.
+const MAX_UNWRITTEN_RECORDS: usize = 65_536;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -36,7 +38,8 @@ struct Queue {
     /// The size of the reports among `files`.
     report_bytes: usize,
     events: VecDeque<Vec<u8>>,
-    /// How many reports and events were dropped from a full queue since that was last logged.
+    records: VecDeque<Vec<u8>>,
+    /// How many reports, events and records were dropped from a full queue since that was last logged.
     dropped: u64,
     waiting: Vec<oneshot::Sender<Result<(), String>>>,
     has_changed: bool,
@@ -78,10 +81,10 @@ impl Writer {
         &self.0.dir
     }
 
-    pub fn start(dir: PathBuf, lock: File, event_lines: usize) -> io::Result<Self> {
+    pub fn start(dir: PathBuf, lock: File, event_lines: usize, history: Appender) -> io::Result<Self> {
         let writer = Self(Arc::new(Shared { dir, queue: Mutex::default(), changed: Condvar::new(), _lock: lock }));
         let worker = writer.clone();
-        std::thread::Builder::new().name("store".into()).spawn(move || worker.work(event_lines))?;
+        std::thread::Builder::new().name("store".into()).spawn(move || worker.work(event_lines, history))?;
         Ok(writer)
     }
 
@@ -118,6 +121,15 @@ impl Writer {
         });
     }
 
+    pub fn append_record(&self, line: Vec<u8>) {
+        self.change(|queue| {
+            if queue.records.len() >= MAX_UNWRITTEN_RECORDS {
+                return queue.note_drop("a job's record");
+            }
+            queue.records.push_back(line);
+        });
+    }
+
     pub fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         let unwritten = self.queue().files.get(path).cloned().flatten();
         unwritten.map_or_else(|| fs::read(self.0.dir.join(path)), |content| Ok(content.to_vec()))
@@ -137,7 +149,7 @@ impl Writer {
         self.queue().failures
     }
 
-    fn work(&self, mut event_lines: usize) {
+    fn work(&self, mut event_lines: usize, mut history: Appender) {
         let (mut failing, mut unpruned) = (false, PRUNE_EVERY);
         loop {
             let timeout = if failing { RETRY_AFTER } else { Duration::from_secs(3600) };
@@ -148,6 +160,7 @@ impl Writer {
             drop(queue);
 
             let result = self.write_files(&mut unpruned).and(self.write_events(&mut event_lines));
+            let result = result.and(self.write_records(&mut history));
             let result = result.map_err(|cause| format!("cannot write to {}: {cause}", self.0.dir.display()));
             match (&result, std::mem::replace(&mut failing, result.is_err())) {
                 (Err(message), false) => error!("{message}. Jobs stay watched, but a restart now would forget changes"),
@@ -157,7 +170,10 @@ impl Writer {
             self.queue().failures += u64::from(failing);
             let dropped = if failing { 0 } else { std::mem::take(&mut self.queue().dropped) };
             if dropped > 0 {
-                error!("{dropped} reports and events were lost while {} was full or slow", self.0.dir.display());
+                error!(
+                    "{dropped} reports, events and records were lost while {} was full or slow",
+                    self.0.dir.display()
+                );
             }
             for waiter in waiting {
                 let _ = waiter.send(result.clone());
@@ -188,6 +204,14 @@ impl Writer {
             result = result.and(prune_reports(&self.0.dir.join(REPORTS)).map(|()| *unpruned = 0));
         }
         result
+    }
+
+    fn write_records(&self, history: &mut Appender) -> io::Result<()> {
+        history.begin()?;
+        while let Some(line) = { self.queue().records.pop_front() } {
+            history.append(&line).inspect_err(|_| self.queue().records.push_front(line.clone()))?;
+        }
+        Ok(())
     }
 
     fn write_events(&self, lines: &mut usize) -> io::Result<()> {
@@ -222,17 +246,6 @@ fn prune_reports(dir: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
-    let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
-    let (length, mut last) = (file.metadata()?.len(), *b"\n");
-    if length > 0 {
-        file.read_exact_at(&mut last, length - 1)?;
-    }
-    // If a crash left the last line unfinished, start a new one, so that this event stays readable.
-    let whole = if last == *b"\n" { line.to_vec() } else { [b"\n", line].concat() };
-    file.write_all(&whole).inspect_err(|_| drop(file.set_len(length)))
 }
 
 #[cfg(test)]

@@ -33,7 +33,8 @@ fn as_prose(message: &str) -> String {
 
 /// Adds an entry to a comment. It replaces our last one, if nothing follows that and it has an `outdated` outcome.
 pub fn append(comment: &str, outdated: &[&str], label: &str, text: &str) -> String {
-    let own = comment.rfind(label).filter(|&start| outcome_of(&comment[start..]).is_some_and(|it| outdated.contains(&it)));
+    let own =
+        comment.rfind(label).filter(|&start| outcome_of(&comment[start..]).is_some_and(|it| outdated.contains(&it)));
     let kept = own.map_or(comment, |start| comment[..start].trim_end_matches("; "));
     format!("{kept}{}{label} {text}", if kept.is_empty() { "" } else { "; " })
 }

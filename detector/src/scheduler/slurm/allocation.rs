@@ -20,7 +20,9 @@ use crate::cgroup::{Cgroup, Hierarchies};
 use crate::core::{EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
-use crate::scheduler::{Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task};
+use crate::scheduler::{
+    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task,
+};
 use crate::stacks::suspect_node;
 use crate::{explain, os};
 
@@ -98,7 +100,12 @@ impl Known {
 impl Allocation {
     pub fn new(job: SlurmJob, shared: Shared, remote: Remote) -> Self {
         Self {
-            known: Arc::new(Mutex::new(Known { job, record: None, record_read: MonotonicTime::default(), is_passed_over: false })),
+            known: Arc::new(Mutex::new(Known {
+                job,
+                record: None,
+                record_read: MonotonicTime::default(),
+                is_passed_over: false,
+            })),
             shared,
             remote,
             back_off: BackOff::default(),

@@ -110,7 +110,10 @@ mod tests {
     fn a_user_finds_only_their_own_jobs_by_either_id() {
         let output = "6|5_0|7|CANCELLED by 7|n[1-2]\n5|5_[1-9]|7|PENDING|None assigned\n8|8|9|RUNNING|n3\n";
         let jobs = |uid, asked| parse(output, uid, asked, "").unwrap().into_iter().map(|it| it.job).collect::<String>();
-        assert_eq!([None, Some("5"), Some("6"), Some("5_0"), Some("8")].map(|it| jobs(7, it)), ["65", "65", "6", "6", ""]);
+        assert_eq!(
+            [None, Some("5"), Some("6"), Some("5_0"), Some("8")].map(|it| jobs(7, it)),
+            ["65", "65", "6", "6", ""]
+        );
         assert_eq!(jobs(0, None), "658");
         let (job, alias, nodes) = ("6.1".into(), Some("5_0.1".into()), vec!["n1".into(), "n2".into()]);
         assert_eq!(parse(output, 7, Some("6"), ".1").unwrap(), [Located { job, alias, nodes, has_ended: true }]);

@@ -135,7 +135,10 @@ impl Discovery {
             return;
         }
         if let Some(fact) = self.shared.lock().config.lacks(&job) {
-            warn!("Slurm job {}: a rule goes by its {fact}, which Slurm has not told, so the site kills none such", job.id);
+            warn!(
+                "Slurm job {}: a rule goes by its {fact}, which Slurm has not told, so the site kills none such",
+                job.id
+            );
             host.remote().tell(HostCall::CountError);
         }
         let mut notes = Vec::new();

@@ -159,7 +159,7 @@ fn the_last_silence_of_a_reported_job_is_a_gap() {
     world.write();
     world.pass(seconds(75));
     assert_eq!(world.job.open_gap(world.now), seconds(75));
-    assert_eq!(world.job.finish(&world.stamps, world.now).persisted.longest_gap, seconds(75));
+    assert_eq!(world.job.finish(&world.stamps, &NodeView::default(), world.now).persisted.longest_gap, seconds(75));
 }
 
 #[test]

@@ -1,0 +1,131 @@
+//! Makes the record of a job that has ended, and counts its node-hours.
+
+use std::time::Duration;
+
+use detector_client::protocol::JobRecord;
+
+use super::message::Message;
+use super::registration::Registration;
+use super::resources::Resources;
+use crate::core::{Closing, Silences, Totals};
+use crate::scheduler::{Accounting, ScheduledJob};
+use crate::{explain, os};
+
+/// A shorter final silence is below any timeout that a site would try, and not worth a call to the scheduler.
+const NOTABLE_SILENCE: Duration = Duration::from_mins(10);
+
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
+}
+
+impl Resources {
+    /// `closing` is `None` if the daemon did not see the end.
+    pub fn keep_record(
+        &mut self,
+        job: &Registration,
+        scheduled: &dyn ScheduledJob,
+        end: &str,
+        closing: Option<Closing>,
+    ) {
+        let mut record = self.describe_end(job, scheduled, end);
+        let Some(closing) = closing else {
+            let Totals { longest_gap, .. } = job.persisted.totals;
+            let totals =
+                Totals { longest_gap: longest_gap.max(job.persisted.longest_gap), ..job.persisted.totals.clone() };
+            return self.settle_record(&with_totals(JobRecord { interrupted: true, ..record }, &totals));
+        };
+        record.run_seconds = job.watched_since.map(|since| seconds(os::now().since(since)));
+        (record.timeout_seconds, record.counted) = (Some(seconds(closing.timeout)), Some(closing.counted.into()));
+        record.activity = closing.activity;
+
+        let is_notable = closing.if_hung.final_silence >= closing.timeout.min(NOTABLE_SILENCE);
+        let is_in_doubt = record.leads && record.succeeded.is_none() && end != "unwatched" && end != "exempt";
+        let Some(fate) = (is_notable && is_in_doubt).then(|| scheduled.fate()).flatten() else {
+            return self.settle_record(&with_silences(record, &closing));
+        };
+        // It is stored at once, so that it outlasts a daemon that stops before the answer comes.
+        self.store.append_record(&with_silences(record.clone(), &closing));
+        let mailbox = self.mailbox.clone();
+        tokio::spawn(async move {
+            let fate = fate.await;
+            (record.succeeded, record.alias, record.amends) = (fate.succeeded, fate.alias.or(record.alias), true);
+            if fate.is_exempt {
+                record.end = "exempt".into();
+            }
+            mailbox.send(Message::RecordSettled(Box::new(with_silences(record, &closing))));
+        });
+    }
+
+    pub fn settle_record(&mut self, record: &JobRecord) {
+        self.store.append_record(record);
+        if record.leads && record.within.is_none() && record.end != "exempt" {
+            self.counters.partition(record.partition.clone()).add(record);
+        }
+    }
+
+    fn describe_end(&self, job: &Registration, scheduled: &dyn ScheduledJob, end: &str) -> JobRecord {
+        let Accounting { run, user, account, qos, reservation, nodes, node_count, time_left } = scheduled.accounting();
+        let (node, time) = (scheduled.node_name().unwrap_or_else(|| self.node_name()), os::timestamp());
+        let mut record = JobRecord {
+            format: JobRecord::FORMAT,
+            job: job.name.clone(),
+            alias: scheduled.alias(),
+            name: scheduled.title(),
+            run: run.unwrap_or_else(|| format!("{node}:{}:{time}", job.name)),
+            leads: scheduled.profile().placement.is_none_or(|it| it.leads),
+            within: job.within.clone(),
+            uid: job.uid,
+            user,
+            account,
+            partition: scheduled.partition(),
+            qos,
+            reservation,
+            nodes: nodes.or_else(|| Some(node.clone())),
+            node_count: node_count.unwrap_or(1),
+            command: job.command.clone(),
+            end: end.into(),
+            exit_status: job.exit_status,
+            succeeded: job.exit_status.map(|status| status == 0),
+            interrupted: job.interrupted,
+            node,
+            time,
+            ..JobRecord::default()
+        };
+        if record.was_killed() {
+            (record.succeeded, record.time_left_seconds) = (Some(false), time_left.map(seconds));
+        }
+        record
+    }
+}
+
+fn with_totals(record: JobRecord, totals: &Totals) -> JobRecord {
+    JobRecord {
+        longest_gap_seconds: seconds(totals.longest_gap),
+        suggested_timeout_seconds: seconds(explain::suggested_timeout(totals.longest_gap)),
+        recovered: totals.verdicts.iter().any(|it| it.is_stall() && it.recovered),
+        verdicts: totals.verdicts.clone(),
+        ..record
+    }
+}
+
+/// In doubt the job is taken to have been healthy, so that a timeout that is chosen from its record spares it. A
+/// follower never learns the job's fate, and its figures can only lower the lead's.
+fn with_silences(record: JobRecord, closing: &Closing) -> JobRecord {
+    let has_failed = record.succeeded == Some(false);
+    let Silences { totals, final_silence, final_idle } =
+        if has_failed || !record.leads { &closing.if_hung } else { &closing.if_healthy };
+    let mut record = JobRecord {
+        final_silence_seconds: Some(seconds(*final_silence)),
+        longest_idle_seconds: Some(seconds(totals.longest_idle)),
+        final_idle_seconds: Some(seconds(*final_idle)),
+        ..with_totals(record, totals)
+    };
+    if record.succeeded == Some(true) {
+        record.verdicts.iter_mut().for_each(|verdict| verdict.recovered |= !verdict.killed);
+        record.recovered = record.verdicts.iter().any(|it| it.is_stall() && it.recovered);
+    }
+    if !has_failed && !record.ended_hung() {
+        record.suggested_timeout_seconds = seconds(explain::suggested_timeout(totals.longest_gap.max(*final_silence)));
+    }
+    record
+}
