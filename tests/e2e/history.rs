@@ -41,8 +41,7 @@ fn the_history_lists_a_users_own_jobs_and_survives_a_restart() {
     job.node.cli(&["disarm"]).ok();
     job.node.restart();
 
-    let records: Vec<Value> =
-        job.node.cli_as(ANN, &["history", "--json"]).ok().lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    let records = job.node.history(ANN, &[]);
     let fields =
         |it: &Value| json!([it["name"], it["command"], it["end"], it["exit_status"], it["suggested_timeout_seconds"]]);
     let expected = [

@@ -21,7 +21,7 @@ done
 echo"#;
 const SCONTROL: &str =
     r#"[ ! -e "$1-fails" ] || exit 1; [ "$1" != update ] || echo "${3#*=}" > "admin_comment-${2#*=}""#;
-const FIELDS: [(&str, &str); 10] = [
+const FIELDS: [(&str, &str); 11] = [
     ("JobArrayID", "x"),
     ("State", "RUNNING"),
     ("BatchFlag", "1"),
@@ -31,6 +31,7 @@ const FIELDS: [(&str, &str); 10] = [
     ("BatchHost", "n/a"),
     ("Reason", "None"),
     ("Requeue", "1"),
+    ("TimeLeft", "2:00:00"),
     ("admin_comment", "earlier"),
 ];
 
@@ -94,6 +95,11 @@ impl Site {
         let first = start(0);
         before_second();
         [first, start(1)]
+    }
+
+    pub fn address(&self) -> String {
+        let config = self.node().dir.read("iostall.toml");
+        config.lines().find_map(|line| line.strip_prefix("listen = ")).unwrap().trim_matches('\'').to_owned()
     }
 
     pub fn node(&self) -> &Arc<Node> {

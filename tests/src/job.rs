@@ -106,6 +106,13 @@ impl Job {
         self
     }
 
+    /// Waits for a timeout, and asserts that the job is alive.
+    #[track_caller]
+    pub fn lives_on(&self) {
+        wait_timeouts(1.0);
+        self.assert_alive();
+    }
+
     /// Waits for the kill, asserts that no process is left, and returns the `stalled` event.
     #[track_caller]
     pub fn is_killed(&self) -> Value {
@@ -118,8 +125,7 @@ impl Job {
     #[track_caller]
     pub fn is_only_reported(&self) -> Value {
         let verdict = self.wait_for_event("stalled");
-        wait_timeouts(1.0);
-        self.assert_alive();
+        self.lives_on();
         assert_eq!(self.report()["outcome"], "report");
         verdict
     }

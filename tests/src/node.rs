@@ -90,6 +90,11 @@ impl Node {
         self.launch(self.daemon_command(), flags);
     }
 
+    pub fn start_relay(&self) {
+        let mut command = self.command("iostall");
+        self.await_daemon(command.args(["daemon", "--relay", "--config"]).arg(self.dir.join("iostall.toml")));
+    }
+
     /// Simulates a kernel that lacks `name`: only this daemon sees a copy of the BTF in which it is misspelt.
     pub fn start_on_kernel_without(&self, name: &str, flags: &[&str]) {
         const BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -106,7 +111,11 @@ impl Node {
         if let (Ok(backend), false) = (std::env::var("IOSTALL_TEST_BACKEND"), flags.contains(&"--backend")) {
             command.args(["--backend", &backend]);
         }
-        let mut daemon = Running::start(command.args(flags));
+        self.await_daemon(command.args(flags));
+    }
+
+    fn await_daemon(&self, command: &mut Command) {
+        let mut daemon = Running::start(command);
         wait_until("the daemon", || {
             assert!(!daemon.has_ended(), "the daemon did not start");
             UnixStream::connect(&self.socket).is_ok()
@@ -208,6 +217,18 @@ impl Node {
 
     pub fn report(&self, job: &str) -> Value {
         self.ask(&json!({"request": "report", "job": job}))["report"].take()
+    }
+
+    /// What `history --json` prints for this user.
+    #[track_caller]
+    pub fn history(&self, uid: u32, arguments: &[&str]) -> Vec<Value> {
+        let lines = self.cli_as(uid, &[&["history", "--json"], arguments].concat()).ok();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn summary(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.cli(&[&["summary", "--json"], arguments].concat()).ok()).unwrap()
     }
 
     /// The value of one metric. `series` is its name with its labels, as in `iostall_errors_total{kind="state"}`.

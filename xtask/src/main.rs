@@ -52,7 +52,7 @@ enum Task {
         /// Count the instructions of both back ends in a guest instead
         #[arg(long)]
         guest: bool,
-        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers, stacks
+        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers, stacks, cluster
         parts: Vec<String>,
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes

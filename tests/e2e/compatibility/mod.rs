@@ -2,7 +2,7 @@
 //! `tests/fixtures/release-0.1`; `with_release` runs the released programs themselves.
 
 mod fields;
-mod node_messages;
+pub mod node_messages;
 mod recordings;
 mod socket;
 mod stored;

@@ -53,7 +53,7 @@ impl Message {
 }
 
 /// The release's signature. It is written out here, so that a change in the daemon's code cannot change it too.
-fn sign(parts: &[&str]) -> String {
+pub fn sign(parts: &[&str]) -> String {
     let mut mac = Hmac::<Sha256>::new_from_slice(&CLUSTER_KEY).unwrap();
     for part in parts {
         mac.update(&(part.len() as u64).to_be_bytes());

@@ -106,6 +106,11 @@ fn the_state_opens_whole() {
         assert_kept(&recorded, present);
         assert_eq!([&recorded["time"], &recorded["message"]], [&present["time"], &present["message"]]);
     }
+    let ended = events["events"].as_array().unwrap().iter().filter(|event| event["event"] == "ended");
+    let figures = |it: &Value| json!([it["job"], it["uid"], it["longest_gap_seconds"]]);
+    let (ended, history): (Vec<_>, Vec<_>) =
+        (ended.map(figures).collect(), node.history(0, &[]).iter().map(figures).collect());
+    assert!(!ended.is_empty() && history == ended, "{history:?} {ended:?}");
     let report = without_format(&recordings::read(&site, "state/reports/c4410f72e4467dfe7d9cd78edbb2f578.json"));
     assert_kept(&report, &node.report("hung"));
     assert_eq!(report["message"], node.report("hung")["message"]);

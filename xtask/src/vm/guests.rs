@@ -156,19 +156,27 @@ const SLURM_V1: Guest = Guest {
 /// Runs without `PrologFlags`, as Slurm does by default. The other two have `Alloc,Contain`.
 const SLURM_24_11: Guest = Guest {
     name: "slurm-24.11",
-    root: Root::Suite("trixie", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev libopenmpi-dev slurmdbd mariadb-server slurm-wlm-mysql-plugin"),
+    root: Root::Suite(
+        "trixie",
+        "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev libopenmpi-dev slurmdbd mariadb-server slurm-wlm-mysql-plugin",
+    ),
     cgroups: "v2",
     slurm: Some("24.11"),
     tests: &["guest::slurm::"],
+    skips: &["::administration::"],
     ..SLURM_V1
 };
+
+/// The only one that starts slurmdbd.
+const SLURM_ADMIN: Guest =
+    Guest { name: "slurm-admin", threads: 1, tests: &["guest::slurm::administration::"], skips: &[], ..SLURM_24_11 };
 
 /// It has no Open MPI, which would nearly double the size of its root.
 const SLURM_26_05: Guest = Guest {
     name: "slurm-26.05",
     root: Root::Suite("sid", "procps iproute2 munge slurmctld slurmd slurm-client gcc libc6-dev"),
     slurm: Some("26.05"),
-    skips: &["_mpi_"],
+    skips: &["_mpi_", "::administration::"],
     ..SLURM_24_11
 };
 
@@ -182,9 +190,10 @@ const SYSTEMD: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 16] = [
+pub static GUESTS: [Guest; 17] = [
     SLURM_24_11,
     SLURM_26_05.only_in_full(),
+    SLURM_ADMIN.only_in_full(),
     NFS,
     SLURM_V1.only_in_full(),
     LINUX_5_10,

@@ -43,6 +43,24 @@ PartitionName=watched Nodes=n[1-2]
 const SITE_PROLOG: &str =
     "[ ! -e /run/slurm/prolog-$SLURMD_NODENAME ] || PATH=/usr/bin:/bin /bin/sh /run/slurm/prolog-$SLURMD_NODENAME";
 
+/// Slurm forgets an ended job after a minute, and then only `sacct` knows it.
+const START_ACCOUNTING: &str = r#"
+    cd /etc/slurm
+    printf '%s\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=127.0.0.2 \
+        AccountingStorageEnforce=associations AccountingStoreFlags=job_comment >> slurm.conf
+    sed -i s/^MinJobAge.*/MinJobAge=60/ slurm.conf
+    (umask 077; printf '%s\n' DbdHost=guest DbdAddr=127.0.0.2 SlurmUser=root StorageType=accounting_storage/mysql \
+        StorageHost=127.0.0.1 StorageUser=root LogFile=/share/slurmdbd.log PidFile=/run/slurmdbd.pid \
+        MessageTimeout=60 > slurmdbd.conf)
+    mkdir -p /scratch/database /run/mysqld
+    setsid mariadbd --no-defaults --user=root --datadir=/scratch/database --skip-grant-tables --bind-address=127.0.0.1 \
+        --innodb-log-file-size=8M --innodb-flush-log-at-trx-commit=0 --innodb-use-native-aio=0 > /share/mariadb.log 2>&1 &
+    until grep -qs 'ready for connections' /share/mariadb.log; do sleep 1; done
+    slurmdbd
+    until grep -qs 'slurmdbd version .* started' /share/slurmdbd.log; do sleep 1; done
+    sacctmgr -i add cluster test; sacctmgr -i add account physics; sacctmgr -i add user ann account=physics
+"#;
+
 pub struct Cluster {
     pub nodes: [Arc<Node>; 2],
     /// Held for writing by a test that stops a daemon or looks at the whole cluster.
@@ -83,6 +101,8 @@ impl Cluster {
 
     fn start() -> Self {
         let flags = if Self::has_alloc_flag() { "PrologFlags=Alloc,Contain" } else { "" };
+        let has_accounting = std::env::var("IOSTALL_TEST_GUEST").unwrap() == "slurm-admin";
+        let start_accounting = if has_accounting { START_ACCOUNTING } else { "" };
         shell(&format!(
             "ip addr add 127.0.0.2/8 dev lo
              echo '127.0.0.1 localhost\n127.0.0.2 guest' > /etc/hosts
@@ -108,6 +128,7 @@ impl Cluster {
              fi
              (umask 77; head -c 128 /dev/urandom > /run/key)
              munged --force --key-file /run/key --seed-file /run/seed --log-file /run/munge.log
+             {start_accounting}
              slurmctld -i; slurmd -N n1; slurmd -N n2",
             packaging = source("packaging/slurm").display()
         ));

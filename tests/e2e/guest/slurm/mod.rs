@@ -1,5 +1,6 @@
 //! Debian's Slurm, with two nodes that each have their own daemon. Every job is an ordinary user's.
 
+mod administration;
 mod cluster;
 mod one_node;
 mod runs;

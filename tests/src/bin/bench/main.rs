@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. It prints figures beside their targets and never fails on one: the machine may be noisy.
 
 mod calls;
+mod cluster;
 mod daemon;
 mod peers;
 mod stacks;
@@ -9,7 +10,7 @@ use iostall_tests::Node;
 use serde_json::json;
 
 fn main() {
-    let parts: [(&str, fn()); 8] = [
+    let parts: [(&str, fn()); 9] = [
         ("calls", calls::added_time),
         ("resting", calls::resting),
         ("fio", calls::fio),
@@ -17,6 +18,7 @@ fn main() {
         ("prolog", daemon::prolog),
         ("peers", peers::ask_a_thousand),
         ("stacks", stacks::measure),
+        ("cluster", cluster::measure),
         ("scale", daemon::scale),
     ];
     let chosen: Vec<String> = std::env::args().skip(1).collect();

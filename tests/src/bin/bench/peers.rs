@@ -13,8 +13,8 @@ use tokio::net::{TcpSocket, TcpStream};
 /// The time that a node takes to look at its processes.
 const DELAY: Duration = Duration::from_millis(50);
 
-/// Returns the answer of the node with this name.
-type Respond = fn(String) -> serde_json::Value;
+/// Returns the answer of the node with this name to this question.
+type Respond = fn(String, &serde_json::Value) -> serde_json::Value;
 
 async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 2]>, respond: Respond) {
     open[1].fetch_max(open[0].fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
@@ -23,8 +23,8 @@ async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 
         assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
     }
     let question = &request[request.iter().position(|&byte| byte == b'{').unwrap()..];
-    let node = serde_json::from_slice::<serde_json::Value>(question).unwrap()["node"].as_str().unwrap().to_owned();
-    let (body, signature) = key.seal_answer(question, &respond(node));
+    let fields: serde_json::Value = serde_json::from_slice(question).unwrap();
+    let (body, signature) = key.seal_answer(question, &respond(fields["node"].as_str().unwrap().to_owned(), &fields));
     let head = format!(
         "HTTP/1.1 200 OK\r\n{SIGNATURE_HEADER}: {}\r\ncontent-length: {}\r\n\r\n",
         signature.to_str().unwrap(),
@@ -46,8 +46,15 @@ pub fn with_a_thousand(respond: Respond, measure: impl AsyncFnOnce(Cluster, Vec<
         let listener = socket.listen(1024).unwrap();
         let (key_file, listen, host) =
             (dir.cluster_key().into(), listener.local_addr().unwrap(), Some("127.0.0.1".into()));
-        let cluster =
-            Cluster::load(ClusterConfig { key_file, listen, node: None, host, addresses: Default::default() }).unwrap();
+        let cluster = Cluster::load(ClusterConfig {
+            key_file,
+            listen,
+            node: None,
+            host,
+            addresses: Default::default(),
+            nodes: None,
+        })
+        .unwrap();
         // How many are open, and the most that were.
         let open = Arc::new([0, 0].map(AtomicUsize::new));
         let (key, counted) = (cluster.key.clone(), open.clone());
@@ -62,7 +69,7 @@ pub fn with_a_thousand(respond: Respond, measure: impl AsyncFnOnce(Cluster, Vec<
 }
 
 pub fn ask_a_thousand() {
-    let abstain = |node| serde_json::json!(Answer::abstention(node));
+    let abstain = |node, _: &_| serde_json::json!(Answer::abstention(node));
     let most = with_a_thousand(abstain, async |cluster, nodes| {
         let start = Instant::now();
         let answers = cluster.ask(&Default::default(), nodes).await;

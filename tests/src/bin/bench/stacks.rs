@@ -63,22 +63,25 @@ fn simulated_node(node: String) -> Value {
 }
 
 fn merge() {
-    peers::with_a_thousand(simulated_node, async |cluster, nodes| {
-        let (start, mut merger) = (tokio::time::Instant::now(), Merger::default());
-        let (order, deadline) = (Order::ReadStacks { within_ms: 9000 }, start + Duration::from_secs(60));
-        cluster
-            .order(&Default::default(), nodes, &order, deadline, |node, it| {
-                merger.add(node, it.unwrap().stacks.unwrap())
-            })
-            .await;
-        let stacks = merger.finish(true);
-        let (first, message) = (&stacks.groups[0], simulated_node("n777".into()).to_string());
-        println!(
-            "1000 nodes of {RANKS} ranks, in messages of {} KiB: {:.2?}, naming {:?} on {:?} (target 10 s)",
-            message.len() / 1024,
-            start.elapsed(),
-            first.suspect.then_some(&first.ranks),
-            first.nodes
-        );
-    });
+    peers::with_a_thousand(
+        |node, _| simulated_node(node),
+        async |cluster, nodes| {
+            let (start, mut merger) = (tokio::time::Instant::now(), Merger::default());
+            let (order, deadline) = (Order::ReadStacks { within_ms: 9000 }, start + Duration::from_secs(60));
+            cluster
+                .order(&Default::default(), nodes, &order, deadline, |node, it| {
+                    merger.add(node, it.unwrap().stacks.unwrap())
+                })
+                .await;
+            let stacks = merger.finish(true);
+            let (first, message) = (&stacks.groups[0], simulated_node("n777".into()).to_string());
+            println!(
+                "1000 nodes of {RANKS} ranks, in messages of {} KiB: {:.2?}, naming {:?} on {:?} (target 10 s)",
+                message.len() / 1024,
+                start.elapsed(),
+                first.suspect.then_some(&first.ranks),
+                first.nodes
+            );
+        },
+    );
 }
