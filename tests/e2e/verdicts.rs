@@ -108,7 +108,7 @@ fn the_report_shows_the_odd_thread_out_and_outlasts_the_job() {
     job.node.restart();
 
     let text = job.node.cli_as(ANN, &["report", &job.name]).ok();
-    for part in ["7 rank-* waiting in futex", "1 rank-7 waiting in read", "1 poller spinning", "last I/O"] {
+    for part in ["7 rank-* waiting in futex", "1 rank-7 waiting in read", "1 poller spinning", "Last I/O"] {
         assert_has(&text, part);
     }
     let report: Value = serde_json::from_str(&job.node.cli_as(ANN, &["report", &job.name, "--json"]).ok()).unwrap();
