@@ -22,11 +22,25 @@ fn a_hung_job_saves_once_at_the_warning_and_is_still_killed() {
 
 #[test]
 fn a_job_that_does_not_handle_the_signal_is_told_so_and_lives() {
-    for signal in ["USR1", "TERM"] {
-        let script = "trap : EXIT; set -e; sleep $((2 * T)); echo done";
-        let line = format!("iostall run -t $((6 * T)) --warn-at 10% --warn-signal {signal} -- bash -c '{script}'");
-        Job::shared().finish(&line).exits(0, &format!("SIG{signal} was not sent, because no process handles it"));
+    let cases = [
+        ("USR1", "bash -c 'trap : EXIT; set -e; sleep $((2 * T)); echo done'", "no process handles it"),
+        ("INT", "python3 -c \"import time; time.sleep(2 * $T)\"", "it ends most programs"),
+    ];
+    for (signal, command, why) in cases {
+        let line = format!("iostall run -t $((6 * T)) --warn-at 10% --warn-signal {signal} -- {command}");
+        Job::shared().finish(&line).exits(0, &format!("SIG{signal} was not sent, because {why}"));
     }
+}
+
+#[test]
+fn a_jvm_does_not_get_the_signal_that_it_keeps_for_itself() {
+    let job = Job::shared();
+    job.dir.write(
+        "Wait.java",
+        "class Wait { public static void main(String[] a) throws Exception { Thread.sleep(1000000); } }",
+    );
+    job.finish("iostall run -t $((3 * T)) --warn-signal USR2 -- java Wait.java")
+        .exits(124, "SIGUSR2 was not sent, because no process handles it");
 }
 
 #[test]
@@ -41,7 +55,7 @@ fn signal_to_chooses_among_processes_that_handle_it() {
     let other =
         "cp checkpointer.py monitor.py; python3 monitor.py other & until [ -e other.ready ]; do sleep 0.1; done";
     let job = checkpointing(&Node::shared(), &format!("{other}; exec python3 -u checkpointer.py saved"));
-    job.watch(&["--signal", "USR1", "--grace", &seconds(timeout()), "--signal-to", "check*.py"]).is_killed();
+    job.watch(&["--signal", "USR1", "--grace", &seconds(timeout()), "--signal-to", "./check*.py"]).is_killed();
     assert_eq!([job.dir.read("saved"), job.dir.read("other")], ["main\n", ""]);
 
     let job = Job::shared();

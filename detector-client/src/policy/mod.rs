@@ -164,6 +164,12 @@ impl Policy {
         }
     }
 
+    /// Leaves nothing that could end a job.
+    pub fn only_report(&mut self) {
+        self.set_on_stall(Outcome::Report);
+        (self.on_blocked, self.on_busy, self.warn_signal) = (Outcome::Report, Some(Outcome::Report), None);
+    }
+
     /// Patterns are not checked here, since compiling one takes too long to do for each layer.
     fn apply(&mut self, key: Key, values: &[String]) -> Result<(), ValueError> {
         let text = values.join(",");

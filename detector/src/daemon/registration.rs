@@ -58,12 +58,13 @@ pub struct Registration {
 impl Registration {
     /// `site` is the site's policy for all jobs.
     pub fn policy(&self, scheduled: &dyn ScheduledJob, site: Policy) -> Policy {
-        effective_policy(
-            scheduled.site_policy(site),
-            &self.settings,
-            self.library_timeout,
-            scheduled.profile().can_requeue,
-        )
+        let (site, profile) = (scheduled.site_policy(site), scheduled.profile());
+        let mut policy = effective_policy(site, &self.settings, self.library_timeout, profile.can_requeue);
+        if profile.learns {
+            // Also if the program sets a policy of its own.
+            policy.only_report();
+        }
+        policy
     }
 
     pub fn event(&self, event: &str, reason: &str, message: String) -> Event {

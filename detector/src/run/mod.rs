@@ -88,7 +88,7 @@ fn guard(socket: &Path, mut settings: Settings, options: &Options) -> Result<Exi
         part.limit_policy(&mut settings)?.into_iter().for_each(notify);
     }
 
-    let inherited = signals::Inherited::capture()?;
+    let (inherited, has_own_progress) = (signals::Inherited::capture()?, learn::changes_progress(&settings));
     let request =
         Request::Run { policy: settings, command_pid: None, name: options.name.clone(), learn: options.learn };
     let mut attempts = Attempts::new(options.retries);
@@ -104,7 +104,8 @@ fn guard(socket: &Path, mut settings: Settings, options: &Options) -> Result<Exi
             Ok(child) => {
                 let exit = guard.supervise(child)?;
                 if options.learn {
-                    learn::advice(guard.link.status().as_ref(), &exit).iter().for_each(|line| notify(line));
+                    let advice = learn::advice(guard.link.status().as_ref(), &exit, has_own_progress);
+                    advice.iter().for_each(|line| notify(line));
                 }
                 exit
             }

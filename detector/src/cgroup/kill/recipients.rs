@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::conventions::SIGNAL_PROBE_NAME;
-use crate::process::{credentials, has_program_named, process_name, read_text, status};
+use crate::process::{credentials, has_program_named, process_name, read_maps, read_text, status};
 
 /// iostall's processes block every signal, so they look like handlers but save no work. They still get the signal: that
 /// is how they know that the job has had it, and do not forward it again.
@@ -38,6 +38,9 @@ impl Recipients {
         if !self.is_warning {
             return before_kill(pids, signal);
         }
+        if self.would_end_job(signal) {
+            return Vec::new();
+        }
         let forwarders: Vec<String> = FORWARDERS.split_whitespace().map(|start| format!("{start}*")).collect();
         pids.retain(|&pid| {
             let is_own = process_name(pid).is_none_or(|name| OWN_PROCESSES.contains(&name.as_str()));
@@ -48,6 +51,11 @@ impl Recipients {
         pids.retain(|&pid| !is_fork_of(pid, &handlers));
         pids
     }
+
+    /// Most programs that handle TERM or INT do so only to clean up and exit.
+    pub fn would_end_job(&self, signal: Signal) -> bool {
+        self.is_warning && self.named.is_empty() && is_for_everyone(signal)
+    }
 }
 
 fn command_line(pid: u32) -> Option<String> {
@@ -57,12 +65,19 @@ fn command_line(pid: u32) -> Option<String> {
 /// By its short name, its program, or the script or module that it was given to run.
 fn is_named(pid: u32, globs: &[String]) -> bool {
     let line = command_line(pid).unwrap_or_default();
-    let mut words = line.split('\0').map(|word| word.rsplit('/').next().unwrap_or(word));
-    let runs_scripts =
-        words.next().is_some_and(|it| ["python", "julia", "perl", "R"].iter().any(|start| it.starts_with(start)));
+    let mut words = line.split('\0');
+    let is_interpreter = |name: &str| ["python", "julia", "perl", "R"].iter().any(|start| name.starts_with(start));
+    let runs_scripts = words.next().map(base_name).is_some_and(is_interpreter);
     let script = words.find(|word| !word.starts_with('-')).filter(|_| runs_scripts || is_shell(pid));
+    let globs: Vec<String> = globs.iter().map(|it| it.trim_start_matches("./").to_owned()).collect();
     let matches = |name: &str| globs.iter().any(|it| glob::matches(it, name.as_bytes()));
-    process_name(pid).is_some_and(|name| matches(&name)) || has_program_named(pid, globs) || script.is_some_and(matches)
+    process_name(pid).is_some_and(|name| matches(&name))
+        || has_program_named(pid, &globs)
+        || script.is_some_and(|path| matches(path.trim_start_matches("./")) || matches(base_name(path)))
+}
+
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 fn forwards(pid: u32, forwarders: &[String]) -> bool {
@@ -80,7 +95,9 @@ fn is_fork_of(pid: u32, parents: &HashSet<u32>) -> bool {
 /// That a signal is blocked is not enough: a shell blocks all for a moment, and would die just after.
 fn surely_handles(pid: u32, signal: Signal) -> bool {
     let is_caught = status(format!("/proc/{pid}")).is_some_and(|status| has_signal(status.sigcgt, signal));
-    is_caught && !(is_shell(pid) && catches_every_fatal_signal(pid))
+    // A JVM keeps USR2 to suspend its own threads, and can crash at one from outside.
+    let is_reserved = || signal == Signal::SIGUSR2 && read_maps(pid).is_ok_and(|maps| maps.contains("/libjvm.so"));
+    is_caught && !(is_shell(pid) && catches_every_fatal_signal(pid)) && !is_reserved()
 }
 
 fn before_kill(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {

@@ -33,6 +33,9 @@ impl JobContext<'_> {
         Box::pin(async move {
             let (mut count, mut unreached) = (here.await, Vec::new());
             let nobody = match (recipients.named.is_empty(), is_warning) {
+                _ if recipients.would_end_job(signal) => {
+                    "it ends most programs: name with signal-to the one that it is for"
+                }
                 (true, _) => "no process handles it",
                 (false, true) => "no process that matches signal-to handles it",
                 (false, false) => "no process matches signal-to",

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use detector_client::policy::{Outcome, Policy, Settings, glob};
+use detector_client::policy::{Policy, Settings, glob};
 use detector_client::text::quoted;
 use serde::Deserialize;
 
@@ -88,11 +88,6 @@ impl Rule {
     }
 }
 
-fn only_report(policy: &mut Policy) {
-    policy.set_on_stall(Outcome::Report);
-    (policy.on_blocked, policy.on_busy) = (Outcome::Report, Some(Outcome::Report));
-}
-
 impl SlurmConfig {
     fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
         self.rule.iter().find(|rule| rule.may_fit(job))
@@ -113,12 +108,12 @@ impl SlurmConfig {
     /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
     pub fn policy_for(&self, job: &SlurmJob, mut site: Policy) -> Policy {
         if !job.asked {
-            only_report(&mut site);
+            site.only_report();
         }
         let mut policy = site.with(&self.policy);
         match self.rule_for(job) {
             // The rule may be the one that exempts the job, or gives it more time.
-            Some(rule) if rule.lacks(job).is_some() => only_report(&mut policy),
+            Some(rule) if rule.lacks(job).is_some() => policy.only_report(),
             Some(rule) => policy = policy.with(&rule.policy),
             None => {}
         }
@@ -158,7 +153,17 @@ impl SlurmConfig {
 
 #[cfg(test)]
 mod tests {
+    use detector_client::policy::Outcome;
+
     use super::*;
+
+    #[test]
+    fn a_job_that_did_not_ask_gets_no_signal_from_the_policy_for_all() {
+        let site = Policy::default().with(&toml::from_str("warn-signal = 'USR1'").unwrap());
+        let policy =
+            |asked| SlurmConfig::default().policy_for(&SlurmJob { asked, ..SlurmJob::default() }, site.clone());
+        assert_eq!([true, false].map(|asked| policy(asked).warn_signal.is_some()), [true, false]);
+    }
 
     #[test]
     fn a_rule_that_cannot_be_decided_kills_nothing() {
