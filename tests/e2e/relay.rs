@@ -130,6 +130,13 @@ fn a_silent_node_is_named_and_stops_a_change_that_needs_it() {
 }
 
 #[test]
+fn a_pause_that_misses_the_deciding_node_is_an_error() {
+    let ([first, _second], login, _) = start_job();
+    first.node().kill();
+    login.run(ANN, "pause 1h --job 123_4").exits(1, "try again: n1 did not answer");
+}
+
+#[test]
 fn without_a_relay_a_user_is_told_what_a_user_can_do() {
     let told = Node::down("").cli_as(ANN, &["status", "123"]).exits(1, "ask your administrators").stderr;
     assert!(!told.contains("systemctl"), "{told}");

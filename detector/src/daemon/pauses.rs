@@ -14,6 +14,13 @@ const MAX_NAME_BYTES: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pauses(BTreeMap<String, MonotonicTime>);
 
+/// The name under which a pause of `job` holds the jobs inside and around it. Its end thus ends no pause of theirs.
+pub fn name_for_relatives(job: &str, name: Option<&str>) -> String {
+    let mut text = format!("for-{job}-{}", name.unwrap_or("pause"));
+    text.truncate(text.floor_char_boundary(MAX_NAME_BYTES));
+    text
+}
+
 impl Pauses {
     /// Starts or replaces a pause, or with no `until` ends it. `in_force` is the end of the job's present pause.
     pub fn changed(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import socket
 import struct
 import sys
@@ -14,13 +15,15 @@ _DEFAULT_SOCKET = "/run/iostall/iostall.sock"
 _TIMEOUT_SECONDS = 5
 # Root, and root as it appears in a user namespace.
 _DAEMONS_UIDS = (0, 65534)
+# What an error says about the JSON, which the caller has not written.
+_ABOUT_PROTOCOL = re.compile(r"^the request is malformed: |( at line \d+ column \d+)?\. Send one JSON object.*")
 
 
 def ask(request: dict[str, object]) -> dict[str, Any] | None:
     """Return the reply, or None if the request has had no effect."""
     if sys.platform != "linux":
         return None
-    line = json.dumps(request, allow_nan=False).encode() + b"\n"
+    line = json.dumps(request, allow_nan=False, default=_refuse).encode() + b"\n"
     try:
         reply = _exchange(line)
     except (FileNotFoundError, ConnectionRefusedError):
@@ -38,10 +41,14 @@ def ask(request: dict[str, object]) -> dict[str, Any] | None:
     if reply["kind"] == "invalid" and request["request"] in ("pause", "set"):
         # The daemon checks a request before it looks for the job.
         if ask({"request": "here"}):
-            raise ValueError(reply["message"])
+            raise ValueError(_ABOUT_PROTOCOL.sub("", reply["message"]))
     elif reply["kind"] != "no-job":
         _warn(request, reply["message"])
     return None
+
+
+def _refuse(value: object) -> None:
+    raise ValueError(f"iostall cannot use a {type(value).__name__} as a value")
 
 
 def _exchange(line: bytes) -> dict[str, Any]:
@@ -65,4 +72,5 @@ def _exchange(line: bytes) -> dict[str, Any]:
 
 
 def _warn(request: dict[str, object], why: str) -> None:
-    warnings.warn(f"iostall: {request['request']} had no effect, because {why}", RuntimeWarning, stacklevel=4)
+    function = "status" if request["request"] == "here" else request["request"]
+    warnings.warn(f"iostall: {function} had no effect, because {why}", RuntimeWarning, stacklevel=4)

@@ -66,8 +66,11 @@ impl Relay {
             return Err(replies.refused.pop().map_or_else(|| replies.nothing("the job has just ended"), |it| it.1));
         }
         gaps.extend(replies.gaps());
-        // A pause or a ping on any node holds the whole job.
-        if !gaps.is_empty() && !matches!(request, Request::Pause { .. } | Request::Ping { .. }) {
+        // A pause or a ping on the deciding node holds the whole job. With `scope=lead`, one on another node does not.
+        let decides = |node: &String| views.iter().any(|(it, status)| it == node && status.decided_by.is_none());
+        let holds_job = matches!(request, Request::Pause { .. } | Request::Ping { .. })
+            && replies.answered.iter().any(|(node, _)| decides(node));
+        if !gaps.is_empty() && !holds_job {
             let message = format!("only some of the job's nodes have the change, so try again: {}", gaps.join("; "));
             return Err(RefusalKind::Failed.because(message));
         }

@@ -7,11 +7,12 @@ use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, Source};
 use detector_client::protocol::{LastIo, Length, Refusal, RefusalKind, Reply, State};
 use detector_client::text::quoted;
 
-use super::names::addressed;
+use super::names::{addressed, relatives};
 use super::once_stored;
 use crate::caller::{Caller, Handled, Response};
 use crate::core::{self, JobEvent, JobId, MonotonicTime};
 use crate::daemon::job::Job;
+use crate::daemon::pauses::name_for_relatives;
 use crate::daemon::registration::Registration;
 use crate::daemon::supervisor::Supervisor;
 use crate::scheduler::Host;
@@ -20,8 +21,11 @@ use crate::{os, process};
 /// Any process in a job may ping it, since it could as well do I/O.
 pub fn ping(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
     let comm = process::process_name(caller.pid).unwrap_or_default();
-    let mut notes = Vec::new();
-    for id in addressed(daemon, caller, name)? {
+    let (mut jobs, mut notes) = (addressed(daemon, caller, name)?, Vec::new());
+    if name.is_some() {
+        jobs.extend(relatives(daemon, caller, jobs[0], false));
+    }
+    for id in jobs {
         if !both_sides(daemon, id).1.policy().count.contains(Source::Ping) {
             notes.push("this job's count leaves out ping, so it had no effect".into());
         } else if let Some(job) = daemon.jobs.get_mut(id) {
@@ -65,7 +69,11 @@ pub fn pause(
         daemon.resources.config.limits.check_pause(length)?;
     }
     let (around, own) = (addressed.len(), changeable(daemon, caller, addressed)?);
-    own.iter().try_for_each(|&id| change_pause(daemon, id, name, Some(os::now() + length)))?;
+    let until = Some(os::now() + length);
+    own.iter().try_for_each(|&id| change_pause(daemon, id, name, until))?;
+    if job.is_some() {
+        change_pause_of_relatives(daemon, caller, own[0], name, until)?;
+    }
     let note = "an enclosing job belongs to another user, and is not paused: only I/O or `iostall ping` holds it";
     Ok(once_stored(daemon, Vec::from_iter((own.len() < around).then(|| note.into()))))
 }
@@ -73,10 +81,29 @@ pub fn pause(
 pub fn resume(daemon: &mut Supervisor, caller: &Caller, job: Option<&str>, name: Option<&str>) -> Handled {
     let own = changeable(daemon, caller, addressed(daemon, caller, job)?)?;
     own.iter().try_for_each(|&id| change_pause(daemon, id, name, None))?;
+    if job.is_some() {
+        change_pause_of_relatives(daemon, caller, own[0], name, None)?;
+    }
     let other = both_sides(daemon, own[0]).0.registration.pauses.names().next().filter(|_| name.is_none());
     let note =
         other.map(|other| format!("the job is still paused: `iostall resume --name {}` ends that", quoted(other)));
     Ok(once_stored(daemon, Vec::from_iter(note)))
+}
+
+fn change_pause_of_relatives(
+    daemon: &mut Supervisor,
+    caller: &Caller,
+    id: JobId,
+    name: Option<&str>,
+    until: Option<MonotonicTime>,
+) -> Result<(), Refusal> {
+    let name = name_for_relatives(both_sides(daemon, id).0.name(), name);
+    let mut others = relatives(daemon, caller, id, true);
+    others.retain(|&other| {
+        let (job, decided) = both_sides(daemon, other);
+        decided.state() != State::Killing && (until.is_some() || job.registration.pauses.names().any(|it| it == name))
+    });
+    others.into_iter().try_for_each(|other| change_pause(daemon, other, Some(&name), until))
 }
 
 fn change_pause(

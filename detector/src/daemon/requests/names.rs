@@ -1,5 +1,7 @@
 //! Which job a request means.
 
+use std::collections::BTreeSet;
+
 use detector_client::protocol::{Refusal, RefusalKind};
 use detector_client::text::{printable, quoted};
 
@@ -65,4 +67,13 @@ pub fn addressed(daemon: &Supervisor, caller: &Caller, name: Option<&str>) -> Re
         return Err(RefusalKind::NoJob.because(advice));
     }
     Ok(jobs)
+}
+
+/// The caller's other jobs around this one, and with `inside` those in it. A kill of any of them would hit it too.
+pub fn relatives(daemon: &Supervisor, caller: &Caller, id: JobId, inside: bool) -> BTreeSet<JobId> {
+    let paths = || daemon.jobs.get(id).into_iter().flat_map(|job| &job.cgroup_candidates);
+    let around = paths().flat_map(|path| daemon.jobs.around(path));
+    let below =
+        paths().filter(|_| inside).flat_map(|path| daemon.jobs.below(path)).filter_map(|it| daemon.jobs.get(it));
+    around.chain(below).filter(|job| job.id != id && caller.may_see(job.registration.uid)).map(|job| job.id).collect()
 }
