@@ -128,8 +128,14 @@ fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
         (None, Some(function)) => format!("in {function}"),
         (None, None) => String::new(),
     };
-    // A C++ name goes on with its parameters.
-    [who, place, doing.split('(').next().unwrap_or_default().chars().take(60).collect(), remark.unwrap_or_default()]
+    [who, place, without_parameters(&doing).chars().take(60).collect(), remark.unwrap_or_default()]
+}
+
+/// A C++ name can have other brackets before those of its parameters.
+fn without_parameters(name: &str) -> &str {
+    let is_outside_template = |at: usize| name[..at].matches('<').count() <= name[..at].matches('>').count();
+    let mut brackets = name.match_indices('(').map(|(at, _)| at);
+    &name[..brackets.find(|&at| is_outside_template(at) && !name[at..].starts_with("(anonymous")).unwrap_or(name.len())]
 }
 
 fn source(frame: &Frame, shorten: fn(&str) -> &str) -> String {
@@ -184,6 +190,13 @@ mod tests {
             "ranks 0,2-3    train.py:20  all_reduce",
         ];
         assert_eq!(summary(&stacks), expected);
+    }
+
+    #[test]
+    fn only_the_parameters_are_cut_from_a_name() {
+        for name in ["solve", "(anonymous namespace)::solve", "run<void (*)(int)>"] {
+            assert_eq!(without_parameters(&format!("{name}(int (*)(), char)")), name);
+        }
     }
 
     #[test]

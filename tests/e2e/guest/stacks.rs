@@ -29,4 +29,13 @@ guest_tests! {
         assert_has(&stacks_of(&job)["left_out"].to_string(), "too near its memory limit");
         job.assert_alive();
     }
+
+    fn the_reader_takes_none_of_a_jobs_last_processes() {
+        let job = Job::shared().owned_by(ANN);
+        shell("echo +pids > /sys/fs/cgroup/cgroup.subtree_control");
+        job.dir.write("wait.py", SCRIPT);
+        comes_to(&job, "exec python3 wait.py", &[4]);
+        shell(&format!("echo 4 > {}/pids.max", job.cgroup.name()));
+        assert_has(&stacks_of(&job)["left_out"].to_string(), "too near its limit on processes");
+    }
 }

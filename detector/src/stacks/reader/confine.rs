@@ -12,6 +12,8 @@ use crate::process::status;
 
 const MOST_MEMORY: u64 = 1 << 30;
 const LEAST_MEMORY: u64 = 16 << 20;
+/// The reader and its threads count against the job's `pids.max`, and must not make one of its forks fail.
+const SPARE_TASKS: u64 = 32;
 /// Among ranks that all spin, a usual priority would leave it too little of the job's processors.
 const NICENESS: i32 = -20;
 
@@ -28,6 +30,8 @@ pub fn join_limits_of(pid: u32) -> Result<Account> {
     let room = cgroups.iter().flat_map(|it| it.ancestors()).filter_map(free_memory).min().unwrap_or(u64::MAX);
     let memory = MOST_MEMORY.min(room / 2);
     ensure!(memory >= LEAST_MEMORY, "the job is too near its memory limit");
+    let mut spare = cgroups.iter().flat_map(|it| it.ancestors()).filter_map(free_tasks);
+    ensure!(spare.all(|tasks| tasks >= SPARE_TASKS), "the job is too near its limit on processes");
     setrlimit(Resource::RLIMIT_DATA, memory, memory)?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     fs::write("/proc/self/oom_score_adj", "1000")?;
@@ -48,6 +52,12 @@ impl Account {
         nix::sys::prctl::set_no_new_privs()?;
         Ok(nix::sys::prctl::set_dumpable(false)?)
     }
+}
+
+/// `None` if the cgroup has no limit.
+fn free_tasks(cgroup: &Path) -> Option<u64> {
+    let read = |name: &str| fs::read_to_string(cgroup.join(name)).ok()?.trim().parse::<u64>().ok();
+    Some(read("pids.max")?.saturating_sub(read("pids.current")?))
 }
 
 /// The cgroup's limit, less what the kernel cannot reclaim. `None` if it has no limit.
