@@ -80,3 +80,27 @@ fn named_pauses_nest_beside_the_unnamed_one_and_survive_a_restart() {
     tell("resume").exits(0, "still paused: `iostall resume --name 'outer'`");
     job.lives_for(1.5).dies_a_timeout_after(|| _ = tell("resume --name outer").ok());
 }
+
+#[test]
+fn a_pause_by_name_holds_the_jobs_inside_and_around_and_its_end_leaves_their_own() {
+    let job = Job::on(&Node::with("")).owned_by(ANN);
+    job.watch(&["-t", "1h"]);
+    let _run = job.spawn("exec iostall run -t 1h --name inner -- sh -c ': > ready; exec sleep 1000'");
+    job.dir.wait_for("ready");
+    let tell = |words: String| {
+        job.node.cli_as(ANN, &words.split(' ').collect::<Vec<_>>()).ok();
+        job.node.cli(&["status"]).ok().matches(" paused ").count()
+    };
+    for name in ["inner", &job.name] {
+        assert_eq!([format!("pause 1h --job {name}"), format!("resume --job {name}")].map(tell), [2, 0]);
+    }
+    let words = [format!("pause 1h --job {}", job.name), "pause 1h --job inner".into(), "resume --job inner".into()];
+    assert_eq!(words.map(tell), [2, 2, 2]);
+}
+
+#[test]
+fn learning_also_spares_a_program_that_sets_its_own_policy() {
+    let script = "sh -c 'iostall set -t $T --on-stall kill; sleep $((3 * T))'";
+    Job::shared().finish(&format!("iostall run --learn --ignore top -- {script}")).exits(0, "add this run's");
+    Job::shared().finish(&format!("iostall run -- {script}")).exits(124, "stalled");
+}

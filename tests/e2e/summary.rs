@@ -69,3 +69,17 @@ fn exports_read_the_same_however_they_were_gathered_and_a_bad_line_is_named() {
     bad.iter().for_each(|(text, cause)| _ = job.node.cli(&["summary", &job.dir.write("copy", text)]).exits(1, cause));
     job.node.cli(&["summary", "missing"]).exits(1, "cannot read missing");
 }
+
+#[test]
+fn a_kill_stays_in_the_record_across_a_restart_and_alone_suggests_no_rule() {
+    let job = Job::on(&Node::with(""));
+    job.start("exec sleep 1000").watch(&[]).is_killed();
+    job.node.restart();
+    job.node.cli(&["unwatch", &job.name]).ok();
+    let record = job.node.history(0, &[]).remove(0);
+    assert_eq!(record["end"], "killed");
+    assert!(record["final_silence_seconds"].as_f64().unwrap() >= timeout().as_secs_f64(), "{record}");
+    assert_has(&job.node.cli(&["summary", "--try", "1h"]).ok(), "# No healthy job is among the 1 job");
+    job.node.cli(&["summary", "--try", "30m", "1h"]).exits(1, "put commas between");
+    job.node.cli(&["summary", "--since", "7"]).exits(2, "give a unit");
+}

@@ -88,7 +88,9 @@ fn read_files(files: &[PathBuf], collector: &mut Collector) -> Result<()> {
     for path in files {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".into() } else { printable(&path.to_string_lossy()) };
-        let unreadable = || format!("cannot read {name}");
+        let is_timeout = path.to_str().is_some_and(|it| detector_client::duration::parse(it).is_ok());
+        let hint = if is_timeout { " (put commas between the timeouts of --try)" } else { "" };
+        let unreadable = || format!("cannot read {name}{hint}");
         let file: Box<dyn Read> =
             if is_stdin { Box::new(std::io::stdin()) } else { Box::new(File::open(path).with_context(unreadable)?) };
         let (mut reader, mut line) = (BufReader::with_capacity(1 << 16, bar.wrap_read(file)), Vec::new());

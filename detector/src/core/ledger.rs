@@ -50,8 +50,8 @@ pub struct Ledger {
     advanced: MonotonicTime,
     gap_start: MonotonicTime,
     idle_start: MonotonicTime,
-    /// A measurement since `idle_start` has found no work.
-    was_seen_idle: bool,
+    /// While the latest measurement shows work: the longest that the job can have been idle all the same.
+    idle_limit: Option<Duration>,
     comeback: Option<Comeback>,
     /// Whatever makes progress next is another program.
     is_killed: bool,
@@ -72,7 +72,7 @@ impl Ledger {
             advanced: now,
             gap_start: now,
             idle_start: now,
-            was_seen_idle: false,
+            idle_limit: None,
             comeback: None,
             is_killed: false,
             activity: Activity::Unknown,
@@ -95,7 +95,7 @@ impl Ledger {
 
     /// The job has made progress from `first` to `last`.
     pub fn progress(&mut self, first: MonotonicTime, last: MonotonicTime, totals: &mut Totals) {
-        let (gap, idle) = (first.since(self.gap_start), first.since(self.idle_start));
+        let (gap, idle) = (first.since(self.gap_start), self.idle_at(first));
         if self.comeback.is_some_and(|earlier| gap <= earlier.gap) {
             totals.longest_idle = totals.longest_idle.max(idle);
         } else if !std::mem::take(&mut self.is_killed) {
@@ -103,16 +103,23 @@ impl Ledger {
             self.comeback = Some(Comeback { at: first, gap, idle });
         }
         (self.gap_start, self.idle_start) = (self.gap_start.max(last), self.idle_start.max(last));
-        self.was_seen_idle = false;
+        self.idle_limit = None;
     }
 
-    /// `unmeasured` is the start of a silence, in which work is not looked for.
-    pub fn work(&mut self, is_busy: bool, unmeasured: Duration, totals: &mut Totals, now: MonotonicTime) {
-        let was_seen_idle = std::mem::replace(&mut self.was_seen_idle, !is_busy);
+    /// A measurement does not say when in its `period` the job worked, so an idle time takes in the busy periods at
+    /// both of its ends.
+    pub fn work(&mut self, is_busy: bool, period: Duration, totals: &mut Totals, now: MonotonicTime) {
         if is_busy {
-            let idle = now.since(std::mem::replace(&mut self.idle_start, now));
-            totals.longest_idle = totals.longest_idle.max(if was_seen_idle { idle } else { idle.min(unmeasured) });
+            totals.longest_idle = totals.longest_idle.max(self.idle_at(now));
         }
+        if is_busy || self.idle_limit.is_some() {
+            self.idle_start = self.gap_start.max(now - 2 * period);
+        }
+        self.idle_limit = is_busy.then_some(2 * period);
+    }
+
+    fn idle_at(&self, time: MonotonicTime) -> Duration {
+        time.since(self.idle_start).min(self.idle_limit.unwrap_or(Duration::MAX))
     }
 
     pub fn verdict(&mut self, verdict: VerdictRecord, totals: &mut Totals) {
@@ -128,7 +135,7 @@ impl Ledger {
 
     /// If the job was hung, and if it was healthy.
     pub fn close(mut self, totals: &Totals, now: MonotonicTime) -> [Silences; 2] {
-        let (final_silence, final_idle) = (now.since(self.gap_start), now.since(self.idle_start));
+        let (final_silence, final_idle) = (now.since(self.gap_start), self.idle_at(now));
         let mut if_healthy = Silences { totals: totals.clone(), final_silence, final_idle };
         let if_hung = self.comeback.map_or(if_healthy.clone(), |words| Silences {
             totals: totals.clone(),
@@ -199,7 +206,9 @@ mod tests {
 
     #[test]
     fn work_ends_an_idle_time_but_no_gap_and_a_pause_is_neither() {
-        assert_eq!(figures("wcccc..ccwwww")[1].0, [9, 0, 3, 0]);
+        assert_eq!(figures("wccccccccwwww")[1].0, [9, 0, 2, 0]);
+        // From the start of the last busy minute to the end of the next.
+        assert_eq!(figures("wcccc..ccwwww")[1].0, [9, 0, 4, 0]);
         assert_eq!(figures("w..ppppp..wwww")[1].0, [5, 0, 5, 0]);
     }
 

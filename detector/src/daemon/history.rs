@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::JobRecord;
+use detector_client::protocol::{JobRecord, State};
 
 use super::message::Message;
 use super::registration::Registration;
@@ -27,6 +27,9 @@ impl Resources {
         end: &str,
         closing: Option<Closing>,
     ) {
+        // A daemon that has restarted since the kill finds only an empty cgroup.
+        let kill = job.persisted.totals.verdicts.last().filter(|it| it.killed && job.persisted.first_process.is_none());
+        let end = if kill.is_some() && end != State::Unkillable.name() { State::Killed.name() } else { end };
         let mut record = self.describe_end(job, scheduled, end);
         let Some(closing) = closing else {
             let Totals { longest_gap, .. } = job.persisted.totals;
@@ -36,7 +39,7 @@ impl Resources {
         };
         record.run_seconds = job.watched_since.map(|since| seconds(os::now().since(since)));
         (record.timeout_seconds, record.counted) = (Some(seconds(closing.timeout)), Some(closing.counted.into()));
-        record.activity = closing.activity;
+        record.activity = kill.map_or(closing.activity, |verdict| verdict.activity);
 
         let is_notable = closing.if_hung.final_silence >= closing.timeout.min(NOTABLE_SILENCE);
         let is_in_doubt = record.leads && record.succeeded.is_none() && end != "unwatched" && end != "exempt";
@@ -120,6 +123,14 @@ fn with_silences(record: JobRecord, closing: &Closing) -> JobRecord {
         final_idle_seconds: Some(seconds(*final_idle)),
         ..with_totals(record, totals)
     };
+    // The silence that it was killed in has not outlasted a restart of the daemon.
+    if let Some(kill) = totals
+        .verdicts
+        .last()
+        .filter(|it| it.killed && record.was_killed() && seconds(*final_silence) < it.silence_seconds / 2.0)
+    {
+        (record.final_silence_seconds, record.final_idle_seconds) = (Some(kill.silence_seconds), None);
+    }
     if record.succeeded == Some(true) {
         record.verdicts.iter_mut().for_each(|verdict| verdict.recovered |= !verdict.killed);
         record.recovered = record.verdicts.iter().any(|it| it.is_stall() && it.recovered);

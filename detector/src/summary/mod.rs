@@ -117,11 +117,12 @@ fn doubts_of(job: &Job) -> impl Iterator<Item = &'static str> {
     let (lead, counts) = (job.lead, !job.lead.is_left_out);
     let doubts = [
         (!lead.leads, "the deciding node's record is missing, and with it any verdict"),
-        (lead.leads && job.lacks_nodes, "some nodes have no record, so gaps may have been shorter"),
+        (lead.leads && job.lacks_nodes, "some nodes' records were not read, so gaps may have been shorter"),
         (job.is_interrupted, "the daemon restarted meanwhile, so gaps may have been longer"),
         (job.silence.is_none(), "the end was not observed, so a final silence is not known"),
         (job.is_hung && lead.succeeded.is_none(), "ended in a stall with an unknown exit status, and counted as hung"),
         (job.is_hung && lead.was_busy, "counted as hung, but computing, transferring or unclear at the end"),
+        (lead.was_killed, "killed, so it is not known whether it would have recovered"),
         (lead.was_killed && lead.time_left.is_none(), "killed with an unknown time limit, so no saving is counted"),
         (lead.has_doubtful_verdict, "silent while storage was awaited or something was unknown, which is no stall"),
         (lead.counts_matches, "judged by a progress pattern, so gaps are between matches"),

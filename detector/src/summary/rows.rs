@@ -30,6 +30,9 @@ pub struct Row {
     pub trials: Vec<Trial>,
     #[serde(skip)]
     pub has_scheduled_jobs: bool,
+    /// Those that were neither killed nor hung.
+    #[serde(skip)]
+    pub healthy: u64,
     /// How many were measured with repeats not counting as progress.
     #[serde(skip)]
     pub counted_new_io: u64,
@@ -76,6 +79,7 @@ impl Row {
         self.jobs += 1;
         self.stalled += u64::from(lead.has_stalled);
         self.killed += u64::from(lead.was_killed);
+        self.healthy += u64::from(!job.is_hung && !lead.was_killed);
         if job.recovered {
             self.recovered += 1;
             note_example(&mut self.recovered_examples, job);

@@ -21,7 +21,7 @@ pub fn summary(summary: &Summary) -> String {
     let caveats: String = summary.caveats.iter().map(|it| format!("  {}\n", printable(it))).collect();
     let caveats = if caveats.is_empty() { caveats } else { format!("\nNot known, or left out:\n{caveats}") };
     let (Some(from), Some(to), 1..) = (&summary.from, &summary.to, summary.total.jobs) else {
-        return format!("There is no record of a job that has ended in that time.\n{caveats}");
+        return format!("There is no record of a job that has ended.\n{caveats}");
     };
     let label = |row: &Row| row.name.as_deref().map_or("(none)".into(), printable);
     let groups = summary.rows.iter().filter(|_| summary.by.is_some()).map(|row| (label(row), row));
@@ -55,7 +55,10 @@ pub fn summary(summary: &Summary) -> String {
         text += &format!("\n{}", table(&lines, |_, _, cell| cell));
         text += "\nUNSURE jobs ended in a silence of that length, with an unknown exit status.\n";
     }
-    text + &caveats + &rules(summary).map_or(String::new(), |rules| format!("\nFor iostall.toml:\n\n{rules}"))
+    text + &caveats
+        + &rules(summary).map_or(String::new(), |rules| {
+            format!("\nFor iostall.toml. If it has such a table already, put the keys there:\n\n{rules}")
+        })
 }
 
 fn figures(name: &str, row: &Row) -> [String; 10] {
@@ -101,8 +104,11 @@ pub fn rules(summary: &Summary) -> Option<String> {
             None => format!(" with no {}", by.name()),
         });
         let jobs = format!("the {} job{}{}", row.jobs, if row.jobs == 1 { "" } else { "s" }, whose.unwrap_or_default());
+        if row.healthy == 0 {
+            return format!("# No healthy job is among {jobs}, so nothing shows which timeout is safe.\n");
+        }
         let Some(trial) = row.safe_trial() else {
-            return format!("# Each timeout may have killed a healthy one of {jobs}: try longer ones.\n");
+            return format!("# Each timeout may have killed a healthy job, going by {jobs}: try longer ones.\n");
         };
         let header = match (summary.by.zip(row.name.as_ref()), row.has_scheduled_jobs) {
             (Some((by, name)), true) => {
@@ -115,7 +121,7 @@ pub fn rules(summary: &Summary) -> Option<String> {
         };
         let on_repeat = if row.counted_new_io == row.jobs { "on-repeat = \"kill\"\n" } else { "" };
         format!(
-            "# The shortest of these timeouts that kills no healthy one of {jobs}. It leaves no margin.\n{header}\n\
+            "# The shortest of these timeouts that kills no healthy job, going by {jobs}. It has no margin.\n{header}\n\
              timeout = \"{}\"\non-stall = \"kill\"\non-busy = \"report\"\n{on_repeat}",
             exact(trial.timeout_seconds)
         )
