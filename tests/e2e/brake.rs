@@ -26,7 +26,7 @@ fn hung_job_is_spared(job: &Job, why: &str) {
 fn a_timed_disarm_outlasts_a_restart_and_a_shorter_one_and_then_ends() {
     let job = Job::on(&Node::with(""));
     job.node.cli(&["disarm", "--for", "0"]).exits(2, "more than 0");
-    job.node.cli(&["disarm", "--for", "1h", "--reason", "new\x1b firmware"]).ok();
+    job.node.cli(&["disarm", "--for", "1h", "--reason", "new\x1b firmware"]).exits(0, "disarmed for 1h");
     job.node.cli(&["disarm", "--for", "1ms"]).exits(0, "already disarmed for longer");
     job.node.restart();
     hung_job_is_spared(&job, "disarmed (new\\u{1b} firmware, until 20");
@@ -101,6 +101,12 @@ fn the_cluster_is_disarmed_and_armed_and_those_who_did_not_obey_are_named() {
         "1 of 1 nodes armed\nn2: the daemon is still in a dry run",
     );
     assert_has(&login.node.cli(&["doctor", "--cluster"]).exits(1, "").stdout, "n2: unlike most in dry-run:");
+
+    let config = first.node().dir.read("iostall.toml");
+    first.node().dir.write("iostall.toml", format!("brake-file = '/nowhere/brake'\n{config}"));
+    first.node().signal(Signal::SIGHUP);
+    let fault = "FAIL  disarmed       n1: the brake file /nowhere/brake cannot be checked";
+    wait_until("the doctor's finding", || login.node.cli(&["doctor", "--cluster"]).stdout.contains(fault));
 }
 
 mod with_release {

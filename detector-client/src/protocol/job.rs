@@ -219,6 +219,9 @@ pub struct NodeStatus {
     /// Why it is not armed, in a form that is the same on all nodes that one order has disarmed.
     #[serde(default)]
     pub brake: Option<String>,
+    /// Why the brake file cannot be checked.
+    #[serde(default)]
+    pub brake_problem: Option<String>,
     /// A hash of each top-level key or table of its configuration, without what differs from node to node.
     #[serde(default)]
     pub config: BTreeMap<String, String>,

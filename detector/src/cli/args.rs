@@ -236,6 +236,9 @@ fn parse_length(text: &str) -> Result<Duration, String> {
 
 /// A date without a time zone is in UTC, as the records' times are.
 fn parse_since(text: &str) -> Result<Timestamp, String> {
+    if text.trim().parse::<f64>().is_ok() {
+        return Err("give a unit, as in 7d, or a date such as 2026-01-31".into());
+    }
     let civil = || text.trim().parse::<DateTime>().and_then(|time| Offset::UTC.to_timestamp(time));
     text.trim().parse().or_else(|_| civil()).or_else(|_| {
         let length =

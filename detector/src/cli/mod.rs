@@ -99,7 +99,8 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         Command::Arm(scope) => return set_brake(&socket, &scope, Request::Arm, "armed"),
         Command::Disarm { length, reason, scope } => {
             let request = Request::Disarm { seconds: length.map(|it| it.as_secs_f64()), reason };
-            return set_brake(&socket, &scope, request, "disarmed");
+            let for_length = length.map(|it| format!(" for {}", detector_client::duration::format(it)));
+            return set_brake(&socket, &scope, request, &format!("disarmed{}", for_length.unwrap_or_default()));
         }
         Command::Ping(to) => tell(&socket, &Request::Ping { job: to.job })?,
         Command::Set { job: to, policy } => {
@@ -118,7 +119,12 @@ fn set_brake(socket: &Path, scope: &Scope, request: Request, done: &str) -> Resu
     if scope.is_cluster() {
         return Nodes::find(socket, scope)?.order(&request, done);
     }
-    tell(socket, &request).map(|()| ExitCode::SUCCESS)
+    tell(socket, &request)?;
+    // A bare number is seconds, which may not have been meant.
+    if matches!(request, Request::Disarm { seconds: Some(_), .. }) {
+        queries::say_notes(&[done.into()]);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn tell(socket: &Path, request: &Request) -> Result<()> {

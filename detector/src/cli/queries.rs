@@ -49,9 +49,12 @@ pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Re
             bail!(UNEXPECTED_REPLY)
         };
         let clear = if watch && !json && stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-        print(
-            &(clear.to_owned() + &if json { json_line(&jobs)? } else { output::status(&jobs, Palette::for_stdout()) }),
-        )?;
+        let text = match json {
+            true => json_line(&jobs)?,
+            false if jobs.is_empty() && !notes.is_empty() => "No watched job was found.\n".into(),
+            false => output::status(&jobs, Palette::for_stdout()),
+        };
+        print(&(clear.to_owned() + &text))?;
         say_notes(&notes);
         if !watch {
             return Ok(());

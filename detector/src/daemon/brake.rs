@@ -16,6 +16,7 @@ use crate::os;
 
 /// The file is also checked before every verdict.
 const FILE_POLL: Duration = Duration::from_secs(5);
+const UNCHECKED: &str = "cannot be checked";
 
 /// An order to disarm, as it is stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -107,11 +108,16 @@ impl Brake {
             let finding = match tokio::time::timeout(timeout, check).await {
                 Ok(Ok(false)) => return None,
                 Ok(Ok(true)) => "exists".into(),
-                Ok(Err(cause)) => format!("cannot be checked: {cause}"),
-                Err(_) => "cannot be checked: its file system does not answer".into(),
+                Ok(Err(cause)) => format!("{UNCHECKED}: {cause}"),
+                Err(_) => format!("{UNCHECKED}: its file system does not answer"),
             };
             Some(describe_file(&path, &finding))
         }
+    }
+
+    /// A file that cannot be checked holds the node without anybody having asked for that.
+    pub fn problem(&self) -> Option<String> {
+        self.file.as_deref().filter(|why| why.contains(UNCHECKED)).map(printable)
     }
 
     /// `None` if the brake is off.

@@ -20,7 +20,12 @@ pub fn disable_kills(settings: &mut Settings) -> Result<()> {
     Ok(keys.into_iter().try_for_each(|(key, value)| settings.set(key, &[value]))?)
 }
 
-pub fn advice(status: Option<&JobStatus>, exit: &Exit) -> Vec<String> {
+/// Whether the gaps depend on flags that the advice does not repeat.
+pub fn changes_progress(settings: &Settings) -> bool {
+    [Key::Count, Key::Ignore, Key::Target, Key::Progress].into_iter().any(|key| settings.has(key))
+}
+
+pub fn advice(status: Option<&JobStatus>, exit: &Exit, has_own_progress: bool) -> Vec<String> {
     let Some(status) = status else { return vec!["nothing was learnt, because the daemon does not answer".into()] };
     let suggested = |seconds| format(suggested_timeout(Duration::try_from_secs_f64(seconds).unwrap_or_default()));
     let (finding, flags) = match status.slow_start {
@@ -46,6 +51,7 @@ pub fn advice(status: Option<&JobStatus>, exit: &Exit) -> Vec<String> {
         format!("use: iostall run {} -- ...", written(|(key, value)| format!("--{key} {value}"), " ")),
         format!("or:  sbatch --comment=\"iostall:{}\" ...", written(|(key, value)| format!("{key}={value}"), ",")),
     ];
+    lines.extend(has_own_progress.then(|| "add this run's --count, --ignore, --target and --progress, too".into()));
     lines.extend((exit.status() != 0).then(|| "the command has failed, so a whole run may have longer gaps".into()));
     lines
 }

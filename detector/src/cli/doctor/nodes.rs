@@ -45,8 +45,10 @@ pub fn examine(nodes: &Nodes, checklist: &mut dyn Checklist) {
     };
     check("configuration", sort(&differing), "the same on all".into());
 
-    let disarmed = sort(&|it| it.brake.clone());
-    if disarmed.is_empty() {
+    let unchecked = sort(&|it| it.brake_problem.clone());
+    unchecked.lines("").into_iter().for_each(|line| checklist.check("disarmed", Err(anyhow!(line))));
+    let disarmed = sort(&|it| it.brake.clone().filter(|_| it.brake != it.brake_problem));
+    if disarmed.is_empty() && unchecked.is_empty() {
         checklist.check("disarmed", Ok("none".into()));
     }
     let dry_run = sort(&|it| it.dry_run.then(|| "nothing is killed".into()));

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use detector_client::duration::format_seconds;
 use detector_client::protocol::JobStatus;
 use detector_client::text::printable;
@@ -12,7 +14,13 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
     if jobs.is_empty() {
         return "No jobs are being watched.\n".into();
     }
-    let rows: Vec<[String; 9]> = std::iter::once(HEADINGS.map(String::from)).chain(jobs.iter().map(row)).collect();
+    let reasons: BTreeSet<&str> = jobs.iter().filter_map(|job| job.report_only.as_deref()).collect();
+    let mark = |reason: &str| match reasons.iter().position(|it| *it == reason) {
+        Some(index) if reasons.len() > 1 => format!("*{}", index + 1),
+        _ => "*".into(),
+    };
+    let rows = jobs.iter().map(|job| row(job, &job.report_only.as_deref().map_or(String::new(), mark)));
+    let rows: Vec<[String; 9]> = std::iter::once(HEADINGS.map(String::from)).chain(rows).collect();
     let mut text =
         table(
             &rows,
@@ -27,14 +35,11 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
             notes.chain(job.decided_by.iter().map(|node| format!("{node} decides, from all of the job's nodes")));
         text.extend(notes.map(|note| printable(&format!("{}: {note}", job.job)) + "\n"));
     }
-    let mut reasons: Vec<&str> = jobs.iter().filter_map(|job| job.report_only.as_deref()).collect();
-    reasons.sort_unstable();
-    reasons.dedup();
-    text.extend(reasons.into_iter().map(|reason| format!("* only reported, because {reason}\n")));
+    text.extend(reasons.iter().map(|reason| format!("{} only reported, because {reason}\n", mark(reason))));
     text
 }
 
-fn row(job: &JobStatus) -> [String; 9] {
+fn row(job: &JobStatus, footnote: &str) -> [String; 9] {
     let filled = ((job.idle_seconds / job.timeout_seconds * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
     let id = job.alias.as_ref().unwrap_or(&job.job);
     [
@@ -42,7 +47,7 @@ fn row(job: &JobStatus) -> [String; 9] {
         job.state.name().into(),
         format!("[{}{}]", "#".repeat(filled), ".".repeat(BAR_WIDTH - filled)),
         format_seconds(job.idle_seconds),
-        format_seconds(job.timeout_seconds) + if job.report_only.is_some() { "*" } else { "" },
+        format_seconds(job.timeout_seconds) + footnote,
         format_seconds(job.longest_gap_seconds),
         format_seconds(job.suggested_timeout_seconds),
         job.activity.name().into(),

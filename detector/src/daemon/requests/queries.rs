@@ -131,6 +131,7 @@ pub fn node_status(daemon: &Supervisor, scheduler_problem: Option<String>) -> No
         unresponsive_mounts: node.checks().mounts_down().map(|point| point.display().to_string()).collect(),
         scheduler_problem,
         brake: daemon.resources.brake.describe(),
+        brake_problem: daemon.resources.brake.problem(),
         config: daemon.resources.config.hashes(),
         config_file: daemon.resources.config.file.clone(),
         relay: false,

@@ -78,7 +78,10 @@ impl Site {
     }
 
     fn brakes(&self) {
-        assert_has(&self.run(0, "disarm --cluster --for 4h --reason storage-upgrade").ok(), "2 of 2 nodes disarmed");
+        assert_has(
+            &self.run(0, "disarm --cluster --for 4h --reason storage-upgrade").ok(),
+            "2 of 2 nodes disarmed for 4h",
+        );
         assert_has(&self.run(0, "doctor --cluster").ok(), "storage-upgrade, until ");
         let job = sbatch("-t 120 --comment iostall", "sleep 1000");
         self.wait_for_verdict(&job);
