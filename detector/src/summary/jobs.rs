@@ -77,7 +77,7 @@ impl Part {
             time_left: record.time_left_seconds.map(|it| it as f32),
             // Work can end an idle time inside the final silence.
             idle: Quiet {
-                longest: at_most(idle, silence.longest.max(silence.last)),
+                longest: idle.map_or(silence.longest, |_| at_most(idle, silence.longest.max(silence.last))),
                 last: at_most(last_idle, silence.last),
             },
             silence,
