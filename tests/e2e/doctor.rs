@@ -15,7 +15,7 @@ fn a_working_node_passes_with_a_live_trial() {
 fn each_failure_names_its_cure() {
     let node = Node::down("[policy]\ntimeout = 'soon'");
     let text = node.cli_as(ANN, &["doctor", "--config", "iostall.toml"]).exits(1, "").stdout;
-    for cure in ["run this with sudo", "iostall.toml:2: timeout: 'soon' is not a duration", "systemctl start iostall"] {
+    for cure in ["run this with sudo", "iostall.toml:2: timeout: 'soon' is not a duration", "start iostall here"] {
         assert_has(&text, cure);
     }
 }

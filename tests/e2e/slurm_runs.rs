@@ -80,7 +80,7 @@ fn progress_during_the_notice_withdraws_the_kill_and_corrects_the_record() {
     let record = site.commands.join("admin_comment-1");
     site.start_step(1, "batch", &format!("until [ -e {} ]; do sleep 0.1; done; exec workload write", record.display()));
     site.node().wait_for_event("1", "withdrawn");
-    wait_until("the correction", || site.commands.read("admin_comment-1").ends_with("withdrawn.\n"));
+    wait_until("the correction", || site.commands.read("admin_comment-1").ends_with("withdrawn. outcome=withdrawn\n"));
     let comment = site.commands.read("admin_comment-1");
     assert!(
         comment.starts_with("earlier; iostall: the job is not killed") && !comment.contains("Killing"),

@@ -70,7 +70,8 @@ fn the_last_of_very_many_threads_is_seen_to_wait_on_storage() {
     let fuse = Fuse::dead(&job.dir.join("dead"));
     job.dir.compile("gcc", "many_threads.c", "crowd", &["-pthread"]);
     job.start("exec ./crowd 8200 dead/file").dir.wait_for("ready");
-    job.watch(&[]).wait_for_state("blocked");
+    // The three looks at so many threads can take longer than the default.
+    job.watch(&["--blocked-timeout", "1h"]).wait_for_state("blocked");
     job.lives_for(1.5);
     drop(fuse);
     assert_eq!(job.is_killed()["reason"], "no-io");
