@@ -31,6 +31,8 @@ pub enum SettingsError {
     SeveralPatterns(Key),
     #[error("{0}: put the whole pattern in quotes, as in {0}='step [0-9]{{1,3}}'")]
     Unquoted(&'static str),
+    #[error("{0}: write each key as {0}=VALUE, with a comma before it. A pattern that holds this goes in quotes")]
+    Punctuation(&'static str),
     #[error("{0} needs a process of yours to run in: start the program with `iostall run --{0} ...`")]
     ActionWithoutProcess(&'static str),
 }
@@ -57,6 +59,17 @@ fn check(key: Key, values: &[String]) -> Result<(), ValueError> {
     policy.progress.as_deref().map(pattern::check).transpose()?;
     policy.fatal.as_deref().map(pattern::check_fatal).transpose()?;
     Ok(())
+}
+
+/// Finds a key in one part of an option that lacks its comma or its `=`, and would pass for a name or a pattern.
+fn swallowed_key(part: &str) -> Option<Key> {
+    let after_gap =
+        part.split_once('=').into_iter().flat_map(|(_, value)| value.trim().split([' ', '\t', ';']).skip(1));
+    let with_colon = part.split_once(':').filter(|(name, value)| {
+        // `ignore=sh,timeout:sleep` names three programs.
+        !name.eq_ignore_ascii_case("timeout") || value.trim().starts_with(|c: char| c.is_ascii_digit())
+    });
+    after_gap.filter_map(|word| word.split_once('=')).chain(with_colon).find_map(|(name, _)| Key::named(name))
 }
 
 impl Settings {
@@ -92,6 +105,10 @@ impl Settings {
         }
         let ((text, patterns), mut groups) = (Quoted::hide(text), Vec::<(Key, Vec<&str>)>::new());
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            let is_command = part.split_once('=').and_then(|(name, _)| Key::named(name)).is_some_and(Key::is_action);
+            if let Some(key) = swallowed_key(part).filter(|_| !is_command) {
+                return Err(SettingsError::Punctuation(key.name()));
+            }
             match (part.split_once('='), groups.last_mut()) {
                 (setting, Some((key, values)))
                     if key.is_pattern()
