@@ -5,6 +5,12 @@ pub struct Layout {
     pub task_cgroups: u32,
     pub task_files: u32,
     pub task_group_leader: u32,
+    pub task_parent: u32,
+    /// Zero if this or another part of the way to a task's PID namespace is not known.
+    pub task_pid: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub namespace_inode: u32,
     pub task_comm: u32,
     pub task_memory: u32,
     pub task_directories: u32,

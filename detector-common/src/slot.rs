@@ -25,8 +25,10 @@ pub struct Slot {
     pub resumed_ns: u64,
     pub last: Stamp,
     pub failure: Failure,
-    /// Fills the stamps to two cache lines.
-    pub padding: u64,
+    /// Set by the daemon: the inode of a PID namespace. Only its first process and that one's descendants count.
+    pub pid_namespace: u32,
+    /// Non-zero once a process has been found in it, which shows that the kernel's namespaces are read correctly.
+    pub namespace_seen: u32,
     pub tap: Tap,
 }
 

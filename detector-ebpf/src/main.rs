@@ -16,6 +16,7 @@ mod maps;
 mod probes;
 mod stamp;
 mod tap;
+mod visitors;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -8,6 +8,7 @@ use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 use crate::kernel::{current_pid, now_ns, process_name, tick};
 use crate::maps::{FILTERS, NAMES, slot_at};
 use crate::tap::budget::{MAY_BE_TEXT, miss_in, tapped, wants_each};
+use crate::visitors::is_visitor;
 
 /// In place of an activity: the job has been thawed or continued.
 pub const RESUMED: u32 = 1 << 31;
@@ -41,14 +42,15 @@ pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64
         return wanted;
     }
     if activity == activity::EXEC {
-        return if slot.tap.listens == 0 { wanted } else { join(index, activity, wanted) };
+        let is_wanted = slot.tap.listens != 0 && (slot.pid_namespace == 0 || is_visitor(index) == 0);
+        return if is_wanted { join(index, activity, wanted) } else { wanted };
     }
     if slot.flags & (slot_flag::SELF_TEST | slot_flag::PROVING) != 0 {
         stamp_self_test(slot, &record);
         return wanted | UNCACHED;
     }
     process_name(&mut record.name);
-    if process_counts(slot, &record.name) {
+    if (slot.pid_namespace == 0 || is_visitor(index) == 0) && process_counts(slot, &record.name) {
         if failure != 0 {
             stamp_failure(slot, &record);
         } else {

@@ -59,6 +59,7 @@ impl Outbox {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each request, and most are `Now`")]
 pub enum Response {
     Now(Reply),
     /// Work to do outside the engine, which counts against the caller's rate limit.

@@ -27,7 +27,7 @@ mod summary;
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]
 pub mod bench {
-    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, SIGNATURE_HEADER};
+    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, Peer, SIGNATURE_HEADER};
     pub use crate::probe::Programs;
     pub use crate::stacks::Merger;
 }

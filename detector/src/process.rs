@@ -70,6 +70,11 @@ pub fn credentials(pid: u32) -> Option<Credentials> {
     Some(Credentials { uid: status.ruid, gid: status.rgid, parent: status.ppid.try_into().ok()? })
 }
 
+/// Its ID in each PID namespace, from this process's to its own.
+pub fn namespace_ids(pid: u32) -> Option<Vec<i32>> {
+    status(format!("/proc/{pid}"))?.nspid
+}
+
 /// `argv[0]`.
 pub fn program(pid: u32) -> Vec<u8> {
     read(&format!("/proc/{pid}/cmdline")).unwrap_or_default().into_iter().take_while(|&byte| byte != 0).collect()

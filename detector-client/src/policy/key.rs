@@ -36,7 +36,7 @@ keys! {
     OnRepeat "on-repeat" "OUTCOME" "notify, ignore, report, kill or requeue, for a job that only repeats its I/O and is not working [default: notify]",
     Progress "progress" "REGEX" "Count only new lines of output that match this, and ping",
     Fatal "fatal" "REGEX" "Give the verdict at once when a line of output matches this",
-    Scope "scope" "SCOPE" "job, or lead to judge a parallel job by this node or task alone [default: job]",
+    Scope "scope" "SCOPE" "job; lead, to judge a parallel job by this node or task alone; or pod, to judge each Kubernetes pod by itself [default: job]",
     Signal "signal" "SIGNAL" "Send this first, and SIGKILL after the grace time",
     SignalTo "signal-to" "GLOBS" "The only processes that get warn-signal and signal, by name or by script",
     Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",

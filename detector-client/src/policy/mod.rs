@@ -75,6 +75,8 @@ pub enum OnRepeat {
 pub enum Scope {
     Job,
     Lead,
+    /// A Kubernetes pod is a job by itself. Elsewhere it means `Job`.
+    Pod,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -190,7 +192,10 @@ impl Policy {
             Key::OnRepeat => self.on_repeat = on_repeat(&word)?,
             Key::Progress => self.progress = (!is_none).then_some(text),
             Key::Fatal => self.fatal = (!is_none).then_some(text),
-            Key::Scope => self.scope = choice(&word, &[("job", Scope::Job), ("lead", Scope::Lead)], "job or lead")?,
+            Key::Scope => {
+                let choices = [("job", Scope::Job), ("lead", Scope::Lead), ("pod", Scope::Pod)];
+                self.scope = choice(&word, &choices, "job, lead or pod")?;
+            }
             Key::Signal => self.signal = (!is_none).then(|| signal(&word)).transpose()?,
             Key::SignalTo => self.signal_to = globs(list)?,
             Key::Grace => self.grace = duration::parse(&text)?,

@@ -22,6 +22,8 @@ impl Sources {
     pub const DEFAULT: Self =
         Self::of(&[Source::Write, Source::Read, Source::Stdout, Source::Stderr, Source::Meta, Source::Ping]);
 
+    pub const PING: Self = Self::of(&[Source::Ping]);
+
     const fn of(mut sources: &[Source]) -> Self {
         let mut bits = 0;
         while let [first, rest @ ..] = sources {
@@ -29,6 +31,10 @@ impl Sources {
             sources = rest;
         }
         Self(bits)
+    }
+
+    pub const fn bits(self) -> u16 {
+        self.0
     }
 
     pub const fn contains(self, source: Source) -> bool {

@@ -32,6 +32,15 @@ pub enum Request {
         uid: Option<u32>,
         #[serde(default)]
         policy: Settings,
+        /// The host list of a job on several nodes. The first decides.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        nodes: Option<String>,
+        /// A program that tells the owner.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        notify: Option<String>,
+        /// A program that ends the job.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        end: Option<String>,
     },
     Unwatch {
         job: String,

@@ -18,10 +18,10 @@ pub fn check(policy: &Policy, run_as: &RunAs) -> Result<()> {
         .iter()
         .chain(&policy.on_warn)
         .filter(|action| *action != STACKS)
-        .try_for_each(|action| check_one(action, run_as))
+        .try_for_each(|action| check_program(action, run_as))
 }
 
-fn check_one(action: &str, run_as: &RunAs) -> Result<()> {
+pub fn check_program(action: &str, run_as: &RunAs) -> Result<()> {
     let (folder, search_path) = match run_as {
         RunAs::Site => (Path::new("/"), os::SYSTEM_PATH.into()),
         RunAs::User(_) => (Path::new("."), std::env::var_os("PATH").unwrap_or_else(|| os::SYSTEM_PATH.into())),

@@ -10,13 +10,15 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use check::check;
+pub use check::{check, check_program};
 use detector_client::protocol::{ActionResult, Report};
+use detector_client::text::printable;
 use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
+use tracing::{info, warn};
 
 use crate::os;
 
@@ -41,8 +43,7 @@ pub fn run(actions: &[String], event: &str, report: &Report, run_as: &RunAs, tim
     let run = |action: &String| {
         let mut output = Vec::new();
         let result = run_one(action, event, report, run_as, deadline, &mut output);
-        let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
-        ActionResult { action: action.clone(), result, output: String::from_utf8_lossy(&output).into_owned() }
+        result_of(action, result, &output)
     };
     actions.iter().map(run).collect()
 }
@@ -62,10 +63,59 @@ fn run_one(
     let report_file = File::from(memfd_create("report", MFdFlags::MFD_CLOEXEC)?);
     serde_json::to_writer(io::BufWriter::new(&report_file), report)?;
 
-    let mut command = if action == STACKS { os::helper(STACKS) } else { Command::new("/bin/sh") };
-    if action != STACKS {
-        command.args(["-c", RUN_PATH_OR_LINE, action]);
+    let variables = [
+        ("IOSTALL_EVENT", event.to_owned()),
+        ("IOSTALL_JOB", report.job.clone()),
+        ("IOSTALL_REASON", report.reason.name().to_owned()),
+        ("IOSTALL_MESSAGE", report.message.clone()),
+        ("IOSTALL_UID", report.uid.to_string()),
+        ("IOSTALL_PIDS", report.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")),
+        ("IOSTALL_REPORT", format!("/proc/{}/fd/{}", std::process::id(), report_file.as_raw_fd())),
+    ];
+    let command = if action == STACKS { os::helper(STACKS) } else { through_shell(action) };
+    execute(command, run_as, &variables, deadline, output)
+}
+
+/// Runs a program of root's that is no policy's action.
+pub fn run_program(program: &str, variables: &[(&str, String)], timeout: Duration) -> ActionResult {
+    let mut output = Vec::new();
+    let result = execute(through_shell(program), &RunAs::Site, variables, Instant::now() + timeout, &mut output);
+    result_of(program, result, &output)
+}
+
+fn result_of(action: &str, result: io::Result<String>, output: &[u8]) -> ActionResult {
+    let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
+    ActionResult { action: action.to_owned(), result, output: String::from_utf8_lossy(output).into_owned() }
+}
+
+/// Logs the result, and moves the output to the log: the owner must not see what root's programs print. Returns
+/// whether it worked.
+pub fn log(job: &str, result: &mut ActionResult) -> bool {
+    let line = printable(&format!("job {job}: the action {}: {}", result.action, result.result));
+    if result.result == "ok" {
+        info!("{line}")
+    } else {
+        warn!("{line}")
     }
+    if result.action != STACKS {
+        std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
+    }
+    result.result == "ok"
+}
+
+fn through_shell(action: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", RUN_PATH_OR_LINE, action]);
+    command
+}
+
+fn execute(
+    mut command: Command,
+    run_as: &RunAs,
+    variables: &[(&str, String)],
+    deadline: Instant,
+    output: &mut Vec<u8>,
+) -> io::Result<String> {
     let mut captured = None;
     match run_as {
         RunAs::Site => {
@@ -84,16 +134,7 @@ fn run_one(
             command.envs(variables.iter().cloned()).stdout(io::stderr());
         }
     }
-    command
-        .env("IOSTALL_EVENT", event)
-        .env("IOSTALL_JOB", &report.job)
-        .env("IOSTALL_REASON", report.reason.name())
-        .env("IOSTALL_MESSAGE", &report.message)
-        .env("IOSTALL_UID", report.uid.to_string())
-        .env("IOSTALL_PIDS", report.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
-        .env("IOSTALL_REPORT", format!("/proc/{}/fd/{}", std::process::id(), report_file.as_raw_fd()))
-        .stdin(Stdio::null())
-        .process_group(0);
+    command.envs(variables.iter().cloned()).stdin(Stdio::null()).process_group(0);
     let mut child = os::unblock_signals(&mut command).spawn()?;
     drop(command);
 

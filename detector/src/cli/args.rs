@@ -136,6 +136,15 @@ pub enum Command {
         /// The job's owner, who may see and steer it [default: 0]
         #[arg(long)]
         uid: Option<u32>,
+        /// All of the job's nodes, as a host list. Give the same on each: the first decides for all
+        #[arg(long, value_name = "LIST")]
+        nodes: Option<String>,
+        /// Run this as root to tell the owner of a warning or a verdict, which is in $IOSTALL_MESSAGE
+        #[arg(long, value_name = "PROGRAM")]
+        notify: Option<String>,
+        /// Run this as root to have the scheduler end the job, or requeue it if $IOSTALL_OUTCOME says so
+        #[arg(long, value_name = "PROGRAM")]
+        end: Option<String>,
         #[command(flatten)]
         policy: PolicyFlags<true>,
     },

@@ -22,6 +22,8 @@ use detector_client::connection;
 use detector_client::protocol::{Length, Reply, Request};
 use detector_client::text::printable;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::cluster::Cluster;
 use crate::daemon::{self, ConfigSource};
@@ -92,8 +94,9 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         Command::Summary(args) => return summary::run(&socket, args),
         Command::Metrics => queries::metrics(&socket)?,
 
-        Command::Watch { job, cgroup, wait, uid, policy } => {
-            tell(&socket, &Request::Watch { job, cgroup: std::path::absolute(cgroup)?, wait, uid, policy: policy.0 })?;
+        Command::Watch { job, cgroup, wait, uid, nodes, notify, end, policy } => {
+            let (cgroup, policy) = (std::path::absolute(cgroup)?, policy.0);
+            tell(&socket, &Request::Watch { job, cgroup, wait, uid, policy, nodes, notify, end })?;
         }
         Command::Unwatch { job } => tell(&socket, &Request::Unwatch { job })?,
         Command::Arm(scope) => return set_brake(&socket, &scope, Request::Arm, "armed"),
@@ -137,7 +140,9 @@ fn tell(socket: &Path, request: &Request) -> Result<()> {
 fn start_log() {
     let level = std::env::var("IOSTALL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
-    log.log_internal_errors(false).init();
+    // That crate logs each failed call without its cause, which the caller gives.
+    let targets = Targets::new().with_default(level).with_target("kube_", LevelFilter::OFF);
+    log.log_internal_errors(false).finish().with(targets).init();
     end_process_on_panic();
 }
 

@@ -1,5 +1,6 @@
 //! Asks a job's other nodes, over a bounded number of connections.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,22 @@ pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 const OLDER_RELEASE: &str = "it has an older release of iostall";
 const TOO_SLOW: &str = "it did not answer in time";
 
+/// Another part of a job. It is a node, unless the scheduler puts several parts on one.
+#[derive(Clone, Debug, Default)]
+pub struct Peer {
+    pub name: String,
+    pub key: JobKey,
+    /// Its node's address, if the scheduler knows it. Otherwise `[cluster]` gives one for the name.
+    pub ip: Option<IpAddr>,
+}
+
+impl Peer {
+    /// Nodes that all know the job by one key.
+    pub fn all(key: &JobKey, nodes: impl IntoIterator<Item = String>) -> Vec<Self> {
+        nodes.into_iter().map(|name| Self { name, key: key.clone(), ip: None }).collect()
+    }
+}
+
 #[derive(Clone)]
 pub struct Cluster {
     pub config: Arc<ClusterConfig>,
@@ -46,13 +63,14 @@ impl Cluster {
     }
 
     /// Each node with its vote, in the order given.
-    pub async fn ask(&self, job: &JobKey, nodes: Vec<String>) -> Vec<(String, Reading<Vote>)> {
+    pub async fn ask(&self, peers: Vec<Peer>) -> Vec<(String, Reading<Vote>)> {
         let mut asking = JoinSet::new();
-        for (index, node) in nodes.into_iter().enumerate() {
-            let (cluster, question) = (self.clone(), Question::new(job.clone(), &node));
+        for (index, Peer { name: node, key, ip }) in peers.into_iter().enumerate() {
+            let (cluster, question) = (self.clone(), Question::new(key, &node));
             let connection = self.connections.clone().acquire_owned().await;
             asking.spawn(async move {
-                let answer = tokio::time::timeout(ANSWER_TIMEOUT, cluster.ask_node(&question, MAX_MESSAGE_BYTES)).await;
+                let answer =
+                    tokio::time::timeout(ANSWER_TIMEOUT, cluster.ask_node(&question, ip, MAX_MESSAGE_BYTES)).await;
                 drop(connection);
                 let answer = answer.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)));
                 (index, (node, answer.map(Answer::into_vote).into()))
@@ -66,22 +84,21 @@ impl Cluster {
     /// Gives the nodes an order, and passes on what comes of each by the deadline.
     pub async fn order(
         &self,
-        job: &JobKey,
-        nodes: Vec<String>,
+        peers: Vec<Peer>,
         order: &Order,
         deadline: Instant,
         mut take: impl FnMut(&str, Result<Outcome>),
     ) {
         let mut ordering = JoinSet::new();
-        for node in nodes {
-            let (cluster, job, order) = (self.clone(), job.clone(), order.clone());
+        for peer in peers {
+            let (cluster, order) = (self.clone(), order.clone());
             ordering.spawn(async move {
                 let exchange = async {
                     let _connection = cluster.order_connections.acquire().await;
-                    cluster.order_node(&node, job, order, [Duration::MAX; 2]).await
+                    cluster.order_node(&peer, order, [Duration::MAX; 2]).await
                 };
                 let outcome = timeout_at(deadline, exchange).await;
-                (node, outcome.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW))))
+                (peer.name, outcome.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW))))
             });
         }
         while let Some(done) = ordering.join_next().await {
@@ -91,16 +108,12 @@ impl Cluster {
     }
 
     /// `timeouts` are for getting a ticket, and for the order itself.
-    pub(super) async fn order_node(
-        &self,
-        node: &str,
-        job: JobKey,
-        order: Order,
-        timeouts: [Duration; 2],
-    ) -> Result<Outcome> {
+    pub(super) async fn order_node(&self, peer: &Peer, order: Order, timeouts: [Duration; 2]) -> Result<Outcome> {
         let send = async |ticket, within| {
-            let question = Question { order: Some(order.clone()), ticket, ..Question::new(job.clone(), node) };
-            let outcome = tokio::time::timeout(within, self.ask_node::<Outcome>(&question, order.max_outcome_bytes()));
+            let question =
+                Question { order: Some(order.clone()), ticket, ..Question::new(peer.key.clone(), &peer.name) };
+            let outcome =
+                tokio::time::timeout(within, self.ask_node::<Outcome>(&question, peer.ip, order.max_outcome_bytes()));
             outcome.await.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)))
         };
         let mut outcome = send(None, timeouts[0]).await?;
@@ -114,9 +127,17 @@ impl Cluster {
         Ok(outcome)
     }
 
-    async fn ask_node<T: DeserializeOwned>(&self, question: &Question, max_bytes: usize) -> Result<T> {
+    async fn ask_node<T: DeserializeOwned>(
+        &self,
+        question: &Question,
+        ip: Option<IpAddr>,
+        max_bytes: usize,
+    ) -> Result<T> {
         let node = &question.node;
-        let address = self.config.address_of(node);
+        let address = match ip {
+            Some(ip) => SocketAddr::new(ip, self.config.listen.port()).to_string(),
+            None => self.config.address_of(node),
+        };
         let stream = TcpStream::connect(&address).await.with_context(|| format!("cannot connect to {address}"))?;
         let (mut sender, connection) =
             hyper::client::conn::http1::Builder::new().max_buf_size(8192).handshake(TokioIo::new(stream)).await?;

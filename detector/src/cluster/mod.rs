@@ -9,7 +9,7 @@ mod requests;
 mod tickets;
 mod wire;
 
-pub use client::Cluster;
+pub use client::{Cluster, Peer};
 pub use config::{ClusterConfig, short_host_name};
 pub use key::ClusterKey;
 pub use requests::{Fetched, NodesByRemark};

@@ -9,7 +9,7 @@ use detector_client::text::printable;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::client::{ANSWER_TIMEOUT, Cluster};
+use super::client::{ANSWER_TIMEOUT, Cluster, Peer};
 use super::hostlist;
 use super::wire::{JobKey, Order};
 
@@ -129,7 +129,8 @@ impl Cluster {
     async fn request(&self, node: &str, uid: u32, request: Request) -> Result<Reply> {
         let within = if matches!(request, Request::Stacks { .. }) { STACKS_TIMEOUT } else { REPLY_TIMEOUT };
         let order = Order::Request { uid, request: Box::new(request) };
-        let outcome = self.order_node(node, JobKey::of_no_job(), order, [ANSWER_TIMEOUT, within]).await?;
+        let peer = Peer { name: node.to_owned(), key: JobKey::of_no_job(), ip: None };
+        let outcome = self.order_node(&peer, order, [ANSWER_TIMEOUT, within]).await?;
         outcome.reply.map(|reply| *reply).context("its reply makes no sense")
     }
 }

@@ -63,6 +63,8 @@ pub enum Order {
         signal: i32,
         recipients: Recipients,
     },
+    /// Kills the job's processes there.
+    End,
     /// As if this user had sent it to the node's socket.
     Request {
         uid: u32,

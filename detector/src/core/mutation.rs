@@ -18,7 +18,7 @@ macro_rules! safeguards {
 safeguards! {
     MappedPages
     Pause Suspension NoProcess DetachedProbes Lapse NodeRecovery SlowMount RestraintEnd
-    PolicyChange RoleChange MissedProgress StepEnd
+    PolicyChange RoleChange Replacement MissedProgress StepEnd
     StorageWait StuckSample Startup StampSlack StepTimeout PeerTimeout
     FreshNodeCheck FreshConsultation FreshSample FreshVotes
     PeerProgress PeerExcuse RunNotRunning RunOver NodesInDoubt

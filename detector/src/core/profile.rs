@@ -25,6 +25,8 @@ pub struct Profile {
 pub struct Placement {
     /// `None` if the list of them cannot be read.
     pub node_count: Option<usize>,
+    /// Changes when one of them is replaced, for a scheduler that does so while a job runs.
+    pub membership: u64,
     /// The list may be incomplete until the scheduler has confirmed it.
     pub nodes_in_doubt: bool,
     /// This is the node that decides.

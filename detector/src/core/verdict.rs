@@ -54,7 +54,9 @@ impl Restraint {
             Self::TargetUnmatched => "no process has matched its target",
             Self::Busy => "it may be working, and its policy spares a job that is",
             Self::PatternUnmatched => "no line has matched its progress pattern yet",
-            Self::PartOfJob => "only part of the job can be seen from here (scope=lead judges it by that part)",
+            Self::PartOfJob => {
+                "only part of the job can be seen from here (scope=lead, or for a pod scope=pod, judges it by that part)"
+            }
             Self::NodeRestrained => "another of its nodes does not watch it, or would only report it",
             Self::SchedulerFailed => "the scheduler did not end it; it is judged again after another timeout",
             Self::TargetOverflows => "its target matches too many names by their full path: match the short names",

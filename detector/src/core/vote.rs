@@ -54,6 +54,10 @@ pub struct Rules {
     /// Hashes of the patterns.
     pub progress: Option<u64>,
     pub fatal: Option<u64>,
+    /// A hash of the list.
+    pub target: Option<u64>,
+    /// A bit for each source that counts. `None` from a node that does not say.
+    pub sources: Option<u16>,
     /// `on-busy` only reports, and `on-stall` does not.
     pub spares_work: bool,
     /// `on-repeat` ends no job.
@@ -68,6 +72,8 @@ impl Rules {
         Self {
             progress: policy.progress.as_ref().map(hash),
             fatal: policy.fatal.as_ref().map(hash),
+            target: (!policy.target.is_empty()).then(|| hash(&policy.target.join(","))),
+            sources: Some(policy.count.bits()),
             spares_work: policy.busy_outcome() == Outcome::Report && policy.on_stall != Outcome::Report,
             spares_repeats: policy.repeat_outcome() == Outcome::Report,
         }

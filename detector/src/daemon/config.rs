@@ -188,6 +188,11 @@ impl Config {
         Ok(())
     }
 
+    /// Must be called before there is a second thread.
+    pub fn prepare(&self) -> Result<()> {
+        self.schedulers().iter().try_for_each(|scheduler| scheduler.prepare(self.cluster.as_ref()))
+    }
+
     /// Apart from `check`, because a missing program must not keep the daemon from watching.
     pub fn check_programs(&self) -> Result<()> {
         self.schedulers().iter().try_for_each(|scheduler| scheduler.check_programs())?;

@@ -56,14 +56,13 @@ impl Engine {
                 self.supervisor.scan();
             }
             self.supervisor.attend_to_brake();
-            if std::mem::take(&mut self.supervisor.resources.wants_sync) {
-                self.sync_schedulers();
-            }
+            self.sync_if_wanted();
             match received {
                 Ok(message) => self.handle(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
+            self.sync_if_wanted();
         }
     }
 
@@ -198,6 +197,12 @@ impl Engine {
             }
         }
         info!("reloaded the configuration");
+    }
+
+    fn sync_if_wanted(&mut self) {
+        if std::mem::take(&mut self.supervisor.resources.wants_sync) {
+            self.sync_schedulers();
+        }
     }
 
     fn sync_schedulers(&mut self) {

@@ -28,6 +28,8 @@ impl Host for Supervisor {
             socket: &config.socket,
             limits: &config.limits,
             settings: &config.policy,
+            node: self.resources.node_name(),
+            action_timeout: config.action_timeout.0,
         }
     }
 
@@ -63,18 +65,21 @@ impl Host for Supervisor {
             registration.settings.update(&settings);
         };
         let (id, candidates) = (job.id, scheduled.cgroup_candidates(&self.resources.hierarchies));
-        if candidates == job.cgroup_candidates && (job.cgroup.is_some() || waits_for_cgroup(&*scheduled)) {
+        // It may be the job's next run, which must not get the rest of this kill.
+        let is_being_killed = self.core.job(id).is_some_and(|decided| decided.state() == State::Killing);
+        let stays = candidates == job.cgroup_candidates && (job.cgroup.is_some() || waits_for_cgroup(&*scheduled));
+        if stays && !is_being_killed {
             self.amend(id, update)?;
             let profile = scheduled.profile();
             self.jobs.get_mut(id).ok_or_else(|| no_such_job(&name))?.scheduled = scheduled;
+            self.apply_policy(id)?;
             self.dispatch_for(id, JobEvent::ProfileChanged(profile));
             return Ok(());
         }
 
         self.locate(&name, &*scheduled)?;
-        let (old, was_scheduled) = self
-            .remove(id, "moved", "it is watched in another cgroup from now on")
-            .ok_or_else(|| no_such_job(&name))?;
+        let why = if stays { "it is watched afresh" } else { "it is watched in another cgroup from now on" };
+        let (old, was_scheduled) = self.remove(id, "moved", why).ok_or_else(|| no_such_job(&name))?;
         let mut moved =
             Registration { persisted: PersistedState::default(), pauses: Default::default(), ..old.clone() };
         update(&mut moved);
@@ -139,6 +144,12 @@ impl Supervisor {
         match call {
             HostCall::CountError => self.resources.counters.error(ErrorKind::Scheduler),
             HostCall::HasOutage(reply) => _ = reply.send(self.core.node().has_outage()),
+            HostCall::Sync => self.resources.wants_sync = true,
+            HostCall::ProfileChanged(name) => {
+                if let Some((id, profile)) = self.jobs.named(&name).map(|job| (job.id, job.scheduled.profile())) {
+                    self.dispatch_for(id, JobEvent::ProfileChanged(profile));
+                }
+            }
             HostCall::ProcessJoined(id) => self.dispatch_for(id, JobEvent::ProcessJoined),
             HostCall::CommandEnded(id, reply) => {
                 let is_unkillable = self.core.job(id).is_some_and(|job| job.state() == State::Unkillable);

@@ -62,6 +62,7 @@ pub struct Verdicts {
 pub struct OpenVerdict {
     pub number: u64,
     pub report: Report,
+    pub brief: String,
     pub runs_actions: bool,
     pub awaits_daemon: bool,
     pub awaits_guard: bool,
@@ -127,7 +128,9 @@ impl Job {
         let has_users_globs = *uid != 0
             && self.scheduled.requester() != Requester::Root
             && (settings.has(Key::Ignore) || settings.has(Key::Target));
-        self.filtering = table.configure(self.slot, policy, &self.more_targets, has_users_globs.then_some(*uid))?;
+        let (pid_namespace, user) = (self.scheduled.pid_namespace(), has_users_globs.then_some(*uid));
+        self.filtering = table.configure(self.slot, policy, &self.more_targets, pid_namespace, user)?;
+        self.scheduled.take_policy(policy);
         self.content.configure(policy, &self.filtering, os::now());
         Ok(())
     }

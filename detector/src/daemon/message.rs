@@ -94,6 +94,9 @@ pub enum JobResult {
     SignalSent,
     LastCheck(EndCheck),
     Ended(EndResult),
+    EndedForLead {
+        all_dead: bool,
+    },
 }
 
 #[derive(Clone)]

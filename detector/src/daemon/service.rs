@@ -34,6 +34,7 @@ const SPARE_THREADS: usize = 512;
 pub fn run(source: &ConfigSource) -> Result<()> {
     let config = source.load()?;
     probe::check_privilege()?;
+    config.prepare()?;
     config.check_programs().unwrap_or_else(|cause| warn!("{cause:#}"));
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
@@ -83,7 +84,9 @@ async fn serve_until_stopped(
 
 /// The detector of one `iostall run`. It says `ready` on its output, and ends when its input does.
 pub fn run_embedded(socket: PathBuf) -> Result<()> {
-    let mut config = Config { socket, listen: None, cluster: None, ..ConfigSource::default().load()? };
+    // Without the text no scheduler gets its table, and so none finds jobs of its own.
+    let mut config =
+        Config { socket, listen: None, cluster: None, text: String::new(), ..ConfigSource::default().load()? };
     config.limits.max_jobs = EMBEDDED_MAX_JOBS;
     let saved = Saved { disarmed: store::read_disarmed(&config.state_dir), ..Saved::default() };
     let service = Service::start(config.clone(), Store::default(), saved)?;

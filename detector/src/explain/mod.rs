@@ -30,7 +30,8 @@ pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
     format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
 }
 
-fn finding(verdict: &Verdict, situation: &Situation) -> String {
+/// `noise` says what the job repeats.
+fn finding(verdict: &Verdict, situation: &Situation, noise: &str) -> String {
     let (silence, limit) = (format(verdict.silence), format(verdict.limit));
     match verdict.reason {
         Reason::NoIo => format!("no I/O for {silence} (timeout {limit})"),
@@ -39,7 +40,7 @@ fn finding(verdict: &Verdict, situation: &Situation) -> String {
             let place = if situation.waits_for == Some(&Resource::Memory) { "" } else { " in storage" };
             format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(situation.waits_for))
         }
-        Reason::Repeating => format!("nothing but repeated I/O for {silence} (timeout {limit}){}", situation.noise()),
+        Reason::Repeating => format!("nothing but repeated I/O for {silence} (timeout {limit}){noise}"),
         Reason::NoProgress => format!("no new line has matched its progress pattern for {silence} (timeout {limit})"),
         Reason::FatalOutput => "a line of its output has matched its fatal pattern".into(),
     }
@@ -54,7 +55,21 @@ pub fn on(resource: Option<&Resource>) -> String {
 }
 
 pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown: Option<&str>) -> String {
-    let finding = finding(verdict, situation);
+    warning_with(finding(verdict, situation, &situation.noise()), verdict, left, situation.advice(verdict), unknown)
+}
+
+/// Without the job's own text, for where others than its owner can read it.
+pub fn brief_warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown: Option<&str>) -> String {
+    warning_with(finding(verdict, situation, ""), verdict, left, None, unknown)
+}
+
+fn warning_with(
+    finding: String,
+    verdict: &Verdict,
+    left: Duration,
+    advice: Option<String>,
+    unknown: Option<&str>,
+) -> String {
     if let Some(unknown) = unknown {
         return format!("{finding}. It is not killed while {unknown}.");
     }
@@ -63,8 +78,7 @@ pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown
         Outcome::Requeue => "requeued",
         Outcome::Report => "reported as stalled",
     };
-    let sentences =
-        [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), situation.advice(verdict)];
+    let sentences = [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), advice];
     sentences.into_iter().flatten().collect::<Vec<_>>().join(". ") + "."
 }
 
@@ -91,7 +105,7 @@ pub fn verdict(
     failure: Option<&Failure>,
     nodes: &[NodeSilence],
 ) -> String {
-    let mut sentences = vec![finding(verdict, situation)];
+    let mut sentences = vec![finding(verdict, situation, &situation.noise())];
     sentences
         .extend(situation.has_activity(verdict).then(|| format!("Activity: {}", situation.doing(verdict.activity))));
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
@@ -101,13 +115,23 @@ pub fn verdict(
         named.extend((nodes.len() > NODES_NAMED).then(|| format!("and {} more", nodes.len() - NODES_NAMED)));
         sentences.push(format!("Nodes: {}", named.join(", ")));
     }
-    sentences.push(match (why_not, verdict.outcome) {
+    sentences.push(fate(verdict, why_not));
+    sentences.join(". ") + "."
+}
+
+/// Without the job's own text, for where others than its owner can read it.
+pub fn brief_verdict(verdict: &Verdict, why_not: Option<&str>, situation: &Situation) -> String {
+    let activity = situation.has_activity(verdict).then(|| format!(" Activity: {}.", verdict.activity.name()));
+    format!("{}.{} {}.", finding(verdict, situation, ""), activity.unwrap_or_default(), fate(verdict, why_not))
+}
+
+fn fate(verdict: &Verdict, why_not: Option<&str>) -> String {
+    match (why_not, verdict.outcome) {
         (Some(why), Outcome::Report) => format!("Only reported, because {why}"),
         (Some(why), _) => format!("Not requeued, because {why}. Killing it"),
         (None, Outcome::Requeue) => "Requeueing it".into(),
         (None, _) => "Killing it".into(),
-    });
-    sentences.join(". ") + "."
+    }
 }
 
 pub fn describe_io(io: &LastIo) -> String {
@@ -153,6 +177,11 @@ pub fn describe_output(output: &Output) -> Vec<String> {
 /// The lines that follow a verdict in the job's output. None if the stacks say no more than the threads do.
 pub fn who_hung(report: &Report) -> Vec<String> {
     if stacks::are_telling(&report.stacks) { stacks::summary(&report.stacks) } else { Vec::new() }
+}
+
+/// The verdict and who hung, in several lines.
+pub fn for_owner(report: &Report) -> String {
+    [vec![report.message.clone()], who_hung(report)].concat().join("\n")
 }
 
 /// Such as "threads: 63 solver spinning, 1 solver waiting in fsync".

@@ -1,5 +1,7 @@
 //! A job's stacks as text, for its owner alone.
 
+use std::collections::BTreeSet;
+
 use detector_client::protocol::{Frame, StackGroup, Stacks};
 use detector_client::text::printable;
 
@@ -58,6 +60,25 @@ pub fn summary(stacks: &Stacks) -> Vec<String> {
     }
     lines.extend(stacks.left_out.iter().take(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
     lines.iter().map(|line| printable(line)).collect()
+}
+
+/// Who hung, without any of the job's own text. `None` if nobody stands out.
+pub fn brief(stacks: &Stacks) -> Option<String> {
+    let suspects = || stacks.groups.iter().filter(|group| group.suspect);
+    let ranks = Vec::from_iter(suspects().flat_map(|group| group.ranks.iter().copied()).collect::<BTreeSet<_>>());
+    let named = |ranks: &[u32], one: &str, several: &str| match ranks {
+        [] => None,
+        [rank] => Some(format!("Rank {rank}{one}.")),
+        _ => Some(format!("Ranks {}{several}.", ranges(ranks, RANGES_IN_SUMMARY))),
+    };
+    let nodes = Vec::from_iter(suspects().flat_map(|group| group.nodes.clone()).collect::<BTreeSet<_>>());
+    let place =
+        if (1..=NODES_NAMED).contains(&nodes.len()) { format!(" on {}", nodes.join(", ")) } else { String::new() };
+    let sentences = [
+        named(&stacks.missing_ranks, " is missing", " are missing"),
+        named(&ranks, &format!("{place} differs from the others"), &format!("{place} differ from the others")),
+    ];
+    Some(printable(&sentences.into_iter().flatten().collect::<Vec<_>>().join(" "))).filter(|text| !text.is_empty())
 }
 
 /// Every group with its frames, to follow the summary.
@@ -190,6 +211,7 @@ mod tests {
             "ranks 0,2-3    train.py:20  all_reduce",
         ];
         assert_eq!(summary(&stacks), expected);
+        assert_eq!(brief(&stacks).unwrap(), "Rank 1 on n2 differs from the others.");
     }
 
     #[test]

@@ -52,12 +52,22 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
     // Without them the io_uring probes are not loaded.
     let [request_file, request_opcode, request_flags, request_result, request_descriptor] =
         IO_URING_MEMBERS.map(|path| btf.offset(path).unwrap_or_default());
+    let to_namespace = ["task_struct.thread_pid", "pid.level", "pid.numbers", "pid_namespace.ns.inum"];
+    let [task_pid, pid_level, pid_numbers, namespace_inode] = match to_namespace.map(|path| btf.offset(path)) {
+        [Some(pid), Some(level), Some(numbers), Some(inode)] => [pid, level, numbers, inode],
+        _ => [0; 4],
+    };
     let (ancestry, cgroup_ancestors) = find_ancestors(btf).context("this kernel's BTF has no cgroup.self.parent")?;
 
     Ok(Layout {
         task_cgroups: at("task_struct.cgroups")?,
         task_files: at("task_struct.files")?,
         task_group_leader: at("task_struct.group_leader")?,
+        task_parent: at("task_struct.real_parent")?,
+        task_pid,
+        pid_level,
+        pid_numbers,
+        namespace_inode,
         task_comm: at("task_struct.comm")?,
         task_memory: at("task_struct.mm")?,
         task_directories: at("task_struct.fs")?,

@@ -76,6 +76,8 @@ pub struct Filtering {
     filter: Option<Arc<NameFilter>>,
     default_ignore: bool,
     has_target: bool,
+    /// Processes that enter the job's PID namespace from outside do not count.
+    pub excludes_visitors: bool,
 }
 
 impl Filtering {
@@ -193,6 +195,7 @@ impl Table {
         id: SlotId,
         policy: &Policy,
         more_targets: &[String],
+        pid_namespace: Option<u32>,
         user: Option<u32>,
     ) -> Result<Filtering, TableError> {
         if policy.has_patterns() && !self.reads_output {
@@ -209,7 +212,11 @@ impl Table {
             | flag(policy.has_patterns(), slot_flag::MATCHES_LINES)
             | flag(!self.reads_output, slot_flag::HIDES_TEXT);
         self.set(id, counts, flags, filter.as_ref().map_or(0, |it| it.index));
+        let pid_namespace = pid_namespace.filter(|_| policy.default_ignore);
+        // SAFETY: the slot is mapped, and the kernel side only reads this field.
+        unsafe { (&raw mut (*self.slot(id)).pid_namespace).write_volatile(pid_namespace.unwrap_or(0)) };
         Ok(Filtering {
+            excludes_visitors: pid_namespace.is_some(),
             never_progress: self.never_progress.clone(),
             filter: filter.map(|it| it.filter),
             default_ignore: policy.default_ignore,

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use detector_client::policy::{Policy, Settings};
 use detector_client::protocol::{Refusal, Reply, State};
@@ -55,6 +56,9 @@ pub struct Site<'a> {
     pub socket: &'a Path,
     pub limits: &'a Limits,
     pub settings: &'a Settings,
+    /// This node's name in the cluster.
+    pub node: String,
+    pub action_timeout: Duration,
 }
 
 impl Site<'_> {
@@ -106,6 +110,10 @@ pub enum HostCall {
     CountError,
     /// Whether a network mount is down.
     HasOutage(oneshot::Sender<bool>),
+    /// Jobs may have started or ended: call `Scheduler::sync`.
+    Sync,
+    /// `ScheduledJob::profile` has news of the job with this name.
+    ProfileChanged(String),
     ProcessJoined(JobId),
     /// Unwatches a job whose command has ended, unless it is unkillable. Replies whether it is.
     CommandEnded(JobId, oneshot::Sender<bool>),

@@ -11,7 +11,7 @@ use super::directory::Directory;
 use super::host::Host;
 use super::job::ScheduledJob;
 use crate::caller::{Caller, Handled};
-use crate::cluster::JobKey;
+use crate::cluster::{ClusterConfig, JobKey};
 use crate::core::{Reading, UnwatchedJob};
 
 /// Finds the jobs on this node, and hands each to the [`Host`] as a [`ScheduledJob`].
@@ -36,6 +36,11 @@ pub trait Scheduler: Send {
         Ok(())
     }
 
+    /// Makes the process fit to watch its jobs. Called before there is a second thread, and before the key is read.
+    fn prepare(&self, _cluster: Option<&ClusterConfig>) -> Result<()> {
+        Ok(())
+    }
+
     /// Its part of `iostall doctor`. If it is in use here, returns nodes for the check of `[cluster]` to ask.
     fn doctor(&self, _socket: &Path, _checklist: &mut dyn Checklist) -> Option<Result<(JobKey, Vec<String>)>> {
         None
@@ -51,10 +56,14 @@ pub trait Scheduler: Send {
     fn sync(&mut self, _host: &mut dyn Host) {}
 
     /// `None` if the request is not for this scheduler.
-    fn handle(&mut self, host: &mut dyn Host, caller: &Caller, request: &Request) -> Option<Handled>;
+    fn handle(&mut self, _host: &mut dyn Host, _caller: &Caller, _request: &Request) -> Option<Handled> {
+        None
+    }
 
     /// Rebuilds a job from its stored `origin`. `None` if that is not this scheduler's.
-    fn restore(&self, origin: &Value, host: &dyn Host) -> Option<Box<dyn ScheduledJob>>;
+    fn restore(&self, _origin: &Value, _host: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
+        None
+    }
 
     /// The job that another node asks about. `node` is this node's name, if the site has set one. `None` if the key is
     /// not this scheduler's.

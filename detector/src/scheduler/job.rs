@@ -4,6 +4,7 @@
 //! spawned.
 
 use std::any::Any;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::cgroup::{Cgroup, Hierarchies};
-use crate::cluster::JobKey;
+use crate::cluster::Peer;
 use crate::core::{EndCheck, FinalState, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
@@ -55,6 +56,14 @@ pub trait ScheduledJob: Any + Send {
     /// The site's policy for this job, from the one for all jobs.
     fn site_policy(&self, for_all_jobs: Policy) -> Policy {
         for_all_jobs
+    }
+
+    /// The policy that is in force, from the start and after each change.
+    fn take_policy(&mut self, _policy: &Policy) {}
+
+    /// The inode of a PID namespace whose first process is the job. What enters its cgroup from outside is not.
+    fn pid_namespace(&self) -> Option<u32> {
+        None
     }
 
     /// Returns whether the cgroup has shown something that changes its `profile` or `origin`.
@@ -122,14 +131,7 @@ pub trait ScheduledJob: Any + Send {
         false
     }
 
-    /// Tells of a verdict. A guard is also given the owner's `actions`, and `timeout` to run them in.
-    fn announce(
-        &mut self,
-        _report: &Report,
-        _actions: Vec<String>,
-        _timeout: Duration,
-        _output_is_stuck: bool,
-    ) -> Announcement {
+    fn announce(&mut self, _stall: Stall) -> Announcement {
         Announcement::default()
     }
 
@@ -152,9 +154,15 @@ pub trait ScheduledJob: Any + Send {
         LastCheck::Now(EndCheck::LocalKillSuffices)
     }
 
-    /// Cancels or requeues the job. Returns whether that worked. The daemon then kills what is left on this node.
+    /// Cancels or requeues the job. Returns whether that worked. The daemon then kills what is left on this node, and
+    /// on the others unless `Peers::scheduler_ends`.
     fn end(&self, _outcome: Outcome) -> Task<bool> {
         Box::pin(async { false })
+    }
+
+    /// Whether the job gets `kill-timeout` to go after `end`, before what is left of it here is killed.
+    fn ends_slowly(&self) -> bool {
+        false
     }
 
     /// The daemon has stopped watching it, for the `reason` in its last event.
@@ -194,15 +202,31 @@ pub struct Fate {
 }
 
 pub struct Peers {
-    pub key: JobKey,
     /// The job's other nodes.
-    pub nodes: Vec<String>,
+    pub nodes: Vec<Peer>,
+    /// Whether `ScheduledJob::signal` and `end` reach them. Otherwise their daemons are given an order.
+    pub scheduler_signals: bool,
+    pub scheduler_ends: bool,
+}
+
+/// A verdict, for the job's owner.
+pub struct Stall<'a> {
+    pub report: &'a Report,
+    /// The report's message without any of the job's own text, such as the names of its files.
+    pub brief: &'a str,
+    /// For a guard: the owner's actions.
+    pub actions: Vec<String>,
+    pub action_timeout: Duration,
+    /// Writing to the job's output may hang on a dead mount.
+    pub output_is_stuck: bool,
 }
 
 pub enum Notice {
     /// `is_unknown`: the job will only be reported, because something about it is unknown.
     Warning {
         text: String,
+        /// As in `Stall`.
+        brief: String,
         outcome: Outcome,
         is_unknown: bool,
     },
@@ -241,4 +265,9 @@ pub struct Announcement {
 pub enum LastCheck {
     Now(EndCheck),
     Later(Task<EndCheck>),
+}
+
+/// For `Placement::membership`, from whatever identifies a job's parts.
+pub fn membership(parts: &impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(parts)
 }

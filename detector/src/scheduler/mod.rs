@@ -5,12 +5,19 @@ mod directory;
 mod host;
 mod interface;
 mod job;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
+mod rate_limit;
 pub mod slurm;
 pub mod standalone;
+mod unseen;
 mod wiring;
 
 pub use directory::{Directory, Located, USUAL_DAYS};
 pub use host::{Host, HostCall, NewJob, Remote, Site, WatchedJob};
 pub use interface::{Checklist, Health, PeerJob, Scheduler};
-pub use job::{Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Task};
+pub use job::{
+    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Stall, Task,
+    membership,
+};
 pub use wiring::{CONVENTIONS, all};

@@ -84,10 +84,13 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
         probe::check_lockdown().map(|mode| mode.unwrap_or_else(|| "the kernel does not say".into())),
     );
     findings.check("BTF", probe::check_btf().map(|()| "present".into()));
-    findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
 
     let loaded = source.load();
     let config = loaded.as_ref().map_or_else(|_| Config::default(), Config::clone);
+    if let Err(cause) = config.prepare() {
+        findings.check("setup", Err(cause));
+    }
+    findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
     findings.check("configuration", loaded.and_then(|config| config.check_programs()).map(|()| "valid".into()));
     let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
 

@@ -64,7 +64,7 @@ impl Job {
         let (counting, rules) = (self.counting(), Rules::of(&self.policy));
         for (_, vote) in &mut votes {
             if let Reading::Known(vote) = vote {
-                vote.disregard_other_patterns(rules);
+                vote.allow_for_other_rules(rules);
             }
         }
         let Some(round) = &mut self.consultation.round else { return };

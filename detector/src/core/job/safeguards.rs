@@ -95,10 +95,12 @@ impl Job {
         Safeguard::RoleChange.when(new != Role::Follower)
     }
 
-    /// Restart when the job gives up nodes. They can no longer say when it last made progress there.
+    /// Restart when the job gives up nodes, or has them replaced. They can no longer say when it last made progress there.
     pub(super) fn loses_nodes(&self, new: &Profile) -> bool {
         let node_count = |profile: &Profile| profile.placement?.node_count;
+        let membership = |profile: &Profile| Some(profile.placement?.membership);
         Safeguard::RoleChange.when(node_count(new) < node_count(&self.profile))
+            || Safeguard::Replacement.when(membership(new) != membership(&self.profile))
     }
 
     /// Restart when the probes have only just been told of the job's cgroup, or of a name that matches its target.
@@ -423,7 +425,16 @@ impl Vote {
     }
 
     /// What a node has matched against another pattern than the lead's says nothing. Any of its I/O may be progress.
-    pub(super) fn disregard_other_patterns(&mut self, lead: Rules) {
+    /// And its silence is unknown if it leaves out I/O that the lead would count.
+    pub(super) fn allow_for_other_rules(&mut self, lead: Rules) {
+        let own = self.doing.rules;
+        let counts_less = lead.sources.zip(own.sources).is_some_and(|(lead, own)| lead & !own != 0);
+        let has_typo = own.target.is_some() && own.target != lead.target && !self.target_seen;
+        if Safeguard::OtherPattern.when(self.has_processes && self.unknown.is_none() && (counts_less || has_typo)) {
+            let what =
+                if has_typo { "no process has matched its target" } else { "its count is narrower than the lead's" };
+            *self = self.clone().not_knowing(what);
+        }
         let doing = &mut self.doing;
         if Safeguard::OtherPattern.when(doing.rules.progress != lead.progress) {
             (doing.since_progress, doing.pattern_matched) = (self.silence, false);
@@ -520,7 +531,7 @@ impl Job {
         let awaits_match =
             self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
         let is_unmatched = awaits_match && reason != Reason::FatalOutput;
-        let runs_outside = self.persisted.delegates && self.policy.scope == Scope::Job;
+        let runs_outside = self.persisted.delegates && self.policy.scope != Scope::Lead;
         self.brake(node).or(first_that_applies([
             (Safeguard::TargetUnmatched.when(has_typo), Restraint::TargetUnmatched),
             (Safeguard::PatternUnmatched.when(is_unmatched), Restraint::PatternUnmatched),

@@ -6,6 +6,7 @@ use super::facts::Fact;
 use super::run::RunId;
 use crate::core::{Effect, Event, MonotonicTime, NodeConfig, ProbeCoverage};
 
+#[allow(clippy::large_enum_variant, reason = "nearly all entries are the largest kind")]
 pub enum Entry {
     Boot { now: MonotonicTime, node: usize, config: NodeConfig, coverage: ProbeCoverage, disarmed: bool },
     Handled { now: MonotonicTime, node: usize, event: Event, effects: Vec<Effect> },

@@ -29,7 +29,9 @@ impl Cluster {
     pub fn ask_peers(&mut self, node: usize, run: RunId) {
         let daemon = &mut self.daemons[node];
         let job = daemon.core.as_ref().and_then(|core| core.job(JobId(run as u64)));
-        let believed = job.and_then(|job| job.profile().placement?.node_count).unwrap_or(1);
+        let placement = job.and_then(|job| job.profile().placement);
+        // A node that has replaced another would abstain.
+        let believed = placement.and_then(|it| Some(it.node_count? - it.membership as usize)).unwrap_or(1);
         let peers: Vec<_> = self.runs[run].parts[1..believed].iter().map(|part| part.node).collect();
         let Some(watched) = daemon.watched.get_mut(&run) else { return };
         watched.poll = Some(Poll { started: self.now, votes: peers.iter().map(|&peer| (peer, None)).collect() });

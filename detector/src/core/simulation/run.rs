@@ -176,9 +176,13 @@ impl Run {
 
     /// What the scheduler would say of it to `node`.
     pub fn profile(&self, node: usize) -> Profile {
-        let node_count = self.parts.iter().filter(|part| !part.is_released).count();
+        let released = self.parts.iter().filter(|part| part.is_released).count();
+        // Half of the jobs get an idle node for each that they give up, so their count shows nothing.
+        let replaced = if self.job.is_multiple_of(2) { released } else { 0 };
+        let node_count = self.parts.len() - released + replaced;
         let placement = Placement {
             node_count: (self.quirk != Quirk::UnreadableNodeList).then_some(node_count),
+            membership: replaced as u64,
             nodes_in_doubt: false,
             leads: node == self.lead(),
             is_component: self.quirk == Quirk::KnownComponent,

@@ -80,6 +80,10 @@ impl JobContext<'_> {
             JobResult::SignalSent => vec![self.signal_sent()],
             JobResult::LastCheck(check) => vec![self.last_check_done(check)],
             JobResult::Ended(result) => vec![self.ended(result)],
+            JobResult::EndedForLead { all_dead } => {
+                self.ended_for_lead(all_dead);
+                Vec::new()
+            }
         }
     }
 

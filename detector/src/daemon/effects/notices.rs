@@ -63,21 +63,27 @@ impl JobContext<'_> {
         }
         self.tell(Notice::Warning {
             text: format!("warning: {text}"),
+            brief: explain::brief_warning(verdict, left, &self.situation(), self.unknown_of(verdict).as_deref()),
             outcome: verdict.outcome,
             is_unknown: verdict.restraint.is_some_and(|it| it.unknown().is_some()),
         });
     }
 
     pub(super) fn warning_text(&self, verdict: &Verdict, left: Duration) -> String {
-        let unknown = verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it));
-        explain::warning(verdict, left, &self.situation(), unknown.as_deref())
+        explain::warning(verdict, left, &self.situation(), self.unknown_of(verdict).as_deref())
+    }
+
+    fn unknown_of(&self, verdict: &Verdict) -> Option<String> {
+        verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it))
     }
 
     pub(super) fn tell_of_repeats(&mut self, activity: Activity, duration: Duration) {
         let text = explain::repeats(activity, duration, &self.situation());
         self.resources.counters.repeat_notices += 1;
         self.record_with_activity(Reason::Repeating.name(), Reason::Repeating, activity, text.clone());
-        self.tell(Notice::Warning { text, outcome: Outcome::Report, is_unknown: false });
+        let brief =
+            format!("nothing but repeated I/O for {}. Activity: {}.", duration::format(duration), activity.name());
+        self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
     }
 
     pub(super) fn cgroup_missing(&mut self) {

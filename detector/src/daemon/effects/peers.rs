@@ -16,7 +16,7 @@ impl JobContext<'_> {
         let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
         self.spawn(async move {
             JobResult::Votes(match cluster.zip(peers) {
-                Some((cluster, peers)) => cluster.ask(&peers.key, peers.nodes).await,
+                Some((cluster, peers)) => cluster.ask(peers.nodes).await,
                 None => vec![("another node".into(), Reading::Unknown("its scheduler does not name it".into()))],
             })
         });
@@ -43,8 +43,14 @@ impl JobContext<'_> {
                 Box::pin(async { Outcome { stacks: Some(stacks.await), ..Outcome::default() } })
             }
             Order::Signal { signal, recipients } => self.signal_for_peer(signal, recipients),
+            Order::End => self.end_for_lead(),
             Order::Request { .. } => Box::pin(async { Outcome::refused("a request is for a node, not for a job") }),
         }
+    }
+
+    /// Whether this node may do to the job what its lead orders.
+    pub(super) fn may_obey(&mut self) -> bool {
+        !self.core.node().is_disarmed() && !self.resources.config.dry_run && !self.is_protected()
     }
 
     pub(super) fn peer_lost(&mut self, node: &str, why: &str) {

@@ -1,5 +1,5 @@
 //! Signals that only chosen processes get: `warn-signal`, and `signal` with `signal-to`. A scheduler would send them to
-//! every process, so each node's daemon sends them.
+//! every process, so each node's daemon sends them. So it does with any signal that no scheduler can send.
 
 use std::time::Duration;
 
@@ -47,11 +47,12 @@ impl JobContext<'_> {
                         Ok(outcome) => count += outcome.signalled.unwrap_or(0),
                         Err(cause) => unreached.push(format!("{node}, because {cause:#}")),
                     };
-                    cluster.order(&peers.key, peers.nodes, &order, Instant::now() + PEERS_TIMEOUT, take).await;
+                    cluster.order(peers.nodes, &order, Instant::now() + PEERS_TIMEOUT, take).await;
                 }
                 (peers, _) => {
                     let nodes = peers.into_iter().flat_map(|peers| peers.nodes);
-                    unreached.extend(nodes.map(|node| format!("{node}, because this site has no [cluster] table")));
+                    unreached
+                        .extend(nodes.map(|node| format!("{}, because this site has no [cluster] table", node.name)));
                 }
             }
             let note = match unreached.first() {
@@ -65,13 +66,12 @@ impl JobContext<'_> {
 
     pub(super) fn note_on_signal(&mut self, text: String) {
         self.record("signal-missed", "no-recipient", text.clone());
-        self.tell(Notice::Warning { text, outcome: policy::Outcome::Kill, is_unknown: false });
+        self.tell(Notice::Warning { brief: text.clone(), text, outcome: policy::Outcome::Kill, is_unknown: false });
     }
 
     pub(super) fn signal_for_peer(&mut self, signal: i32, recipients: Recipients) -> Task<Outcome> {
-        let is_braked = self.core.node().is_disarmed() || self.resources.config.dry_run;
         match Signal::try_from(signal) {
-            Ok(signal) if !is_braked && !self.is_protected() => {
+            Ok(signal) if self.may_obey() => {
                 let count = self.signal_here(signal, recipients);
                 Box::pin(async { Outcome { signalled: Some(count.await), ..Outcome::default() } })
             }

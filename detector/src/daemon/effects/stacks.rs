@@ -20,8 +20,9 @@ impl JobContext<'_> {
         let node = self.job.scheduled.node_name().unwrap_or_else(short_host_name);
         let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
         let placement = self.decided.profile().placement;
+        let asked = peers.as_ref().map(|peers| peers.nodes.len() + 1);
         let has_all_nodes =
-            placement.is_some_and(|it| it.node_count.is_some() && !it.is_component && !it.nodes_in_doubt);
+            placement.is_some_and(|it| it.node_count == asked && !it.is_component && !it.nodes_in_doubt);
         Box::pin(async move {
             let (mut merger, here) = (Merger::default(), tokio::spawn(here));
             let unread = |why: &str| NodeStacks::unread(format!("all stacks, because {why}"));
@@ -33,10 +34,13 @@ impl JobContext<'_> {
                         let why = |cause: anyhow::Error| unread(&cause.root_cause().to_string());
                         merger.add(node, outcome.map_or_else(why, |it| it.stacks.unwrap_or_default()));
                     };
-                    cluster.order(&peers.key, peers.nodes, &order, deadline, take).await;
+                    cluster.order(peers.nodes, &order, deadline, take).await;
                 }
                 (Some(peers), None) => {
-                    peers.nodes.iter().for_each(|node| merger.add(node, unread("this site has no [cluster] table")));
+                    peers
+                        .nodes
+                        .iter()
+                        .for_each(|node| merger.add(&node.name, unread("this site has no [cluster] table")));
                 }
                 (None, _) => {}
             }

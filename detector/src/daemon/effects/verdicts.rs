@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use detector_client::policy::Policy;
 use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, Stacks, State};
-use detector_client::text::printable;
 use tokio::time::{Instant, sleep_until};
-use tracing::{info, warn};
 
 use super::JobContext;
 use crate::actions::{self, RunAs};
@@ -14,7 +12,7 @@ use crate::core::{JobEvent, Restraint, Verdict};
 use crate::daemon::job::OpenVerdict;
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
-use crate::scheduler::{Announcement, Notice};
+use crate::scheduler::{Announcement, Notice, Stall};
 use crate::{explain, os};
 
 /// Time for whoever runs actions to say that it has stopped them.
@@ -38,6 +36,7 @@ impl JobContext<'_> {
         self.job.verdicts.open = Some(Box::new(OpenVerdict {
             number,
             report,
+            brief: explain::brief_verdict(verdict, self.why_not(verdict).as_deref(), &self.situation()),
             runs_actions: verdict.runs_actions,
             awaits_daemon: true,
             awaits_guard: false,
@@ -67,8 +66,14 @@ impl JobContext<'_> {
         }
         let (timeout, output_is_stuck) = (self.resources.config.action_timeout.0, self.output_may_be_stuck());
         let report = open.report.clone();
-        let Announcement { guard_runs_actions: awaits_guard, recording } =
-            self.job.scheduled.announce(&report, guard_actions, timeout, output_is_stuck);
+        let stall = Stall {
+            report: &report,
+            brief: &open.brief,
+            actions: guard_actions,
+            action_timeout: timeout,
+            output_is_stuck,
+        };
+        let Announcement { guard_runs_actions: awaits_guard, recording } = self.job.scheduled.announce(stall);
         if recording.is_some() {
             self.job.registration.kill_is_announced = true;
             self.save();
@@ -105,7 +110,7 @@ impl JobContext<'_> {
         tokio::spawn(async move {
             let job = report.job.clone();
             for mut result in run_as_site(daemon_actions, "warning", report, timeout).await {
-                if !log_action(&job, &mut result) {
+                if !actions::log(&job, &mut result) {
                     mailbox.count_error(ErrorKind::Action);
                 }
             }
@@ -128,10 +133,7 @@ impl JobContext<'_> {
         let earlier_actions = std::mem::take(&mut job.verdicts.last_actions);
         let (last_io, last_failure) = (job.last_io(table, self.now), table.recorded(job.slot).last_failure(self.now));
 
-        let job = &*self.job;
-        let obstacle =
-            self.decided.requeue_obstacle(job.scheduled.scheduler_name()).filter(|_| verdict.kills_instead_of_requeue);
-        let why_not = verdict.restraint.map(|restraint| self.explain(restraint)).or(obstacle);
+        let (job, why_not) = (&*self.job, self.why_not(verdict));
         let nodes = self.nodes(last_io.as_ref());
         // A failure from before the last progress is one that the job got over.
         let is_recent = |seconds_ago: f64| last_io.as_ref().is_none_or(|io| seconds_ago <= io.seconds_ago + 1.0);
@@ -169,6 +171,12 @@ impl JobContext<'_> {
         }
     }
 
+    /// Why the outcome is not the one that the policy asks for.
+    fn why_not(&self, verdict: &Verdict) -> Option<String> {
+        let obstacle = self.decided.requeue_obstacle(self.job.scheduled.scheduler_name());
+        verdict.restraint.map(|it| self.explain(it)).or(obstacle.filter(|_| verdict.kills_instead_of_requeue))
+    }
+
     /// This node and the job's others. Empty if it has no others.
     fn nodes(&self, last_io: Option<&LastIo>) -> Vec<NodeSilence> {
         let others = self.decided.silences_elsewhere();
@@ -183,7 +191,7 @@ impl JobContext<'_> {
     pub(super) fn daemon_actions_done(&mut self, verdict: u64, mut results: Vec<ActionResult>) -> Option<JobEvent> {
         self.job.verdicts.open.as_mut().filter(|open| open.number == verdict)?.awaits_daemon = false;
         for result in &mut results {
-            if !log_action(self.job.name(), result) {
+            if !actions::log(self.job.name(), result) {
                 self.resources.counters.error(ErrorKind::Action);
             }
         }
@@ -251,21 +259,6 @@ impl JobContext<'_> {
             self.record("unknown", unknown.name(), self.explain(restraint));
         }
     }
-}
-
-/// Returns whether it worked.
-fn log_action(job: &str, result: &mut ActionResult) -> bool {
-    let line = printable(&format!("job {job}: the action {}: {}", result.action, result.result));
-    if result.result == "ok" {
-        info!("{line}")
-    } else {
-        warn!("{line}")
-    }
-    // The owner reads the report, and must not see what root's programs print.
-    if result.action != actions::STACKS {
-        std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
-    }
-    result.result == "ok"
 }
 
 async fn run_as_site(

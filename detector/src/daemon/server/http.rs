@@ -1,4 +1,4 @@
-//! The two HTTP listeners: `/metrics` for Prometheus, and the one at which other nodes ask about a job.
+//! The two HTTP listeners: `/metrics` and `/healthz`, and the one at which other nodes ask about a job.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -65,11 +65,18 @@ pub async fn serve_metrics(listener: TcpListener, engine: Mailbox) {
     serve(listener, move |request| {
         let (engine, rate_limit) = (engine.clone(), rate_limit.clone());
         async move {
-            if request.uri().path() != "/metrics" || ![Method::GET, Method::HEAD].contains(request.method()) {
-                return refuse(StatusCode::NOT_FOUND, "the metrics are at GET /metrics\n");
+            match ([Method::GET, Method::HEAD].contains(request.method()), request.uri().path()) {
+                (true, "/metrics") => {
+                    let text = rate_limit.spend(async { engine.ask(Message::Metrics).await.render() }).await;
+                    respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+                }
+                // Outside the rate limit, or a flood of other requests would get the daemon restarted.
+                (true, "/healthz") => {
+                    engine.ask(Message::Heartbeat).await;
+                    respond(StatusCode::OK, "text/plain", "ok\n")
+                }
+                _ => refuse(StatusCode::NOT_FOUND, "the metrics are at GET /metrics\n"),
             }
-            let text = rate_limit.spend(async { engine.ask(Message::Metrics).await.render() }).await;
-            respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
         }
     })
     .await;

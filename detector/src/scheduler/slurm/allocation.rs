@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy};
-use detector_client::protocol::Report;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::task::AbortHandle;
@@ -13,15 +12,16 @@ use tokio::task::AbortHandle;
 use super::admin_comment;
 use super::commands::{Commands, Controller, Shared};
 use super::job::{Origin, SlurmJob};
-use super::rate_limit::{BackOff, jittered};
 use super::record::Record;
 use super::strays::Strays;
 use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cluster::Peer;
 use crate::core::{EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
+use crate::scheduler::rate_limit::{BackOff, jittered};
 use crate::scheduler::{
-    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Task,
+    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Stall, Task,
 };
 use crate::stacks::suspect_node;
 use crate::{explain, os};
@@ -219,7 +219,7 @@ impl ScheduledJob for Allocation {
 
     fn peers(&self) -> Option<Peers> {
         let job = &self.known().job;
-        Some(Peers { key: job.key(), nodes: job.other_nodes() })
+        Some(Peers { nodes: Peer::all(&job.key(), job.other_nodes()), scheduler_signals: true, scheduler_ends: true })
     }
 
     fn node_name(&self) -> Option<String> {
@@ -294,9 +294,8 @@ impl ScheduledJob for Allocation {
         self.held_notice.is_some()
     }
 
-    fn announce(&mut self, report: &Report, _: Vec<String>, _: Duration, output_is_stuck: bool) -> Announcement {
-        let for_owner =
-            [report.message.clone()].into_iter().chain(explain::who_hung(report)).collect::<Vec<_>>().join("\n");
+    fn announce(&mut self, Stall { report, output_is_stuck, .. }: Stall) -> Announcement {
+        let for_owner = explain::for_owner(report);
         self.suspect_node = suspect_node(&report.stacks).map(String::from);
         let entry = admin_comment::for_verdict(report, &self.known().job.node);
         if report.outcome == Outcome::Report {

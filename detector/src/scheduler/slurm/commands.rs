@@ -12,9 +12,9 @@ use tracing::error;
 
 use super::config::SlurmConfig;
 use super::job::SlurmJob;
-use super::rate_limit::RateLimit;
 use super::record::{self, Record};
 use crate::os;
+use crate::scheduler::rate_limit::RateLimit;
 use crate::scheduler::{HostCall, Remote};
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);

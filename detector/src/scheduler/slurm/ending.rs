@@ -9,11 +9,11 @@ use tokio::time::sleep;
 
 use super::commands::{Commands, Controller};
 use super::job::{MAX_COMPONENTS, StepKind};
-use super::rate_limit::jittered;
 use super::record::Record;
 use crate::cgroup::Cgroup;
 use crate::core::EndCheck;
 use crate::scheduler::Fate;
+use crate::scheduler::rate_limit::jittered;
 
 /// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
 pub const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];

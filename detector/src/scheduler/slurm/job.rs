@@ -171,6 +171,7 @@ impl SlurmJob {
     pub fn profile(&self) -> Profile {
         let placement = Placement {
             node_count: self.node_names().map(|names| names.len()),
+            membership: 0,
             nodes_in_doubt: self.nodes_in_doubt,
             leads: self.is_lead(),
             is_component: self.heterogeneous,

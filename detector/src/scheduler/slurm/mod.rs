@@ -16,7 +16,6 @@ pub mod hooks;
 mod job;
 pub mod job_names;
 mod notices;
-mod rate_limit;
 mod record;
 mod spool;
 mod strays;

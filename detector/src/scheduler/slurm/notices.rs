@@ -6,11 +6,11 @@ use tokio::time::{Instant, sleep};
 
 use super::admin_comment;
 use super::commands::{Commands, Controller};
-use super::rate_limit::jittered;
 use super::record::Record;
 use super::spool::Spool;
 use crate::cgroup::Hierarchies;
 use crate::scheduler::HostCall;
+use crate::scheduler::rate_limit::jittered;
 
 /// `scontrol notify` returns before the message has reached the job's output, which a kill would close.
 const NOTIFY_DELAY: Duration = Duration::from_secs(3);

@@ -1,5 +1,7 @@
 //! Jobs that no scheduler announces: root's `iostall watch`, and anyone's `iostall run` or `io-watchdog`.
 
+mod hooks;
+mod nodes;
 mod reaper;
 mod run;
 mod watch;
@@ -12,18 +14,16 @@ pub use run::cgroup_name;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Host, ScheduledJob, Scheduler};
+use super::{Host, PeerJob, ScheduledJob, Scheduler};
 use crate::caller::{Caller, Handled};
+use crate::cluster::JobKey;
 
 pub struct Standalone;
 
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 enum Origin {
-    Watch {
-        path: PathBuf,
-        wait: bool,
-    },
+    Watch(watch::Terms),
     Run {
         path: PathBuf,
         #[serde(flatten)]
@@ -34,8 +34,10 @@ enum Origin {
 impl Scheduler for Standalone {
     fn handle(&mut self, host: &mut dyn Host, caller: &Caller, request: &Request) -> Option<Handled> {
         Some(match request {
-            Request::Watch { job, cgroup, wait, uid, policy } => {
-                caller.require_root().and_then(|()| watch::start(host, job, cgroup, *wait, *uid, policy))
+            Request::Watch { job, cgroup, wait, uid, policy, nodes, notify, end } => {
+                let hooks = hooks::Hooks { notify: notify.clone(), end: end.clone() };
+                let asked = watch::Asked { name: job, cgroup, wait: *wait, uid: *uid, nodes: nodes.as_deref(), hooks };
+                caller.require_root().and_then(|()| watch::start(host, asked, policy))
             }
             Request::Run { policy, command_pid, name, learn } => {
                 run::start(host, caller, policy, *command_pid, run::Purpose { name: name.clone(), learn: *learn })
@@ -47,10 +49,14 @@ impl Scheduler for Standalone {
         })
     }
 
-    fn restore(&self, origin: &Value, _: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
+    fn restore(&self, origin: &Value, host: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
         Some(match Origin::deserialize(origin).ok()? {
-            Origin::Watch { path, wait } => Box::new(watch::Watch { path, wait }),
+            Origin::Watch(terms) => Box::new(watch::Watch::new(terms, host)),
             Origin::Run { path, purpose } => Box::new(run::Run::unguarded(path, purpose)),
         })
+    }
+
+    fn find_for_peer(&self, key: &JobKey, _: Option<&str>, host: &dyn Host) -> Option<PeerJob> {
+        Some(watch::find_for_peer(&key.parse()?, host))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use detector_client::policy::Settings;
-use detector_client::protocol::{Refusal, RefusalKind, Reply, Report, State};
+use detector_client::protocol::{Refusal, RefusalKind, Reply, State};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Child;
@@ -20,7 +20,7 @@ use crate::cgroup::{Cgroup, Hierarchies};
 use crate::core::Profile;
 use crate::limits::Limits;
 use crate::process::{credentials, process_name};
-use crate::scheduler::{Announcement, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, WatchedJob};
+use crate::scheduler::{Announcement, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, Stall, WatchedJob};
 
 const MAX_NAME_BYTES: usize = 256;
 const DISPOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -101,7 +101,7 @@ impl ScheduledJob for Run {
         }
     }
 
-    fn announce(&mut self, report: &Report, actions: Vec<String>, timeout: Duration, _: bool) -> Announcement {
+    fn announce(&mut self, Stall { report, actions, action_timeout: timeout, .. }: Stall) -> Announcement {
         let has_actions = !actions.is_empty();
         let verdict =
             Reply::Verdict { report: Box::new(report.clone()), actions, deadline_seconds: timeout.as_secs_f64() };

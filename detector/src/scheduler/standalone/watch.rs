@@ -1,40 +1,117 @@
-//! The daemon's side of `iostall watch`: a cgroup that root names.
+//! The daemon's side of `iostall watch`: a cgroup that root names, usually from a scheduler's hook.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use detector_client::policy::Settings;
+use detector_client::policy::{Outcome, Settings};
 use detector_client::protocol::{RefusalKind, Reply};
 use detector_client::text::quoted;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::hooks::{Hooks, Runner};
+use super::nodes::{Key, Nodes};
 use crate::caller::Handled;
-use crate::cgroup::Hierarchies;
-use crate::core::{CgroupLifetime, Profile};
+use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cluster::hostlist;
+use crate::core::{CgroupLifetime, EndCheck, LiveRun, Placement, Profile, Reading, RunStatus};
+use crate::evidence::Evidence;
+use crate::explain;
 use crate::limits::Limits;
-use crate::scheduler::{Host, NewJob, Requester, ScheduledJob};
+use crate::scheduler::rate_limit::BackOff;
+use crate::scheduler::unseen::MustHaveProcesses;
+use crate::scheduler::{
+    Accounting, Announcement, Host, LastCheck, NewJob, Notice, PeerJob, Peers, Requester, ScheduledJob, Stall, Task,
+};
 
 const MAX_NAME_BYTES: usize = 256;
 
-pub struct Watch {
-    pub path: PathBuf,
+/// What root has said of the job. The first release stored only `path` and `wait`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    path: PathBuf,
     /// The cgroup may appear later, or go and return.
-    pub wait: bool,
+    wait: bool,
+    name: String,
+    uid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nodes: Option<Nodes>,
+    #[serde(flatten)]
+    hooks: Hooks,
+    /// Its cgroup has appeared, so `path` is right.
+    was_found: bool,
+}
+
+pub struct Watch {
+    terms: Terms,
+    runner: Runner,
+    /// For the messages that announce no kill.
+    back_off: BackOff,
+    /// The message of the last verdict that was to kill it.
+    verdict: String,
+}
+
+impl Watch {
+    pub fn new(terms: Terms, host: &dyn Host) -> Self {
+        let runner = Runner { remote: host.remote(), timeout: host.site().action_timeout, turn: Arc::default() };
+        Self { terms, runner, back_off: BackOff::default(), verdict: String::new() }
+    }
+
+    fn leads(&self) -> bool {
+        self.terms.nodes.as_ref().is_none_or(|nodes| nodes.lead() == Some(&nodes.own))
+    }
+
+    fn run(&self, program: &str, event: &str, outcome: Outcome, message: String) -> Task<bool> {
+        let outcome = json!(outcome).as_str().unwrap_or_default().to_owned();
+        let variables = vec![
+            ("IOSTALL_EVENT", event.to_owned()),
+            ("IOSTALL_OUTCOME", outcome),
+            ("IOSTALL_MESSAGE", message),
+            ("IOSTALL_UID", self.terms.uid.to_string()),
+        ];
+        self.runner.run(program.to_owned(), self.terms.name.clone(), variables)
+    }
+
+    /// `None` if this node has nobody to tell.
+    fn notify(&self, event: &str, outcome: Outcome, message: String) -> Option<Task<bool>> {
+        let program = self.terms.hooks.notify.as_ref().filter(|_| self.leads())?;
+        Some(self.run(program, event, outcome, message))
+    }
+
+    fn notify_unless_frequent(&mut self, event: &str, outcome: Outcome, message: String) {
+        if self.back_off.allows_call(crate::os::now()) {
+            self.notify(event, outcome, message).map(tokio::spawn);
+        }
+    }
 }
 
 impl ScheduledJob for Watch {
     fn origin(&self) -> Value {
-        json!({ "kind": "watch", "path": self.path, "wait": self.wait })
+        let mut origin = json!(self.terms);
+        origin["kind"] = "watch".into();
+        origin
     }
 
     fn profile(&self) -> Profile {
+        let Terms { nodes, hooks, wait, .. } = &self.terms;
+        let placement = (nodes.is_some() || hooks.end.is_some()).then(|| Placement {
+            node_count: Some(nodes.as_ref().map_or(1, |nodes| nodes.names.len())),
+            membership: nodes.as_ref().map_or(0, |nodes| crate::scheduler::membership(&nodes.names)),
+            nodes_in_doubt: false,
+            leads: self.leads(),
+            is_component: false,
+        });
         Profile {
-            cgroup: if self.wait { CgroupLifetime::Reused } else { CgroupLifetime::EndsJob },
+            placement,
+            cgroup: if *wait { CgroupLifetime::Reused } else { CgroupLifetime::EndsJob },
+            can_requeue: hooks.end.is_some(),
             ..Profile::default()
         }
     }
 
     fn cgroup_candidates(&self, _: &Hierarchies) -> Vec<PathBuf> {
-        vec![self.path.clone()]
+        vec![self.terms.path.clone()]
     }
 
     fn requester(&self) -> Requester {
@@ -44,17 +121,91 @@ impl ScheduledJob for Watch {
     fn is_imposed(&self, _: &Limits) -> bool {
         true
     }
+
+    fn learn_from_cgroup(&mut self, _: &Cgroup) -> bool {
+        self.terms.nodes.is_some() && !std::mem::replace(&mut self.terms.was_found, true)
+    }
+
+    fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
+        (!self.terms.was_found).then(|| Box::new(MustHaveProcesses("its cgroup has not appeared")) as _)
+    }
+
+    fn peers(&self) -> Option<Peers> {
+        let nodes = self.terms.nodes.as_ref()?.peers(&self.terms.name);
+        Some(Peers { nodes, scheduler_signals: false, scheduler_ends: self.terms.hooks.end.is_some() })
+    }
+
+    fn node_name(&self) -> Option<String> {
+        Some(self.terms.nodes.as_ref()?.own.clone())
+    }
+
+    fn lead(&self) -> Option<String> {
+        self.terms.nodes.as_ref()?.lead().cloned()
+    }
+
+    fn accounting(&self) -> Accounting {
+        let Some(Nodes { names, .. }) = &self.terms.nodes else { return Accounting::default() };
+        Accounting {
+            run: Some(format!("watch:{}:{}", self.lead().unwrap_or_default(), self.terms.name)),
+            nodes: Some(hostlist::compress(names.iter().map(String::as_str))),
+            node_count: Some(names.len() as u32),
+            ..Accounting::default()
+        }
+    }
+
+    /// The hooks say when it ends, and there is nobody else to ask.
+    fn confirm(&mut self, _: bool) -> Task<RunStatus> {
+        Box::pin(async { RunStatus::Live(LiveRun { is_running: true, ..LiveRun::default() }) })
+    }
+
+    fn tell(&mut self, notice: Notice, _: bool) {
+        if let Notice::Warning { text, outcome, is_unknown: false, .. } = notice {
+            self.notify_unless_frequent("warning", outcome, text);
+        }
+    }
+
+    fn announce(&mut self, Stall { report, .. }: Stall) -> Announcement {
+        if report.outcome == Outcome::Report {
+            self.notify_unless_frequent("verdict", report.outcome, explain::for_owner(report));
+            return Announcement::default();
+        }
+        self.verdict.clone_from(&report.message);
+        let notify = self.notify("verdict", report.outcome, explain::for_owner(report));
+        Announcement { guard_runs_actions: false, recording: notify.map(|it| Box::pin(async { _ = it.await }) as _) }
+    }
+
+    fn retract(&mut self, why: String) {
+        self.notify("withdrawn", Outcome::Report, why).map(tokio::spawn);
+    }
+
+    fn last_check(&self, _: Option<&Arc<Cgroup>>, _: Outcome, _: bool) -> LastCheck {
+        LastCheck::Now(if self.terms.hooks.end.is_some() { EndCheck::RunIsLive } else { EndCheck::LocalKillSuffices })
+    }
+
+    fn end(&self, outcome: Outcome) -> Task<bool> {
+        match &self.terms.hooks.end {
+            Some(program) => self.run(program, "end", outcome, self.verdict.clone()),
+            None => Box::pin(async { false }),
+        }
+    }
+
+    fn ends_slowly(&self) -> bool {
+        true
+    }
 }
 
-/// A name that is already watched keeps the settings and the owner that are not given again.
-pub fn start(
-    host: &mut dyn Host,
-    name: &str,
-    cgroup: &Path,
-    wait: bool,
-    uid: Option<u32>,
-    settings: &Settings,
-) -> Handled {
+pub struct Asked<'a> {
+    pub name: &'a str,
+    pub cgroup: &'a Path,
+    pub wait: bool,
+    pub uid: Option<u32>,
+    pub nodes: Option<&'a str>,
+    pub hooks: Hooks,
+}
+
+/// A name that is already watched keeps the settings, the owner, the nodes and the programs that are not given again.
+pub fn start(host: &mut dyn Host, asked: Asked, settings: &Settings) -> Handled {
+    let Asked { name, cgroup, wait, uid, nodes, hooks } = asked;
     if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
         return Err(
             RefusalKind::Invalid.because(format!("a job's name must be 1 to {MAX_NAME_BYTES} bytes, with no NUL"))
@@ -64,21 +215,39 @@ pub fn start(
     if path.to_str().is_none() {
         return Err(RefusalKind::Invalid.because("the cgroup's path must be UTF-8"));
     }
-    let job = |owner_so_far| NewJob {
-        name: name.to_owned(),
-        uid: uid.unwrap_or(owner_so_far),
-        settings: settings.clone(),
-        scheduled: Box::new(Watch { path, wait }),
-        is_starting: false,
-    };
+    let nodes = nodes.map(|list| Nodes::parse(list, &host.site().node)).transpose()?;
+    hooks.check()?;
+
     host.refresh_cgroup(name);
-    match host.job(name).map(|known| (known.uid, known.scheduled_as::<Watch>().is_some())) {
-        None => host.watch(job(0), "watch")?,
-        Some((owner, true)) => host.rewatch(job(owner), "watch")?,
-        Some((_, false)) => {
-            let advice = format!("the name {} is a run's or a scheduler's: choose another", quoted(name));
-            return Err(RefusalKind::Invalid.because(advice));
-        }
-    }
+    let known = host.job(name).map(|job| Some(Terms { uid: job.uid, ..job.scheduled_as::<Watch>()?.terms.clone() }));
+    let is_new = known.is_none();
+    let Some(before) = known.unwrap_or(Some(Terms::default())) else {
+        let advice = format!("the name {} is a run's or a scheduler's: choose another", quoted(name));
+        return Err(RefusalKind::Invalid.because(advice));
+    };
+    let terms = Terms {
+        was_found: before.was_found && before.path == path,
+        path,
+        wait,
+        name: name.to_owned(),
+        uid: uid.unwrap_or(before.uid),
+        nodes: nodes.or(before.nodes),
+        hooks: Hooks { notify: hooks.notify.or(before.hooks.notify), end: hooks.end.or(before.hooks.end) },
+    };
+    let (uid, scheduled) = (terms.uid, Box::new(Watch::new(terms, host)));
+    let job = NewJob { name: name.to_owned(), uid, settings: settings.clone(), scheduled, is_starting: false };
+    if is_new { host.watch(job, "watch") } else { host.rewatch(job, "watch") }?;
     Ok(host.once_in_force(host.notes_on(name), Box::new(|notes| Reply::Done { notes })))
+}
+
+/// Nothing but the hook can tell this node where the job is, so one that is not watched is unknown.
+pub fn find_for_peer(key: &Key, host: &dyn Host) -> PeerJob {
+    let watch = host.job(&key.watch).and_then(|job| job.scheduled_as::<Watch>());
+    let own_key = watch.and_then(|watch| Some(watch.terms.nodes.as_ref()?.key(&key.watch)));
+    let why = if watch.is_some() { "it watches the job with other --nodes" } else { "it does not watch the job" };
+    PeerJob {
+        watched_as: (own_key.as_ref() == Some(key)).then(|| key.watch.clone()),
+        node: key.node_listed.clone(),
+        search: Box::new(|| Reading::Unknown(why.into())),
+    }
 }

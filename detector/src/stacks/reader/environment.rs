@@ -38,7 +38,8 @@ const LAUNCHERS: [Launcher; 6] = [
 
 pub fn launchers(conventions: Conventions) -> Vec<Launcher> {
     let schedulers = conventions.task_variables().map(|(rank, size)| Launcher::new(rank, Some(size), None));
-    LAUNCHERS.into_iter().chain(schedulers).chain([Launcher::new("PMIX_RANK", None, None)]).collect()
+    let last = ["PMIX_RANK", "JOB_COMPLETION_INDEX"].map(|rank| Launcher::new(rank, None, None));
+    LAUNCHERS.into_iter().chain(schedulers).chain(last).collect()
 }
 
 /// The values of the launchers' variables.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, SIGNATURE_HEADER};
+use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, Peer, SIGNATURE_HEADER};
 use iostall_tests::Scratch;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -72,7 +72,7 @@ pub fn ask_a_thousand() {
     let abstain = |node, _: &_| serde_json::json!(Answer::abstention(node));
     let most = with_a_thousand(abstain, async |cluster, nodes| {
         let start = Instant::now();
-        let answers = cluster.ask(&Default::default(), nodes).await;
+        let answers = cluster.ask(Peer::all(&Default::default(), nodes)).await;
         let answered = answers.iter().filter(|(_, answer)| answer.known().is_some()).count();
         println!("{answered} of 1000 nodes, each taking {DELAY:?}, answered in {:.2?} (target 5 s)", start.elapsed());
     });

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Merger, Order};
+use iostall::bench::{Merger, Order, Peer};
 use iostall_tests::*;
 use serde_json::{Value, json};
 
@@ -69,7 +69,7 @@ fn merge() {
             let (start, mut merger) = (tokio::time::Instant::now(), Merger::default());
             let (order, deadline) = (Order::ReadStacks { within_ms: 9000 }, start + Duration::from_secs(60));
             cluster
-                .order(&Default::default(), nodes, &order, deadline, |node, it| {
+                .order(Peer::all(&Default::default(), nodes), &order, deadline, |node, it| {
                     merger.add(node, it.unwrap().stacks.unwrap())
                 })
                 .await;

@@ -36,6 +36,7 @@ fn policy(text: &str) -> Policy {
 fn new_job(policy: Policy, role: Role, persisted: PersistedState, presence: Presence, now: MonotonicTime) -> Job {
     let placement = (role != Role::Alone).then_some(Placement {
         node_count: Some(if role == Role::Scheduled { 1 } else { 2 }),
+        membership: 0,
         nodes_in_doubt: false,
         leads: role != Role::Follower,
         is_component: role == Role::Isolated,

@@ -66,7 +66,8 @@ fn the_nodes_are_asked_again_after_a_slow_scheduler() {
 }
 
 fn with_nodes(node_count: usize, nodes_in_doubt: bool) -> Profile {
-    let placement = Placement { node_count: Some(node_count), nodes_in_doubt, leads: true, is_component: false };
+    let placement =
+        Placement { node_count: Some(node_count), membership: 0, nodes_in_doubt, leads: true, is_component: false };
     Profile { placement: Some(placement), ..Profile::default() }
 }
 
@@ -86,6 +87,16 @@ fn giving_up_a_node_restarts_the_clock() {
     world.tell(JobEvent::ProfileChanged(with_nodes(3, false)));
     world.pass(seconds(9));
     world.tell(JobEvent::ProfileChanged(with_nodes(2, false)));
+    world.is_killed_after(seconds(10));
+}
+
+#[test]
+fn so_does_the_replacement_of_one() {
+    let mut world = World::new("timeout=10", Role::Lead);
+    world.pass(seconds(9));
+    let mut profile = with_nodes(2, false);
+    profile.placement.as_mut().unwrap().membership = 1;
+    world.tell(JobEvent::ProfileChanged(profile));
     world.is_killed_after(seconds(10));
 }
 
@@ -117,4 +128,21 @@ fn no_kill_is_announced_before_the_scheduler_has_been_asked() {
     world.answer(reading());
     world.confirm_run();
     assert_eq!(world.verdicts()[0].reason, Reason::FailedToStart);
+}
+
+#[test]
+fn a_node_that_leaves_out_what_the_lead_counts_holds_off_the_kill() {
+    let cases = [
+        ("count=default:net", "", false, false),
+        ("count=default:net", "count=default:net:ipc", false, true),
+        ("", "target=pyhton", false, false),
+        ("", "target=python", true, true),
+    ];
+    for (here, elsewhere, target_seen, dies) in cases {
+        let mut world = World::with_peer(&format!("timeout=10,{here}"));
+        world.peer().doing.rules = Rules::of(&policy(&format!("timeout=10,{elsewhere}")));
+        world.peer().target_seen = target_seen;
+        world.pass(seconds(60));
+        assert_eq!(world.is_killed(), dies, "{here} and {elsewhere}");
+    }
 }

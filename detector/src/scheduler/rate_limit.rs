@@ -1,4 +1,4 @@
-//! Bounds the calls to the controller. Root is exempt from Slurm's own limit, and thousands of nodes share it.
+//! Bounds the calls to a scheduler's controller. Thousands of nodes share it, and it may not limit root.
 
 use std::time::Duration;
 
