@@ -86,6 +86,8 @@ pub fn lint() -> Result<()> {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
     cargo().args(["clippy", "--workspace", "--all-targets", "--locked", "--", "-D", "warnings"]).run()?;
+    // The tests switch on the feature `kubernetes`, and the packages are built without it.
+    cargo().args(["clippy", "--package", "iostall", "--locked", "--", "-D", "warnings"]).run()?;
     ebpf::clippy()?;
     let ruff = packages::from_pypi(RUFF)?.join("bin/ruff");
     Command::new(workspace().join("xtask/lint-other-languages")).arg(ruff).current_dir(workspace()).run()?;

@@ -24,15 +24,17 @@ const IMPURE_STD_MODULES: [&str; 6] = ["fs", "io", "net", "process", "thread", "
 const IMPURE_CRATES: [&str; 2] = ["tokio", "tracing"];
 const CLOCKS: [&str; 2] = ["Instant", "SystemTime"];
 
-const SLURM: [&str; 2] = ["scheduler", "slurm"];
-const MAY_NAME_SLURM: [&str; 4] = ["scheduler/slurm/", "scheduler/wiring.rs", "scheduler/mod.rs", "cli/"];
+const SCHEDULERS: [&str; 2] = ["slurm", "kubernetes"];
+/// Besides the scheduler's own folder.
+const MAY_NAME_SCHEDULERS: [&str; 3] = ["scheduler/wiring.rs", "scheduler/mod.rs", "cli/"];
 
 pub fn violations(dependencies: &[Dependency]) -> Vec<String> {
     let mut found = cycles(dependencies);
     // Only the first mention in a file is shown, since a bad import is usually used many times.
     let mut shown = BTreeSet::new();
     for dependency in dependencies {
-        for problem in [upward_import(dependency), impurity(dependency), names_slurm(dependency)].into_iter().flatten()
+        for problem in
+            [upward_import(dependency), impurity(dependency), names_scheduler(dependency)].into_iter().flatten()
         {
             if shown.insert((&dependency.file, problem.clone())) {
                 found.push(format!("{}: {problem}", location(dependency)));
@@ -71,10 +73,13 @@ fn impurity(dependency: &Dependency) -> Option<String> {
 }
 
 /// An item that the wiring re-exports is free to use, so only the path as written counts.
-fn names_slurm(dependency: &Dependency) -> Option<String> {
-    let is_allowed = MAY_NAME_SLURM.iter().any(|prefix| dependency.file.starts_with(prefix));
-    let names_it = dependency.named.iter().any(|module| module.iter().take(SLURM.len()).eq(SLURM));
-    (names_it && !is_allowed).then(|| format!("only {} may refer to `slurm`", MAY_NAME_SLURM.join(", ")))
+fn names_scheduler(dependency: &Dependency) -> Option<String> {
+    let is_named = |name: &&str| dependency.named.iter().any(|module| module.iter().take(2).eq(["scheduler", name]));
+    let name = SCHEDULERS.into_iter().find(is_named)?;
+    let folder = format!("scheduler/{name}/");
+    let allowed = [&[folder.as_str()], &MAY_NAME_SCHEDULERS[..]].concat();
+    let is_allowed = allowed.iter().any(|prefix| dependency.file.starts_with(prefix));
+    (!is_allowed).then(|| format!("only {} may refer to `{name}`", allowed.join(", ")))
 }
 
 /// For each module, the siblings that it imports, each with the first mention that does so.

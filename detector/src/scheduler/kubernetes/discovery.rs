@@ -1,0 +1,198 @@
+//! Watches the containers of this node's pods as they start, and unwatches them as they end.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use detector_client::policy::{Outcome, Policy, Settings};
+use detector_client::protocol::{Refusal, RefusalKind, State};
+use detector_client::text::printable;
+use k8s_openapi::api::core::v1::Pod;
+use tracing::{error, warn};
+
+use super::api::Api;
+use super::cgroups;
+use super::config::Config;
+use super::container::Container;
+use super::events::{self, Reason, Teller};
+use super::member::{Member, Terms};
+use super::pods::Pods;
+use super::request::Request;
+use crate::cgroup::Cgroup;
+use crate::process::credentials;
+use crate::scheduler::{Host, HostCall, NewJob};
+
+#[derive(Default)]
+pub struct Discovery {
+    /// `None` until they are followed.
+    pods: Option<Pods>,
+    /// The request that has been dealt with, by the ID of each running container. That keeps one that root has
+    /// unwatched so, and gives a mistake only one Event.
+    handled: BTreeMap<String, Request>,
+}
+
+/// A running container that is to be watched.
+struct Wanted {
+    pod: Arc<Pod>,
+    container: Container,
+    request: Request,
+    is_imposed: bool,
+}
+
+impl Discovery {
+    pub fn reconsider(&mut self) {
+        self.handled.clear();
+    }
+
+    /// `None` if this node's pods are not known.
+    pub fn is_running(&self, container: &Container) -> Option<bool> {
+        Some(self.pods.as_ref()?.all()?.iter().any(|pod| container.runs_in(pod)))
+    }
+
+    pub fn sync(&mut self, api: &Arc<Api>, host: &mut dyn Host) {
+        let wanted = match api.config() {
+            Some(config) => self.wanted(api, &config, host),
+            None => Some(BTreeMap::new()),
+        };
+        let Some(wanted) = wanted else { return };
+        let watched = host.jobs("").filter_map(|job| Some((job.scheduled_as::<Member>()?.terms().clone(), job.state)));
+        for (terms, state) in watched.collect::<Vec<_>>() {
+            let name = terms.container.job_name();
+            match wanted.get(&name).filter(|it| it.container.id == terms.container.id) {
+                Some(it) if it.request == terms.request && it.is_imposed == terms.is_imposed => {}
+                // The rest of its gang has yet to be ended.
+                _ if state == State::Killing => {}
+                Some(_) => {
+                    self.handled.remove(&terms.container.id);
+                    host.unwatch(&name, "moved", "its annotations or the site's rules have changed");
+                }
+                None if self.is_running(&terms.container) == Some(true) || api.config().is_none() => {
+                    host.unwatch(&name, "exempt", "neither its pod nor the site asks for that any longer");
+                }
+                None => host.unwatch(&name, "exited", "its container has ended"),
+            }
+        }
+
+        let mut before = std::mem::take(&mut self.handled);
+        for (name, wanted) in wanted {
+            let id = wanted.container.id.clone();
+            match host.job(&name).map(|job| job.scheduled_as::<Member>().is_some()) {
+                Some(true) => self.handled.extend(before.remove_entry(&id)),
+                _ if before.get(&id) == Some(&wanted.request) => self.handled.extend(before.remove_entry(&id)),
+                _ => {
+                    self.handled.insert(id, wanted.request.clone());
+                    admit(&wanted, &Teller { api: api.clone(), remote: host.remote() }, host);
+                }
+            }
+        }
+    }
+
+    /// By the name of its job. `None` until the pods have been listed.
+    fn wanted(&mut self, api: &Arc<Api>, config: &Config, host: &dyn Host) -> Option<BTreeMap<String, Wanted>> {
+        let pods = self.pods.get_or_insert_with(|| {
+            let pods = Pods::default();
+            tokio::spawn(pods.clone().follow(api.clone(), host.remote()));
+            pods
+        });
+        let (allow_opt_out, mut wanted) = (host.site().limits.allow_opt_out, BTreeMap::new());
+        for pod in pods.all()? {
+            let request = Request::of(&pod);
+            let is_imposed = request.is_imposed(&pod, config, allow_opt_out);
+            for container in
+                Container::running_in(&pod).into_iter().filter(|_| request.is_watched(&pod, config, allow_opt_out))
+            {
+                let (pod, request) = (pod.clone(), request.clone());
+                wanted.insert(container.job_name(), Wanted { pod, container, request, is_imposed });
+            }
+        }
+        Some(wanted)
+    }
+}
+
+/// Watches a container as its pod asks, or else as the site does, and tells the owner what they may not expect.
+fn admit(wanted: &Wanted, teller: &Teller, host: &mut dyn Host) {
+    let Wanted { pod, container, request, is_imposed } = wanted;
+    let (name, is_forced) = (container.job_name(), *is_imposed && !host.site().limits.allow_opt_out);
+    let tell = |reason, text: &str| {
+        // The pod's other containers would say the same.
+        if Container::running_in(pod).first() == Some(container) {
+            tokio::spawn(teller.event(std::slice::from_ref(&container.pod), None, reason, &printable(text)));
+        }
+    };
+    if container.has_restarted_in(pod) && events::is_marked(pod) {
+        let (teller, pod) = (teller.clone(), container.pod.clone());
+        tokio::spawn(async move { teller.unmark(&pod, "Restarted", "its container has been restarted").await });
+    }
+
+    let settings = match request {
+        Request::Off => Err("this site does not let pods opt out".to_owned()),
+        _ => request.settings(),
+    };
+    let as_asked = settings.and_then(|settings| {
+        let standing = if *request == Request::Nothing { Standing::Imposed } else { Standing::Asked };
+        watch(wanted, standing, settings, &teller.api, host).map_err(|refusal| refusal.to_string())
+    });
+    match as_asked {
+        Ok(notes) if notes.is_empty() || *request == Request::Nothing => {}
+        Ok(notes) => tell(Reason::Note, &notes.join("; ")),
+        Err(mistake) => {
+            // Its owner may have meant to give it more time, so only a site that allows no way out kills it.
+            let standing = if is_forced { Standing::Imposed } else { Standing::Mistaken };
+            let fate = match watch(wanted, standing, Settings::default(), &teller.api, host) {
+                Ok(_) if is_forced => "The site's policy applies instead",
+                Ok(_) => "A stall will only be reported",
+                Err(refusal) => {
+                    error!("job {} is not watched: {refusal}", printable(&name));
+                    teller.remote.tell(HostCall::CountError);
+                    "The pod is not watched"
+                }
+            };
+            warn!("{}", printable(&format!("job {name}: {mistake}")));
+            tell(Reason::Mistake, &format!("{fate}: {mistake}"));
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Asked,
+    Imposed,
+    Mistaken,
+}
+
+/// `settings` are the owner's, so the site's limits apply. Returns notes for the owner.
+fn watch(
+    wanted: &Wanted,
+    standing: Standing,
+    settings: Settings,
+    api: &Arc<Api>,
+    host: &mut dyn Host,
+) -> Result<Vec<String>, Refusal> {
+    let (Wanted { pod, container, request, is_imposed }, config) = (wanted, api.config().unwrap_or_default());
+    let name = container.job_name();
+    if host.job(&name).is_some() {
+        return Err(RefusalKind::Invalid.because("another job on this node has its name"));
+    }
+    let candidates = cgroups::candidates(container, &config.cgroup_root, host.site().hierarchies);
+    let is_shared = pod.spec.iter().any(|spec| [spec.host_pid, spec.share_process_namespace].contains(&Some(true)));
+    let main = candidates.iter().find_map(|path| cgroups::main_process(&Cgroup::open(path).ok()?, !is_shared));
+    let terms = Terms {
+        container: container.clone(),
+        request: request.clone(),
+        asked: standing == Standing::Asked,
+        is_mistaken: standing == Standing::Mistaken,
+        is_imposed: *is_imposed,
+        pid_namespace: main.as_ref().and_then(|main| main.namespace),
+        marked: Vec::new(),
+    };
+    let uid = main.and_then(|main| credentials(main.pid)).map_or(0, |owner| owner.uid);
+    let (mut remarks, scheduled) = (settings.remarks(), Box::new(Member::new(terms, api.clone(), host)));
+    if Policy::default().with(&settings).on_stall == Outcome::Requeue {
+        remarks.push("requeue kills a pod: its Job's podFailurePolicy says whether it runs again".into());
+    }
+    let job = NewJob { name, uid, settings, scheduled, is_starting: true };
+    if standing == Standing::Asked {
+        host.site().check_request(&config.policy_for(&container.pod.namespace, false, host.site().policy()), &job)?;
+    }
+    host.watch(job, if standing == Standing::Imposed { "kubernetes-site" } else { "kubernetes-asked" })?;
+    Ok(remarks)
+}

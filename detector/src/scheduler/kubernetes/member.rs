@@ -1,0 +1,314 @@
+//! A watched container, as the daemon sees it: a job whose nodes are the containers of its gang.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use detector_client::policy::{Outcome, Policy};
+use detector_client::protocol::{Reason as Why, Report};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::task::{AbortHandle, spawn_blocking};
+use tokio::time::timeout;
+
+use super::api::{Api, lock};
+use super::cgroups;
+use super::container::{Container, Key, PodId};
+use super::events::{Reason, Teller};
+use super::link::{Kill, Link, pods_of, profile_of};
+use super::log::Log;
+use super::request::Request;
+use super::survey::Roster;
+use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cluster::{JobKey, Peer};
+use crate::core::{EndCheck, Profile, RunStatus};
+use crate::evidence::Evidence;
+use crate::limits::Limits;
+use crate::scheduler::rate_limit::BackOff;
+use crate::scheduler::unseen::MustHaveProcesses;
+use crate::scheduler::{
+    Accounting, Announcement, Host, HostCall, LastCheck, Notice, Peers, Requester, ScheduledJob, Stall, Task,
+};
+use crate::{explain, os};
+
+/// The pods of the ranks that stand out get the verdict's Event too, up to this many.
+const SUSPECTS_TOLD: usize = 8;
+const LOG_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How a registration stores the container.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Origin {
+    Kubernetes(Terms),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    pub container: Container,
+    pub request: Request,
+    /// It is watched at its owner's request, with their policy.
+    pub asked: bool,
+    /// That request was refused, and it is only reported.
+    pub is_mistaken: bool,
+    pub is_imposed: bool,
+    pub pid_namespace: Option<u32>,
+    /// The pods of the last announced kill, whose condition has to be cleared if that is withdrawn.
+    pub marked: Vec<PodId>,
+}
+
+pub struct Member {
+    terms: Terms,
+    link: Arc<Link>,
+    surveys: Option<AbortHandle>,
+    /// For the Events that announce no kill.
+    back_off: BackOff,
+}
+
+impl Member {
+    pub fn new(terms: Terms, api: Arc<Api>, host: &dyn Host) -> Self {
+        let link = Link {
+            own: terms.container.clone(),
+            request: terms.request.clone(),
+            teller: Teller { api, remote: host.remote() },
+            site: host.site().policy(),
+            allow_opt_out: host.site().limits.allow_opt_out,
+            known: Mutex::default(),
+            wake: Notify::new(),
+            turn: tokio::sync::Mutex::default(),
+        };
+        Self { terms, link: Arc::new(link), surveys: None, back_off: BackOff::default() }
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub fn container(&self) -> &Container {
+        &self.terms.container
+    }
+
+    fn roster(&self) -> Option<Roster> {
+        let known = lock(&self.link.known);
+        known.kill.as_ref().map(|kill| &kill.roster).or(known.roster.as_ref()).cloned()
+    }
+
+    /// On its own pod, the other `pods`, and its owner.
+    fn event(&self, others: &[Container], reason: Reason, text: &str) -> Task<()> {
+        let owner = self.roster().and_then(|roster| roster.owner);
+        self.link.teller.event(&pods_of(others.iter().chain([self.container()])), owner.as_ref(), reason, text)
+    }
+
+    fn event_unless_frequent(&mut self, others: &[Container], reason: Reason, text: &str) {
+        if self.back_off.allows_call(os::now()) {
+            tokio::spawn(self.event(others, reason, text));
+        }
+    }
+
+    fn suspects(&self, report: &Report) -> Vec<Container> {
+        let labels: BTreeSet<_> =
+            report.stacks.groups.iter().filter(|it| it.suspect).flat_map(|it| &it.nodes).collect();
+        let members = self.roster().into_iter().flat_map(|roster| roster.members);
+        members.filter(|member| labels.contains(&member.label)).take(SUSPECTS_TOLD).collect()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.surveys.iter().for_each(AbortHandle::abort);
+    }
+}
+
+impl ScheduledJob for Member {
+    fn key_prefix(&self) -> &'static str {
+        ""
+    }
+
+    fn scheduler_name(&self) -> &'static str {
+        "Kubernetes"
+    }
+
+    fn origin(&self) -> Value {
+        serde_json::json!(Origin::Kubernetes(self.terms.clone()))
+    }
+
+    fn profile(&self) -> Profile {
+        profile_of(lock(&self.link.known).roster.as_ref(), self.container())
+    }
+
+    fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
+        cgroups::candidates(
+            self.container(),
+            &self.link.teller.api.config().unwrap_or_default().cgroup_root,
+            hierarchies,
+        )
+    }
+
+    fn requester(&self) -> Requester {
+        Requester::Owner
+    }
+
+    fn is_imposed(&self, _: &Limits) -> bool {
+        self.terms.is_imposed
+    }
+
+    fn site_policy(&self, for_all_jobs: Policy) -> Policy {
+        let config = self.link.teller.api.config().unwrap_or_default();
+        let mut policy = config.policy_for(&self.container().pod.namespace, self.terms.asked, for_all_jobs);
+        if self.terms.is_mistaken {
+            policy.only_report();
+        }
+        policy
+    }
+
+    fn take_policy(&mut self, policy: &Policy) {
+        let now = Some((policy.scope, policy.timeout));
+        if std::mem::replace(&mut lock(&self.link.known).policy, now) != now {
+            self.link.wake.notify_waiters();
+        }
+        self.surveys.get_or_insert_with(|| tokio::spawn(self.link.clone().keep_surveying()).abort_handle());
+    }
+
+    fn pid_namespace(&self) -> Option<u32> {
+        self.terms.pid_namespace
+    }
+
+    fn learn_from_cgroup(&mut self, cgroup: &Cgroup) -> bool {
+        lock(&self.link.known).cgroup.get_or_insert_with(|| cgroup.path().to_owned());
+        false
+    }
+
+    fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
+        Some(Box::new(MustHaveProcesses("no process of the container can be found in its cgroup")))
+    }
+
+    fn peers(&self) -> Option<Peers> {
+        let others = self.roster()?.members.into_iter().filter(|member| member.id != self.container().id);
+        let peer = |container: Container| Peer {
+            name: container.label.clone(),
+            ip: container.node_ip,
+            key: JobKey::new(&Key { container }),
+        };
+        Some(Peers { nodes: others.map(peer).collect(), scheduler_signals: false, scheduler_ends: false })
+    }
+
+    fn node_name(&self) -> Option<String> {
+        Some(self.container().label.clone())
+    }
+
+    fn lead(&self) -> Option<String> {
+        Some(self.roster()?.lead?.label)
+    }
+
+    fn title(&self) -> Option<String> {
+        Some(self.container().pod.name.clone())
+    }
+
+    fn alias(&self) -> Option<String> {
+        Some(format!("{}/{}", self.container().pod.namespace, self.container().pod.name))
+    }
+
+    fn partition(&self) -> Option<String> {
+        Some(self.container().pod.namespace.clone())
+    }
+
+    fn accounting(&self) -> Accounting {
+        let roster = self.roster().unwrap_or_default();
+        let nodes: BTreeSet<_> = roster.members.iter().map(|member| member.node_ip).collect();
+        Accounting {
+            run: Some(roster.gang).filter(|gang| !gang.is_empty()),
+            account: self.partition(),
+            node_count: Some(nodes.len().max(1) as u32),
+            ..Accounting::default()
+        }
+    }
+
+    fn confirm(&mut self, _: bool) -> Task<RunStatus> {
+        let link = self.link.clone();
+        Box::pin(async move { link.confirm().await.unwrap_or_else(|cause| RunStatus::Unknown(format!("{cause:#}"))) })
+    }
+
+    fn tell(&mut self, notice: Notice, _: bool) {
+        match notice {
+            // What is unknown tends to be so for many pods at once, so each gets only one Event: its verdict.
+            Notice::Warning { is_unknown: true, .. } => {}
+            Notice::Warning { outcome: Outcome::Report, .. } if !self.terms.asked => {}
+            Notice::Warning { brief, .. } => self.event_unless_frequent(&[], Reason::Warning, &brief),
+            Notice::CgroupMissing { text } => self.event_unless_frequent(&[], Reason::Mistake, &text),
+            // Only now, since a process of the job that copies its output would pass for a recovery.
+            Notice::Killing { .. } => {
+                if let Some(kill) = &mut lock(&self.link.known).kill {
+                    kill.has_begun = true;
+                    kill.log.take().into_iter().for_each(Log::write);
+                }
+            }
+            Notice::KillFinished | Notice::Withdrawn { .. } => {
+                lock(&self.link.known).kill = None;
+                self.link.teller.remote.tell(HostCall::Sync);
+            }
+            Notice::RunForWarning { .. } | Notice::UnwatchedByRoot | Notice::OutputRecovered { .. } => {}
+        }
+    }
+
+    fn announce(&mut self, Stall { report, brief, .. }: Stall) -> Announcement {
+        let message = explain::stacks::brief(&report.stacks).map_or(brief.to_owned(), |who| format!("{brief} {who}"));
+        let suspects = self.suspects(report);
+        if report.outcome == Outcome::Report {
+            self.event_unless_frequent(&suspects, Reason::Stalled, &message);
+            return Announcement::default();
+        }
+        let (event, link, lines) =
+            (self.event(&suspects, Reason::Stalled, &message), self.link.clone(), explain::for_owner(report));
+        let mut known = lock(&self.link.known);
+        let (roster, cgroup) = (known.roster.clone().unwrap_or_default(), known.cgroup.clone());
+        self.terms.marked = pods_of(&roster.members);
+        known.kill = Some(Kill {
+            roster,
+            reason: condition_reason(report.reason),
+            message,
+            log: None,
+            is_marked: false,
+            has_begun: false,
+        });
+        let recording = Box::pin(async move {
+            let open = spawn_blocking(move || Log::open(&Cgroup::open(&cgroup?).ok()?, &lines));
+            let log = timeout(LOG_TIMEOUT, open).await.ok().and_then(Result::ok).flatten();
+            if let Some(kill) = &mut lock(&link.known).kill {
+                kill.log = log;
+            }
+            event.await;
+        });
+        Announcement { guard_runs_actions: false, recording: Some(recording) }
+    }
+
+    fn retract(&mut self, why: String) {
+        lock(&self.link.known).kill = None;
+        tokio::spawn(self.link.clone().retract(std::mem::take(&mut self.terms.marked), why));
+    }
+
+    fn last_check(&self, _: Option<&Arc<Cgroup>>, _: Outcome, after_grace: bool) -> LastCheck {
+        if !lock(&self.link.known).kill.as_ref().is_some_and(|kill| kill.is_marked) {
+            return LastCheck::Now(EndCheck::SchedulerUnreachable);
+        }
+        if !after_grace {
+            return LastCheck::Now(EndCheck::LocalKillSuffices);
+        }
+        let link = self.link.clone();
+        LastCheck::Later(Box::pin(async move {
+            link.survey().await.map_or(EndCheck::SchedulerUnreachable, |_| EndCheck::LocalKillSuffices)
+        }))
+    }
+}
+
+fn condition_reason(reason: Why) -> &'static str {
+    match reason {
+        Why::NoIo => "NoIO",
+        Why::FailedToStart => "FailedToStart",
+        Why::BlockedInStorage => "BlockedInStorage",
+        Why::Repeating => "Repeating",
+        Why::NoProgress => "NoProgress",
+        Why::FatalOutput => "FatalOutput",
+    }
+}

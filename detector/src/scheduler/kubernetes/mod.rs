@@ -1,0 +1,99 @@
+//! Kubernetes. Each container of a pod that asks is one watched job, and the containers of a gang are its "nodes".
+//!
+//! `pods` follows this node's pods, and `discovery` watches their containers. Each such `member` finds the rest of its
+//! gang with a `survey`, and tells its owner through `events`.
+
+mod api;
+mod cgroups;
+mod config;
+mod container;
+mod discovery;
+mod events;
+mod gang;
+mod link;
+mod log;
+mod member;
+mod pods;
+mod request;
+mod setup;
+mod survey;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use api::Api;
+use config::Config;
+use container::{Container, Key};
+use detector_client::policy::Policy;
+use discovery::Discovery;
+use member::{Member, Origin};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Checklist, Health, Host, PeerJob, ScheduledJob, Scheduler};
+use crate::cluster::{ClusterConfig, JobKey};
+use crate::core::{Reading, UnwatchedJob};
+
+#[derive(Default)]
+pub struct Kubernetes {
+    api: Arc<Api>,
+    discovery: Discovery,
+}
+
+impl Scheduler for Kubernetes {
+    fn table(&self) -> Option<&'static str> {
+        Some("kubernetes")
+    }
+
+    fn configure(&mut self, table: Option<toml::de::ValueDeserializer>) -> Result<(), toml::de::Error> {
+        self.api.configure(table.map(Config::deserialize).transpose()?);
+        self.discovery.reconsider();
+        Ok(())
+    }
+
+    fn policies(&self, site: Policy) -> Vec<(String, Policy)> {
+        self.api.config().map(|config| config.policies(site)).unwrap_or_default()
+    }
+
+    fn prepare(&self, cluster: Option<&ClusterConfig>) -> Result<()> {
+        self.api.config().map_or(Ok(()), |config| setup::prepare(&self.api, &config, cluster))
+    }
+
+    fn doctor(&self, _: &Path, checklist: &mut dyn Checklist) -> Option<Result<(JobKey, Vec<String>)>> {
+        setup::examine(&self.api, &*self.api.config()?, checklist);
+        None
+    }
+
+    fn sync(&mut self, host: &mut dyn Host) {
+        self.discovery.sync(&self.api, host);
+    }
+
+    fn restore(&self, origin: &Value, host: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
+        let Origin::Kubernetes(terms) = Origin::deserialize(origin).ok()?;
+        Some(Box::new(Member::new(terms, self.api.clone(), host)))
+    }
+
+    fn find_for_peer(&self, key: &JobKey, _: Option<&str>, host: &dyn Host) -> Option<PeerJob> {
+        let Key { container } = key.parse()?;
+        let watched = host.job(&container.job_name()).and_then(|job| job.scheduled_as::<Member>());
+        let watched_as = watched.filter(|member| member.container().id == container.id).map(|_| container.job_name());
+        let found = self.find_unwatched(&container);
+        Some(PeerJob { watched_as, node: container.label, search: Box::new(|| found) })
+    }
+
+    fn add_health(&self, health: &mut Health) {
+        self.api.add_health(health);
+    }
+}
+
+impl Kubernetes {
+    fn find_unwatched(&self, container: &Container) -> Reading<UnwatchedJob> {
+        match self.discovery.is_running(container) {
+            None => Reading::Unknown("its node's pods are not known".into()),
+            Some(true) => Reading::Known(UnwatchedJob::HasProcesses),
+            // It has just started or just ended. Either way the gang has changed.
+            Some(false) => Reading::Known(UnwatchedJob::BeingPrepared),
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Real daemons and containers' cgroups, with a mock of the API server. `guest::kubernetes` has a real cluster.
+
+mod api_server;
+mod cluster;
+mod gangs;
+mod outages;
+mod pods;
