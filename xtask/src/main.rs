@@ -66,7 +66,7 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
-    /// Build the .deb and .rpm packages, and the Python wheel
+    /// Build the .deb and .rpm packages, the Python wheel, and the image for Kubernetes
     Dist,
     /// Build the SPANK plugin's packages for a Slurm release, such as 24.11
     Spank { release: String },
@@ -96,7 +96,10 @@ fn main() -> Result<()> {
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),
-        Task::Dist => dist::build().map(list).and_then(|()| dist::wheel::build()).map(|wheel| list(vec![wheel])),
+        Task::Dist => {
+            list([dist::build()?, vec![dist::wheel::build()?, dist::image::build()?]].concat());
+            Ok(())
+        }
         Task::Spank { release } => dist::spank(&release).map(list),
     }
 }

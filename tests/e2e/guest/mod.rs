@@ -15,6 +15,7 @@ macro_rules! guest_tests {
 
 mod alone;
 mod blind;
+mod kubernetes;
 mod memory;
 mod nfs;
 mod old_kernel;

@@ -1,6 +1,7 @@
 //! What goes into the packages. It is built for glibc 2.28, so that it runs on RHEL 8.
 
 mod formats;
+pub mod image;
 mod scripts;
 pub mod wheel;
 

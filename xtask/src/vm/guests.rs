@@ -8,6 +8,7 @@ use super::root::Root;
 pub struct Guest {
     pub name: &'static str,
     pub processor: Processor,
+    pub qemu_flags: &'static [&'static str],
     pub kernel: KernelPackage,
     /// Loaded besides those that every guest has.
     pub modules: &'static [&'static str],
@@ -42,6 +43,7 @@ impl Guest {
 const LINUX_6_1: Guest = Guest {
     name: "6.1",
     processor: Processor::X86,
+    qemu_flags: &[],
     kernel: KernelPackage { suite: "bookworm", name: "linux-image-amd64" },
     modules: &[],
     root: Root::Host(&[]),
@@ -189,8 +191,19 @@ const SYSTEMD: Guest = Guest {
     ..LINUX_6_1
 };
 
+const KUBERNETES: Guest = Guest {
+    name: "kubernetes",
+    root: Root::Host(&["containerd", "runc", "containernetworking-plugins", "curl", "openssl"]),
+    slowdown: 15,
+    threads: 1,
+    tests: &["guest::kubernetes::"],
+    qemu_flags: &["-cpu", "Westmere"],
+    ..LINUX_6_1
+};
+
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 17] = [
+pub static GUESTS: [Guest; 18] = [
+    KUBERNETES.only_in_full(),
     SLURM_24_11,
     SLURM_26_05.only_in_full(),
     SLURM_ADMIN.only_in_full(),

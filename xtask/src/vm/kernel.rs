@@ -47,13 +47,9 @@ impl Kernel {
     }
 
     pub fn write_initramfs(&self, file: &Path) -> Result<()> {
-        let busybox = cache::entry(&format!("busybox-{}", self.architecture), |dir| {
-            fresh_dir(dir)?;
-            Archive::open(HOST_SUITE, self.architecture)?.unpack("busybox-static", dir)
-        })?;
         let root = file.with_extension("files");
         fresh_dir(&root)?;
-        fs::copy(busybox.join("bin/busybox"), root.join("busybox"))?;
+        fs::copy(busybox(self.architecture)?, root.join("busybox"))?;
         fs::copy(workspace().join("xtask/guest/init"), root.join("init"))?;
         self.copy_modules(&root.join("modules"))?;
         let mut cpio = Command::new("sh");
@@ -80,6 +76,15 @@ impl Kernel {
         }
         Ok(())
     }
+}
+
+/// The program, statically linked.
+pub fn busybox(architecture: &'static str) -> Result<PathBuf> {
+    let dir = cache::entry(&format!("busybox-{architecture}"), |dir| {
+        fresh_dir(dir)?;
+        Archive::open(HOST_SUITE, architecture)?.unpack("busybox-static", dir)
+    })?;
+    Ok(dir.join("bin/busybox"))
 }
 
 fn unpack(package: KernelPackage, architecture: &'static str, dir: &Path) -> Result<()> {

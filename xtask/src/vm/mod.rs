@@ -2,6 +2,7 @@
 
 mod guests;
 mod kernel;
+mod kubernetes;
 mod qemu;
 mod root;
 
@@ -74,17 +75,22 @@ fn prepare(guests: &[&'static Guest], has_release: bool) -> Result<Vec<Machine>>
     })
 }
 
-/// Skips the systemd guest if micromamba is missing, except in CI, where it is left to fail.
+/// Skips a guest that needs micromamba if that is missing, except in CI, where it is left to fail.
 fn can_run(guest: &Guest) -> bool {
-    let lacks_tool = guest.cgroups == "systemd" && !on_path("micromamba") && std::env::var_os("CI").is_none();
+    let lacks_tool =
+        ["systemd", "kubernetes"].contains(&guest.name) && !on_path("micromamba") && std::env::var_os("CI").is_none();
     if lacks_tool {
-        eprintln!("guest {}: skipped, because building the packages needs micromamba", guest.name);
+        eprintln!("guest {}: skipped, because it needs micromamba", guest.name);
     }
     !lacks_tool
 }
 
 fn files_for(guest: &Guest, has_release: bool) -> Result<Vec<PathBuf>> {
-    let packages = if guest.cgroups == "systemd" { dist::build()? } else { Vec::new() };
+    let packages = match guest.name {
+        "systemd" => dist::build()?,
+        "kubernetes" => kubernetes::files()?,
+        _ => Vec::new(),
+    };
     let released_plugin = guest.slurm.filter(|_| has_release).map(released::plugin).transpose()?;
     Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages, Vec::from_iter(released_plugin)].concat())
 }
@@ -99,7 +105,7 @@ fn test_in(machine: &Machine, options: &Options, has_release: bool) -> Result<()
         guest.skips.iter().chain(left_out).chain(cannot_run).map(|name| format!(" --skip {name}")).collect();
     let script =
         format!("/opt/bin/e2e --include-ignored --nocapture --test-threads={} {filters}{skips}", guest.threads);
-    let output = machine.boot(&script, &[])?;
+    let output = machine.boot(&script, guest.qemu_flags)?;
     ensure!(!output.contains("test result: ok. 0 passed"), "no test ran");
     Ok(())
 }
