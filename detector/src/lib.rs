@@ -3,6 +3,9 @@
 //! `probe` and `evidence` observe, `core` decides, and `daemon` performs what it decides, with the help of `scheduler`
 //! and `cluster`. `cli`, `run` and `compat` are the daemon's clients. `docs/architecture.md` has the map.
 
+// The lint runs with the feature too, and then finds all that is really unused.
+#![cfg_attr(not(feature = "kubernetes"), allow(dead_code, reason = "only that scheduler uses parts of the interface"))]
+
 mod actions;
 mod caller;
 mod cgroup;

@@ -16,10 +16,11 @@ pub use qemu::{Machine, Processor};
 
 use crate::programs::Built;
 use crate::shell::on_path;
-use crate::{dist, released};
+use crate::{dist, packages, released};
 
 /// One for each of two cores.
 const GUESTS_AT_ONCE: usize = 2;
+const DATABASE_CLIENT: &str = "/usr/lib/x86_64-linux-gnu/libmariadb.so.3";
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
@@ -89,6 +90,8 @@ fn files_for(guest: &Guest, has_release: bool) -> Result<Vec<PathBuf>> {
     let packages = match guest.name {
         "systemd" => dist::build()?,
         "kubernetes" => kubernetes::files()?,
+        // Trixie's own refuses every result that slurmdbd asks for, as having more than 0 columns.
+        "slurm-admin" => packages::install(&["libmariadb3"]).map(|()| vec![DATABASE_CLIENT.into()])?,
         _ => Vec::new(),
     };
     let released_plugin = guest.slurm.filter(|_| has_release).map(released::plugin).transpose()?;

@@ -56,11 +56,16 @@ impl Site {
         self.configure(1, "dry-run = true", "");
         assert_has(&self.run(0, "doctor --cluster").ok(), "n[1-2]: nothing is killed");
 
-        let hung = sbatch("-N2 -t 120 -J hung", "srun sh -c 'echo start; sleep 1000'");
-        let gap = sbatch("-t 120 -J gap", "beat 1; sleep $((3 * L / 2)); beat 1");
-        let steady = sbatch("-p watched -t 120 -J steady", "beat 2");
+        // It writes until its step has started, which under emulation can take longer than the timeout.
+        let script = "srun sh -c 'touch $SLURM_PROCID; sleep 1000' & until [ -e 0 -a -e 1 ]; do beat 1; done; wait";
+        let hung = sbatch("-N2 -t 120 -A physics -J hung", script);
+        ["0", "1"].iter().for_each(|rank| hung.dir.wait_for(rank));
+        let gap = sbatch("-t 120 -A physics -J gap", "beat 1; sleep $((3 * L / 2)); beat 1");
+        let steady = sbatch("-p watched -t 120 -A physics -J steady", "beat 2");
         [gap, steady].iter().for_each(Batch::completes);
         self.wait_for_verdict(&hung);
+        // So that it has hung for longer than the second of the timeouts that are tried.
+        std::thread::sleep(limit() * 2);
         shell(&format!("scancel {}", hung.id));
         assert_eq!(hung.end(), "CANCELLED");
         wait_until("its fate", || {

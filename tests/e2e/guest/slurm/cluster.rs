@@ -47,18 +47,18 @@ const SITE_PROLOG: &str =
 const START_ACCOUNTING: &str = r#"
     cd /etc/slurm
     printf '%s\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=127.0.0.2 \
-        AccountingStorageEnforce=associations AccountingStoreFlags=job_comment >> slurm.conf
+        AccountingStoreFlags=job_comment >> slurm.conf
     sed -i s/^MinJobAge.*/MinJobAge=60/ slurm.conf
     (umask 077; printf '%s\n' DbdHost=guest DbdAddr=127.0.0.2 SlurmUser=root StorageType=accounting_storage/mysql \
         StorageHost=127.0.0.1 StorageUser=root LogFile=/share/slurmdbd.log PidFile=/run/slurmdbd.pid \
         MessageTimeout=60 > slurmdbd.conf)
     mkdir -p /scratch/database /run/mysqld
+    cp -r /var/lib/mysql/mysql /var/lib/mysql/aria_log* /scratch/database
     setsid mariadbd --no-defaults --user=root --datadir=/scratch/database --skip-grant-tables --bind-address=127.0.0.1 \
         --innodb-log-file-size=8M --innodb-flush-log-at-trx-commit=0 --innodb-use-native-aio=0 > /share/mariadb.log 2>&1 &
     until grep -qs 'ready for connections' /share/mariadb.log; do sleep 1; done
-    slurmdbd
+    LD_LIBRARY_PATH=/opt/bin slurmdbd
     until grep -qs 'slurmdbd version .* started' /share/slurmdbd.log; do sleep 1; done
-    sacctmgr -i add cluster test; sacctmgr -i add account physics; sacctmgr -i add user ann account=physics
 "#;
 
 pub struct Cluster {
