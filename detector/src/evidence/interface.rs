@@ -32,6 +32,8 @@ pub struct Subject {
     pub skips: Skips,
     /// The processor time that iostall's own processes have spent in the job's cgroup.
     pub own_cpu_time: Box<dyn Fn() -> Duration + Send>,
+    /// Changes whenever a reading of the job's stacks starts or ends.
+    pub stack_readings: u64,
     /// When the job last asked a scheduler about other jobs.
     pub last_query: MonotonicTime,
     /// Set where the probes do not see AIO or io_uring.

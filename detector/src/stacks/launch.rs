@@ -51,6 +51,7 @@ pub struct Readers(Arc<(Arc<tokio::sync::Mutex<()>>, Mutex<Usage>)>);
 struct Usage {
     running: Option<u32>,
     finished: Duration,
+    starts_and_ends: u64,
 }
 
 impl Usage {
@@ -68,6 +69,11 @@ impl Readers {
     /// They run in the job's cgroup, where this time would pass for the job's work.
     pub fn cpu_time(&self) -> Duration {
         self.usage().total()
+    }
+
+    /// Changes whenever a reader starts or ends.
+    pub fn starts_and_ends(&self) -> u64 {
+        self.usage().starts_and_ends
     }
 
     pub async fn read(self, order: ReadOrder) -> NodeStacks {
@@ -95,6 +101,7 @@ impl Readers {
         os::unblock_signals(&mut command);
         let mut reader = tokio::process::Command::from(command).spawn().context("their reader does not start")?;
         self.usage().running = reader.id();
+        self.usage().starts_and_ends += 1;
         // The reader stops early, so that it has time to say what it has.
         let task = Task { pids, owner, within: deadline.duration_since(Instant::now()).mul_f32(0.8) };
         let output = timeout_at(deadline, talk_to(&mut reader, &task)).await;
@@ -102,7 +109,7 @@ impl Readers {
         {
             // Its times can be read only until it has been waited for.
             let mut usage = self.usage();
-            *usage = Usage { running: None, finished: usage.total() };
+            *usage = Usage { running: None, finished: usage.total(), starts_and_ends: usage.starts_and_ends + 1 };
         }
         tokio::spawn(async move { (reader.wait().await, turn) });
 

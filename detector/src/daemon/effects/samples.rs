@@ -68,6 +68,7 @@ impl JobContext<'_> {
             for_report,
             work: self.decided.work_order(self.now),
             tap: self.job.content.tap().clone(),
+            stack_readings: readers.starts_and_ends(),
             own_cpu_time: Box::new(move || readers.cpu_time()),
             skips: self.resources.skips.clone(),
             last_query: self.job.content.last_scheduler_query(),

@@ -72,6 +72,7 @@ impl Site {
             self.login.history(ANN, &[&hung.id]).first().is_some_and(|it| it["succeeded"] == false)
         });
 
+        self.run(0, &format!("events {}", hung.id)).ok();
         let tried = [1.0, 2.5, 10.0].map(|it| format!("{}s", limit().mul_f64(it).as_secs())).join(",");
         self.run(0, &format!("summary --cluster --since 7d --by partition --try {tried}")).ok();
         let summary = self.login.summary(&["--cluster", "--by", "account", "--try", &tried]);
