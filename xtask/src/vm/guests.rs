@@ -72,6 +72,8 @@ const LINUX_5_10: Guest = Guest {
     name: "5.10",
     kernel: KernelPackage { suite: "bullseye-security", name: "linux-image-amd64" },
     backend: None,
+    // With more, the jobs that loop keep each other waiting for the processor, which passes for work.
+    threads: 8,
     tests: &[
         "routes::",
         "repeats::",

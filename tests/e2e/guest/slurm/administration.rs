@@ -102,14 +102,14 @@ impl Site {
 
     fn enforcement(&self) {
         let job = sbatch(
-            "-N2 -t 120 -J train --array 4-5",
+            "-N2 -t 120 -A physics -J train --array 4-5",
             "[ $SLURM_ARRAY_TASK_ID = 5 ] || srun sh -c 'echo start; touch ready; sleep 1000'",
         );
         let task = format!("{}_4", job.id);
         job.dir.wait_for("ready");
         self.run(ANN, &format!("pause 1h --job {task}")).ok();
-        assert_has(&self.run(ANN, &format!("status {task}")).ok(), &format!("{task} (train)  paused"));
-        assert_has(&self.run(ANN, &format!("stacks {task}")).ok(), "n[1-2]");
+        assert_has(&self.run(ANN, &format!("status {task}")).ok(), &format!("{task}  paused"));
+        assert_has(&self.run(ANN, &format!("stacks {task}")).ok(), "ranks 0-1");
         self.run(ANN, &format!("set --job {task} --timeout {}s", limit().as_secs())).ok();
         for words in ["status", "stacks", "resume --job"] {
             self.run(BOB, &format!("{words} {task}")).exits(1, "");
@@ -125,7 +125,7 @@ impl Site {
             shell("squeue -h -t all").is_empty()
         };
         wait_until("Slurm to forget it", is_forgotten);
-        assert_has(&self.run(ANN, &format!("report {task}")).ok(), "(train) stalled");
+        assert_has(&self.run(ANN, &format!("report {task}")).ok(), " stalled at ");
         assert_has(&self.run(ANN, &format!("stacks {task}")).ok(), "has ended");
         assert_has(&self.run(ANN, "history").ok(), &task);
         self.run(BOB, &format!("report {task}")).exits(1, "");
