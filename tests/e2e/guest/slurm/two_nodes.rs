@@ -33,7 +33,7 @@ guest_tests! {
 
     fn a_requeued_job_avoids_the_node_of_the_rank_that_hung() {
         Cluster::alone(|_| {
-            let task = "if [ $SLURM_PROCID = 3 ]; then exec tail -f /dev/null; else exec sleep 1000; fi";
+            let task = r#"if [ $SLURM_PROCID = 3 ]; then exec perl -e "select undef, undef, undef, 1000"; else exec sleep 1000; fi"#;
             let script = format!("[ -n \"$SLURM_RESTART_COUNT\" ] || srun sh -c '{task}'; echo again on $SLURM_JOB_NODELIST");
             let job = sbatch("-N1-2 --ntasks-per-node=2 --iostall=on-stall=requeue", &script);
             wait_until("the second run", || job.dir.read("out").contains("again on n1\n"));
