@@ -32,7 +32,7 @@ impl Commands {
                 ["COMPLETING", ..] => {}
                 ["PENDING", needed, excluded, required, partitions] => {
                     let partitions = format!("--partition={partitions}");
-                    let offered = self.ask("sinfo", &[&partitions, "--noheader", "--all", "--format=%N"]).await?;
+                    let offered = self.ask("sinfo", &[&partitions, "--noheader", "--format=%N"]).await?;
                     let list = exclusion(node, needed, excluded, required, &offered)?;
                     let (id, list) = (format!("JobId={}", record.handle), format!("ExcNodeList={list}"));
                     return self.ask("scontrol", &["update", &id, &list]).await.map(drop);
