@@ -8,8 +8,9 @@ fn one_write_or_sync_that_outlasts_the_timeout_is_waited_for() {
         ["echo x > slow/file", "sync slow/file", "workload await aio slow/file", "workload await uring slow/file"];
     let jobs = calls.map(|call| {
         let job = Job::shared();
-        let fuse = Fuse::slow(&job.dir.join("slow"), timeout() * 2);
-        job.watch(&[]).start(&format!("{call} && echo > finished; exec sleep 1000"));
+        // Long enough for three looks in a row, even in a crowded guest.
+        let fuse = Fuse::slow(&job.dir.join("slow"), timeout() * 4);
+        job.watch(&["--blocked-timeout", "1h"]).start(&format!("{call} && echo > finished; exec sleep 1000"));
         (fuse, job)
     });
     for (_fuse, job) in &jobs {

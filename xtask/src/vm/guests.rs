@@ -51,7 +51,8 @@ const LINUX_6_1: Guest = Guest {
     backend: Some("vfs"),
     slurm: None,
     slowdown: 3,
-    threads: 16,
+    // With more, the jobs that loop keep each other waiting for the processor, and a starting daemon starves.
+    threads: 8,
     tests: &[
         "routes::",
         "repeats::",
@@ -72,8 +73,6 @@ const LINUX_5_10: Guest = Guest {
     name: "5.10",
     kernel: KernelPackage { suite: "bullseye-security", name: "linux-image-amd64" },
     backend: None,
-    // With more, the jobs that loop keep each other waiting for the processor, which passes for work.
-    threads: 8,
     tests: &[
         "routes::",
         "repeats::",
