@@ -31,17 +31,15 @@ guest_tests! {
         });
     }
 
-    fn a_requeued_job_avoids_the_node_of_the_rank_that_hung() {
+    fn a_requeued_job_keeps_the_node_of_the_rank_that_hung_if_none_is_spare() {
         Cluster::alone(|cluster| {
             let task = r#"if [ $SLURM_PROCID = 3 ]; then exec perl -e "select undef, undef, undef, 1000"; else exec sleep 1000; fi"#;
-            let script = format!("[ -n \"$SLURM_RESTART_COUNT\" ] || srun -m cyclic sh -c '{task}'; echo again on $SLURM_JOB_NODELIST");
-            // All four tasks fit on one node, so the job can do without the other.
-            let job = sbatch("-N1-2 -n4 --iostall=on-stall=requeue", &script);
+            let script = format!("[ -n \"$SLURM_RESTART_COUNT\" ] || srun sh -c '{task}'; echo again on $SLURM_JOB_NODELIST");
+            let job = sbatch("-N2 --ntasks-per-node=2 --iostall=on-stall=requeue", &script);
             wait_until("the second run", || job.dir.read("out").contains("again on"));
             assert_has(&job.dir.read("out"), "rank 3 on n2");
-            assert_has(&cluster.nodes[0].log(), "will not run on n2 again");
-            assert_has(&job.dir.read("out"), "again on n1\n");
-            assert_has(&job.show(), "ExcNodeList=n2");
+            assert_has(&cluster.nodes[0].log(), "may run on n2 again, because its partition has no node to spare");
+            assert_has(&job.dir.read("out"), "again on n[1-2]\n");
             job.completes();
         });
     }
