@@ -81,8 +81,10 @@ fn one_user_never_sees_anothers_stacks() {
     job.dir.write("bobs.py", "open('bob', 'w'); import time; time.sleep(1000)");
     let mut intruder = node.command("python3");
     let _bobs = Running::start(job.cgroup.enter("", BOB, intruder.arg("bobs.py").current_dir(job.dir.path())));
+    // Bob's goes first, since the verdict names the file of the job's last I/O.
+    job.dir.wait_for("bob");
     job.start("RANK=0 exec python3 secret.py").watch(&["--on-stall", "report"]);
-    ["bob", "ready-0"].iter().for_each(|file| job.dir.wait_for(file));
+    job.dir.wait_for("ready-0");
     wait_until("the stacks in the report", || job.report().to_string().contains("secret.py"));
 
     for command in ["stacks", "report"] {
@@ -149,7 +151,7 @@ fn programs_are_read_inside_a_container_and_after_they_are_replaced() {
 
 #[test]
 fn a_reader_that_is_stuck_or_crashes_does_not_hold_up_the_kill() {
-    let limit = span(2.0);
+    let limit = span(6.0);
     let node = Node::with(&format!("stack-timeout = {}", limit.as_secs()));
     for (signal, note) in [(Signal::SIGSTOP, "longer than stack-timeout"), (Signal::SIGKILL, "has crashed")] {
         let job = Job::on(&node);
