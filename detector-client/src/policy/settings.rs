@@ -65,11 +65,13 @@ fn check(key: Key, values: &[String]) -> Result<(), ValueError> {
 fn swallowed_key(part: &str) -> Option<Key> {
     let after_gap =
         part.split_once('=').into_iter().flat_map(|(_, value)| value.trim().split([' ', '\t', ';']).skip(1));
-    let with_colon = part.split_once(':').filter(|(name, value)| {
-        // `ignore=sh,timeout:sleep` names three programs.
-        !name.eq_ignore_ascii_case("timeout") || value.trim().starts_with(|c: char| c.is_ascii_digit())
-    });
-    after_gap.filter_map(|word| word.split_once('=')).chain(with_colon).find_map(|(name, _)| Key::named(name))
+    let with_colon = || {
+        let (name, value) = part.split_once(':')?;
+        // A program can be named like a key: `ignore=sh,timeout:sleep,progress:pv` names five.
+        let is_value = |key: Key| !key.is_pattern() && Settings::default().set(key, &[value]).is_ok();
+        Key::named(name).filter(|&key| value.trim().starts_with(|c: char| c.is_ascii_digit()) || is_value(key))
+    };
+    after_gap.filter_map(|word| Key::named(word.split_once('=')?.0)).next().or_else(with_colon)
 }
 
 impl Settings {
@@ -282,6 +284,15 @@ mod tests {
         assert!(read.count.contains(Source::NetReceive) && !read.count.contains(Source::Stdout));
         assert_eq!((read.ignore, read.on_stall), (vec!["a".into(), "b".into()], Outcome::Report));
         assert_eq!(read.signal.map(|signal| signal.as_str()), Some("SIGUSR1"));
+    }
+
+    #[test]
+    fn a_program_can_be_named_like_a_key() {
+        let names = policy("ignore=sh,timeout:sleep,signal:b,progress:pv").ignore;
+        assert_eq!(names, ["sh", "timeout", "sleep", "signal", "b", "progress", "pv"]);
+        for text in ["ignore=sh,timeout:1hh", "ignore=sh,on-stall:report", "ignore=sh,signal: TERM"] {
+            assert!(matches!(Settings::parse(text), Err(SettingsError::Punctuation(_))), "{text}");
+        }
     }
 
     #[test]
