@@ -99,11 +99,10 @@ pub fn install_check() -> Result<()> {
     let root = target_dir().join("install-check");
     let url = format!("file://{}", workspace().display());
     let mut install = Command::new("cargo");
-    // It uses this checkout's target folder, to reuse the dependencies that `dist` has compiled.
     install.current_dir("/").args(["install", "--locked", "--force", "--git", &url, "iostall", "--root"]).arg(&root);
-    // A different opt-level forces iostall itself to be compiled from the clone, instead of being reused too.
-    install.args(["--config", "profile.release.package.iostall.opt-level=0"]);
-    install.arg("--target-dir").arg(target_dir()).run()?;
+    // Optimizing would take most of the time, and is not what is checked.
+    install.args(["--config", "profile.release.opt-level=0"]);
+    install.arg("--target-dir").arg(root.join("build")).run()?;
     let mut run = as_root(root.join("bin/iostall"));
     let status =
         run.current_dir("/").args(["--socket", "/nonexistent", "run", "-t", "1s", "--", "sleep", "60"]).status()?;

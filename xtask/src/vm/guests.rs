@@ -214,15 +214,16 @@ pub static GUESTS: [Guest; 18] = [
     LINUX_7_3,
     LINUX_6_12.only_in_full(),
     LINUX_6_1.only_in_full(),
-    Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 },
-    SYSTEMD,
+    Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 }.only_in_full(),
+    SYSTEMD.only_in_full(),
     RDMA,
     Guest {
         name: "alone-6.1",
         threads: 1,
         tests: &["guest::blind::", "guest::memory::", "guest::stacks::"],
         ..LINUX_6_1
-    },
+    }
+    .only_in_full(),
     Guest { name: "busy-7.3", threads: 1, tests: &["_computes", "a_flood_"], skips: &[], ..LINUX_7_3 }.only_in_full(),
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),
