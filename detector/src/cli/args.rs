@@ -18,7 +18,7 @@ use crate::scheduler::slurm::hooks::Hook;
 use crate::scheduler::standalone::ReaperArgs;
 use crate::summary::By;
 
-/// Ends batch jobs that have stopped doing I/O
+/// Ends batch jobs that have hung, and says who hung
 #[derive(Debug, Parser)]
 #[command(name = "iostall", version, max_term_width = 110)]
 pub struct Cli {
@@ -43,6 +43,7 @@ pub enum Command {
     },
     /// Show each job's silence against its timeout
     Status {
+        /// Only the job with this ID or name
         job: Option<String>,
         #[arg(long, help = "Print a JSON array")]
         json: bool,
@@ -52,6 +53,7 @@ pub enum Command {
     },
     /// List what has happened to jobs
     Events {
+        /// Only the job with this ID or name
         job: Option<String>,
         #[arg(long, help = "Print JSON Lines")]
         json: bool,
@@ -83,7 +85,7 @@ pub enum Command {
         #[arg(long, help = "Print JSON Lines, which `summary` reads")]
         json: bool,
     },
-    /// Add up the jobs that have ended: stalls, wrong verdicts, node-hours, and what other timeouts would do
+    /// Add up past jobs: stalls, wrong verdicts, node-hours, and what other timeouts would do
     Summary(SummaryArgs),
     /// Count as progress, for I/O that the kernel cannot see
     Ping(Addressed),
@@ -96,6 +98,7 @@ pub enum Command {
     },
     /// Stop a job's clock for a while
     Pause {
+        /// The longest that the pause lasts, such as 30m or 2h
         #[arg(value_parser = duration::parse)]
         duration: Duration,
         #[command(flatten)]
@@ -126,6 +129,7 @@ pub enum Command {
     },
     /// Watch a cgroup as a job, or change the watch on it
     Watch {
+        /// The ID to give the job
         job: String,
         /// The job's cgroup, as a directory
         #[arg(long, value_name = "PATH")]
@@ -149,7 +153,10 @@ pub enum Command {
         policy: PolicyFlags<true>,
     },
     /// Stop watching a job
-    Unwatch { job: String },
+    Unwatch {
+        /// The ID that `watch` gave it
+        job: String,
+    },
     /// Only report stalls, until armed again
     Disarm {
         /// Arm again after this time
@@ -226,8 +233,8 @@ pub struct SummaryArgs {
     /// Only the jobs that ended within this time, such as 7d, or since this date
     #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     pub since: Option<Timestamp>,
-    /// One row for each
-    #[arg(long, value_enum, ignore_case = true)]
+    /// Print one row for each partition, account or user
+    #[arg(long, value_enum, ignore_case = true, value_name = "GROUP")]
     pub by: Option<By>,
     /// Show what these timeouts would have done, such as 30m,1h,2h, and the rule to paste
     #[arg(long = "try", value_name = "TIMEOUTS", value_delimiter = ',', value_parser = parse_length)]

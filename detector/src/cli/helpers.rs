@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::args::{Cli, Helper};
+use super::args::Helper;
+use super::help;
 use crate::run::link::Ticket;
 use crate::run::{reaper, signal_probe};
 use crate::scheduler::CONVENTIONS;
@@ -34,7 +34,7 @@ pub fn run(helper: Helper) -> Result<()> {
 }
 
 fn write_manuals(folder: &Path) -> Result<()> {
-    for mut command in [Cli::command(), compat::command()] {
+    for mut command in [help::command(), compat::command()] {
         clap_mangen::generate_to(command.clone(), folder)?;
         let name = command.get_name().to_owned();
         for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {

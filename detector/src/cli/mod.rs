@@ -3,6 +3,7 @@
 mod args;
 mod cluster;
 mod doctor;
+mod help;
 mod helpers;
 mod job_names;
 mod output;
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use args::{Cli, Command, Scope};
-use clap::Parser;
+use clap::FromArgMatches;
 use cluster::Nodes;
 use detector_client::connection;
 use detector_client::protocol::{Length, Reply, Request};
@@ -34,7 +35,8 @@ use crate::{os, run};
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let read = |matches| Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut help::command()));
+    let cli = match help::command().try_get_matches().and_then(read) {
         Ok(cli) => cli,
         Err(error) => return usage_error(&error),
     };
@@ -53,7 +55,7 @@ pub fn main() -> ExitCode {
 
 fn usage_error(error: &clap::Error) -> ExitCode {
     let _ = error.print();
-    let lenient = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
+    let lenient = help::command().ignore_errors(true).try_get_matches();
     match lenient.as_ref().ok().and_then(|matches| matches.subcommand()) {
         _ if !error.use_stderr() => ExitCode::SUCCESS,
         Some(("run", _)) => ExitCode::from(run::OWN_FAILURE),

@@ -94,6 +94,7 @@ pub struct ConfigSource {
     /// Serve /metrics on this address, such as 127.0.0.1:9745
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
+    /// The kernel hooks that see I/O [default: auto]
     #[arg(long, value_enum)]
     pub backend: Option<Backend>,
     /// Give verdicts, but kill nothing

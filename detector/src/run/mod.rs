@@ -62,6 +62,7 @@ pub struct Options {
     /// Make C's stdout line-buffered, so that each line counts when it is printed
     #[arg(long)]
     line_buffered: bool,
+    /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
