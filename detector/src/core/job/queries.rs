@@ -12,7 +12,7 @@ use super::phase::{Acting, Phase};
 use crate::core::node::Demand;
 use crate::core::{
     CgroupLifetime, MonotonicTime, Nesting, NodeView, PersistedState, Presence, Profile, Restraint, Role, Route,
-    Unknown, Verdict,
+    Unknown,
 };
 
 impl Job {
@@ -147,8 +147,11 @@ impl Job {
         self.policy.launch_timeout.is_some() && !self.persisted.launched
     }
 
+    /// From its signal until the scheduler is told. A job that exits ends its grace, and its epilog can then come before
+    /// the scheduler's answer.
     pub(super) fn awaits_requeue(&self) -> bool {
-        matches!(self.phase, Phase::Grace { verdict: Verdict { outcome: Outcome::Requeue, .. }, .. })
+        let (Phase::Grace { verdict, .. } | Phase::LastCheck(verdict)) = self.phase else { return false };
+        verdict.outcome == Outcome::Requeue && self.policy.signal.is_some()
     }
 
     pub(super) fn is_running_actions(&self) -> bool {

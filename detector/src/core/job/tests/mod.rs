@@ -77,6 +77,8 @@ struct World {
     node: NodeView<'static>,
     planner: RestPlanner,
     may_rest: bool,
+    /// The last check before the end gets no answer.
+    last_check_hangs: bool,
     /// Another job, which is silent and so keeps the probes attached.
     neighbour: Option<Job>,
     stamps: Stamps,
@@ -112,6 +114,7 @@ impl World {
             },
             planner: RestPlanner::default(),
             may_rest: false,
+            last_check_hangs: false,
             neighbour: None,
             stamps: Stamps::default(),
             presence: Presence::Active,
@@ -247,6 +250,7 @@ impl World {
             }
             JobEffect::PrepareSignal => JobEvent::SignalPrepared { is_protected: false },
             JobEffect::Signal(_) => JobEvent::SignalSent,
+            JobEffect::PrepareEnd { .. } if self.last_check_hangs => return None,
             JobEffect::PrepareEnd { .. } => JobEvent::EndPrepared(EndCheck::LocalKillSuffices),
             JobEffect::End { .. } => {
                 self.presence = Presence::Empty;

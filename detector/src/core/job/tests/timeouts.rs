@@ -56,6 +56,17 @@ fn disarming_stops_a_kill_in_its_grace_time_and_writing_does_not() {
 }
 
 #[test]
+fn a_job_that_ends_during_the_last_check_is_requeued_only_if_it_had_its_signal() {
+    for (keys, is_requeued) in [(",signal=USR1,grace=5", true), ("", false)] {
+        let mut world = World::with_peer(&format!("timeout=10,on-stall=requeue{keys}"));
+        world.last_check_hangs = true;
+        world.pass(seconds(30));
+        assert_eq!(world.count(|effect| matches!(effect, JobEffect::PrepareEnd { .. })), 1);
+        assert_eq!(world.job.finish(&world.stamps, &world.node, world.now).awaits_requeue, is_requeued);
+    }
+}
+
+#[test]
 fn startup_holds_the_verdict_whatever_was_written() {
     let mut world = World::new("timeout=10,startup=60", Role::Alone);
     world.pass(seconds(1));
