@@ -7,7 +7,7 @@ use iostall_tests::*;
 
 #[test]
 fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attached() {
-    let node = Node::down("");
+    let node = Node::down("linger = 0");
     node.start(&["--backend", "syscall"]);
     assert_eq!(node.attachments(), 0);
 
@@ -37,5 +37,29 @@ fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attac
     assert!(unseen_write.elapsed() >= Duration::from_secs(50));
 
     node.cli(&["unwatch", &job.name]).ok();
+    wait_until("the hooks to detach", || node.attachments() == 0);
+}
+
+#[test]
+fn the_hooks_stay_attached_from_one_job_to_the_next() {
+    let node = Node::with("linger = '1h'");
+    let links = || {
+        let entries = std::fs::read_dir(format!("/proc/{}/fdinfo", node.pid())).unwrap().flatten();
+        let all: String = entries.filter_map(|it| std::fs::read_to_string(it.path()).ok()).collect();
+        all.lines().filter(|line| line.starts_with("link_id:")).map(String::from).collect::<Vec<_>>()
+    };
+    let after_a_hung_job = || {
+        let job = Job::on(&node);
+        job.start("exec sleep 1000").watch(&[]).is_killed();
+        node.cli(&["unwatch", &job.name]).ok();
+        wait_timeouts(0.5);
+        links()
+    };
+    let first = after_a_hung_job();
+    assert!(!first.is_empty());
+    assert_eq!(after_a_hung_job(), first);
+
+    node.dir.write("iostall.toml", "linger = '1s'");
+    node.signal(nix::sys::signal::Signal::SIGHUP);
     wait_until("the hooks to detach", || node.attachments() == 0);
 }

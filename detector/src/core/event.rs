@@ -1,5 +1,7 @@
 //! What the core can be told.
 
+use std::time::Duration;
+
 use detector_client::policy::Policy;
 
 use super::{
@@ -139,6 +141,8 @@ pub struct NodeConfig {
     pub dry_run: bool,
     /// The probes may detach for a while when all jobs are making progress.
     pub rest: bool,
+    /// How long the probes stay attached after the last job.
+    pub linger: Duration,
     /// Routes that no job here relies on, so it does not matter if the probes miss them.
     pub waived_routes: Vec<Route>,
     pub can_ask_peers: bool,

@@ -34,6 +34,8 @@ pub struct Config {
     /// Nothing is killed while this exists, or cannot be checked.
     pub brake_file: Option<PathBuf>,
     pub rest: bool,
+    /// How long the hooks stay attached after the last job.
+    pub linger: Span,
     /// Whether the daemon may read the text that jobs write.
     pub read_output: bool,
     pub waive: Vec<Route>,
@@ -64,6 +66,7 @@ impl Default for Config {
             dry_run: false,
             brake_file: None,
             rest: true,
+            linger: Span(Duration::from_secs(60)),
             read_output: true,
             waive: Vec::new(),
             action_timeout: Span(Duration::from_secs(30)),

@@ -147,7 +147,11 @@ impl Snapshot {
         let flags = [
             ("armed", "0 while the operator has disarmed the daemon.", node.armed),
             ("dry_run", "1 if the daemon gives verdicts but kills nothing.", node.dry_run),
-            ("hooks_attached", "1 while all hooks are attached; 0 with no job and during a rest.", node.hooks_attached),
+            (
+                "hooks_attached",
+                "1 while all hooks are attached; 0 during a rest, and soon after the last job.",
+                node.hooks_attached,
+            ),
             (
                 "blind",
                 "1 if an I/O route is unseen, or the hooks cannot be attached or miss known I/O.",

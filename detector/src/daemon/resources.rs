@@ -116,10 +116,11 @@ impl Resources {
     }
 
     pub fn node_config(&self) -> NodeConfig {
-        let Config { dry_run, rest, waive, .. } = &self.config;
+        let Config { dry_run, rest, linger, waive, .. } = &self.config;
         NodeConfig {
             dry_run: *dry_run,
             rest: *rest,
+            linger: linger.0,
             waived_routes: waive.clone(),
             can_ask_peers: self.cluster.is_some(),
         }

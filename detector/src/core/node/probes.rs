@@ -80,6 +80,10 @@ impl Probes {
         self.attached_since.or(self.failure.as_ref().map(|(since, _)| *since))
     }
 
+    pub(super) fn wanted(&self) -> ProbeMode {
+        self.wanted
+    }
+
     pub fn are_attached(&self) -> bool {
         self.attached_since.is_some()
     }

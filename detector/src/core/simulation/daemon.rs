@@ -138,7 +138,13 @@ impl Cluster {
 
     fn config(&self, node: usize) -> NodeConfig {
         let dry_run = self.conditions.on(node, self.now).has(Kind::DryRun);
-        NodeConfig { dry_run, rest: true, waived_routes: Vec::new(), can_ask_peers: self.site.has_cluster_key }
+        NodeConfig {
+            dry_run,
+            rest: true,
+            linger: self.site.timeout,
+            waived_routes: Vec::new(),
+            can_ask_peers: self.site.has_cluster_key,
+        }
     }
 
     /// Passes on what the operator has changed.

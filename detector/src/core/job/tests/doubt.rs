@@ -166,7 +166,7 @@ fn the_last_silence_of_a_reported_job_is_a_gap() {
 fn a_rest_rounds_a_gap_up_and_a_pause_is_no_gap() {
     let mut world = World::new("timeout=600", Role::Alone);
     world.may_rest = true;
-    for _ in 0..3 {
+    for _ in 0..7 {
         world.write();
         world.pass(seconds(25));
     }
@@ -174,7 +174,7 @@ fn a_rest_rounds_a_gap_up_and_a_pause_is_no_gap() {
     world.pass(seconds(501));
     world.write();
     world.pass(TICK);
-    assert_eq!(world.job.persisted().longest_gap, seconds(25));
+    assert_eq!(world.job.persisted().longest_gap, seconds(75));
 }
 
 #[test]

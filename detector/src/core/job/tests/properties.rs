@@ -244,7 +244,7 @@ proptest! {
         let wrote = world.now;
         world.pass(seconds(timeout).mul_f64(share.powi(4)));
         world.neighbour = None;
-        let rest = (seconds(timeout) / 50).min(seconds(10));
+        let rest = seconds(timeout) / 10;
         world.pass((wrote + seconds(timeout) + rest + TICK * 2).since(world.now));
         prop_assert_eq!(world.job.state(), State::Killed);
     }
@@ -258,12 +258,12 @@ proptest! {
             world.write();
             world.pass(TICK * 2);
             prop_assert!(world.node.seeing_since.is_none());
-            world.pass((seconds(timeout) / 50).min(seconds(10)).mul_f64(share) / 2);
+            world.pass((seconds(timeout) / 10).mul_f64(share) / 2);
             world.write();
             world.pass(seconds(timeout) - TICK);
         }
         prop_assert!(world.verdicts().is_empty());
-        world.pass(seconds(12));
+        world.pass(seconds(timeout) / 10 + seconds(2));
         prop_assert_eq!(world.job.state(), State::Killed);
     }
 }

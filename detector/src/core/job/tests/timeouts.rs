@@ -161,8 +161,25 @@ fn probes_rest_for_a_busy_job_and_delay_its_verdict_by_one_rest_at_most() {
     assert!(attached <= 90, "attached for {attached} ticks of 6000");
     world.pass(seconds(599));
     assert!(world.verdicts().is_empty());
-    world.pass(seconds(12));
+    world.pass(seconds(62));
     assert_eq!(world.job.state(), State::Killed);
+}
+
+#[test]
+fn probes_mostly_rest_for_a_job_that_logs_every_20_to_30_seconds() {
+    let mut world = World::new("timeout=600", Role::Alone);
+    world.may_rest = true;
+    let (mut attached, mut total) = (0, 0);
+    for gap in (0..200).map(|index| 20 + index * 7 % 11) {
+        world.write();
+        for _ in 0..gap {
+            world.pass(seconds(1));
+            attached += u32::from(world.node.seeing_since.is_some());
+        }
+        total += gap;
+    }
+    assert!(attached * 4 <= total, "attached for {attached} s of {total}");
+    assert!(world.verdicts().is_empty());
 }
 
 #[test]
