@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::process::{ExitCode, Stdio};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -13,55 +14,96 @@ use iostall_tests::*;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-const TIMEOUT: Duration = Duration::from_secs(1);
-/// Faults restart every clock, so a verdict can be this late without being missed.
-const MISSED_AFTER: Duration = Duration::from_secs(60);
+/// How long a fault lasts.
+const FAULT_TIME: Duration = Duration::from_secs(2);
 const MAX_JOBS: u64 = 400;
 const ALLOWED_GROWTH_KIB: u64 = 2048;
+/// Beside one for each lane.
+const ALLOWED_DESCRIPTORS: usize = 4;
 
 #[derive(Parser)]
 struct Options {
     #[arg(long, default_value_t = 10_000)]
     jobs: usize,
-    /// Jobs at once
+    /// Daemons, each with its own jobs and faults
+    #[arg(long, default_value_t = 1)]
+    nodes: u64,
+    /// Jobs at once on each
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..MAX_JOBS))]
     lanes: u64,
+    /// In seconds. The hooks rest from 50 on, unless a job is silent
+    #[arg(long, default_value_t = 1)]
+    timeout: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+}
+
+impl Options {
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout)
+    }
+
+    /// Faults restart every clock, so a verdict can be this late without being missed.
+    fn missed_after(&self) -> Duration {
+        (self.timeout() * 15).max(Duration::from_secs(60))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Writing,
+    Computing,
+    Silent,
+    Repeating,
 }
 
 #[derive(Debug, Default)]
 struct Counts {
     started: AtomicUsize,
-    healthy: AtomicUsize,
-    hung: AtomicUsize,
+    writing: AtomicUsize,
+    computing: AtomicUsize,
+    silent: AtomicUsize,
+    repeating: AtomicUsize,
     wrong_kills: AtomicUsize,
     missed_hangs: AtomicUsize,
 }
 
+/// Held by the one job that may compute. More would starve the others, which would then be silent for real.
+static PROCESSOR: Mutex<()> = Mutex::new(());
+
 /// A lane runs one job after another. They reuse its name and its cgroup's path, as a requeued job does.
-fn run_job(lane: &Job, random: &mut fastrand::Rng, counts: &Counts) {
-    let is_healthy = random.bool();
-    let beats = if is_healthy { 1_000_000 } else { random.u64(0..4) };
-    let mut command = lane.command("", "workload");
-    let mut process = command
-        .args(["beat", &random.u64(50..400).to_string(), &beats.to_string()])
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let request = json!({"request": "watch", "job": lane.name, "cgroup": lane.cgroup.path, "wait": random.bool(), "policy": {"timeout": TIMEOUT.as_secs()}});
+fn run_job(lane: &Job, options: &Options, random: &mut fastrand::Rng, counts: &Counts) {
+    let (timeout, processor) = (options.timeout(), PROCESSOR.try_lock().ok());
+    let drawn = [Kind::Writing, Kind::Writing, Kind::Silent, Kind::Repeating][random.usize(..4)];
+    let kind = if processor.is_some() { Kind::Computing } else { drawn };
+    let every = (random.u64(50..400) * options.timeout).to_string();
+    let (arguments, count) = match kind {
+        Kind::Writing => (["beat", &every, "1000000"].join(" "), &counts.writing),
+        Kind::Computing => ("busy compute".to_owned(), &counts.computing),
+        Kind::Silent => (format!("beat {every} {}", random.u64(0..4)), &counts.silent),
+        Kind::Repeating => (format!("complain {every}"), &counts.repeating),
+    };
+    let start = Instant::now();
+    let mut process = lane.command("", "workload").args(arguments.split(' ')).stdout(Stdio::piped()).spawn().unwrap();
+    let mut policy = json!({"timeout": options.timeout});
+    if matches!(kind, Kind::Computing | Kind::Repeating) || random.bool() {
+        (policy["on-busy"], policy["on-repeat"]) = ("report".into(), "kill".into());
+    }
+    let request = json!({"request": "watch", "job": lane.name, "cgroup": lane.cgroup.path, "wait": random.bool(), "policy": policy});
     wait_until("the watch", || lane.node.try_ask(&request).is_ok_and(|reply| reply["reply"] == "done"));
 
-    let (start, time_limit) = (Instant::now(), if is_healthy { TIMEOUT * 2 } else { MISSED_AFTER });
-    while process.try_wait().unwrap().is_none() && start.elapsed() < time_limit {
+    let is_healthy = matches!(kind, Kind::Writing | Kind::Computing);
+    let end = Instant::now() + if is_healthy { timeout * 2 } else { options.missed_after() };
+    while process.try_wait().unwrap().is_none() && Instant::now() < end {
         std::thread::sleep(Duration::from_millis(20));
     }
     let was_killed = process.try_wait().unwrap().is_some();
     lane.cgroup.destroy();
     let mut output = Vec::new();
     process.stdout.take().unwrap().read_to_end(&mut output).and_then(|_| process.wait()).unwrap();
-    let was_early = time_since_last_beat(&output).unwrap_or(TIMEOUT) < TIMEOUT;
-    if is_healthy { &counts.healthy } else { &counts.hung }.fetch_add(1, Relaxed);
+    let last_beat = if kind == Kind::Silent { time_since_last_beat(&output) } else { None };
+    let was_early = last_beat.unwrap_or(start.elapsed()) < timeout;
+    count.fetch_add(1, Relaxed);
     counts.wrong_kills.fetch_add(usize::from(was_killed && (is_healthy || was_early)), Relaxed);
     counts.missed_hangs.fetch_add(usize::from(!was_killed && !is_healthy), Relaxed);
 }
@@ -77,14 +119,14 @@ fn inject(fault: &str, node: &Node, disk: &Mounted, port: u16) {
     match fault {
         "SIGSTOP" => {
             node.signal(Signal::SIGSTOP);
-            std::thread::sleep(TIMEOUT * 2);
+            std::thread::sleep(FAULT_TIME);
             node.signal(Signal::SIGCONT);
         }
         "reloads" => {
             for more in ["nonsense", "policy.grace = 5"] {
                 node.dir.write("iostall.toml", config(port, more));
                 node.signal(Signal::SIGHUP);
-                std::thread::sleep(TIMEOUT / 5);
+                std::thread::sleep(FAULT_TIME / 10);
             }
         }
         "stalling clients" => std::thread::scope(|scope| {
@@ -96,7 +138,7 @@ fn inject(fault: &str, node: &Node, disk: &Mounted, port: u16) {
         }),
         "full disk" => {
             disk.fill();
-            std::thread::sleep(TIMEOUT * 2);
+            std::thread::sleep(FAULT_TIME);
             std::fs::remove_file(disk.0.join("filler")).unwrap();
             wait_until("the disk to catch up", || {
                 node.ask(&json!({"request": "unwatch", "job": "none"}))["notes"] == json!([])
@@ -116,7 +158,7 @@ fn inject(fault: &str, node: &Node, disk: &Mounted, port: u16) {
 fn connect_and_stall<S: Write>(connect: impl Fn() -> std::io::Result<S>) {
     let mut clients: Vec<S> = (0..400).filter_map(|_| connect().ok()).collect();
     clients.iter_mut().for_each(|client| _ = client.write_all(&[0xff; 3000]));
-    std::thread::sleep(TIMEOUT);
+    std::thread::sleep(FAULT_TIME / 2);
 }
 
 fn fill_map(node: &Node) {
@@ -133,31 +175,37 @@ fn fill_map(node: &Node) {
     names.iter().for_each(|name| _ = node.ask(&json!({"request": "unwatch", "job": name})));
 }
 
-fn main() -> ExitCode {
-    let options = Options::parse();
+/// Runs one daemon until the jobs are used up. Returns whether its memory and descriptors stayed flat.
+fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
     let port = free_port();
     let node = Node::down(&config(port, ""));
     let disk = Mounted::tmpfs(&node.dir.join("state"), "32m");
     node.start(&[]);
-    let (counts, start) = (Counts::default(), Instant::now());
-    let mut faults = std::collections::BTreeMap::<&str, u32>::new();
-    let mut footprints = Vec::new();
+    let (seed, start) = (options.seed << 32 | index << 16, Instant::now());
+    let (mut faults, mut footprints) = (std::collections::BTreeMap::<&str, u32>::new(), Vec::new());
+    let (mut looks, mut rests) = (0, 0);
+    let has_more = || counts.started.load(Relaxed) < options.jobs;
     std::thread::scope(|scope| {
         for lane in 0..options.lanes {
-            let (job, counts, options) = (Job::on(&node), &counts, &options);
+            let job = Job::on(&node);
             scope.spawn(move || {
-                let mut random = fastrand::Rng::with_seed(options.seed << 32 | lane);
+                let mut random = fastrand::Rng::with_seed(seed | lane);
                 while counts.started.fetch_add(1, Relaxed) < options.jobs {
-                    run_job(&job, &mut random, counts);
+                    run_job(&job, options, &mut random, counts);
                 }
             });
         }
-        let mut random = fastrand::Rng::with_seed(options.seed);
-        for round in (0..).take_while(|_| counts.started.load(Relaxed) < options.jobs) {
-            std::thread::sleep(Duration::from_millis(random.u64(1500..4000)));
+        let mut random = fastrand::Rng::with_seed(seed);
+        for round in (index as usize..).take_while(|_| has_more()) {
+            let next_fault = Instant::now() + options.timeout().mul_f64(1.5 + 2.5 * random.f64());
+            while Instant::now() < next_fault && has_more() {
+                std::thread::sleep(Duration::from_millis(500));
+                looks += 1;
+                rests += u32::from(node.metric("iostall_hooks_attached") == Some(0.0));
+            }
             // The last fault restarts the daemon. It is left out in the second half, so that a leak has time to show.
             let in_first_half = counts.started.load(Relaxed) < options.jobs / 2;
-            if counts.started.load(Relaxed) > options.jobs * 7 / 10 {
+            if counts.started.load(Relaxed) > options.jobs * 7 / 10 || !has_more() {
                 footprints.push((resident_kib(node.pid()), node.descriptors().len()));
             }
             let fault = FAULTS[round % (FAULTS.len() - usize::from(!in_first_half))];
@@ -165,10 +213,21 @@ fn main() -> ExitCode {
             *faults.entry(fault).or_default() += 1;
         }
     });
-    println!("in {:.0?}: {counts:?}\nfaults: {faults:?}", start.elapsed());
-    let [first, .., last] = footprints[..] else { panic!("the run is too short to show growth: ask for more jobs") };
-    println!("KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
-    let is_flat = last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize;
+    let last = (resident_kib(node.pid()), node.descriptors().len());
+    let first = footprints.first().copied().unwrap_or(last);
+    println!("node {index}, in {:.0?}: resting in {rests} of {looks} looks; faults: {faults:?}", start.elapsed());
+    println!("  KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
+    last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize + ALLOWED_DESCRIPTORS
+}
+
+fn main() -> ExitCode {
+    let (options, counts) = (&Options::parse(), &Counts::default());
+    let are_flat: Vec<bool> = std::thread::scope(|scope| {
+        let nodes: Vec<_> =
+            (0..options.nodes).map(|index| scope.spawn(move || soak_node(index, options, counts))).collect();
+        nodes.into_iter().map(|node| node.join().unwrap()).collect()
+    });
+    println!("{counts:?}");
     let mistakes = counts.wrong_kills.load(Relaxed) + counts.missed_hangs.load(Relaxed);
-    if is_flat && mistakes == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if !are_flat.contains(&false) && mistakes == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -23,6 +23,7 @@ fn main() {
         ["busy", way] => stay_busy(busy::step(way)),
         ["time", call] => time_calls(call),
         ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
+        ["complain", every_ms] => complain(every_ms.parse().unwrap()),
         [route] => repeat(routes::step(route)),
         _ => panic!("unknown workload"),
     }
@@ -65,6 +66,13 @@ fn beat(every_ms: u64, beats: u64) {
         println!("{}", now.as_nanos());
     }
     hang()
+}
+
+fn complain(every_ms: u64) {
+    loop {
+        println!("waiting for the lock");
+        std::thread::sleep(Duration::from_millis(every_ms));
+    }
 }
 
 /// Prints each signal that it gets, and exits with 3 at SIGTERM.
