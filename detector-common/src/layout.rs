@@ -47,6 +47,8 @@ pub struct Layout {
     pub file_dentry: u32,
     pub file_position: u32,
     pub socket_file: u32,
+    /// Not an offset: the BTF ID of `struct socket` if the kernel has `bpf_rdonly_cast`, from Linux 6.2. Else zero.
+    pub socket_type: u32,
     pub inode_number: u32,
     pub inode_size: u32,
     pub inode_modified_seconds: u32,

@@ -21,3 +21,6 @@ pub const FREEZER_KEY_BIT: u64 = 1 << 63;
 
 /// `O_APPEND | O_NOATIME`. Neither means anything on a socket, so together they mark iostall's own connections.
 pub const OWN_SOCKET_FLAGS: u32 = 0o2000 | 0o1000000;
+
+/// No helper has this number. The daemon replaces each call of it by one of the kernel's function `bpf_rdonly_cast`.
+pub const CAST_PLACEHOLDER: u32 = 0x7fff_ca57;

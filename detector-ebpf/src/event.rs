@@ -5,7 +5,9 @@ use detector_common::tap::Audience;
 use detector_common::{Verb, activity, slot_flag};
 
 use crate::jobs::stamp_task;
-use crate::kernel::{MIX, Memory, Typed, at, current_pid, current_task, hash, pointer, tick};
+use crate::kernel::{
+    MIX, Memory, Typed, at, can_cast, current_pid, current_task, hash, pointer, tick, typed_current_task,
+};
 use crate::maps::{SHORTCUTS, SLOTS};
 use crate::stamp::{UNCACHED, WANTS_EACH, audience_of, stamp};
 
@@ -66,11 +68,22 @@ pub fn observe(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOn
 /// The same, given the current task as a `Typed` pointer.
 #[inline(always)]
 pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
-    let cgroup_id = || {
-        let cgroup: u64 = Typed::read(at!(Typed::read::<u64>(at!(task, task_cgroups)), css_set_unified));
-        Typed::read(at!(Typed::read::<u64>(at!(cgroup, cgroup_node)), node_id))
-    };
+    observe_in(|| cgroup_id_of(task), result, describe, examine);
+}
+
+/// The same for an fexit program. A kernel that can cast also gives it the task as a `Typed` pointer, which is cheaper.
+#[inline(always)]
+pub fn observe_return(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
+    // SAFETY: as in `observe`.
+    let cgroup_id =
+        || if can_cast() { cgroup_id_of(typed_current_task()) } else { unsafe { bpf_get_current_cgroup_id() } };
     observe_in(cgroup_id, result, describe, examine);
+}
+
+#[inline(always)]
+fn cgroup_id_of(task: u64) -> u64 {
+    let cgroup: u64 = Typed::read(at!(Typed::read::<u64>(at!(task, task_cgroups)), css_set_unified));
+    Typed::read(at!(Typed::read::<u64>(at!(cgroup, cgroup_node)), node_id))
 }
 
 #[inline(always)]

@@ -3,7 +3,9 @@
 use detector_common::OWN_SOCKET_FLAGS;
 use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
 
-use crate::kernel::{Memory, Probed, Typed, at, current_task, pointer, read};
+use crate::kernel::{
+    Memory, Probed, Typed, at, can_cast, current_task, pointer, read, typed_current_task, typed_file_at,
+};
 
 const FMODE_CREATED: u32 = 1 << 20;
 
@@ -38,10 +40,9 @@ impl Kind {
     /// `task` is a `Typed` pointer.
     #[inline(always)]
     pub fn of_descriptor(task: u64, descriptor: u32) -> Self {
-        let files: u64 = Typed::read(at!(task, task_files));
-        let array: u64 = Typed::read(at!(Typed::read::<u64>(at!(files, files_table)), table_files));
-        // The verifier knows no type for the array's entries.
-        Self::of::<Probed>(pointer(array + u64::from(descriptor) * 8))
+        let entry = open_files::<Typed>(task) + u64::from(descriptor) * 8;
+        // The verifier knows no type for the array's entries, unless it is told.
+        if can_cast() { Self::of::<Typed>(typed_file_at(entry)) } else { Self::of::<Probed>(pointer(entry)) }
     }
 
     #[inline(always)]
@@ -125,27 +126,33 @@ const UNKNOWN_DESCRIPTOR: u64 = u64::MAX;
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn writing(file: u64, descriptor: u64) -> u32 {
-    let descriptor = || if descriptor == UNKNOWN_DESCRIPTOR { standard_descriptor(file) } else { descriptor as u32 };
+    let descriptor =
+        || if descriptor == UNKNOWN_DESCRIPTOR { standard_descriptor(file, false) } else { descriptor as u32 };
     Kind(kind(file)).writing(descriptor)
 }
 
-/// 1 or 2 if the current task has the file open as that, else 0.
+/// 1 or 2 if the current task has the file open as that, else 0. With `is_typed`, `file` is a `Typed` pointer.
 #[inline(always)]
-pub fn standard_descriptor(file: u64) -> u32 {
-    let [output, errors]: [u64; 2] = read(open_files() + 8);
+pub fn standard_descriptor(file: u64, is_typed: bool) -> u32 {
+    let [output, errors]: [u64; 2] = if is_typed && can_cast() {
+        let array = open_files::<Typed>(typed_current_task());
+        [typed_file_at(array + 8), typed_file_at(array + 16)]
+    } else {
+        read(open_files::<Probed>(current_task()) + 8)
+    };
     if file == output { 1 } else { 2 * u32::from(file == errors) }
 }
 
 #[inline(always)]
-fn open_files() -> u64 {
-    let files = pointer(at!(current_task(), task_files));
-    pointer(at!(pointer(at!(files, files_table)), table_files))
+fn open_files<M: Memory>(task: u64) -> u64 {
+    let files: u64 = M::read(at!(task, task_files));
+    M::read(at!(M::read::<u64>(at!(files, files_table)), table_files))
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn file_of(descriptor: u32) -> u64 {
-    pointer(open_files() + u64::from(descriptor) * 8)
+    pointer(open_files::<Probed>(current_task()) + u64::from(descriptor) * 8)
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_probe_read_kernel_str,
     bpf_probe_read_user,
 };
-use detector_common::{Comm, Layout};
+use detector_common::{CAST_PLACEHOLDER, Comm, Layout};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Layout` holds only integers.
@@ -71,6 +71,21 @@ impl Memory for Typed {
         // SAFETY: the verifier checks the load against the kernel's types, and a fault gives zero.
         unsafe { core::ptr::read_volatile(address as *const T) }
     }
+}
+
+/// Whether `typed_file_at` can be used. The verifier drops the code that this rules out, without checking it.
+#[inline(always)]
+pub fn can_cast() -> bool {
+    supplied(&LAYOUT.socket_type) != 0
+}
+
+/// Reads a pointer to a file as a `Typed` one. Only a structure's member can be read so, and a socket has such a member.
+#[inline(always)]
+pub fn typed_file_at(address: u64) -> u64 {
+    // SAFETY: a helper is called through its number, and the cast that replaces this one only returns its argument.
+    let cast: extern "C" fn(u64, u64) -> u64 = unsafe { core::mem::transmute(CAST_PLACEHOLDER as usize) };
+    let socket = address.wrapping_sub(u64::from(supplied(&LAYOUT.socket_file)));
+    Typed::read(at!(cast(socket, u64::from(supplied(&LAYOUT.socket_type))), socket_file))
 }
 
 #[inline(always)]

@@ -31,6 +31,6 @@ mod summary;
 #[doc(hidden)]
 pub mod bench {
     pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, Peer, SIGNATURE_HEADER};
-    pub use crate::probe::Programs;
+    pub use crate::probe::{Backend, Programs};
     pub use crate::stacks::Merger;
 }

@@ -11,7 +11,7 @@ use detector_common::tap::Audience;
 use detector_common::{Arguments, Call, FEXIT_PROGRAMS, Verb};
 
 use crate::calls::{Meanings, Registers, copied, describe};
-use crate::event::{Event, is_error, observe};
+use crate::event::{Event, is_error, observe, observe_return};
 use crate::files::{File, Kind, file_of, is_pseudo, standard_descriptor};
 use crate::kernel::{LAYOUT, Probed, Typed, at, pointer, read, supplied};
 use crate::tap;
@@ -112,7 +112,7 @@ const RESULT_AFTER_FOUR: usize = 4;
 fn vfs_read(context: FExitContext) -> i32 {
     let result = context.arg(RESULT_AFTER_FOUR);
     let describe = || Event::moved(result, Verb::Read, || Kind::of::<Typed>(context.arg(0)).reading());
-    observe(result, describe, |audience| {
+    observe_return(result, describe, |audience| {
         let [file, _, _, position]: [u64; 4] = read(context.as_ptr() as u64);
         examine_read(audience, file, position, result)
     });
@@ -122,12 +122,18 @@ fn vfs_read(context: FExitContext) -> i32 {
 #[fexit]
 fn vfs_write(context: FExitContext) -> i32 {
     let result = context.arg(RESULT_AFTER_FOUR);
-    let descriptor = || standard_descriptor(pointer(context.as_ptr() as u64));
+    let descriptor = || standard_descriptor(context.arg(0), true);
     let describe = || Event::moved(result, Verb::Write, || Kind::of::<Typed>(context.arg(0)).writing(descriptor));
-    observe(result, describe, |audience| {
+    observe_return(result, describe, |audience| {
         let [file, buffer]: [u64; 2] = read(context.as_ptr() as u64);
         tap::write(audience, file, buffer, result as u64, 0)
     });
+    0
+}
+
+/// Does nothing. The benchmark attaches it to measure what fexit itself costs.
+#[fexit]
+fn empty_fexit(_context: FExitContext) -> i32 {
     0
 }
 

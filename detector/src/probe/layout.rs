@@ -95,6 +95,7 @@ pub fn layout(btf: &Btf, has_freezer: bool) -> Result<Layout> {
         file_dentry: at("file.f_path.dentry")?,
         file_position: at("file.f_pos")?,
         socket_file: at("socket.file")?,
+        socket_type: 0,
         inode_number: at("inode.i_ino")?,
         inode_size: at("inode.i_size")?,
         inode_modified_seconds: any(&["inode.i_mtime_sec", "inode.__i_mtime.tv_sec", "inode.i_mtime.tv_sec"])?,

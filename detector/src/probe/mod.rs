@@ -2,6 +2,7 @@
 
 mod btf;
 mod calls;
+mod cast;
 mod catalog;
 mod layout;
 mod names;

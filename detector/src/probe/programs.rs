@@ -17,7 +17,7 @@ use super::plain::Plain;
 use super::proof::Prover;
 use super::skips::Skips;
 use super::table::{self, Table};
-use super::{Backend, calls, layout};
+use super::{Backend, calls, cast, layout};
 use crate::core::{ProbeMode, Route};
 
 static OBJECT: &[u8] =
@@ -88,16 +88,18 @@ impl Programs {
                 arguments[index] = *found;
             }
         }
+        let (mut object, mut layout) = (OBJECT.to_vec(), layout::layout(&kernel.btf, has_freezer)?);
+        cast::link(&mut object, &mut layout, &kernel.btf);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .override_global("LAYOUT", &Plain(layout::layout(&kernel.btf, has_freezer)?), true)
+            .override_global("LAYOUT", &Plain(layout), true)
             .override_global("CALLS", &Plain(calls::table()), true)
             .override_global("SHAPES", &Plain(calls::shapes()), true)
             .override_global("ARGUMENTS", &Plain(arguments), true)
             .map_max_entries("CGROUPS", max_jobs)
             .map_max_entries("SLOTS", max_jobs + 1)
             .map_max_entries("FILTERS", table::MAX_FILTERS + 1)
-            .load(OBJECT)
+            .load(&object)
             .context("cannot create the eBPF maps, which takes CAP_BPF and CAP_PERFMON or CAP_SYS_ADMIN")?;
         let log = KernelLog(EbpfLogger::init(&mut ebpf)?);
         let table = Table::take_from(&mut ebpf, max_jobs)?;
@@ -185,12 +187,21 @@ impl Programs {
         Ok(())
     }
 
-    /// For the benchmark: attaches an empty program to `sys_exit` until the result is dropped.
-    pub fn attach_empty() -> Result<impl Sized> {
-        let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
-        let probe = ProbeSpec { program: "empty", name: SYS_EXIT.into(), route: None, target: Target::Tracepoint };
-        program::<RawTracePoint>(&mut ebpf, &probe)?.load()?;
-        attach(&mut ebpf, &probe)
+    /// For the benchmark: attaches an empty program to the back end's hooks for reads and writes, until the result is
+    /// dropped.
+    pub fn attach_empty(backend: Backend) -> Result<impl Sized> {
+        let (program, names, target) = match backend {
+            Backend::Vfs => ("empty_fexit", &["vfs_read", "vfs_write"][..], Target::Function(Arguments::default())),
+            _ => ("empty", &[SYS_EXIT][..], Target::Tracepoint),
+        };
+        let kernel = KernelTypes::read()?;
+        let attach_to = |name: &&str| {
+            let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
+            let probe = ProbeSpec { program, name: (*name).into(), route: None, target: target.clone() };
+            load_program(&mut ebpf, &probe, &kernel)?;
+            Ok((attach(&mut ebpf, &probe)?, ebpf))
+        };
+        names.iter().map(attach_to).collect::<Result<Vec<_>>>()
     }
 
     pub(super) fn unprobed_routes(&self) -> Vec<Route> {

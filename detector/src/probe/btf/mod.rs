@@ -114,9 +114,21 @@ impl Btf {
         })
     }
 
+    fn id(&self, kind: u32, name: &str) -> Option<u32> {
+        let id = *self.by_name.get(&(kind, hash(name.as_bytes())))?;
+        (self.name(self.get(id)?.name) == name.as_bytes()).then_some(id)
+    }
+
     fn find(&self, kind: u32, name: &str) -> Option<Type> {
-        let found = self.get(*self.by_name.get(&(kind, hash(name.as_bytes())))?)?;
-        (self.name(found.name) == name.as_bytes()).then_some(found)
+        self.get(self.id(kind, name)?)
+    }
+
+    pub fn structure_id(&self, name: &str) -> Option<u32> {
+        self.id(STRUCT, name)
+    }
+
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        self.id(FUNCTION, name)
     }
 
     /// The type behind typedefs and qualifiers.
