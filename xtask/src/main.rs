@@ -20,6 +20,8 @@ use anyhow::Result;
 use clap::Parser;
 use shell::{Run, as_root, workspace};
 
+const BENCH_PACKAGES: [&str; 6] = ["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin", "python3-torch"];
+
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -49,10 +51,10 @@ enum Task {
     },
     /// Measure what watching costs
     Bench {
-        /// Count the instructions of both back ends in a guest instead
+        /// Count instructions in a guest instead, where the parts are calls and jobs
         #[arg(long)]
         guest: bool,
-        /// Only these parts: calls, resting, fio, verdicts, scale, prolog, peers, stacks, cluster
+        /// Only these parts: calls, jobs, sampling, verdicts, scale, prolog, peers, stacks, cluster
         parts: Vec<String>,
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes
@@ -84,15 +86,18 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Bench { guest: false, parts } => {
-            packages::install(&["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin"])?;
+            packages::install(&BENCH_PACKAGES)?;
             as_root(programs::for_measuring()?.join("bench")).args(parts).run()
         }
-        Task::Bench { guest: true, .. } => {
+        Task::Bench { guest: true, parts } => {
+            packages::install(&BENCH_PACKAGES)?;
             let dir = programs::for_measuring()?;
             let files = programs::MEASURING.map(|name| dir.join(name));
-            // The guest's clock then advances one nanosecond for each instruction.
-            let counting = ["-icount", "shift=0,sleep=off"];
-            vm::Machine::prepare(&vm::LINUX_6_12, &files)?.boot("bench instructions", &counting).map(drop)
+            // The guest's clock then advances one nanosecond for each instruction. PyTorch needs the newer processor.
+            let counting = ["-icount", "shift=0,sleep=off", "-cpu", "Westmere"];
+            vm::Machine::prepare(&vm::LINUX_6_12, &files)?
+                .boot(&format!("bench {}", parts.join(" ")), &counting)
+                .map(drop)
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),

@@ -3,12 +3,12 @@
 use std::array::from_fn;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use iostall::bench::Programs;
+use iostall::bench::{Backend, Programs};
 use iostall_tests::*;
 
-use crate::{quantile, spread, syscall_node, unwatch, watch};
+use crate::runs::Runs;
+use crate::{ALWAYS_ATTACHED, node_with, quantile, spread, syscall_node, unwatch, watch};
 
 const ROUNDS: usize = 11;
 /// The machine can be slow for seconds at a time, so a round takes the best of several passes over all the ways.
@@ -71,27 +71,21 @@ impl Drop for Caller {
     }
 }
 
-fn while_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
-    watch(&job.node, &job.name, &job.cgroup.make(JOB), "10m");
-    let result = measure();
-    unwatch(&job.node, &job.name);
-    wait_until("the probes to detach", || job.node.attachments() == 0);
-    result
-}
-
-/// Watches the silent job too. Its `--count` leaves out output, or the times that its callers print would be progress.
+/// Watches the job and the silent one. That one's `--count` leaves out output, or the times that its callers print would be progress.
 fn while_both_watched<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
     job.node
         .cli(&["watch", "silent", "--cgroup", job.cgroup.make(SILENT_JOB).to_str().unwrap(), "--count", "write,read"])
         .ok();
-    while_watched_beside(job, || {
-        let stamp = || job.node.status("silent")["last_io"].take();
-        (measure(), assert!(stamp().is_null(), "the silent job made progress: {}", stamp())).0
-    })
+    watch(&job.node, &job.name, &job.cgroup.make(JOB), "10m");
+    let (result, stamp) = (measure(), job.node.status("silent")["last_io"].take());
+    assert!(stamp.is_null(), "the silent job made progress: {stamp}");
+    [&job.name, "silent"].iter().for_each(|name| unwatch(&job.node, name));
+    wait_until("the probes to detach", || job.node.attachments() == 0);
+    result
 }
 
-fn with_empty_program<T>(measure: impl FnOnce() -> T) -> T {
-    let _attached = Programs::attach_empty().unwrap();
+fn with_empty_program<T>(backend: Backend, measure: impl FnOnce() -> T) -> T {
+    let _attached = Programs::attach_empty(backend).unwrap();
     measure()
 }
 
@@ -108,13 +102,13 @@ fn with_bpftrace<T>(measure: impl FnOnce() -> T) -> T {
 }
 
 pub fn added_time() {
-    let job = Job::on(&syscall_node("rest = false"));
+    let job = Job::on(&syscall_node(ALWAYS_ATTACHED));
     let mut callers = CASES.map(|(_, below, call)| Caller::start(&job, below, call));
     let mut measure = || time_each(&mut callers, 15);
     let crowd: Vec<_> =
         (1..1000).map(|index| (index.to_string(), job.cgroup.make(&format!("crowd/{index}")))).collect();
     let mut pass = || {
-        let (none, empty) = (measure(), with_empty_program(&mut measure));
+        let (none, empty) = (measure(), with_empty_program(Backend::Syscall, &mut measure));
         let (alone, crowded) = while_both_watched(&job, || {
             let alone = measure();
             crowd.iter().for_each(|(name, cgroup)| watch(&job.node, name, cgroup, "10m"));
@@ -152,78 +146,35 @@ pub fn added_time() {
     );
 }
 
-pub fn resting() {
-    let job = Job::on(&syscall_node(""));
-    let mut writer = Caller::start(&job, JOB, "write");
-    let silent = job.cgroup.make("silent");
-    job.start_in("silent", "exec sleep 1000");
-    let attached = || job.node.metric("iostall_hooks_attached_seconds_total").unwrap();
-    // Returns the mean time of a write, and the share of the time for which the probes were attached.
-    let mut write_for = |length: Duration| {
-        let (start, before, mut times) = (Instant::now(), attached(), Vec::new());
-        while start.elapsed() < length {
-            times.push(writer.time(20_000));
-        }
-        (times.iter().sum::<f64>() / times.len() as f64, (attached() - before) / start.elapsed().as_secs_f64())
+/// What an empty program adds to a write, in nanoseconds, and the time that the kernel's statistics give to it.
+pub fn cost_of_hook(job: &Job, backend: Backend) -> (f64, f64) {
+    let mut writer = [Caller::start(job, "calibration", "write")];
+    let mut round = || {
+        let [bare] = time_each(&mut writer, 15);
+        with_empty_program(backend, || {
+            let [hooked] = time_each(&mut writer, 15);
+            let _statistics = Runs::count();
+            time_each(&mut writer, 15);
+            let runs = Runs::of(std::process::id(), |_| true);
+            (hooked - bare, runs.nanoseconds / runs.count)
+        })
     };
-
-    let mut costs = Vec::new();
-    for _ in 0..ROUNDS {
-        let bare = write_for(Duration::from_millis(200)).0;
-        watch(&job.node, "silent", &silent, "10m");
-        costs.push(100.0 * (while_watched_beside(&job, || write_for(Duration::from_millis(200))).0 / bare - 1.0));
-    }
-    let direct = [(); ROUNDS].map(|()| {
-        let bare = write_for(Duration::from_secs(1)).0;
-        let watched = while_watched(&job, || [1500, 1000].map(|ms| write_for(Duration::from_millis(ms)))[1].0);
-        100.0 * (watched / bare - 1.0)
-    });
-    let share = while_watched(&job, || [2, 31].map(|seconds| write_for(Duration::from_secs(seconds)))[1].1);
-    println!(
-        "beside a silent job, which keeps the hooks attached, a loop of 1-byte writes is slower by {} %",
-        spread(&costs, 1)
-    );
-    println!("alone, the hooks are attached for {:.2} % of the time (target 1.5)", 100.0 * share);
-    println!(
-        "slowdown as cost x share: {:.3} % (target 0.3); measured directly: {} %",
-        quantile(&costs, 0.5) * share,
-        spread(&direct, 1)
-    );
-}
-
-/// Like `while_watched`, but also unwatches the job `silent`, so that the probes can detach.
-fn while_watched_beside<T>(job: &Job, measure: impl FnOnce() -> T) -> T {
-    while_watched(job, || (measure(), unwatch(&job.node, "silent")).0)
-}
-
-pub fn fio() {
-    let job = Job::on(&syscall_node("rest = false"));
-    let flags =
-        "--name=f --size=64m --bs=4k --rw=randwrite --ioengine=psync --invalidate=0 --time_based --runtime=1 --minimal";
-    let iops = || {
-        finish(job.command(JOB, "fio").args(flags.split(' '))).ok().split(';').nth(48).unwrap().parse::<f64>().unwrap()
-    };
-    iops();
-    let slowdowns = [(); 21].map(|()| 100.0 * (iops() / while_watched(&job, iops) - 1.0));
-    println!(
-        "4 KiB random writes to the page cache, with the hooks attached, are slower by {} %",
-        spread(&slowdowns, 1)
-    );
+    let (added, timed): (Vec<f64>, Vec<f64>) = (0..5).map(|_| round()).unzip();
+    (quantile(&added, 0.5), quantile(&timed, 0.5))
 }
 
 /// Runs in a guest whose clock advances one nanosecond for each instruction.
 pub fn instructions() {
     println!("instructions added to one call, in an emulated guest");
-    for backend in ["syscall", "vfs"] {
-        let job = Job::on(&Node::down("rest = false"));
-        job.node.start(&["--backend", backend]);
+    for backend in [Backend::Syscall, Backend::Vfs] {
+        let job = Job::on(&node_with(backend, ALWAYS_ATTACHED));
         let mut callers = CASES.map(|(_, below, call)| Caller::start(&job, below, call));
         let mut measure = || time_each(&mut callers, 10);
         let (bare, empty, watched) =
-            (measure(), with_empty_program(&mut measure), while_both_watched(&job, &mut measure));
+            (measure(), with_empty_program(backend, &mut measure), while_both_watched(&job, &mut measure));
         for (case, (name, ..)) in CASES.iter().enumerate() {
             let (bare, empty, watched) = (bare[case], empty[case] - bare[case], watched[case] - bare[case]);
-            println!("{name:20} bare {bare:.0}, empty sys_exit program adds {empty:.0}, {backend} adds {watched:.0}");
+            println!("{name:20} bare {bare:.0}, an empty program adds {empty:.0}, {backend} adds {watched:.0}");
         }
     }
 }

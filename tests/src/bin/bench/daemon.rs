@@ -4,8 +4,11 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use iostall_tests::*;
+use perf_event::events::Software;
+use perf_event::{Builder, SampleFlag};
 
-use crate::{quantile, spread, syscall_node, watch};
+use crate::jobs::cpu_time_of;
+use crate::{cpu_time, quantile, spread, syscall_node, watch};
 
 /// How many silent jobs, and for how many seconds to measure: long enough for the daemon to sample each job once.
 const SCALES: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
@@ -51,11 +54,45 @@ pub fn prolog() {
     println!("100 prologs: {} ms, most {:.1} (target 10)", spread(&times, 1), quantile(&times, 1.0));
 }
 
-fn cpu_time(pid: u32) -> Duration {
-    nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32))
-        .and_then(nix::time::clock_gettime)
-        .unwrap()
-        .into()
+/// A job that computes in silence on one core, once its work is being measured.
+pub fn sampling() {
+    const PERIOD: Duration = Duration::from_secs(24);
+    const INTERRUPTS_PER_PERIOD: f64 = 300.0;
+    let job = Job::on(&syscall_node(""));
+    job.start("exec workload busy compute").dir.wait_for("ready");
+    job.watch(&["-t", &seconds(PERIOD * 5)]);
+    std::thread::sleep(PERIOD * 2);
+    let (job_before, daemon_before) = (cpu_time_of(&job.cgroup), cpu_time(job.node.pid()));
+    std::thread::sleep(PERIOD * 2 - Duration::from_secs(2));
+    let (used, daemon) = (cpu_time_of(&job.cgroup) - job_before, cpu_time(job.node.pid()) - daemon_before);
+    assert_eq!(job.status()["activity"], "computing");
+    drop(job);
+    let (daemon, interrupts) =
+        (daemon.div_duration_f64(used), cost_of_interrupt() * INTERRUPTS_PER_PERIOD / PERIOD.as_secs_f64());
+    println!(
+        "a silent job on one core, with a 2 min timeout: {:.3} % of its time (target 0.1), of which the daemon takes {:.3} %",
+        100.0 * (daemon + interrupts),
+        100.0 * daemon
+    );
+}
+
+/// The seconds that one sample of the instruction pointer takes from a thread, found by taking very many.
+fn cost_of_interrupt() -> f64 {
+    const SPACING: Duration = Duration::from_micros(100);
+    let time_loop = || {
+        let once = |_| {
+            let start = Instant::now();
+            (0..20_000_000u64).for_each(|index| _ = std::hint::black_box(index));
+            start.elapsed().as_secs_f64()
+        };
+        (0..20).map(once).fold(f64::MAX, f64::min)
+    };
+    let bare = time_loop();
+    let mut builder = Builder::new(Software::CPU_CLOCK);
+    builder.include_kernel().enabled(true).sample_period(SPACING.as_nanos() as u64).sample(SampleFlag::IP);
+    let _sampler = builder.build().and_then(|counter| counter.sampled(1 << 18)).unwrap();
+    let sampled = time_loop();
+    (sampled - bare) / sampled * SPACING.as_secs_f64()
 }
 
 pub fn scale() {

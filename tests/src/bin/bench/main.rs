@@ -3,17 +3,26 @@
 mod calls;
 mod cluster;
 mod daemon;
+mod jobs;
 mod peers;
+mod runs;
 mod stacks;
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use iostall::bench::Backend;
 use iostall_tests::Node;
 use serde_json::json;
+
+/// Hooks that are attached exactly while there is a job.
+const ALWAYS_ATTACHED: &str = "rest = false\nlinger = 0";
 
 fn main() {
     let parts: [(&str, fn()); 9] = [
         ("calls", calls::added_time),
-        ("resting", calls::resting),
-        ("fio", calls::fio),
+        ("jobs", jobs::with_syscall),
+        ("sampling", daemon::sampling),
         ("verdicts", daemon::lateness),
         ("prolog", daemon::prolog),
         ("peers", peers::ask_a_thousand),
@@ -22,16 +31,14 @@ fn main() {
         ("scale", daemon::scale),
     ];
     let chosen: Vec<String> = std::env::args().skip(1).collect();
-    if chosen == ["instructions"] {
-        return calls::instructions();
-    }
+    let in_guest: [(&str, fn()); 2] = [("calls", calls::instructions), ("jobs", jobs::with_vfs)];
+    let parts = if std::env::var_os("IOSTALL_TEST_GUEST").is_some() { &in_guest[..] } else { &parts };
     assert!(
         chosen.iter().all(|name| parts.iter().any(|(part, _)| part == name)),
         "the parts are {:?}",
-        parts.map(|it| it.0)
+        parts.iter().map(|it| it.0).collect::<Vec<_>>()
     );
-    for (name, measure) in parts.into_iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name))
-    {
+    for (name, measure) in parts.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name)) {
         println!("\n== {name}");
         measure();
     }
@@ -58,8 +65,17 @@ fn unwatch(node: &Node, job: &str) {
     node.ask(&json!({"request": "unwatch", "job": job}));
 }
 
-fn syscall_node(config: &str) -> std::sync::Arc<Node> {
+fn node_with(backend: Backend, config: &str) -> Arc<Node> {
     let node = Node::down(config);
-    node.start(&["--backend", "syscall"]);
+    node.start(&["--backend", &backend.to_string()]);
     node
+}
+
+fn syscall_node(config: &str) -> Arc<Node> {
+    node_with(Backend::Syscall, config)
+}
+
+fn cpu_time(pid: u32) -> Duration {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32));
+    clock.and_then(nix::time::clock_gettime).unwrap().into()
 }
