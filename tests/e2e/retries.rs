@@ -45,3 +45,13 @@ fn a_run_that_was_asked_to_end_is_not_started_again() {
     run.finish().exits(124, "not started again, because it was interrupted");
     assert_eq!(job.dir.read("attempts"), "1\n");
 }
+
+#[test]
+fn a_wrapper_that_wakes_after_the_kill_still_says_where_the_command_hung() {
+    let job = Job::shared();
+    let run = job.spawn("exec iostall run -t $T -- sh -c 'kill -STOP $PPID; echo $$ > pid; exec sleep 1000'");
+    let pid = job.dir.pid_in("pid");
+    wait_until("the kill", || !is_alive(pid));
+    run.signal(Signal::SIGCONT);
+    run.finish().exits(124, "sleep waiting in");
+}

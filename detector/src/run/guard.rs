@@ -64,7 +64,7 @@ impl Guard {
     fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Exit>> {
         let (event, report, actions, deadline_seconds) = match self.link.wait([&self.relay], limit).0 {
             Some(Reply::Verdict { report, actions, deadline_seconds }) => {
-                self.tell_verdict(&report);
+                self.verdict = Some(tell_verdict(report.clone(), self.notify));
                 ("verdict", report, actions, deadline_seconds)
             }
             Some(Reply::Warning { report, actions, deadline_seconds }) => {
@@ -94,18 +94,6 @@ impl Guard {
         Ok(exit)
     }
 
-    fn tell_verdict(&mut self, report: &Report) {
-        (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
-        let mut lines = explain::who_hung(report);
-        if lines.is_empty() {
-            lines.push(explain::summarise_threads(report));
-            lines.extend(report.stacks.left_out.iter().map(|note| printable(&format!("left out: {note}"))));
-        }
-        lines.extend(report.output.iter().flat_map(explain::describe_output));
-        lines.iter().for_each(|line| (self.notify)(line));
-        self.verdict = Some((Box::new(report.clone()), Instant::now()));
-    }
-
     /// Waits for leftover processes, and ends the run.
     pub fn finish(mut self, exit: &Exit, timeout: Duration) -> Result<Ending> {
         let cgroup = self.relay.cgroup();
@@ -125,9 +113,10 @@ impl Guard {
         // If the cgroup is not visible from here, leftovers cannot be measured. Release them instead of killing them.
         let releases = cgroup.is_none() || self.kills_nothing;
         let closed = self.link.close(releases);
+        let verdict = closed.verdict.map(|report| tell_verdict(report, self.notify)).or(self.verdict);
         if closed.was_killed && !ended_by_itself {
             let is_gone = cgroup.as_ref().map_or(closed.leftovers == 0, |cgroup| !cgroup.is_populated());
-            return Ok(Ending::Killed { verdict: self.verdict, may_retry: is_gone && !is_interrupted });
+            return Ok(Ending::Killed { verdict, may_retry: is_gone && !is_interrupted });
         }
         let killed = match outcome {
             _ if releases => Vec::new(),
@@ -178,4 +167,17 @@ impl Guard {
             }
         }
     }
+}
+
+/// Returns the verdict, and the present time.
+fn tell_verdict(report: Box<Report>, notify: fn(&str)) -> (Box<Report>, Instant) {
+    notify(&format!("job {} stalled: {}", report.job, report.message));
+    let mut lines = explain::who_hung(&report);
+    if lines.is_empty() {
+        lines.push(explain::summarise_threads(&report));
+        lines.extend(report.stacks.left_out.iter().map(|note| printable(&format!("left out: {note}"))));
+    }
+    lines.extend(report.output.iter().flat_map(explain::describe_output));
+    lines.iter().for_each(|line| notify(line));
+    (report, Instant::now())
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use detector_client::connection::{self, ClientError, Connection};
 use detector_client::policy::Outcome;
-use detector_client::protocol::{JobStatus, Reply, Request};
+use detector_client::protocol::{JobStatus, Reply, Report, Request};
 use detector_client::text::printable;
 
 use crate::os;
@@ -38,6 +38,8 @@ impl Ticket {
 pub struct Closed {
     pub was_killed: bool,
     pub leftovers: usize,
+    /// A verdict to kill that had not been read when the command died.
+    pub verdict: Option<Box<Report>>,
 }
 
 pub struct Link {
@@ -179,19 +181,17 @@ impl Link {
     /// Ends the run, and waits until its cgroup is gone.
     pub fn close(mut self, release: bool) -> Closed {
         self.send(&Request::End { job: self.ticket.job.clone(), release });
-        let mut leftovers = 0;
+        let (mut leftovers, mut verdict) = (0, None);
         while let Some(connection) = &mut self.connection {
             let _ = connection.set_timeout(TIMEOUT + self.killing.unwrap_or_default());
             match connection.receive() {
                 Ok(Reply::Ended { leftovers: count }) => (leftovers, self.connection) = (count, None),
                 Ok(Reply::Error(_)) | Err(_) => break,
-                Ok(Reply::Verdict { report, .. }) if report.outcome != Outcome::Report => {
-                    (self.notify)(&format!("job {} stalled: {}", report.job, report.message));
-                }
+                Ok(Reply::Verdict { report, .. }) if report.outcome != Outcome::Report => verdict = Some(report),
                 Ok(other) => drop(self.handle_reply(other)),
             }
         }
-        Closed { was_killed: self.killing.is_some(), leftovers }
+        Closed { was_killed: self.killing.is_some(), leftovers, verdict }
     }
 }
 
