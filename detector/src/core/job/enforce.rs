@@ -130,7 +130,7 @@ impl Job {
     }
 
     fn prepare_end(&mut self, verdict: Verdict, after_grace: bool) {
-        self.phase = Phase::LastCheck(verdict);
+        (self.phase, self.history.had_grace) = (Phase::LastCheck(verdict), after_grace);
         self.emit(JobEffect::PrepareEnd { outcome: verdict.outcome, after_grace });
     }
 

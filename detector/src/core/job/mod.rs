@@ -159,7 +159,7 @@ impl Job {
     }
 
     pub(super) fn finish(mut self, stamps: &Stamps, node: &NodeView, now: MonotonicTime) -> FinalState {
-        let (state, awaits_requeue) = (self.state(), self.awaits_requeue());
+        let (state, awaits_requeue) = (self.state(), self.awaits_requeue(node));
         self.book_time(node, now);
         self.take_in(stamps);
         self.close_gap(now);

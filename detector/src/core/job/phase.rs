@@ -52,4 +52,6 @@ pub struct History {
     /// When a warning's signal and actions were last ordered, and how long the I/O that they provoke may last.
     pub acted_at_warning: Option<(MonotonicTime, Duration)>,
     pub requeue_has_failed: bool,
+    /// The latest last check came after a signal and its grace time.
+    pub had_grace: bool,
 }

@@ -129,7 +129,9 @@ impl Job {
             && self.counting() == Counting::AnyIo
             && !self.signs.told_of_repeats;
         let last_progress = if awaits_repeats { self.signs.here.new_io } else { self.clocks.last_progress };
-        let needs_all_io = self.awaits_output() || self.policy.fatal.is_some() || self.profile.learns;
+        // A job whose only matches fell in a rest would be taken to have a mistyped pattern, and never be killed.
+        let awaits_match = self.counting() == Counting::Matches && !self.persisted.pattern_matched;
+        let needs_all_io = awaits_match || self.awaits_output() || self.policy.fatal.is_some() || self.profile.learns;
         demand.add(timeout, needs_all_io, clock_runs.then_some(last_progress));
     }
 
@@ -149,9 +151,13 @@ impl Job {
 
     /// From its signal until the scheduler is told. A job that exits ends its grace, and its epilog can then come before
     /// the scheduler's answer.
-    pub(super) fn awaits_requeue(&self) -> bool {
-        let (Phase::Grace { verdict, .. } | Phase::LastCheck(verdict)) = self.phase else { return false };
-        verdict.outcome == Outcome::Requeue && self.policy.signal.is_some()
+    pub(super) fn awaits_requeue(&self, node: &NodeView) -> bool {
+        let verdict = match self.phase {
+            Phase::Grace { verdict, .. } => verdict,
+            Phase::LastCheck(verdict) if self.history.had_grace && self.brake(node).is_none() => verdict,
+            _ => return false,
+        };
+        verdict.outcome == Outcome::Requeue
     }
 
     pub(super) fn is_running_actions(&self) -> bool {

@@ -10,7 +10,7 @@ use super::daemon::Work;
 use super::facts::Kind;
 use super::oracle::{self, Accusation, Audit, Harm};
 use super::run::{Quirk, RunId};
-use crate::core::{EndCheck, EndResult, JobEvent, JobId, MonotonicTime, Restraint, Verdict};
+use crate::core::{EndCheck, EndResult, JobEvent, JobId, MonotonicTime, Restraint, Unknown, Verdict};
 
 #[derive(Clone, Copy)]
 pub struct OpenVerdict {
@@ -43,6 +43,7 @@ impl Cluster {
             None => (Harm::WrongVerdict, oracle::may_kill(run, accusation, now)),
         };
         run.last_verdict = now;
+        run.unread_text_reported = verdict.restraint == Some(Restraint::Unknown(Unknown::Output));
         match (verdict.reason, verdict.restraint) {
             (Reason::Repeating, _) => run.told_of_repeats = now,
             (Reason::NoIo, Some(_)) if node == run.lead() => run.silence_reported = now,
@@ -192,6 +193,11 @@ impl Cluster {
             Ok(Audit::Passed) => {
                 self.tally.count("left to run out of time");
                 self.finish(id);
+            }
+            // Such a report ends in any lull of the text, however long it has stood, and the next takes a timeout.
+            Err(_) if !is_reported && run.unread_text_reported => {
+                self.after(run.longest_timeout() * 3, Task::Audit(id));
+                self.runs[id].unread_text_reported = false;
             }
             Err(objection) => {
                 self.enforce(id, Harm::MissedHang, Err(objection));

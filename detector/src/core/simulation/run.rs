@@ -85,6 +85,8 @@ pub struct Run {
     // What its owner has been told, and when last.
     pub was_told_of_failed_start: bool,
     pub last_verdict: MonotonicTime,
+    /// That verdict was a report, because of text that went unread.
+    pub unread_text_reported: bool,
     /// By a notice or a verdict.
     pub told_of_repeats: MonotonicTime,
     pub silence_reported: MonotonicTime,

@@ -90,6 +90,7 @@ impl Cluster {
             is_over: false,
             was_told_of_failed_start: false,
             last_verdict: MonotonicTime::default(),
+            unread_text_reported: false,
             told_of_repeats: MonotonicTime::default(),
             silence_reported: MonotonicTime::default(),
             fatal_reported: MonotonicTime::default(),

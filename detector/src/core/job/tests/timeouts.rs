@@ -56,12 +56,14 @@ fn disarming_stops_a_kill_in_its_grace_time_and_writing_does_not() {
 }
 
 #[test]
-fn a_job_that_ends_during_the_last_check_is_requeued_only_if_it_had_its_signal() {
-    for (keys, is_requeued) in [(",signal=USR1,grace=5", true), ("", false)] {
+fn a_job_that_ends_during_the_last_check_is_requeued_only_after_its_signal_and_without_a_brake() {
+    let signal = ",signal=USR1,grace=5";
+    for (keys, is_disarmed, is_requeued) in [(signal, false, true), (signal, true, false), ("", false, false)] {
         let mut world = World::with_peer(&format!("timeout=10,on-stall=requeue{keys}"));
         world.last_check_hangs = true;
         world.pass(seconds(30));
         assert_eq!(world.count(|effect| matches!(effect, JobEffect::PrepareEnd { .. })), 1);
+        world.node.disarmed = is_disarmed;
         assert_eq!(world.job.finish(&world.stamps, &world.node, world.now).awaits_requeue, is_requeued);
     }
 }
@@ -180,6 +182,17 @@ fn probes_mostly_rest_for_a_job_that_logs_every_20_to_30_seconds() {
     }
     assert!(attached * 4 <= total, "attached for {attached} s of {total}");
     assert!(world.verdicts().is_empty());
+}
+
+#[test]
+fn probes_do_not_rest_before_a_progress_pattern_has_matched() {
+    for (options, rests) in [("timeout=600", true), ("timeout=600,progress=step", false)] {
+        let mut world = World::new(options, Role::Alone);
+        (world.may_rest, world.presence) = (true, Presence::Empty);
+        world.tell(JobEvent::ProcessJoined);
+        world.pass(seconds(10));
+        assert_eq!(world.node.seeing_since.is_none(), rests, "{options}");
+    }
 }
 
 #[test]
