@@ -68,8 +68,10 @@ fn swallowed_key(part: &str) -> Option<Key> {
     let with_colon = || {
         let (name, value) = part.split_once(':')?;
         // A program can be named like a key: `ignore=sh,timeout:sleep,progress:pv` names five.
-        let is_value = |key: Key| !key.is_pattern() && Settings::default().set(key, &[value]).is_ok();
-        Key::named(name).filter(|&key| value.trim().starts_with(|c: char| c.is_ascii_digit()) || is_value(key))
+        let value = value.trim().trim_matches(['"', '\'']);
+        let is_value =
+            |key| value.starts_with(|c: char| c.is_ascii_digit()) || Settings::default().set(key, &[value]).is_ok();
+        Key::named(name).filter(|&key| key != Key::Progress && (key.name().contains('-') || is_value(key)))
     };
     after_gap.filter_map(|word| Key::named(word.split_once('=')?.0)).next().or_else(with_colon)
 }
@@ -290,8 +292,11 @@ mod tests {
     fn a_program_can_be_named_like_a_key() {
         let names = policy("ignore=sh,timeout:sleep,signal:b,progress:pv").ignore;
         assert_eq!(names, ["sh", "timeout", "sleep", "signal", "b", "progress", "pv"]);
-        for text in ["ignore=sh,timeout:1hh", "ignore=sh,on-stall:report", "ignore=sh,signal: TERM"] {
-            assert!(matches!(Settings::parse(text), Err(SettingsError::Punctuation(_))), "{text}");
+        for text in ["timeout:1hh", "on-stall:reprot", "signal: TERM", "startup:'2h'", "fatal:NCCL"] {
+            assert!(
+                matches!(Settings::parse(&format!("ignore=sh,{text}")), Err(SettingsError::Punctuation(_))),
+                "{text}"
+            );
         }
     }
 
