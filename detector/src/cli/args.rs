@@ -90,6 +90,8 @@ pub enum Command {
     /// Count as progress, for I/O that the kernel cannot see
     Ping(Addressed),
     /// Change a job's policy
+    ///
+    /// Keys that you leave out keep their present values, whatever their defaults.
     Set {
         #[command(flatten)]
         job: Addressed,
