@@ -16,7 +16,7 @@ fn a_rest_of_the_hooks_does_not_shorten_a_gap() {
     let node = Node::down("");
     node.start(&["--backend", "syscall"]);
     let job = Job::on(&node);
-    job.watch(&["-t", "200s"]).finish("sleep 2; echo >> log; sleep 8; echo >> log; sleep 1");
+    job.watch(&["-t", "50s"]).finish("sleep 2; echo >> log; sleep 8; echo >> log; sleep 1");
     assert!(job.status()["longest_gap_seconds"].as_f64().unwrap() >= 7.9, "{}", job.status());
 }
 
