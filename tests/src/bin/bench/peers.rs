@@ -19,11 +19,13 @@ type Respond = fn(String, &serde_json::Value) -> serde_json::Value;
 async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 2]>, respond: Respond) {
     open[1].fetch_max(open[0].fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
     let mut request = Vec::new();
-    while !request.ends_with(b"}") {
+    let (question, fields): (&[u8], serde_json::Value) = loop {
         assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
-    }
-    let question = &request[request.iter().position(|&byte| byte == b'{').unwrap()..];
-    let fields: serde_json::Value = serde_json::from_slice(question).unwrap();
+        let body = &request[request.iter().position(|&byte| byte == b'{').unwrap_or(request.len())..];
+        if let Ok(fields) = serde_json::from_slice(body) {
+            break (body, fields);
+        }
+    };
     let (body, signature) = key.seal_answer(question, &respond(fields["node"].as_str().unwrap().to_owned(), &fields));
     let head = format!(
         "HTTP/1.1 200 OK\r\n{SIGNATURE_HEADER}: {}\r\ncontent-length: {}\r\n\r\n",
