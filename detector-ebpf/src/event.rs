@@ -61,8 +61,7 @@ pub fn is_error(result: i64) -> bool {
 /// is called if a job wants to know more, with an `Audience` to pass to `tap`.
 #[inline(always)]
 pub fn observe(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
-    // SAFETY: the helper takes no argument and cannot fail.
-    observe_in(|| unsafe { bpf_get_current_cgroup_id() }, result, describe, examine);
+    observe_in(current_cgroup_id, result, describe, examine);
 }
 
 /// The same, given the current task as a `Typed` pointer.
@@ -74,10 +73,14 @@ pub fn observe_task(task: u64, result: i64, describe: impl FnOnce() -> Event, ex
 /// The same for an fexit program. A kernel that can cast also gives it the task as a `Typed` pointer, which is cheaper.
 #[inline(always)]
 pub fn observe_return(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
-    // SAFETY: as in `observe`.
-    let cgroup_id =
-        || if can_cast() { cgroup_id_of(typed_current_task()) } else { unsafe { bpf_get_current_cgroup_id() } };
+    let cgroup_id = || if can_cast() { cgroup_id_of(typed_current_task()) } else { current_cgroup_id() };
     observe_in(cgroup_id, result, describe, examine);
+}
+
+#[inline(always)]
+fn current_cgroup_id() -> u64 {
+    // SAFETY: the helper takes no argument and cannot fail.
+    unsafe { bpf_get_current_cgroup_id() }
 }
 
 #[inline(always)]
