@@ -175,7 +175,7 @@ fn fill_map(node: &Node) {
     names.iter().for_each(|name| _ = node.ask(&json!({"request": "unwatch", "job": name})));
 }
 
-/// Runs one daemon until the jobs are used up. Returns whether its memory and descriptors stayed flat.
+/// Runs one daemon until the jobs are used up. Returns false if its memory or descriptors have grown.
 fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
     let port = free_port();
     let node = Node::down(&config(port, ""));
@@ -205,7 +205,9 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
             }
             // The last fault restarts the daemon. It is left out in the second half, so that a leak has time to show.
             let in_first_half = counts.started.load(Relaxed) < options.jobs / 2;
-            if counts.started.load(Relaxed) > options.jobs * 7 / 10 || !has_more() {
+            // The first time, each fault takes memory that the daemon then keeps.
+            let has_had_each_fault = round >= index as usize + 2 * FAULTS.len();
+            if counts.started.load(Relaxed) > options.jobs * 7 / 10 && has_had_each_fault {
                 footprints.push((resident_kib(node.pid()), node.descriptors().len()));
             }
             let fault = FAULTS[round % (FAULTS.len() - usize::from(!in_first_half))];
@@ -214,8 +216,11 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
         }
     });
     let last = (resident_kib(node.pid()), node.descriptors().len());
-    let first = footprints.first().copied().unwrap_or(last);
     println!("node {index}, in {:.0?}: resting in {rests} of {looks} looks; faults: {faults:?}", start.elapsed());
+    let Some(first) = footprints.first() else {
+        println!("  too few faults to show growth: ask for more jobs to check that");
+        return true;
+    };
     println!("  KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
     last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize + ALLOWED_DESCRIPTORS
 }
