@@ -100,8 +100,14 @@ const LINUX_7_3: Guest = Guest {
     name: "7.3",
     kernel: KernelPackage { suite: "trixie-backports", name: "linux-image-amd64" },
     threads: 6,
+    skips: &["_computes", "a_flood_", "patterns::", "repeats::"],
     ..LINUX_6_1
 };
+
+/// This kernel skips a probe while a preempted task is inside it. On one processor, jobs that write side by side cause
+/// that all the time, and the daemon then rightly kills none of them.
+const TEXT_7_3: Guest =
+    Guest { name: "text-7.3", threads: 1, tests: &["patterns::", "repeats::"], skips: LINUX_6_1.skips, ..LINUX_7_3 };
 
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
@@ -203,10 +209,11 @@ const KUBERNETES: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 18] = [
+pub static GUESTS: [Guest; 19] = [
     KUBERNETES.only_in_full(),
     SLURM_24_11,
     SLURM_26_05.only_in_full(),
+    TEXT_7_3.only_in_full(),
     SLURM_ADMIN.only_in_full(),
     NFS,
     SLURM_V1.only_in_full(),
