@@ -227,11 +227,13 @@ pub static GUESTS: [Guest; 19] = [
     Guest {
         name: "alone-6.1",
         threads: 1,
-        tests: &["guest::blind::", "guest::memory::", "guest::stacks::"],
+        tests: &["guest::blind::", "guest::memory::", "guest::stacks::", "a_flood_"],
+        skips: &[],
         ..LINUX_6_1
     }
     .only_in_full(),
-    Guest { name: "busy-7.3", threads: 1, tests: &["_computes", "a_flood_"], skips: &[], ..LINUX_7_3 }.only_in_full(),
+    // Not the flood: this kernel then skips probes, and the hung job beside it is only reported.
+    Guest { name: "busy-7.3", threads: 1, tests: &["_computes"], skips: &[], ..LINUX_7_3 }.only_in_full(),
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),
     Guest { name: "arm64-syscall", backend: Some("syscall"), ..ARM64 }.only_in_full(),
