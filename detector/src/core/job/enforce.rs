@@ -130,12 +130,12 @@ impl Job {
     }
 
     fn prepare_end(&mut self, verdict: Verdict, after_grace: bool) {
-        (self.phase, self.history.had_grace) = (Phase::LastCheck(verdict), after_grace);
+        self.phase = Phase::LastCheck { verdict, after_grace };
         self.emit(JobEffect::PrepareEnd { outcome: verdict.outcome, after_grace });
     }
 
     pub(super) fn end_prepared(&mut self, check: EndCheck, node: &NodeView, now: MonotonicTime) {
-        let Phase::LastCheck(verdict) = self.phase else { return };
+        let Phase::LastCheck { verdict, .. } = self.phase else { return };
         match self.last_word(check, node) {
             LastWord::End { through_scheduler } => {
                 self.phase = Phase::Killing(verdict);

@@ -17,7 +17,10 @@ pub enum Phase {
         until: MonotonicTime,
     },
     /// The last check before the kill is being made.
-    LastCheck(Verdict),
+    LastCheck {
+        verdict: Verdict,
+        after_grace: bool,
+    },
     Killing(Verdict),
     Killed {
         at: MonotonicTime,
@@ -52,6 +55,4 @@ pub struct History {
     /// When a warning's signal and actions were last ordered, and how long the I/O that they provoke may last.
     pub acted_at_warning: Option<(MonotonicTime, Duration)>,
     pub requeue_has_failed: bool,
-    /// The latest last check came after a signal and its grace time.
-    pub had_grace: bool,
 }

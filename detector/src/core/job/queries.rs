@@ -35,7 +35,7 @@ impl Job {
     pub fn state(&self) -> State {
         match self.phase {
             Phase::Acting(_) | Phase::Reported(_) => State::Stalled,
-            Phase::Grace { .. } | Phase::LastCheck(_) | Phase::Killing(_) => State::Killing,
+            Phase::Grace { .. } | Phase::LastCheck { .. } | Phase::Killing(_) => State::Killing,
             Phase::Killed { .. } => State::Killed,
             Phase::Unkillable => State::Unkillable,
             Phase::Watching if self.persisted.paused_until.is_some() => State::Paused,
@@ -130,8 +130,8 @@ impl Job {
             && !self.signs.told_of_repeats;
         let last_progress = if awaits_repeats { self.signs.here.new_io } else { self.clocks.last_progress };
         // A job whose only matches fell in a rest would be taken to have a mistyped pattern, and never be killed.
-        let awaits_match = self.counting() == Counting::Matches && !self.persisted.pattern_matched;
-        let needs_all_io = awaits_match || self.awaits_output() || self.policy.fatal.is_some() || self.profile.learns;
+        let needs_all_io =
+            self.awaits_match() || self.awaits_output() || self.policy.fatal.is_some() || self.profile.learns;
         demand.add(timeout, needs_all_io, clock_runs.then_some(last_progress));
     }
 
@@ -145,6 +145,10 @@ impl Job {
         self.samples.presence != Presence::Empty
     }
 
+    pub(super) fn awaits_match(&self) -> bool {
+        self.policy.progress.is_some() && !self.persisted.pattern_matched
+    }
+
     pub(super) fn awaits_output(&self) -> bool {
         self.policy.launch_timeout.is_some() && !self.persisted.launched
     }
@@ -154,7 +158,7 @@ impl Job {
     pub(super) fn awaits_requeue(&self, node: &NodeView) -> bool {
         let verdict = match self.phase {
             Phase::Grace { verdict, .. } => verdict,
-            Phase::LastCheck(verdict) if self.history.had_grace && self.brake(node).is_none() => verdict,
+            Phase::LastCheck { verdict, after_grace: true } if self.brake(node).is_none() => verdict,
             _ => return false,
         };
         verdict.outcome == Outcome::Requeue
@@ -166,6 +170,6 @@ impl Job {
 
     /// From the end of the grace time until the kill has reported back.
     pub(super) fn is_being_ended(&self) -> bool {
-        matches!(self.phase, Phase::LastCheck(_) | Phase::Killing(_))
+        matches!(self.phase, Phase::LastCheck { .. } | Phase::Killing(_))
     }
 }

@@ -528,9 +528,7 @@ impl Job {
         }
         let has_typo = !self.policy.target.is_empty() && !self.persisted.target_seen;
         // With a launch-timeout, the owner has said how long the first match may take.
-        let awaits_match =
-            self.policy.progress.is_some() && !self.persisted.pattern_matched && self.policy.launch_timeout.is_none();
-        let is_unmatched = awaits_match && reason != Reason::FatalOutput;
+        let is_unmatched = self.awaits_match() && self.policy.launch_timeout.is_none() && reason != Reason::FatalOutput;
         let runs_outside = self.persisted.delegates && self.policy.scope != Scope::Lead;
         self.brake(node).or(first_that_applies([
             (Safeguard::TargetUnmatched.when(has_typo), Restraint::TargetUnmatched),

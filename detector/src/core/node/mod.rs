@@ -205,7 +205,7 @@ impl Node {
         self.check_routinely(&demand, now, effects);
         let may_rest = self.config.rest && self.coverage.gains_from_rest;
         let (mode, plan_again) = match demand.shortest_timeout {
-            Some(_) => self.rests.plan(demand, may_rest, self.probes.clocks_run_since(), now),
+            Some(timeout) => self.rests.plan(demand, timeout, may_rest, self.probes.clocks_run_since(), now),
             None => self.rests.plan_without_jobs(self.probes.wanted(), self.config.linger, now),
         };
         self.probes.want(mode, now, effects);

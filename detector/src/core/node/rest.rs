@@ -70,6 +70,7 @@ impl RestPlanner {
     pub fn plan(
         &mut self,
         demand: Demand,
+        shortest_timeout: Duration,
         may_rest: bool,
         seeing_since: Option<MonotonicTime>,
         now: MonotonicTime,
@@ -78,7 +79,7 @@ impl RestPlanner {
         if self.resting_until.is_some() {
             return (ProbeMode::Resting, self.resting_until);
         }
-        let rest = (demand.shortest_timeout.unwrap_or_default() / TIMEOUTS_PER_REST).min(LONGEST_REST);
+        let rest = (shortest_timeout / TIMEOUTS_PER_REST).min(LONGEST_REST);
         let Some(since) = seeing_since.filter(|_| may_rest && rest >= SHORTEST_REST) else {
             return (ProbeMode::On, None);
         };

@@ -206,7 +206,13 @@ impl World {
             self.tell(JobEvent::Refresh);
             let mut demand = Demand::default();
             [&self.job].into_iter().chain(&self.neighbour).for_each(|it| it.add_to(&mut demand));
-            let (mode, _) = self.planner.plan(demand, self.may_rest, self.node.seeing_since, self.now);
+            let (mode, _) = self.planner.plan(
+                demand,
+                demand.shortest_timeout.unwrap(),
+                self.may_rest,
+                self.node.seeing_since,
+                self.now,
+            );
             self.node.seeing_since = (mode == ProbeMode::On).then(|| self.node.seeing_since.unwrap_or(self.now));
         }
     }
