@@ -96,6 +96,12 @@ impl JobRecord {
         self.was_killed() || (is_standing && self.succeeded != Some(true))
     }
 
+    /// The longest silence that it outlived. If it succeeded, the last one counts too.
+    pub fn longest_survived_seconds(&self) -> f64 {
+        let last = self.final_silence_seconds.filter(|_| self.succeeded == Some(true));
+        self.longest_gap_seconds.max(last.unwrap_or_default())
+    }
+
     pub fn is_amended_by(&self, later: &Self) -> bool {
         later.amends && (&self.run, &self.node, &self.time) == (&later.run, &later.node, &later.time)
     }

@@ -22,15 +22,13 @@ fn row(record: &JobRecord) -> [String; 8] {
         (false, true) => ", recovered",
         _ => "",
     };
-    // A job that succeeded has outlived its last silence too.
-    let last_gap = record.final_silence_seconds.filter(|_| record.succeeded == Some(true)).unwrap_or_default();
     [
         Some(format!("{}Z", record.time.split(['.', 'Z']).next().unwrap_or_default())),
         Some(record.alias.as_ref().unwrap_or(&record.job).clone()),
         record.name.as_ref().map(cut),
         record.run_seconds.map(format_seconds),
         Some(end + stall),
-        Some(format_seconds(record.longest_gap_seconds.max(last_gap))),
+        Some(format_seconds(record.longest_survived_seconds())),
         Some(format_seconds(record.suggested_timeout_seconds)),
         record.command.as_ref().map(cut),
     ]
