@@ -38,7 +38,7 @@ pub fn run(source: &ConfigSource) -> Result<()> {
     config.check_programs().unwrap_or_else(|cause| warn!("{cause:#}"));
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
-    Builder::new_current_thread().enable_all().build()?.block_on(async {
+    os::block_on(async {
         serve_until_stopped(source, &config, || service.serve(&config)).await?;
         info!("stopping; the jobs stay registered, and are watched again at the next start");
         // The writer has logged any failure.
@@ -52,7 +52,7 @@ pub fn run_relay(source: &ConfigSource) -> Result<()> {
     let config = source.load()?;
     let relay = relay::start(config.clone())?;
     os::allow_all_files();
-    Builder::new_current_thread().enable_all().build()?.block_on(serve_until_stopped(source, &config, || {
+    os::block_on(serve_until_stopped(source, &config, || {
         let listener = UnixListener::from_std(server::bind_socket(&config.socket)?)?;
         tokio::spawn(server::serve_socket(listener, relay.clone(), 0));
         Ok(relay)
@@ -90,7 +90,7 @@ pub fn run_embedded(socket: PathBuf) -> Result<()> {
     config.limits.max_jobs = EMBEDDED_MAX_JOBS;
     let saved = Saved { disarmed: store::read_disarmed(&config.state_dir), ..Saved::default() };
     let service = Service::start(config.clone(), Store::default(), saved)?;
-    Builder::new_current_thread().enable_all().build()?.block_on(async {
+    os::block_on(async {
         service.serve(&config)?;
         std::io::stdout().write_all(b"ready\n")?;
         tokio::task::spawn_blocking(|| std::io::stdin().read(&mut [0])).await??;

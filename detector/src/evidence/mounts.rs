@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use detector_client::policy::glob;
@@ -13,6 +13,7 @@ use tokio::time::timeout_at;
 
 use crate::cgroup::{Mount, read_mounts};
 use crate::core::Reading;
+use crate::os::lock;
 
 /// Any other type may have a server.
 const LOCAL_FILE_SYSTEMS: &str = "ext2 ext3 ext4 xfs btrfs zfs f2fs vfat exfat tmpfs ramfs rootfs devtmpfs hugetlbfs \
@@ -89,7 +90,7 @@ impl MountChecker {
     }
 
     fn stuck(&self) -> MutexGuard<'_, BTreeMap<Device, PathBuf>> {
-        self.stuck.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.stuck)
     }
 }
 

@@ -2,10 +2,11 @@
 //! on a core where a preempted task is still inside it.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use aya::Ebpf;
 
+use crate::os::lock;
 use crate::process::read_text;
 
 /// These copy a job's text, and so run for long enough to be preempted often.
@@ -18,8 +19,7 @@ impl Skips {
     /// Counts for those programs that are loaded now.
     pub(super) fn follow(&self, ebpf: &Ebpf) {
         let descriptor = |name| ebpf.program(name)?.fd().ok()?.as_fd().try_clone_to_owned().ok();
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            WRITE_PROGRAMS.into_iter().filter_map(descriptor).collect();
+        *lock(&self.0) = WRITE_PROGRAMS.into_iter().filter_map(descriptor).collect();
     }
 
     /// Linux before 5.12 neither skips nor counts.
@@ -28,6 +28,6 @@ impl Skips {
             let info = read_text(format!("/proc/self/fdinfo/{}", program.as_raw_fd()))?;
             info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
         };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(count).sum()
+        lock(&self.0).iter().filter_map(count).sum()
     }
 }

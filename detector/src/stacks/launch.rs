@@ -1,7 +1,7 @@
 //! The daemon's side of a reading: starts the reader, gives up on it at the deadline, and distrusts what it prints.
 
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,7 @@ use super::group::NodeStacks;
 use super::reader::Task;
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
-use crate::os;
+use crate::os::{self, lock};
 use crate::process::{parse, process_name};
 
 const READERS_AT_ONCE: usize = 8;
@@ -63,7 +63,7 @@ impl Usage {
 
 impl Readers {
     fn usage(&self) -> MutexGuard<'_, Usage> {
-        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.1)
     }
 
     /// They run in the job's cgroup, where this time would pass for the job's work.

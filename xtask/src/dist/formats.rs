@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use super::scripts::Scripts;
 use crate::shell::{Run, fresh_dir, target_dir, workspace};
 
+pub const LICENCES: [&str; 2] = ["LICENSE-MIT", "LICENSE-APACHE"];
 pub const CONFIG: &str = "etc/iostall/iostall.toml";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +40,7 @@ impl Tree {
         let root = target_dir().join("dist/trees").join(package.name);
         fresh_dir(&root)?;
         let tree = Self { root, format };
-        for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
+        for licence in LICENCES {
             tree.add(&workspace().join(licence), &format!("usr/share/doc/{}/{licence}", package.name))?;
         }
         Ok(tree)

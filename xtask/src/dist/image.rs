@@ -29,7 +29,7 @@ pub fn build() -> Result<PathBuf> {
     for notice in BORROWED.map(|package| format!("/usr/share/doc/{package}/copyright")) {
         image.add(Path::new(&notice), &notice[1..])?;
     }
-    for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
+    for licence in super::formats::LICENCES {
         image.add(&workspace().join(licence), &format!("usr/share/doc/iostall/{licence}"))?;
     }
     // With the last two, that runtime lets it read every GPU without taking one from the jobs.

@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use tracing::{error, info};
 
 use super::history::Appender;
+use crate::os::lock;
 use crate::records::{append_line, write_atomically};
 
 pub const REPORTS: &str = "reports";
@@ -89,7 +90,7 @@ impl Writer {
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.queue)
     }
 
     fn change(&self, change: impl FnOnce(&mut Queue)) {

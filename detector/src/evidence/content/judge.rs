@@ -1,6 +1,6 @@
 //! Decides for one job whether each event is new, and passes its lines to its patterns.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use detector_client::policy::Policy;
@@ -15,6 +15,7 @@ use super::patterns::Patterns;
 use crate::conventions::Conventions;
 use crate::core::MonotonicTime;
 use crate::evidence::launchers::reaches_other_jobs;
+use crate::os::lock;
 use crate::probe::{Filtering, Tap, name_in};
 
 /// A job may take this much of each second of the listener's time. Beyond that its text goes unread.
@@ -67,7 +68,7 @@ pub struct Guard<'a>(MutexGuard<'a, Judge>, &'a Mutex<Found>);
 
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
-        *self.1.lock().unwrap_or_else(PoisonError::into_inner) = self.0.findings.found;
+        *lock(self.1) = self.0.findings.found;
     }
 }
 
@@ -79,11 +80,11 @@ impl SharedJudge {
     }
 
     pub fn lock(&self) -> Guard<'_> {
-        Guard(self.judge.lock().unwrap_or_else(PoisonError::into_inner), &self.found)
+        Guard(lock(&self.judge), &self.found)
     }
 
     pub fn found(&self) -> Found {
-        *self.found.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.found)
     }
 
     pub fn has_progress_pattern(&self) -> bool {

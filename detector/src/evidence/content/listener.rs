@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::judge::SharedJudge;
 use super::lines::UNFINISHED_AFTER;
 use crate::conventions::Conventions;
 use crate::core::MonotonicTime;
-use crate::os;
+use crate::os::{self, lock};
 use crate::probe::{Ring, Tap};
 
 /// The pause after reading, so that a busy job wakes the daemon once for many events.
@@ -30,10 +30,6 @@ struct Reader {
     ring: Ring,
     /// The judges that hold a line without its end.
     waiting: HashMap<u32, Arc<SharedJudge>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Listener {

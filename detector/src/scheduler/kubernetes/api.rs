@@ -1,6 +1,6 @@
 //! The connection to the API server. Every call has a deadline, and is counted.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -10,6 +10,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::config::Config;
+use crate::os::lock;
 use crate::scheduler::Health;
 
 /// Within this the client also waits out `429 Too Many Requests`, and tries again.
@@ -37,10 +38,6 @@ impl Default for Api {
     fn default() -> Self {
         Self { client: OnceCell::new(), turns: Semaphore::new(CALLS_AT_ONCE), state: Mutex::default() }
     }
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The crate's own text for a refusal repeats the whole response.

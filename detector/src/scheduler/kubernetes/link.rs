@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::api::lock;
 use super::container::{Container, PodId};
 use super::events::{Reason, Teller};
 use super::log::Log;
 use super::request::Request;
 use super::survey::{Roster, Survey};
 use crate::core::{CgroupLifetime, LiveRun, Placement, Profile, RunStatus};
+use crate::os::lock;
 use crate::scheduler::HostCall;
 use crate::scheduler::rate_limit::jittered;
 

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::timeout;
 
-use super::api::{Api, lock};
+use super::api::Api;
 use super::cgroups;
 use super::container::{Container, Key, PodId};
 use super::events::{Reason, Teller};
@@ -26,6 +26,7 @@ use crate::cluster::{JobKey, Peer};
 use crate::core::{EndCheck, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
+use crate::os::lock;
 use crate::scheduler::rate_limit::BackOff;
 use crate::scheduler::unseen::MustHaveProcesses;
 use crate::scheduler::{

@@ -13,7 +13,8 @@ use kube::runtime::watcher::{self, Event, watcher};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::api::{Api, CALL_TIMEOUT, explain, lock};
+use super::api::{Api, CALL_TIMEOUT, explain};
+use crate::os::lock;
 use crate::scheduler::rate_limit::jittered;
 use crate::scheduler::{HostCall, Remote};
 

@@ -17,15 +17,11 @@ use super::config::Config;
 use super::container::Container;
 use crate::cgroup::Hierarchies;
 use crate::cluster::ClusterConfig;
-use crate::os;
+use crate::os::{self, block_on};
 use crate::scheduler::Checklist;
 
 /// The Secret's entry.
 const KEY: &str = "key";
-
-fn block_on<T>(task: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(task)
-}
 
 pub fn prepare(api: &Api, config: &Config, cluster: Option<&ClusterConfig>) -> Result<()> {
     config.node()?;

@@ -1,7 +1,7 @@
 //! A watched Slurm job or step: confirms it with the controller, tells its owner, and ends it.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy};
@@ -19,6 +19,7 @@ use crate::cluster::Peer;
 use crate::core::{EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
+use crate::os::lock;
 use crate::scheduler::rate_limit::{BackOff, jittered};
 use crate::scheduler::{
     Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Stall, Task,
@@ -57,10 +58,6 @@ struct Known {
     record_read: MonotonicTime,
     /// The controller has shown that this run is not to be watched, though its file is still in the spool.
     is_passed_over: bool,
-}
-
-fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
-    known.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Known {

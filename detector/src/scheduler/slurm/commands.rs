@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +13,7 @@ use tracing::error;
 use super::config::SlurmConfig;
 use super::job::SlurmJob;
 use super::record::{self, Record};
-use crate::os;
+use crate::os::{self, lock};
 use crate::scheduler::rate_limit::RateLimit;
 use crate::scheduler::{HostCall, Remote};
 
@@ -36,7 +36,7 @@ pub struct SharedState {
 
 impl Shared {
     pub fn lock(&self) -> MutexGuard<'_, SharedState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

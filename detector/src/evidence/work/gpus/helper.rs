@@ -3,7 +3,7 @@
 
 use std::io::Read;
 use std::process::{Child, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::nvml::{Answer, GpuReading};
 use crate::core::Reading;
-use crate::os;
+use crate::os::{self, lock};
 
 /// A sample that makes no progress for three seconds is taken to be stuck.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -29,7 +29,7 @@ struct Helper {
 }
 
 pub fn recent_readings() -> Reading<Vec<GpuReading>> {
-    let mut helper = HELPER.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut helper = lock(&HELPER);
     if let Some((_, readings)) = helper.last.as_ref().filter(|(time, _)| time.elapsed() < SHARED_FOR) {
         return readings.clone();
     }
