@@ -1,12 +1,13 @@
 //! `cargo xtask soak`: healthy and hung jobs at random, while faults are injected. It fails on any wrong kill or missed
 //! hang, and if the daemon's memory or descriptors grow.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::process::{ExitCode, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
@@ -175,6 +176,45 @@ fn fill_map(node: &Node) {
     names.iter().for_each(|name| _ = node.ask(&json!({"request": "unwatch", "job": name})));
 }
 
+/// One daemon, and the faults that it has met.
+struct Victim {
+    /// First, so that it is unmounted before the node's folder is removed.
+    disk: Mounted,
+    node: Arc<Node>,
+    port: u16,
+    random: fastrand::Rng,
+    round: usize,
+    faults: BTreeMap<&'static str, u32>,
+    looks: u32,
+    rests: u32,
+}
+
+impl Victim {
+    fn suffer(&mut self, fault: &'static str) {
+        inject(fault, &self.node, &self.disk, self.port);
+        *self.faults.entry(fault).or_default() += 1;
+    }
+
+    /// Injects the faults in turn, a few timeouts apart.
+    fn suffer_while(&mut self, faults: &[&'static str], timeout: Duration, goes_on: impl Fn() -> bool) {
+        while goes_on() {
+            let next_fault = Instant::now() + timeout.mul_f64(1.5 + 2.5 * self.random.f64());
+            while Instant::now() < next_fault && goes_on() {
+                std::thread::sleep(Duration::from_millis(500));
+                self.looks += 1;
+                self.rests += u32::from(self.node.metric("iostall_hooks_attached") == Some(0.0));
+            }
+            self.suffer(faults[self.round % faults.len()]);
+            self.round += 1;
+        }
+    }
+
+    /// KiB resident, and descriptors.
+    fn footprint(&self) -> (u64, usize) {
+        (resident_kib(self.node.pid()), self.node.descriptors().len())
+    }
+}
+
 /// Runs one daemon until the jobs are used up. Returns false if its memory or descriptors have grown.
 fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
     let port = free_port();
@@ -182,12 +222,12 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
     let disk = Mounted::tmpfs(&node.dir.join("state"), "32m");
     node.start(&[]);
     let (seed, start) = (options.seed << 32 | index << 16, Instant::now());
-    let (mut faults, mut footprints) = (std::collections::BTreeMap::<&str, u32>::new(), Vec::new());
-    let (mut looks, mut rests) = (0, 0);
-    let has_more = || counts.started.load(Relaxed) < options.jobs;
-    std::thread::scope(|scope| {
+    let (random, round) = (fastrand::Rng::with_seed(seed), index as usize);
+    let mut victim = Victim { disk, node, port, random, round, faults: BTreeMap::new(), looks: 0, rests: 0 };
+    let is_before = |percent: usize| move || counts.started.load(Relaxed) < options.jobs * percent / 100;
+    let first = std::thread::scope(|scope| {
         for lane in 0..options.lanes {
-            let job = Job::on(&node);
+            let job = Job::on(&victim.node);
             scope.spawn(move || {
                 let mut random = fastrand::Rng::with_seed(seed | lane);
                 while counts.started.fetch_add(1, Relaxed) < options.jobs {
@@ -195,32 +235,18 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
                 }
             });
         }
-        let mut random = fastrand::Rng::with_seed(seed);
-        for round in (index as usize..).take_while(|_| has_more()) {
-            let next_fault = Instant::now() + options.timeout().mul_f64(1.5 + 2.5 * random.f64());
-            while Instant::now() < next_fault && has_more() {
-                std::thread::sleep(Duration::from_millis(500));
-                looks += 1;
-                rests += u32::from(node.metric("iostall_hooks_attached") == Some(0.0));
-            }
-            // The last fault restarts the daemon. It is left out in the second half, so that a leak has time to show.
-            let in_first_half = counts.started.load(Relaxed) < options.jobs / 2;
-            // The first time, each fault takes memory that the daemon then keeps.
-            let has_had_each_fault = round >= index as usize + 2 * FAULTS.len();
-            if counts.started.load(Relaxed) > options.jobs * 7 / 10 && has_had_each_fault {
-                footprints.push((resident_kib(node.pid()), node.descriptors().len()));
-            }
-            let fault = FAULTS[round % (FAULTS.len() - usize::from(!in_first_half))];
-            inject(fault, &node, &disk, port);
-            *faults.entry(fault).or_default() += 1;
-        }
+        victim.suffer_while(&FAULTS, options.timeout(), is_before(50));
+        // The last fault restarts the daemon. It is left out from here on, so that a leak has time to show.
+        let without_restart = &FAULTS[..FAULTS.len() - 1];
+        // The first time, each fault takes memory that the daemon then keeps.
+        without_restart.iter().for_each(|fault| victim.suffer(fault));
+        victim.suffer_while(without_restart, options.timeout(), is_before(70));
+        let first = victim.footprint();
+        victim.suffer_while(without_restart, options.timeout(), is_before(100));
+        first
     });
-    let last = (resident_kib(node.pid()), node.descriptors().len());
+    let (last, Victim { faults, looks, rests, .. }) = (victim.footprint(), &victim);
     println!("node {index}, in {:.0?}: resting in {rests} of {looks} looks; faults: {faults:?}", start.elapsed());
-    let Some(first) = footprints.first() else {
-        println!("  too few faults to show growth: ask for more jobs to check that");
-        return true;
-    };
     println!("  KiB resident and descriptors, after 70% of the jobs: {first:?}; at the end: {last:?}");
     last.0 <= first.0 + ALLOWED_GROWTH_KIB && last.1 <= first.1 + options.lanes as usize + ALLOWED_DESCRIPTORS
 }
