@@ -44,9 +44,12 @@ fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attac
 fn the_hooks_stay_attached_from_one_job_to_the_next() {
     let node = Node::with("linger = '1h'");
     let links = || {
-        let entries = std::fs::read_dir(format!("/proc/{}/fdinfo", node.pid())).unwrap().flatten();
-        let all: String = entries.filter_map(|it| std::fs::read_to_string(it.path()).ok()).collect();
-        all.lines().filter(|line| line.starts_with("link_id:")).map(String::from).collect::<Vec<_>>()
+        fdinfo(node.pid())
+            .concat()
+            .lines()
+            .filter(|line| line.starts_with("link_id:"))
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     let after_a_hung_job = || {
         let job = Job::on(&node);

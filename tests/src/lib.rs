@@ -15,7 +15,7 @@ pub use cgroup::TestCgroup;
 pub use file_systems::{Fuse, Mounted, unshare_mounts};
 pub use job::Job;
 pub use node::{Node, free_port};
-pub use process::{Finished, Running, Scratch, become_user_in_this_thread, finish, is_alive, resident_kib};
+pub use process::{Finished, Running, Scratch, become_user_in_this_thread, fdinfo, finish, is_alive, resident_kib};
 pub use version::Version;
 
 /// Two users without privilege. They need no account.

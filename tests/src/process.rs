@@ -180,3 +180,9 @@ pub fn become_user_in_this_thread(uid: u32) {
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) }, 0);
 }
+
+/// What the kernel says of each of a process's descriptors.
+pub fn fdinfo(pid: u32) -> Vec<String> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    entries.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).collect()
+}

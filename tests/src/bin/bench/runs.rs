@@ -1,6 +1,5 @@
 //! The kernel's count of how often a process's eBPF programs have run, and for how long.
 
-use std::fs;
 use std::ops::Sub;
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -26,8 +25,7 @@ impl Runs {
     /// Adds up the programs that `is_wanted` picks by their `prog_type`.
     pub fn of(pid: u32, is_wanted: impl Fn(u32) -> bool) -> Self {
         let mut programs = std::collections::HashMap::new();
-        for entry in fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten() {
-            let text = fs::read_to_string(entry.path()).unwrap_or_default();
+        for text in iostall_tests::fdinfo(pid) {
             let field = |name| text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok());
             if let [Some(kind), Some(id), Some(count), Some(nanoseconds)] =
                 ["prog_type:", "prog_id:", "run_cnt:", "run_time_ns:"].map(field)
