@@ -79,5 +79,5 @@ impl Response {
 /// Another user's job gets this too, so that its existence is not revealed.
 pub fn no_such_job(name: &str) -> Refusal {
     RefusalKind::NoJob
-        .because(format!("you have no job {} on this node: `iostall status` lists your jobs", quoted(name)))
+        .because(format!("you have no job {} on this node: `iostall status` lists your jobs, and `iostall history` those that have ended", quoted(name)))
 }
