@@ -88,6 +88,9 @@ fn a_daemon_that_cannot_start_says_why() {
     node.cli(&["daemon", "--config", "none.toml"]).exits(1, "cannot read the configuration none.toml");
     node.dir.write("iostall.toml", "[cluster]\nkey-file = 'none.key'\nlisten = '127.0.0.1:1'");
     node.cli(&["daemon", "--check", "--config", "iostall.toml"]).exits(1, "none.key");
+    node.dir.write("iostall.toml", "[kubernetes]\nkubeconfig = 'none.yaml'");
+    node.cli(&["daemon", "--check", "--config", "iostall.toml"])
+        .exits(1, "kubernetes.kubeconfig: cannot use none.yaml");
     node.dir.write("iostall.toml", "");
     finish(node.daemon_command().uid(ANN)).exits(1, "needs root");
     let without_btf = "mount -t tmpfs none /sys/kernel/btf && exec iostall daemon --state-dir state";

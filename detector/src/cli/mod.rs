@@ -77,7 +77,7 @@ fn execute(Cli { socket, mut command }: Cli) -> Result<ExitCode> {
         }
         Command::Daemon { source, check: true, .. } => {
             let config = source.load()?;
-            config.check_programs()?;
+            config.check_files()?;
             config.cluster.map(Cluster::load).transpose()?;
         }
         Command::Daemon { source, check: false, relay } => {

@@ -198,8 +198,8 @@ impl Config {
     }
 
     /// Apart from `check`, because a missing program must not keep the daemon from watching.
-    pub fn check_programs(&self) -> Result<()> {
-        self.schedulers().iter().try_for_each(|scheduler| scheduler.check_programs())?;
+    pub fn check_files(&self) -> Result<()> {
+        self.schedulers().iter().try_for_each(|scheduler| scheduler.check_files())?;
         let check = |(place, policy): (String, Policy)| actions::check(&policy, &RunAs::Site).context(place);
         self.policies().into_iter().try_for_each(check)
     }

@@ -35,7 +35,7 @@ pub fn run(source: &ConfigSource) -> Result<()> {
     let config = source.load()?;
     probe::check_privilege()?;
     config.prepare()?;
-    config.check_programs().unwrap_or_else(|cause| warn!("{cause:#}"));
+    config.check_files().unwrap_or_else(|cause| warn!("{cause:#}"));
     let (store, saved) = Store::open(&config.state_dir)?;
     let service = Service::start(config.clone(), store.clone(), saved)?;
     os::block_on(async {

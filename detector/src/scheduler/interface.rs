@@ -31,8 +31,8 @@ pub trait Scheduler: Send {
         Vec::new()
     }
 
-    /// Whether the programs that its table names are there.
-    fn check_programs(&self) -> Result<()> {
+    /// Whether the programs and other files that its table names can be used.
+    fn check_files(&self) -> Result<()> {
         Ok(())
     }
 

@@ -91,7 +91,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
         findings.check("setup", Err(cause));
     }
     findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
-    findings.check("configuration", loaded.and_then(|config| config.check_programs()).map(|()| "valid".into()));
+    findings.check("configuration", loaded.and_then(|config| config.check_files()).map(|()| "valid".into()));
     let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
 
     let daemon = node_status(&socket);

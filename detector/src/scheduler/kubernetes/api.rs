@@ -1,5 +1,6 @@
 //! The connection to the API server. Every call has a deadline, and is counted.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,6 +35,12 @@ struct State {
     watch_problem: Option<String>,
 }
 
+pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
+    let name = printable(&path.to_string_lossy());
+    Kubeconfig::read_from(path)
+        .map_err(|cause| anyhow!("kubernetes.kubeconfig: cannot use {name}: {}", printable(&cause.to_string())))
+}
+
 impl Default for Api {
     fn default() -> Self {
         Self { client: OnceCell::new(), turns: Semaphore::new(CALLS_AT_ONCE), state: Mutex::default() }
@@ -66,8 +73,7 @@ impl Api {
             let config = match &self.config().context("there is no [kubernetes] table")?.kubeconfig {
                 None => kube::Config::incluster().context("this is no pod with a token: set kubernetes.kubeconfig")?,
                 Some(path) => {
-                    let file = Kubeconfig::read_from(path)?;
-                    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
+                    kube::Config::from_custom_kubeconfig(read_kubeconfig(path)?, &KubeConfigOptions::default()).await?
                 }
             };
             Ok(Client::try_from(config)?)

@@ -56,6 +56,14 @@ impl Scheduler for Kubernetes {
         self.api.config().map(|config| config.policies(site)).unwrap_or_default()
     }
 
+    fn check_files(&self) -> Result<()> {
+        self.api
+            .config()
+            .and_then(|config| config.kubeconfig.as_deref().map(api::read_kubeconfig))
+            .transpose()
+            .map(drop)
+    }
+
     fn prepare(&self, cluster: Option<&ClusterConfig>) -> Result<()> {
         self.api.config().map_or(Ok(()), |config| setup::prepare(&self.api, &config, cluster))
     }

@@ -53,7 +53,7 @@ impl Scheduler for Slurm {
         self.0.shared.lock().config.policies(site)
     }
 
-    fn check_programs(&self) -> Result<()> {
+    fn check_files(&self) -> Result<()> {
         self.0.shared.lock().config.check_bin_dir()
     }
 
