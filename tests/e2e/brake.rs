@@ -27,7 +27,7 @@ fn a_timed_disarm_outlasts_a_restart_and_a_shorter_one_and_then_ends() {
     let job = Job::on(&Node::with(""));
     job.node.cli(&["disarm", "--for", "0"]).exits(2, "more than 0");
     job.node.cli(&["disarm", "--for", "1h", "--reason", "new\x1b firmware"]).exits(0, "disarmed for 1h");
-    job.node.cli(&["disarm", "--for", "1ms"]).exits(0, "already disarmed for longer");
+    job.node.cli(&["disarm", "--for", "1ms"]).exits(0, "for 1ms\niostall: it was already disarmed for longer");
     job.node.restart();
     hung_job_is_spared(&job, "disarmed (new\\u{1b} firmware, until 20");
     job.node.cli(&["arm"]).ok();

@@ -124,19 +124,22 @@ fn set_brake(socket: &Path, scope: &Scope, request: Request, done: &str) -> Resu
     if scope.is_cluster() {
         return Nodes::find(socket, scope)?.order(&request, done);
     }
-    tell(socket, &request)?;
+    let mut notes = notes_on(socket, &request)?;
     // A bare number is seconds, which may not have been meant.
     if matches!(request, Request::Disarm { seconds: Some(_), .. }) {
-        queries::say_notes(&[done.into()]);
+        notes.insert(0, done.into());
     }
+    queries::say_notes(&notes);
     Ok(ExitCode::SUCCESS)
 }
 
 fn tell(socket: &Path, request: &Request) -> Result<()> {
-    if let Reply::Done { notes } = connection::call(socket, REPLY_TIMEOUT, request)? {
-        queries::say_notes(&notes);
-    }
-    Ok(())
+    notes_on(socket, request).map(|notes| queries::say_notes(&notes))
+}
+
+fn notes_on(socket: &Path, request: &Request) -> Result<Vec<String>> {
+    let Reply::Done { notes } = connection::call(socket, REPLY_TIMEOUT, request)? else { return Ok(Vec::new()) };
+    Ok(notes)
 }
 
 fn start_log() {
