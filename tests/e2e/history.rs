@@ -17,11 +17,13 @@ fn a_run_is_found_by_its_name_and_only_by_its_owner() {
     node.cli_as(BOB, &["status", "my sweep"]).exits(1, "you have no job");
 
     let twin = job.spawn(line);
-    wait_until("the twin", || node.cli_as(ANN, &["status"]).ok().matches("my sweep").count() == 2);
+    let listed = || node.cli_as(ANN, &["status"]).ok().matches("my sweep").count();
+    wait_until("the twin", || listed() == 2);
     node.cli_as(ANN, &["set", "--job", "my sweep", "-t", "1"])
         .exits(1, "several jobs are called 'my sweep': name one of");
     twin.signal(nix::sys::signal::Signal::SIGTERM);
     twin.finish();
+    wait_until("the daemon to drop the twin", || listed() == 1);
     wait_until("the guard", || run.stderr().contains("watched again"));
     node.cli_as(ANN, &["set", "--job", "my sweep", "-t", "1"]).ok();
     run.finish().exits(124, "stalled");
