@@ -78,6 +78,6 @@ impl Response {
 
 /// Another user's job gets this too, so that its existence is not revealed.
 pub fn no_such_job(name: &str) -> Refusal {
-    RefusalKind::NoJob
-        .because(format!("you have no job {} on this node: `iostall status` lists your jobs, and `iostall history` those that have ended", quoted(name)))
+    let advice = "`iostall status` lists your jobs, and `iostall history` those that have ended";
+    RefusalKind::NoJob.because(format!("you have no job {} on this node: {advice}", quoted(name)))
 }
