@@ -9,6 +9,7 @@ use iostall_tests::*;
 
 use crate::guest::shell;
 
+/// With `ReturnToService=2`, a late answer from a node would undo a test's setting it down.
 const SLURM_CONF: &str = "\
 ClusterName=test
 SlurmctldHost=guest(127.0.0.2)
@@ -24,7 +25,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,bf_interval=2,sched_interval=2
 SlurmdParameters=config_overrides
-ReturnToService=2
+ReturnToService=1
 MessageTimeout=60
 MinJobAge=3600
 AuthInfo=cred_expire=20

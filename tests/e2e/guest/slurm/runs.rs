@@ -15,7 +15,7 @@ guest_tests! {
             shell("kill -STOP $(cat /run/slurm/n1.pid); scontrol update NodeName=n1 State=DOWN Reason=test");
             let ending = cluster.nodes[0].wait_for_event(&job.id, "ended");
             wait_until("the second run", || job.dir.has("beats"));
-            shell("kill -CONT $(cat /run/slurm/n1.pid); scontrol update NodeName=n1 State=RESUME || true");
+            shell("kill -CONT $(cat /run/slurm/n1.pid); scontrol update NodeName=n1 State=RESUME");
             job.completes();
             wait_until("idle nodes", Cluster::is_idle);
             assert_eq!(job.dir.read("starts"), "n1\nn2\n");
