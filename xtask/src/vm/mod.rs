@@ -18,8 +18,8 @@ use crate::programs::Built;
 use crate::shell::on_path;
 use crate::{dist, packages, released};
 
-/// One for each of two cores.
-const GUESTS_AT_ONCE: usize = 2;
+/// Each runs one guest at a time, or two that mostly wait.
+const CORES: usize = 2;
 const DATABASE_CLIENT: &str = "/usr/lib/x86_64-linux-gnu/libmariadb.so.3";
 
 #[derive(Debug, Default, clap::Args)]
@@ -43,25 +43,26 @@ pub fn test(options: &Options) -> Result<()> {
     let chosen: Vec<&Guest> = GUESTS.iter().filter(|guest| is_asked_for(guest) && can_run(guest)).collect();
     let has_release = chosen.iter().any(|guest| guest.slurm.is_some()) && released::is_available()?;
     // Everything is built first, so that no compiler starves a guest.
-    let waiting = Mutex::new(prepare(&chosen, has_release)?.into_iter());
+    let machines = prepare(&chosen, has_release)?;
+    let waiting = Mutex::new(machines.chunk_by(|first, second| second.guest.beside == Some(first.guest.name)));
     let next = || waiting.lock().ok()?.next();
-    let work = || -> Vec<&str> {
-        let results =
-            std::iter::from_fn(next).map(|machine| (machine.guest.name, test_in(&machine, options, has_release)));
-        results
-            .filter_map(|(name, result)| {
-                result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
-            })
-            .collect()
+    let name_if_failed = |machine: &Machine| {
+        let name = machine.guest.name;
+        let result = test_in(machine, options, has_release);
+        result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
     };
-    let failed = std::thread::scope(|scope| {
-        [(); GUESTS_AT_ONCE]
-            .map(|()| scope.spawn(work))
-            .map(|worker| worker.join().expect("a worker only waits"))
-            .concat()
-    });
+    let work =
+        |_| Vec::from_iter(std::iter::from_fn(next).flat_map(|group| in_parallel(group, name_if_failed)).flatten());
+    let failed = in_parallel(0..CORES, work).concat();
     ensure!(failed.is_empty(), "guests that failed: {}", failed.join(", "));
     Ok(())
+}
+
+fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("it only runs programs")).collect()
+    })
 }
 
 /// Making a root file system mostly waits for downloads, so a second thread does that while this one compiles.
