@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::programs::{ALL_BUT_XTASK, Built};
-use crate::shell::{Run, as_root, cargo, target_dir, workspace};
+use crate::shell::{Run, as_root, cargo, fresh_dir, target_dir, workspace};
 use crate::vm::{self, Processor};
 use crate::{dist, ebpf, imports, packages, released};
 
@@ -97,6 +97,8 @@ pub fn lint() -> Result<()> {
 /// Installs the committed tree as a user would, outside the checkout, and checks that it kills a hung command.
 pub fn install_check() -> Result<()> {
     let root = target_dir().join("install-check");
+    // Cargo would take an earlier commit's build for this one's.
+    fresh_dir(&root)?;
     let url = format!("file://{}", workspace().display());
     let mut install = Command::new("cargo");
     install.current_dir("/").args(["install", "--locked", "--force", "--git", &url, "iostall", "--root"]).arg(&root);
