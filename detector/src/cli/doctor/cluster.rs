@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use crate::cluster::{Cluster, ClusterConfig, JobKey, Peer};
+use crate::os;
 use crate::scheduler::Checklist;
 
 /// Enough to show that nodes reach each other, without a storm when every node is checked at once.
@@ -25,8 +26,7 @@ pub fn examine(config: Option<&ClusterConfig>, listed: Result<(JobKey, Vec<Strin
         let (key, names) = listed?;
         let names = BTreeSet::from_iter(names);
         let tried: Vec<String> = names.iter().step_by(names.len().div_ceil(PEERS_TRIED).max(1)).cloned().collect();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let answers = runtime.block_on(cluster.ask(Peer::all(&key, tried)));
+        let answers = os::block_on(async { Ok(cluster.ask(Peer::all(&key, tried)).await) })?;
         let silent: Vec<String> =
             answers.iter().filter_map(|(node, it)| Some(format!("{node}: {}", it.why_unknown()?))).collect();
         ensure!(

@@ -57,11 +57,10 @@ impl Scheduler for Kubernetes {
     }
 
     fn check_files(&self) -> Result<()> {
-        self.api
-            .config()
-            .and_then(|config| config.kubeconfig.as_deref().map(api::read_kubeconfig))
-            .transpose()
-            .map(drop)
+        if let Some(path) = self.api.config().and_then(|config| config.kubeconfig.clone()) {
+            api::read_kubeconfig(&path)?;
+        }
+        Ok(())
     }
 
     fn prepare(&self, cluster: Option<&ClusterConfig>) -> Result<()> {
