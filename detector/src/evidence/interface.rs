@@ -25,6 +25,8 @@ pub struct Subject {
     /// The globs of the policy's `target`.
     pub targets: Vec<String>,
     pub counts_mappings: bool,
+    /// A read can be its progress.
+    pub counts_reads: bool,
     pub doubts_launch: bool,
     pub for_report: bool,
     pub work: Option<WorkOrder>,

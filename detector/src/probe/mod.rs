@@ -24,7 +24,7 @@ use programs::KernelTypes;
 pub use programs::{KernelLog, Programs};
 pub use self_test::exercise_routes;
 use serde::Deserialize;
-pub use skips::Skips;
+pub use skips::{Misses, Skips};
 pub use table::{Filtering, SlotId, Table, TableError, check_globs};
 pub use tap::{Ring, Tap, name_in};
 use tracing::{info, warn};

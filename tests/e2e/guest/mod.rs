@@ -21,6 +21,7 @@ mod nfs;
 mod old_kernel;
 mod package;
 mod rdma;
+mod skipped_probes;
 mod slurm;
 mod stacks;
 

@@ -64,6 +64,7 @@ impl JobContext<'_> {
             conventions: CONVENTIONS,
             targets: policy.target.clone(),
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
+            counts_reads: policy.count.contains(Source::Read) && policy.progress.is_none(),
             doubts_launch: self.decided.doubts_launch(),
             for_report,
             work: self.decided.work_order(self.now),

@@ -24,7 +24,8 @@ fn main() {
         ["time", call] => time_calls(call),
         ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
         ["complain", every_ms] => complain(every_ms.parse().unwrap()),
-        [route] => repeat(routes::step(route)),
+        ["read_disk", every_ms] => repeat(routes::read_from_disk(), every_ms.parse().unwrap()),
+        [route] => repeat(routes::step(route), 100),
         _ => panic!("unknown workload"),
     }
 }
@@ -35,14 +36,14 @@ fn hang() -> ! {
     }
 }
 
-fn repeat(mut step: routes::Step) -> ! {
+fn repeat(mut step: routes::Step, every_ms: u64) -> ! {
     File::create("ready").unwrap();
     // The last step comes after `stop` has appeared, so that a test knows when the silence began at the earliest.
     let mut stopping = false;
     while !stopping {
         stopping = Path::new("stop").exists();
         step();
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(every_ms));
     }
     hang()
 }

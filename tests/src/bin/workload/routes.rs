@@ -129,6 +129,15 @@ pub fn step(route: &str) -> Step {
     }
 }
 
+pub fn read_from_disk() -> Step {
+    let data = file("data");
+    data.sync_all().unwrap();
+    each(move || {
+        fcntl::posix_fadvise(&data, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+        data.read_exact_at(&mut [0], 0).unwrap();
+    })
+}
+
 /// Calls that programs try first, and whose failure only sends them to `read` and `write`.
 fn try_fast_calls(data: &File) {
     let appending = File::options().append(true).open("other").unwrap();
@@ -163,6 +172,8 @@ fn mapping(route: &str, data: File) -> Step {
     data.set_len(length.get() as u64).unwrap();
     data.sync_all().unwrap();
     fcntl::posix_fadvise(&data, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    // Or khugepaged loads the pages ahead of the steps, whose faults then need no storage.
+    nix::sys::prctl::set_thp_disable(true).unwrap();
     let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: a new mapping overlaps nothing, and it is never removed.
     let start: NonNull<u8> =
