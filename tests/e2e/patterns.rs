@@ -55,11 +55,11 @@ fn a_line_that_is_new_only_in_a_time_counts_while_the_job_computes() {
 #[test]
 fn until_a_line_has_matched_the_job_is_only_reported_unless_it_has_a_launch_timeout() {
     let [job, limited] = [(); 2].map(|()| Job::shared());
-    limited.watch(&["--progress", "step", "--launch-timeout", &seconds(timeout())]).start(&looping(RETRY));
+    limited.watch(&["--progress", "step", "--launch-timeout", &seconds(timeout() * 2)]).start(&looping(RETRY));
     job.watch(&["--progress", "step"]).start(&looping(&format!("[ ! -e stop ] || echo step 1; {RETRY}")));
     assert_eq!(job.is_only_reported()["reason"], "no-progress");
     job.dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
-    limited.is_killed();
+    assert_has(limited.is_killed()["message"].as_str().unwrap(), "(launch-timeout ");
 }
 
 #[test]

@@ -35,6 +35,12 @@ impl Situation<'_> {
         if named.is_empty() { String::new() } else { format!(": {}", named.join(", ")) }
     }
 
+    /// The verdict goes by the `launch-timeout`, which a job has for its first match if that is the longer limit.
+    pub(super) fn awaits_first_match(&self, verdict: &Verdict) -> bool {
+        let is_launch_limit = self.policy.launch_timeout == Some(verdict.limit) && verdict.limit > self.policy.timeout;
+        verdict.reason == Reason::NoProgress && is_launch_limit
+    }
+
     /// Whether the activity adds anything to the finding.
     pub(super) fn has_activity(&self, verdict: &Verdict) -> bool {
         let is_measured = match verdict.activity {
@@ -101,6 +107,9 @@ impl Situation<'_> {
                 format!("flush it, or add `{prefix}on-busy=report`")
             }
             _ if is_busy => format!("add `{prefix}on-busy=report`"),
+            _ if self.awaits_first_match(verdict) => {
+                format!("have it flush its output, or add `{prefix}launch-timeout={longer}`")
+            }
             _ => format!(
                 "have it flush its output, or run iostall ping or iostall pause {longer}, or add `{prefix}timeout={longer}`"
             ),

@@ -41,6 +41,9 @@ fn finding(verdict: &Verdict, situation: &Situation, noise: &str) -> String {
             format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(situation.waits_for))
         }
         Reason::Repeating => format!("nothing but repeated I/O for {silence} (timeout {limit}){noise}"),
+        Reason::NoProgress if situation.awaits_first_match(verdict) => {
+            format!("no line has matched its progress pattern in {silence} (launch-timeout {limit})")
+        }
         Reason::NoProgress => format!("no new line has matched its progress pattern for {silence} (timeout {limit})"),
         Reason::FatalOutput => "a line of its output has matched its fatal pattern".into(),
     }
