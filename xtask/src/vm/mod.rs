@@ -44,16 +44,22 @@ pub fn test(options: &Options) -> Result<()> {
     let has_release = chosen.iter().any(|guest| guest.slurm.is_some()) && released::is_available()?;
     // Everything is built first, so that no compiler starves a guest.
     let machines = prepare(&chosen, has_release)?;
-    let waiting = Mutex::new(machines.chunk_by(|first, second| second.guest.beside == Some(first.guest.name)));
-    let next = || waiting.lock().ok()?.next();
+    // The guests of a group are mostly idle, and share a core.
+    let groups = Mutex::new(machines.chunk_by(|first, second| second.guest.beside == Some(first.guest.name)));
+    let next_group = || groups.lock().ok()?.next();
     let name_if_failed = |machine: &Machine| {
         let name = machine.guest.name;
         let result = test_in(machine, options, has_release);
         result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
     };
-    let work =
-        |_| Vec::from_iter(std::iter::from_fn(next).flat_map(|group| in_parallel(group, name_if_failed)).flatten());
-    let failed = in_parallel(0..CORES, work).concat();
+    let failures_on_core = |_core| {
+        let mut failed = Vec::new();
+        while let Some(group) = next_group() {
+            failed.extend(in_parallel(group, name_if_failed).into_iter().flatten());
+        }
+        failed
+    };
+    let failed = in_parallel(0..CORES, failures_on_core).concat();
     ensure!(failed.is_empty(), "guests that failed: {}", failed.join(", "));
     Ok(())
 }
