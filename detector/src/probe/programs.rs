@@ -110,9 +110,13 @@ impl Programs {
             loaded[0].check()?;
         }
         let prover = Prover::new(table.slots().clone())?;
-        let skips = Skips::default();
-        skips.follow(&ebpf);
-        Ok((Self { ebpf, probes: loaded, prover, skips, keeps_fexit: false }, table, log))
+        let programs = Self { ebpf, probes: loaded, prover, skips: Skips::default(), keeps_fexit: false };
+        programs.follow_skips();
+        Ok((programs, table, log))
+    }
+
+    fn follow_skips(&self) {
+        self.skips.follow(&self.ebpf, self.probes.iter().map(|loaded| &loaded.probe));
     }
 
     pub fn skips(&self) -> Skips {
@@ -141,7 +145,7 @@ impl Programs {
         }
         self.probes.retain(is_shared);
         self.probes.insert(0, sys_exit);
-        self.skips.follow(&self.ebpf);
+        self.follow_skips();
         Ok(())
     }
 
@@ -159,6 +163,7 @@ impl Programs {
         for (entry, program) in entries.into_iter().zip(spares) {
             self.probes.push(Loaded::load(&mut self.ebpf, ProbeSpec { program, ..entry }, kernel));
         }
+        self.follow_skips();
         true
     }
 
