@@ -81,8 +81,7 @@ impl Limits {
         // A target or a pattern that matches nothing is a way of being only reported.
         let opts_out = drops(granted.on_stall, wanted.on_stall)
             || drops(granted.on_blocked, wanted.on_blocked)
-            // Unless the site sets `on-busy`, a job that does not ask at all is spared for its work too.
-            || (granted.on_busy.is_some() && drops(granted.busy_outcome(), wanted.busy_outcome()))
+            || drops(granted.busy_outcome(), wanted.busy_outcome())
             || drops(granted.repeat_outcome(), wanted.repeat_outcome())
             || (wanted.target != granted.target && !wanted.target.is_empty())
             || (wanted.progress != granted.progress && wanted.progress.is_some() && wanted.launch_timeout.is_none());

@@ -32,7 +32,7 @@ keys! {
     BlockedTimeout "blocked-timeout" "DURATION" "Silence allowed while waiting inside storage I/O [default: 4x]",
     OnStall "on-stall" "OUTCOME" "kill, report or requeue [default: kill]",
     OnBlocked "on-blocked" "OUTCOME" "The same for a job blocked in storage [default: report]",
-    OnBusy "on-busy" "OUTCOME" "The same for a silent job that is still working. Never stricter than on-stall [default: as on-stall]",
+    OnBusy "on-busy" "OUTCOME" "The same for a silent job that is still working. kill makes the timeout a strict deadline on I/O [default: report]",
     OnRepeat "on-repeat" "OUTCOME" "notify, ignore, report, kill or requeue, for a job that only repeats its I/O and is not working [default: notify]",
     Progress "progress" "REGEX" "Count only new lines of output that match this, and ping",
     Fatal "fatal" "REGEX" "Give the verdict at once when a line of output matches this",

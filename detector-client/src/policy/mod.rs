@@ -33,8 +33,8 @@ pub struct Policy {
     pub blocked_timeout: BlockedTimeout,
     pub on_stall: Outcome,
     pub on_blocked: Outcome,
-    /// `None` leaves it to `on_stall`. `busy_outcome` has the result.
-    pub on_busy: Option<Outcome>,
+    /// `on_stall` can soften it. `busy_outcome` has the result.
+    pub on_busy: Outcome,
     pub on_repeat: OnRepeat,
     pub progress: Option<String>,
     pub fatal: Option<String>,
@@ -109,7 +109,7 @@ impl Default for Policy {
             blocked_timeout: BlockedTimeout::TimesTimeout(4.0),
             on_stall: Outcome::Kill,
             on_blocked: Outcome::Report,
-            on_busy: None,
+            on_busy: Outcome::Report,
             on_repeat: OnRepeat::Notify,
             progress: None,
             fatal: None,
@@ -145,7 +145,7 @@ impl Policy {
 
     /// For a silent job that is working. It is the milder of `on-busy` and `on-stall`.
     pub fn busy_outcome(&self) -> Outcome {
-        let outcomes = [self.on_stall, self.on_busy.unwrap_or(self.on_stall)];
+        let outcomes = [self.on_stall, self.on_busy];
         [Outcome::Report, Outcome::Requeue].into_iter().find(|it| outcomes.contains(it)).unwrap_or(Outcome::Kill)
     }
 
@@ -169,7 +169,7 @@ impl Policy {
     /// Leaves nothing that could end a job.
     pub fn only_report(&mut self) {
         self.set_on_stall(Outcome::Report);
-        (self.on_blocked, self.on_busy, self.warn_signal) = (Outcome::Report, Some(Outcome::Report), None);
+        (self.on_blocked, self.on_busy, self.warn_signal) = (Outcome::Report, Outcome::Report, None);
     }
 
     /// Patterns are not checked here, since compiling one takes too long to do for each layer.
@@ -188,7 +188,7 @@ impl Policy {
             Key::BlockedTimeout => self.blocked_timeout = blocked_timeout(&word)?,
             Key::OnStall => self.set_on_stall(outcome(&word)?),
             Key::OnBlocked => self.on_blocked = outcome(&word)?,
-            Key::OnBusy => self.on_busy = Some(outcome(&word)?),
+            Key::OnBusy => self.on_busy = outcome(&word)?,
             Key::OnRepeat => self.on_repeat = on_repeat(&word)?,
             Key::Progress => self.progress = (!is_none).then_some(text),
             Key::Fatal => self.fatal = (!is_none).then_some(text),

@@ -320,7 +320,7 @@ mod tests {
     #[test]
     fn neither_a_working_job_nor_one_that_opts_out_fares_worse_than_a_stalled_one() {
         let busy = |text| policy(text).busy_outcome();
-        assert_eq!([busy(""), busy("on-busy=report")], [Outcome::Kill, Outcome::Report]);
+        assert_eq!([busy(""), busy("on-busy=kill")], [Outcome::Report, Outcome::Kill]);
         assert_eq!(
             [busy("on-stall=report,on-busy=kill"), busy("on-stall=requeue,on-busy=kill")],
             [Outcome::Report, Outcome::Requeue]

@@ -9,9 +9,7 @@ use detector_client::policy::{OnRepeat, Outcome, Policy, Settings};
 pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Duration>, can_requeue: bool) -> Policy {
     let mut policy = Policy { action: Vec::new(), on_warn: Vec::new(), ..site }.with(own);
     let on_repeat = if let OnRepeat::Verdict(outcome) = &mut policy.on_repeat { Some(outcome) } else { None };
-    for outcome in
-        [&mut policy.on_stall, &mut policy.on_blocked].into_iter().chain(&mut policy.on_busy).chain(on_repeat)
-    {
+    for outcome in [&mut policy.on_stall, &mut policy.on_blocked, &mut policy.on_busy].into_iter().chain(on_repeat) {
         if *outcome == Outcome::Requeue && !can_requeue {
             *outcome = Outcome::Kill;
         }

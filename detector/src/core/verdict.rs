@@ -52,7 +52,7 @@ impl Restraint {
             Self::Disarmed => "the daemon is disarmed",
             Self::Unknown(unknown) => unknown.explanation(),
             Self::TargetUnmatched => "no process has matched its target",
-            Self::Busy => "it may be working, and its policy spares a job that is",
+            Self::Busy => "it may be working (on-busy=kill makes the timeout a strict deadline on I/O)",
             Self::PatternUnmatched => "no line has matched its progress pattern yet",
             Self::PartOfJob => {
                 "only part of the job can be seen from here (scope=lead, or for a pod scope=pod, judges it by that part)"

@@ -82,8 +82,7 @@ impl Situation<'_> {
 
     fn cure(&self, verdict: &Verdict) -> String {
         let (longer, prefix) = (format(suggested_timeout(verdict.limit)), self.key_prefix);
-        // Whoever has set `on-busy` knows of it, and a site may not let it be changed.
-        let is_busy = verdict.activity.is_busy() && self.has_activity(verdict) && self.policy.on_busy.is_none();
+        let is_busy = verdict.activity.is_busy() && self.has_activity(verdict);
         match (verdict.reason, &self.work.unflushed) {
             (Reason::BlockedInStorage, _) => format!("add `{prefix}on-blocked=report`"),
             (Reason::Repeating, _) => format!(

@@ -31,7 +31,7 @@ fn draw_key(policy: &mut Policy, key: usize, has_scheduler: bool, random: &mut R
     let pattern =
         random.pick(&[Some(MATCHING), Some(MATCHING), Some(MATCHING), Some("a typo"), None]).map(String::from);
     match key {
-        0 => policy.on_busy = Some(random.pick(&[Outcome::Report, Outcome::Report, Outcome::Kill, requeue])),
+        0 => policy.on_busy = random.pick(&[Outcome::Report, Outcome::Report, Outcome::Kill, requeue]),
         1 => {
             let verdict = OnRepeat::Verdict(random.pick(&[Outcome::Kill, Outcome::Kill, Outcome::Report, requeue]));
             policy.on_repeat = random.pick(&[OnRepeat::Ignore, OnRepeat::Notify, verdict, verdict, verdict, verdict]);
@@ -43,7 +43,7 @@ fn draw_key(policy: &mut Policy, key: usize, has_scheduler: bool, random: &mut R
 
 /// The policy as a release without these keys has it.
 pub fn without_rules(policy: Policy) -> Policy {
-    Policy { on_busy: None, on_repeat: OnRepeat::Ignore, progress: None, fatal: None, ..policy }
+    Policy { on_busy: Outcome::Kill, on_repeat: OnRepeat::Ignore, progress: None, fatal: None, ..policy }
 }
 
 impl Cluster {

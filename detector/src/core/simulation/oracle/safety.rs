@@ -220,7 +220,7 @@ fn policy_allows(run: &Run, accusation: Accusation, known_until: MonotonicTime) 
     let a_node = |asks: fn(&Part) -> bool| {
         run.parts_that_count().any(|part| !part.is_old_release && part.rules_changed <= known_until && asks(part))
     };
-    let is_spared = a_node(|it| it.policy.on_busy == Some(Outcome::Report) && it.policy.on_stall != Outcome::Report);
+    let is_spared = a_node(|it| it.policy.on_busy == Outcome::Report && it.policy.on_stall != Outcome::Report);
     let awaits_match = policy.progress.is_some() && policy.launch_timeout.is_none() && !has_matched(run);
     match reason {
         _ if node != run.lead() => Err(format!("node {node} is not its lead")),
