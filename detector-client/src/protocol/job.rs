@@ -50,6 +50,17 @@ impl State {
     }
 }
 
+/// How much of a parallel job a run is. A part can be silent while the job is healthy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    #[default]
+    Whole,
+    /// Its first task, which stands for the job under `scope=lead`.
+    First,
+    Other,
+}
+
 /// What a job is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

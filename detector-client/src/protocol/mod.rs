@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 pub use gpu::Gpu;
 pub use history::{JobRecord, VerdictRecord};
-pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, SlowStart, State};
+pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, Part, SlowStart, State};
 pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
 pub use stacks::{Frame, Stack, StackGroup, Stacks};

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use detector_client::policy::Scope;
+use detector_client::protocol::Part;
 use serde::{Deserialize, Serialize};
 
 use super::{MonotonicTime, Totals};
@@ -16,6 +17,7 @@ pub struct Profile {
     pub can_requeue: bool,
     /// The tasks that a launcher such as `srun` starts for it run outside its cgroup.
     pub tasks_escape: bool,
+    pub part: Part,
     /// Its owner wants its gaps measured, so the probes must not rest.
     pub learns: bool,
 }

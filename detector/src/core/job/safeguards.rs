@@ -14,7 +14,7 @@
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy, Scope, Source};
-use detector_client::protocol::Reason;
+use detector_client::protocol::{Part, Reason};
 
 use super::Job;
 use super::activity::{Counting, most_active};
@@ -529,7 +529,11 @@ impl Job {
         let has_typo = !self.policy.target.is_empty() && !self.persisted.target_seen;
         // With a launch-timeout, the owner has said how long the first match may take.
         let is_unmatched = self.awaits_match() && self.policy.launch_timeout.is_none() && reason != Reason::FatalOutput;
-        let runs_outside = self.persisted.delegates && self.policy.scope != Scope::Lead;
+        let runs_outside = match self.profile.part {
+            Part::Whole => self.persisted.delegates && self.policy.scope != Scope::Lead,
+            Part::First => self.policy.scope != Scope::Lead,
+            Part::Other => true,
+        };
         self.brake(node).or(first_that_applies([
             (Safeguard::TargetUnmatched.when(has_typo), Restraint::TargetUnmatched),
             (Safeguard::PatternUnmatched.when(is_unmatched), Restraint::PatternUnmatched),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use detector_client::policy::{Policy, Scope};
+use detector_client::protocol;
 
 use super::facts::{Facts, Kind};
 use crate::core::{CgroupLifetime, MonotonicTime, Nesting, Placement, Profile, Stamps};
@@ -199,6 +200,7 @@ impl Run {
             },
             can_requeue: self.has_scheduler,
             tasks_escape: self.quirk == Quirk::EscapingTasks,
+            part: protocol::Part::Whole,
             learns: false,
         }
     }

@@ -43,6 +43,7 @@ struct Measurement {
     files: OpenFiles,
     stdout_buffers: StdoutBuffers,
     queue_pairs: rdma::QueuePairs,
+    gpus: gpus::Gpus,
     profile: Option<Profile>,
     /// The last results for the processor, and for all else.
     on_processor: Option<Reading<Work>>,
@@ -79,6 +80,7 @@ impl Measurement {
             files,
             stdout_buffers: StdoutBuffers::default(),
             queue_pairs,
+            gpus: gpus::Gpus::default(),
             profile: None,
             on_processor: None,
             otherwise: None,
@@ -124,7 +126,7 @@ impl Measurement {
             Reading::Known(applies) => when(applies, work),
             Reading::Unknown(why) => Reading::Unknown(why),
         };
-        let accelerators = gpus::read(&listing.pids(), &files.devices);
+        let accelerators = self.gpus.since_last(&listing.pids(), &files.devices);
         subject.note_progress();
         let on_fabric = match self.queue_pairs.packets_since_last(&listing.pids(), &files.devices) {
             Reading::Known(packets) => Reading::Known(is_above(packets, TRANSFER_PACKETS_PER_SECOND)),

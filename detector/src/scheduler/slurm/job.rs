@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use detector_client::protocol::Part;
 use serde::{Deserialize, Serialize};
 
 use super::comment::{self, Asked};
@@ -184,6 +185,7 @@ impl SlurmJob {
             can_requeue: true,
             // The steps that `srun` starts are inside the job's cgroup.
             tasks_escape: false,
+            part: Part::Whole,
             learns: false,
         }
     }

@@ -45,11 +45,18 @@ pub struct Accelerators {
     pub gpus: Vec<Gpu>,
 }
 
-/// `devices` are the paths in `/dev` that the job holds open. With an NVIDIA GPU among them, this can take two seconds.
-pub fn read(pids: &[u32], devices: &BTreeSet<PathBuf>) -> Accelerators {
-    let holds_nvidia = devices.iter().any(|path| begins_with(path, NVIDIA));
-    let readings = if holds_nvidia { helper::recent_readings() } else { Reading::Known(Vec::new()) };
-    judge(devices, &readings, |gpu| owners::owner(gpu.pids.as_deref(), pids))
+/// One job's accelerators, for as long as its work is measured.
+#[derive(Default)]
+pub struct Gpus {}
+
+impl Gpus {
+    /// `devices` are the paths in `/dev` that the job holds open. With an NVIDIA GPU among them, this can take two
+    /// seconds.
+    pub fn since_last(&mut self, pids: &[u32], devices: &BTreeSet<PathBuf>) -> Accelerators {
+        let holds_nvidia = devices.iter().any(|path| begins_with(path, NVIDIA));
+        let readings = if holds_nvidia { helper::recent_readings() } else { Reading::Known(Vec::new()) };
+        judge(devices, &readings, |gpu| owners::owner(gpu.pids.as_deref(), pids))
+    }
 }
 
 fn judge(
