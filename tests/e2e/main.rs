@@ -8,6 +8,7 @@ mod brake;
 mod comments;
 mod compatibility;
 mod doctor;
+mod fabrics;
 mod faults;
 mod first_signal;
 mod gpus;

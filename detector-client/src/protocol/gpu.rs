@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The figures are for the whole GPU, and the percentages are the highest of the last few seconds. One that could not
-/// be read is `None`.
+/// The figures are for the whole GPU, and the percentages are the highest of the last period in which the job
+/// was measured. One that could not be read is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     /// As `nvidia-smi` shows it to root.

@@ -42,7 +42,7 @@ struct Measurement {
     usage: Usage,
     files: OpenFiles,
     stdout_buffers: StdoutBuffers,
-    queue_pairs: rdma::QueuePairs,
+    fabrics: rdma::Fabrics,
     gpus: gpus::Gpus,
     profile: Option<Profile>,
     /// The last results for the processor, and for all else.
@@ -71,16 +71,17 @@ impl Evidence for Working {
 
 impl Measurement {
     fn start(subject: &Subject, listing: &Listing, order: WorkOrder) -> Self {
-        let (files, mut queue_pairs) = (OpenFiles::of(subject, listing), rdma::QueuePairs::default());
-        queue_pairs.packets_since_last(&listing.pids(), &files.devices);
+        let files = OpenFiles::of(subject, listing);
+        let gpus = gpus::Gpus::start(subject.cgroup.clone(), &files.devices);
+        let fabrics = rdma::Fabrics::start(&listing.pids(), &files.devices);
         subject.tap.meter_traffic(traffic_limit(order));
         Self {
             period_started: os::now(),
             usage: Usage::of(subject, listing, &Usage::default()),
             files,
             stdout_buffers: StdoutBuffers::default(),
-            queue_pairs,
-            gpus: gpus::Gpus::default(),
+            fabrics,
+            gpus,
             profile: None,
             on_processor: None,
             otherwise: None,
@@ -126,12 +127,10 @@ impl Measurement {
             Reading::Known(applies) => when(applies, work),
             Reading::Unknown(why) => Reading::Unknown(why),
         };
-        let accelerators = self.gpus.since_last(&listing.pids(), &files.devices);
+        let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices);
         subject.note_progress();
-        let on_fabric = match self.queue_pairs.packets_since_last(&listing.pids(), &files.devices) {
-            Reading::Known(packets) => Reading::Known(is_above(packets, TRANSFER_PACKETS_PER_SECOND)),
-            Reading::Unknown(why) => Reading::Unknown(why),
-        };
+        let is_work = |packets| is_above(packets, TRANSFER_PACKETS_PER_SECOND);
+        let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
         let (has_run, is_asleep) = (|pid| usage.has_run_since(&self.usage, pid), self.on_processor == Some(ASLEEP));

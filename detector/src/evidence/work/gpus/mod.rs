@@ -1,18 +1,24 @@
 //! Whether a job's accelerators are working. Only NVIDIA's GPUs can be read.
 
 mod helper;
+mod history;
+mod monitor;
 mod nvml;
 mod owners;
+mod period;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use detector_client::protocol::Gpu;
-use nvml::GpuReading;
+use monitor::Subscription;
 pub use nvml::print_readings;
+use period::Period;
 
+use crate::cgroup::Cgroup;
 use crate::core::Reading;
 
 /// How the paths of accelerators that cannot be read begin.
@@ -46,54 +52,70 @@ pub struct Accelerators {
 }
 
 /// One job's accelerators, for as long as its work is measured.
-#[derive(Default)]
-pub struct Gpus {}
+pub struct Gpus {
+    /// The paths in `/dev` that the job held open at the start of the period.
+    devices: BTreeSet<PathBuf>,
+    /// Set if one of them is NVIDIA's.
+    subscription: Option<Subscription>,
+}
 
 impl Gpus {
-    /// `devices` are the paths in `/dev` that the job holds open. With an NVIDIA GPU among them, this can take two
-    /// seconds.
-    pub fn since_last(&mut self, pids: &[u32], devices: &BTreeSet<PathBuf>) -> Accelerators {
-        let holds_nvidia = devices.iter().any(|path| begins_with(path, NVIDIA));
-        let readings = if holds_nvidia { helper::recent_readings() } else { Reading::Known(Vec::new()) };
-        judge(devices, &readings, |gpu| owners::owner(gpu.pids.as_deref(), pids))
+    pub fn start(cgroup: Option<Arc<Cgroup>>, devices: &BTreeSet<PathBuf>) -> Self {
+        let subscription = holds_nvidia(devices).then(|| Subscription::new(cgroup));
+        Self { devices: devices.clone(), subscription }
+    }
+
+    /// Answers for the whole time since the previous call, or the start. `devices` are the paths in `/dev` that the job
+    /// holds open now. With an NVIDIA GPU, this can take two seconds.
+    pub fn since_last(&mut self, cgroup: Option<Arc<Cgroup>>, devices: &BTreeSet<PathBuf>) -> Accelerators {
+        let held = &self.devices | devices;
+        self.devices.clone_from(devices);
+        let (period, up_to_date) = match &self.subscription {
+            Some(subscription) => subscription.end_period(cgroup),
+            None if holds_nvidia(devices) => {
+                self.subscription = Some(Subscription::new(cgroup));
+                (Period::default(), Reading::Unknown("the job has only just opened a GPU".to_owned()))
+            }
+            None => (Period::default(), Reading::Known(BTreeSet::new())),
+        };
+        if !holds_nvidia(devices) {
+            self.subscription = None;
+        }
+        judge(&held, &period, &up_to_date)
     }
 }
 
-fn judge(
-    devices: &BTreeSet<PathBuf>,
-    readings: &Reading<Vec<GpuReading>>,
-    owner: impl Fn(&GpuReading) -> owners::Owner,
-) -> Accelerators {
-    let mut unread: BTreeSet<u32> = devices.iter().filter_map(|path| minor_number(path)).collect();
-    let (mut answers, mut gpus) = (Vec::new(), Vec::new());
-    for reading in readings.known().into_iter().flatten() {
-        let is_held = unread.remove(&reading.minor);
-        match owner(reading) {
-            owners::Owner::Others => continue,
-            owners::Owner::Unclear if !is_held => continue,
-            _ => answers.push(is_working(reading)),
+/// `up_to_date` are the minor numbers of the GPUs that were read at the end of the period.
+fn judge(devices: &BTreeSet<PathBuf>, period: &Period, up_to_date: &Reading<BTreeSet<u32>>) -> Accelerators {
+    let mut minors: BTreeSet<u32> = devices.iter().filter_map(|path| minor_number(path)).collect();
+    let mut answers = Vec::new();
+    let mut gpus = Vec::new();
+    for (minor, usage) in period.by_minor() {
+        if usage.is_used_by_job || minors.contains(minor) {
+            minors.insert(*minor);
+            answers.push(usage.is_working());
+            gpus.push(usage.gpu.clone());
         }
-        gpus.push(reading.gpu.clone());
     }
-    answers.extend(readings.why_unknown().map(|why| Reading::Unknown(why.to_owned())));
-    answers.extend(unread.first().map(|minor| Reading::Unknown(format!("NVML cannot read {NVIDIA}{minor}"))));
-    let foreign = devices.iter().find(|path| UNREADABLE.iter().any(|start| begins_with(path, start)));
-    answers.extend(foreign.map(|path| Reading::Unknown(format!("the accelerator {} cannot be read", path.display()))));
+    match up_to_date {
+        Reading::Known(read) => {
+            if let Some(minor) = minors.difference(read).next() {
+                answers.push(Reading::Unknown(format!("NVML cannot read {NVIDIA}{minor}")));
+            }
+        }
+        Reading::Unknown(why) => answers.push(Reading::Unknown(why.clone())),
+    }
+    if let Some(path) = devices.iter().find(|path| UNREADABLE.iter().any(|start| begins_with(path, start))) {
+        answers.push(Reading::Unknown(format!("the accelerator {} cannot be read", path.display())));
+    }
 
     let working = answers.iter().find(|answer| answer.is_true());
     let unknown = answers.iter().find(|answer| answer.why_unknown().is_some());
     Accelerators { is_working: working.or(unknown).cloned().unwrap_or(Reading::Known(false)), gpus }
 }
 
-fn is_working(reading: &GpuReading) -> Reading<bool> {
-    let Gpu { index, use_percent, memory_traffic_percent, .. } = reading.gpu;
-    match (use_percent, memory_traffic_percent, &reading.problem) {
-        (_, Some(1..), _) => Reading::Known(true),
-        (_, _, Some(problem)) => Reading::Unknown(format!("GPU {index} cannot be read: {problem}")),
-        (Some(0), Some(0), None) => Reading::Known(false),
-        // A hung collective looks like this, but so does a kernel that computes within its caches.
-        _ => Reading::Unknown(format!("GPU {index} is in use without memory traffic")),
-    }
+fn holds_nvidia(devices: &BTreeSet<PathBuf>) -> bool {
+    devices.iter().any(|path| begins_with(path, NVIDIA))
 }
 
 fn begins_with(path: &Path, start: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use super::history::Interval;
 use super::{NVIDIA, begins_with};
 
 /// The short name of the server that runs kernels on behalf of other processes.
@@ -15,28 +16,25 @@ pub enum Owner {
     Unclear,
 }
 
-/// `users` are the processes that NVML lists on the GPU, if it could.
-pub fn owner(users: Option<&[u32]>, job: &[u32]) -> Owner {
-    let users = users.unwrap_or_default();
-    if users.iter().any(|pid| job.contains(pid)) {
-        return Owner::Job;
-    }
-    let cgroups: Option<Vec<String>> = users.iter().map(|&pid| cgroups_of(pid).filter(|_| is_client(pid))).collect();
-    match cgroups.filter(|cgroups| !cgroups.is_empty()) {
-        None => Owner::Unclear,
-        // The job may have started the process after its own were listed.
-        Some(cgroups) if job.iter().filter_map(|&pid| cgroups_of(pid)).any(|own| cgroups.contains(&own)) => Owner::Job,
-        Some(_) => Owner::Others,
+/// `job` are its processes at both ends of the interval, and `has_only_clients` is from `are_clients`.
+pub fn owner(interval: &Interval, job: &[u32], has_only_clients: bool) -> Owner {
+    if interval.pids.iter().chain(&interval.pids_before).any(|pid| job.contains(pid)) {
+        Owner::Job
+    } else if has_only_clients && !interval.has_gap {
+        Owner::Others
+    } else {
+        Owner::Unclear
     }
 }
 
-/// Whether the process uses a GPU for itself. Inside a PID namespace, NVML's number can be that of any process.
+/// Whether there are processes, and each uses a GPU for itself. Inside a PID namespace, NVML's number can be that of
+/// any process.
+pub fn are_clients(pids: &[u32]) -> bool {
+    !pids.is_empty() && pids.iter().all(|&pid| is_client(pid))
+}
+
 fn is_client(pid: u32) -> bool {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| !name.starts_with(MPS_SERVER))
         && descriptors.filter_map(|it| fs::read_link(it.path()).ok()).any(|path| begins_with(&path, NVIDIA))
-}
-
-fn cgroups_of(pid: u32) -> Option<String> {
-    fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()
 }

@@ -1,38 +1,68 @@
-use super::owners::{Owner, owner};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::history::{History, Interval};
+use super::nvml::{Sample, Snapshot};
+use super::owners::{Owner, are_clients, owner};
 use super::*;
 
 const IDLE: (u32, u32) = (0, 0);
 const WORKING: (u32, u32) = (90, 40);
 const WAITING: (u32, u32) = (100, 0);
 
-/// The minor numbers count up from 0, and the indexes from 10.
-fn node(gpus: &[(u32, u32)]) -> Reading<Vec<GpuReading>> {
-    let reading = |(minor, &(used, traffic))| GpuReading {
-        gpu: Gpu {
-            index: minor + 10,
-            use_percent: Some(used),
-            memory_traffic_percent: Some(traffic),
-            power_watts: None,
-        },
-        minor,
-        pids: None,
-        problem: None,
-    };
-    Reading::Known((0..).zip(gpus).map(reading).collect())
+/// The index is 10 above the minor number.
+fn figures(minor: u32, (used, traffic): (u32, u32)) -> Gpu {
+    Gpu { index: minor + 10, use_percent: Some(used), memory_traffic_percent: Some(traffic), power_watts: None }
+}
+
+fn interval(minor: u32, load: (u32, u32)) -> Interval {
+    let gpu = figures(minor, load);
+    Interval { minor, gpu, pids_before: Vec::new(), pids: Vec::new(), problem: None, has_gap: false }
 }
 
 fn paths(names: &str) -> BTreeSet<PathBuf> {
     names.split(' ').map(|name| Path::new("/dev").join(name)).collect()
 }
 
-fn answer(held: &str, readings: &Reading<Vec<GpuReading>>, owner: Owner) -> Option<bool> {
-    judge(&paths(held), readings, |_| owner).is_working.known().copied()
+fn judged(held: &str, intervals: &[Interval], owner: Owner) -> Option<bool> {
+    let mut period = Period::default();
+    for interval in intervals {
+        period.add(interval, owner);
+    }
+    let up_to_date = Reading::Known(intervals.iter().map(|interval| interval.minor).collect());
+    judge(&paths(held), &period, &up_to_date).is_working.known().copied()
+}
+
+/// The minor numbers count up from 0.
+fn node(gpus: &[(u32, u32)]) -> Vec<Interval> {
+    (0..).zip(gpus).map(|(minor, &load)| interval(minor, load)).collect()
+}
+
+/// A GPU that is idle now, with a sample for each of these seconds. Only that of second 20 shows work.
+fn snapshot(seconds: Range<u64>) -> Snapshot {
+    let sample = |second| Sample { microseconds: second * 1_000_000, percent: if second == 20 { 50 } else { 0 } };
+    let samples: Vec<Sample> = seconds.map(sample).collect();
+    Snapshot {
+        gpu: figures(0, IDLE),
+        minor: 0,
+        pids: Vec::new(),
+        problem: None,
+        use_samples: samples.clone(),
+        memory_traffic_samples: samples,
+    }
+}
+
+fn after(history: &mut History, seconds: Range<u64>) -> Option<bool> {
+    judged("nvidia0", &[history.advance(snapshot(seconds), Duration::from_secs(1))], Owner::Job)
 }
 
 #[test]
 fn a_job_without_an_accelerator_is_not_working_on_one() {
-    let found = read(&[1], &paths("null pts/0 infiniband/uverbs0 nvme0n1 shm/nvidia0"));
+    let devices = paths("null pts/0 infiniband/uverbs0 nvme0n1 shm/nvidia0");
+    let mut gpus = Gpus::start(None, &devices);
+    let found = gpus.since_last(None, &devices);
     assert_eq!((found.is_working, found.gpus), (Reading::Known(false), Vec::new()));
+    assert!(gpus.subscription.is_none());
 }
 
 #[test]
@@ -48,29 +78,88 @@ fn work_on_any_held_gpu_wins_and_then_doubt() {
         ("nvidia0 dri/renderD128", None),
         ("kfd nvidia0 nvidia1 nvidia2 nvidia3", Some(true)),
     ] {
-        assert_eq!(answer(held, &node, Owner::Unclear), expected, "{held}");
+        assert_eq!(judged(held, &node, Owner::Unclear), expected, "{held}");
     }
 }
 
 #[test]
-fn an_accelerator_that_cannot_be_read_is_unknown() {
+fn an_accelerator_that_cannot_be_read_is_unknown_until_a_period_after_it_is_closed() {
     for name in ["kfd", "dri/renderD128", "accel0", "accel/accel0", "hl0", "neuron3", "vfio/12"] {
-        assert!(read(&[1], &paths(name)).is_working.why_unknown().unwrap().contains(name));
+        let mut gpus = Gpus::start(None, &paths("null"));
+        for held in [name, name, "null"] {
+            assert!(gpus.since_last(None, &paths(held)).is_working.why_unknown().unwrap().contains(name));
+        }
+        assert_eq!(gpus.since_last(None, &paths("null")).is_working, Reading::Known(false));
     }
-    let failed = Reading::Unknown("NVML crashed".to_owned());
-    assert_eq!(judge(&paths("nvidia0"), &failed, |_| Owner::Job).is_working.why_unknown(), Some("NVML crashed"));
+}
+
+#[test]
+fn an_idle_gpu_that_was_not_read_at_the_end_of_the_period_is_unknown() {
+    let mut period = Period::default();
+    period.add(&interval(0, IDLE), Owner::Job);
+    let why = |up_to_date| judge(&paths("nvidiactl"), &period, &up_to_date).is_working;
+    assert_eq!(why(Reading::Unknown("NVML crashed".to_owned())).why_unknown(), Some("NVML crashed"));
+    assert_eq!(why(Reading::Known(BTreeSet::new())).why_unknown(), Some("NVML cannot read /dev/nvidia0"));
+}
+
+#[test]
+fn work_or_a_gap_at_any_time_holds_for_the_whole_period() {
+    let gap = Interval { has_gap: true, ..interval(0, IDLE) };
+    for (middle, expected) in [(interval(0, IDLE), Some(false)), (interval(0, WORKING), Some(true)), (gap, None)] {
+        assert_eq!(judged("nvidia0", &[interval(0, IDLE), middle, interval(0, IDLE)], Owner::Job), expected);
+    }
+}
+
+#[test]
+fn each_sample_counts_once() {
+    let mut history = History::default();
+    assert_eq!(after(&mut history, 3..15), Some(false));
+    assert_eq!(after(&mut history, 12..24), Some(true));
+    assert_eq!(after(&mut history, 15..27), Some(false));
+    // This driver takes no samples of an idle GPU.
+    assert_eq!(after(&mut history, 15..27), Some(false));
+}
+
+#[test]
+fn dropped_samples_a_clock_set_back_and_an_empty_buffer_are_unknown() {
+    let mut history = History::default();
+    assert_eq!(after(&mut history, 100..112), Some(false));
+    assert_eq!(after(&mut history, 113..125), None);
+    assert_eq!(after(&mut history, 116..128), Some(false));
+    assert_eq!(after(&mut history, 50..62), None);
+    assert_eq!(after(&mut history, 0..0), None);
+    assert_eq!(after(&mut history, 56..68), Some(false));
+}
+
+#[test]
+fn a_first_reading_that_comes_too_late_has_a_gap() {
+    let has_gap = |seconds| History::default().advance(snapshot(100..112), Duration::from_secs(seconds)).has_gap;
+    assert_eq!([has_gap(5), has_gap(30)], [false, true]);
 }
 
 #[test]
 fn the_owner_of_the_work_counts_for_more_than_the_open_device() {
-    assert_eq!(answer("nvidia0 nvidia1", &node(&[WORKING, WAITING]), Owner::Others), Some(false));
-    assert_eq!(answer("nvidiactl", &node(&[WORKING]), Owner::Job), Some(true));
+    assert_eq!(judged("nvidia0 nvidia1", &node(&[WORKING, WAITING]), Owner::Others), Some(false));
+    assert_eq!(judged("nvidiactl", &node(&[WORKING]), Owner::Job), Some(true));
+}
+
+#[test]
+fn the_job_owns_the_interval_in_which_its_process_leaves_a_shared_gpu() {
+    let mut history = History::default();
+    let mut next = |pids: &[u32], seconds| {
+        let interval = history.advance(Snapshot { pids: pids.to_vec(), ..snapshot(seconds) }, Duration::ZERO);
+        owner(&interval, &[8], true)
+    };
+    assert_eq!(next(&[7, 8], 0..12), Owner::Job);
+    assert_eq!(next(&[7], 3..15), Owner::Job);
+    assert_eq!(next(&[7], 6..18), Owner::Others);
+    // The job may have come and gone in the gap.
+    assert_eq!(next(&[7], 60..72), Owner::Unclear);
 }
 
 #[test]
 fn a_process_that_is_gone_or_holds_no_gpu_leaves_the_owner_unclear() {
-    assert_eq!(owner(Some(&[7, 8]), &[8]), Owner::Job);
-    for users in [None, Some(&[][..]), Some(&[u32::MAX]), Some(&[std::process::id()])] {
-        assert_eq!(owner(users, &[8]), Owner::Unclear);
+    for pids in [&[][..], &[u32::MAX], &[std::process::id()]] {
+        assert_eq!(owner(&interval(0, WORKING), &[8], are_clients(pids)), Owner::Unclear);
     }
 }

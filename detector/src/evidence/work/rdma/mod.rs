@@ -1,100 +1,109 @@
-//! RDMA traffic, which bypasses the kernel and shows only in the packet sequence numbers of queue pairs.
+//! Traffic on fabrics that bypass the kernel: InfiniBand, RoCE, EFA, Omni-Path and Slingshot.
+//!
+//! Queue pairs show traffic that is the job's, but not all of it. The kernel does not list those that mlx5 makes
+//! through DEVX, EFA's have no sequence numbers, and Omni-Path and Slingshot need none. The ports' counters show all
+//! traffic, but are the whole node's.
 
+mod adapter;
 mod netlink;
+mod queue_pairs;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeSet, HashMap};
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use netlink::{Creator, QueuePair};
+use adapter::{Adapter, Counters};
+use anyhow::{Context, Result, anyhow};
+use queue_pairs::QueuePairs;
 
 use crate::core::Reading;
-use crate::process;
 
-/// Sequence numbers have 24 bits.
-const SEQUENCE_NUMBERS: u32 = 1 << 24;
+/// One job's fabrics, for as long as its work is measured.
+pub struct Fabrics {
+    queue_pairs: QueuePairs,
+    ports: Ports,
+}
 
-/// The sequence numbers of the job's queue pairs at the previous call, by device and number.
-#[derive(Default)]
-pub struct QueuePairs(HashMap<(u32, u32), [u32; 2]>);
+impl Fabrics {
+    /// `devices` are the paths in `/dev` that the job holds open.
+    pub fn start(pids: &[u32], devices: &BTreeSet<PathBuf>) -> Self {
+        let mut fabrics = Self { queue_pairs: QueuePairs::default(), ports: Ports::start(Path::new("/sys"), devices) };
+        fabrics.own_packets(pids, devices);
+        fabrics
+    }
 
-impl QueuePairs {
-    /// The packets sent and received, as a lower bound: the numbers wrap within seconds on a fast link, and a queue
-    /// pair counts only from its second call. `devices` are the paths in `/dev` that the job holds open.
-    pub fn packets_since_last(&mut self, pids: &[u32], devices: &BTreeSet<PathBuf>) -> Reading<u64> {
-        if !devices.iter().any(|path| path.to_string_lossy().starts_with("/dev/infiniband/uverbs")) {
-            self.0.clear();
-            return Reading::Known(0);
+    /// Answers for the time since the previous call, or the start. `is_work` says whether so many packets are enough.
+    pub fn is_transferring(
+        &mut self,
+        pids: &[u32],
+        devices: &BTreeSet<PathBuf>,
+        is_work: impl Fn(u64) -> bool,
+    ) -> Reading<bool> {
+        let own = self.own_packets(pids, devices);
+        let unattributed = self.ports.unattributed_packets(devices, own.known().is_some());
+        if own.known().is_some_and(|&packets| is_work(packets)) {
+            return Reading::Known(true);
         }
-        let all = netlink::queue_pairs().context("cannot list the RDMA queue pairs");
-        all.map(|all| self.advance(of_job(all, pids))).into()
+        match unattributed {
+            Ok(packets) if is_work(packets) => {
+                Reading::Unknown("the node's fabric carries traffic, which may be the job's".to_owned())
+            }
+            Ok(_) => Reading::Known(false),
+            Err(cause) => Reading::Unknown(format!("{cause:#}")),
+        }
     }
 
-    fn advance(&mut self, pairs: Vec<QueuePair>) -> u64 {
-        let now = pairs.into_iter().map(|pair| ((pair.device, pair.number), pair.sequence_numbers)).collect();
-        let before = std::mem::replace(&mut self.0, now);
-        let moves = self.0.iter().filter_map(|(key, now)| Some(before.get(key)?.iter().zip(now))).flatten();
-        moves.map(|(&before, &now)| u64::from(distance(before, now))).sum()
+    fn own_packets(&mut self, pids: &[u32], devices: &BTreeSet<PathBuf>) -> Reading<u64> {
+        if adapters(devices).any(|adapter| matches!(adapter, Adapter::Verbs(_))) {
+            return self.queue_pairs.packets_since_last(pids);
+        }
+        self.queue_pairs = QueuePairs::default();
+        Reading::Known(0)
     }
 }
 
-fn of_job(mut pairs: Vec<QueuePair>, pids: &[u32]) -> Vec<QueuePair> {
-    let mut is_in_job = HashMap::new();
-    pairs.retain(|pair| match pair.creator {
-        Creator::Kernel => false,
-        Creator::Thread(tid) => *is_in_job.entry(tid).or_insert_with(|| pids.contains(&process_of(tid))),
-        // It may be this job's, and to miss its traffic could kill a healthy job.
-        Creator::EndedThread => true,
-    });
-    pairs
+/// The counters of the adapters that the job held at the start of the period.
+struct Ports {
+    sysfs: PathBuf,
+    before: BTreeMap<Adapter, Result<Counters>>,
 }
 
-/// Libraries such as NCCL create their queue pairs in threads of their own.
-fn process_of(tid: u32) -> u32 {
-    process::status(format!("/proc/{tid}")).map_or(tid, |status| status.tgid as u32)
+impl Ports {
+    fn start(sysfs: &Path, devices: &BTreeSet<PathBuf>) -> Self {
+        let before = adapters(devices).map(|adapter| (adapter, adapter.counters(sysfs))).collect();
+        Self { sysfs: sysfs.to_owned(), before }
+    }
+
+    /// The packets since the previous call that may or may not be the job's. An adapter that the job has closed
+    /// meanwhile still counts.
+    fn unattributed_packets(&mut self, devices: &BTreeSet<PathBuf>, has_queue_pairs: bool) -> Result<u64> {
+        let now = Self::start(&self.sysfs, devices).before;
+        let before = std::mem::replace(&mut self.before, now);
+        if let Some(adapter) = self.before.keys().find(|adapter| !before.contains_key(adapter)) {
+            return Err(anyhow!("the job has only just opened {adapter}"));
+        }
+        let mut packets = 0u64;
+        for (adapter, earlier) in &before {
+            let moved = match self.before.get(adapter) {
+                Some(_) if has_queue_pairs && adapter.shows_all_in_queue_pairs(&self.sysfs) => Ok(0),
+                Some(later) => difference(earlier, later),
+                None => difference(earlier, &adapter.counters(&self.sysfs)),
+            };
+            let moved = moved.with_context(|| format!("the traffic on {adapter} cannot be read"))?;
+            packets = packets.saturating_add(moved);
+        }
+        Ok(packets)
+    }
 }
 
-/// The shorter way round, since a sender that retries for ever keeps stepping back by a few packets.
-fn distance(before: u32, now: u32) -> u32 {
-    let forward = now.wrapping_sub(before) % SEQUENCE_NUMBERS;
-    forward.min(SEQUENCE_NUMBERS - forward)
+fn difference(earlier: &Result<Counters>, later: &Result<Counters>) -> Result<u64> {
+    match (earlier, later) {
+        (Ok(earlier), Ok(later)) => later.packets_since(earlier),
+        (_, Err(cause)) | (Err(cause), _) => Err(anyhow!("{cause:#}")),
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pair(number: u32, sequence_numbers: [u32; 2]) -> QueuePair {
-        QueuePair { device: 0, number, creator: Creator::Kernel, sequence_numbers }
-    }
-
-    #[test]
-    fn a_job_without_verbs_has_no_packets() {
-        let devices = ["/dev/null", "/dev/hfi1_0", "/dev/cxi0", "/dev/infiniband/rdma_cm"].map(PathBuf::from).into();
-        assert_eq!(QueuePairs::default().packets_since_last(&[1], &devices), Reading::Known(0));
-    }
-
-    #[test]
-    fn packets_are_counted_from_the_second_sight_of_a_pair() {
-        let mut pairs = QueuePairs::default();
-        assert_eq!(pairs.advance(vec![pair(1, [100, 200])]), 0);
-        assert_eq!(pairs.advance(vec![pair(1, [110, 205]), pair(2, [9000, 0])]), 15);
-        assert_eq!(pairs.advance(vec![pair(2, [9000, 0])]), 0);
-    }
-
-    #[test]
-    fn neither_a_wrap_nor_a_retry_is_a_flood() {
-        assert_eq!((distance(SEQUENCE_NUMBERS - 2, 3), distance(10, 7)), (5, 3));
-    }
-
-    #[test]
-    fn a_pair_belongs_to_the_process_of_the_thread_that_made_it() {
-        let found = std::thread::spawn(|| {
-            let own = Creator::Thread(nix::unistd::gettid().as_raw() as u32);
-            let creators = [Creator::Kernel, own, Creator::Thread(u32::MAX), Creator::EndedThread];
-            let pairs = (0..).zip(creators).map(|(number, creator)| QueuePair { creator, ..pair(number, [0, 0]) });
-            of_job(pairs.collect(), &[std::process::id()])
-        });
-        assert_eq!(found.join().unwrap().iter().map(|pair| pair.number).collect::<Vec<_>>(), [1, 3]);
-    }
+fn adapters(devices: &BTreeSet<PathBuf>) -> impl Iterator<Item = Adapter> {
+    devices.iter().filter_map(|path| Adapter::of(path))
 }
