@@ -16,9 +16,21 @@ pub enum DurationError {
     Ambiguous(String),
     #[error("{0} is longer than 365 days, which is the limit")]
     TooLong(String),
+    #[error("{text} is not a duration, because {flaw}")]
+    Irregular { text: String, flaw: &'static str },
 }
 
 pub fn parse(text: &str) -> Result<Duration, DurationError> {
+    let duration = parse_lenient(text)?;
+    match flaw_in_fields(text) {
+        Some(flaw) => Err(DurationError::Irregular { text: quoted(text), flaw }),
+        None => Ok(duration),
+    }
+}
+
+/// Also takes fields that a clock would not show, as in `25:61:61`, and adds them up. It is for the values of jobs
+/// that are already running, whose owners can no longer correct them.
+pub fn parse_lenient(text: &str) -> Result<Duration, DurationError> {
     let lower = text.trim().to_ascii_lowercase();
     let seconds = match lower.split(':').collect::<Vec<_>>()[..] {
         // After a number of days, Slurm reads hours first.
@@ -73,6 +85,22 @@ fn clock(hours: &str, minutes: &str, seconds: &str) -> Option<f64> {
     Some(((number(days)? * 24.0 + number(hours)?) * 60.0 + number(minutes)?) * 60.0 + number(seconds)?)
 }
 
+/// What is wrong with the fields of `DAYS-HOURS:MINUTES:SECONDS`. The first may be as large as it likes.
+pub fn flaw_in_fields(text: &str) -> Option<&'static str> {
+    let fields: Vec<&str> = text.trim().split(['-', ':']).collect();
+    let (_, leading) = fields.split_last()?;
+    if leading.iter().any(|field| field.contains('.')) {
+        return Some("only its last field may have a fraction");
+    }
+    let reaches = |field: &str, limit| number(field).is_some_and(|value| value >= limit);
+    let has_days = text.contains('-');
+    if has_days && reaches(fields[1], 24.0) {
+        return Some("hours after days must be under 24");
+    }
+    let mut after_hours = fields.iter().skip(if has_days { 2 } else { 1 });
+    after_hours.any(|field| reaches(field, 60.0)).then_some("minutes and seconds after hours must be under 60")
+}
+
 /// The two largest units, such as `1h30m`, in a form that `parse` reads.
 pub fn format(duration: Duration) -> String {
     let millis = duration.as_millis() as u64;
@@ -118,6 +146,8 @@ mod tests {
             ("3-0:00", 259_200.0),
             ("0-1:30", 5400.0),
             ("365d", 31_536_000.0),
+            ("100:59:59.5", 363_599.5),
+            ("1-23:59:59", 172_799.0),
         ];
         for (text, seconds) in forms {
             assert_eq!(parse(text), Ok(Duration::from_secs_f64(seconds)), "{text}");
@@ -148,6 +178,25 @@ mod tests {
         assert!(matches!(parse("10:30"), Err(DurationError::Ambiguous(_))));
         assert!(matches!(parse("366d"), Err(DurationError::TooLong(_))));
         assert!(matches!(parse(&"9".repeat(400)), Err(DurationError::TooLong(_))));
+    }
+
+    #[test]
+    fn fields_that_no_clock_shows_are_refused_but_can_still_be_read() {
+        let cases = [
+            ("25:61:61", "under 60", 93_721),
+            ("0:60:00", "under 60", 3600),
+            ("0:00:60", "under 60", 60),
+            ("0-1:60", "under 60", 7200),
+            ("1-24", "under 24", 172_800),
+            ("0-24:00:00", "under 24", 86_400),
+            ("1.5:00:00", "fraction", 5400),
+            ("0:1.5:00", "fraction", 90),
+            ("0.5-0", "fraction", 43_200),
+        ];
+        for (text, cause, seconds) in cases {
+            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+            assert_eq!(parse_lenient(text), Ok(Duration::from_secs(seconds)), "{text}");
+        }
     }
 
     proptest! {

@@ -15,6 +15,9 @@ fn a_bad_watch_is_refused_and_leaves_the_old_one() {
     let many_globs = (0..30).map(|index| format!("a-long-name-{index}")).collect::<Vec<_>>().join(",");
     let mistakes = [
         (&["--cgroup", own, "-t", "10:30"][..], 2, "could be minutes and seconds or hours and minutes"),
+        (&["--cgroup", own, "-t", "25:61:61"], 2, "minutes and seconds after hours must be under 60"),
+        (&["--cgroup", own, "--grace", "1-24"], 2, "hours after days must be under 24"),
+        (&["--cgroup", own, "--startup", "1.5:00:00"], 2, "only its last field may have a fraction"),
         (&["--cgroup", own, "-t", "-5"], 2, "is not a duration"),
         (&["--cgroup", own, "--action", "stakcs"], 2, "did you mean stacks?"),
         (&["--cgroup", own, "--count", "cpu"], 2, "write, read, stdout"),
@@ -70,6 +73,7 @@ fn a_malformed_or_oversized_request_is_answered_and_cut_off() {
         (br#"{"request":"explode"}"#.to_vec(), "unknown variant"),
         (br#"{"request":"status","jobs":1}"#.to_vec(), "unknown field"),
         ([br#"{"request":"status","job":"#.to_vec(), vec![b'['; 5000]].concat(), "recursion limit"),
+        (br#"{"request":"set","policy":{"timeout":"25:61:61"}}"#.to_vec(), "must be under 60"),
         (vec![b'x'; 40_000], "longer than 32768 bytes"),
     ];
     for (request, cause) in requests {

@@ -172,7 +172,8 @@ impl Policy {
         (self.on_blocked, self.on_busy, self.warn_signal) = (Outcome::Report, Outcome::Report, None);
     }
 
-    /// Patterns are not checked here, since compiling one takes too long to do for each layer.
+    /// Patterns are not checked here, since compiling one takes too long to do for each layer. Nor are a duration's
+    /// fields, since stored settings must still apply.
     fn apply(&mut self, key: Key, values: &[String]) -> Result<(), ValueError> {
         let text = values.join(",");
         let word = text.trim().to_ascii_lowercase();
@@ -180,7 +181,7 @@ impl Policy {
         let list = if is_none { &[] } else { values };
         match key {
             Key::Timeout => self.timeout = timeout(&text)?,
-            Key::Startup => self.startup = (!is_none).then(|| duration::parse(&text)).transpose()?,
+            Key::Startup => self.startup = (!is_none).then(|| duration::parse_lenient(&text)).transpose()?,
             Key::LaunchTimeout => self.launch_timeout = (!is_none).then(|| timeout(&text)).transpose()?,
             Key::WarnAt => self.warn_at = (!is_none).then(|| percentage(&word)).transpose()?,
             Key::WarnSignal => self.warn_signal = (!is_none).then(|| catchable_signal(&word)).transpose()?,
@@ -198,7 +199,7 @@ impl Policy {
             }
             Key::Signal => self.signal = (!is_none).then(|| signal(&word)).transpose()?,
             Key::SignalTo => self.signal_to = globs(list)?,
-            Key::Grace => self.grace = duration::parse(&text)?,
+            Key::Grace => self.grace = duration::parse_lenient(&text)?,
             Key::Count => self.count = Sources::parse(values)?,
             Key::DefaultIgnore => {
                 let choices = [("yes", true), ("true", true), ("no", false), ("false", false)];
@@ -213,7 +214,7 @@ impl Policy {
 }
 
 fn timeout(text: &str) -> Result<Duration, ValueError> {
-    let timeout = duration::parse(text)?;
+    let timeout = duration::parse_lenient(text)?;
     if timeout < SHORTEST_TIMEOUT { Err(ValueError::TooShort(quoted(text))) } else { Ok(timeout) }
 }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::pattern::{self, Quoted};
 use super::{Key, Policy, ValueError};
+use crate::duration;
 use crate::text::{nearest, quoted};
 
 /// The most text that one key can hold.
@@ -14,6 +15,13 @@ const MAX_VALUE_BYTES: usize = 4096;
 /// The keys that someone has set, as they wrote them. Every value in here is known to be valid.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings(BTreeMap<Key, Vec<String>>);
+
+/// Whether a duration such as `25:61:61` is refused or added up.
+#[derive(Clone, Copy, PartialEq)]
+enum Durations {
+    Strict,
+    Lenient,
+}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum SettingsError {
@@ -53,12 +61,19 @@ fn key_named(name: &str) -> Result<Key, SettingsError> {
     Key::named(name).ok_or_else(|| SettingsError::UnknownKey { name: quoted(name), nearest: Key::nearest(name) })
 }
 
-fn check(key: Key, values: &[String]) -> Result<(), ValueError> {
+fn check(key: Key, values: &[String], durations: Durations) -> Result<(), ValueError> {
     let mut policy = Policy::default();
     policy.apply(key, values)?;
+    if let Some(flaw) = flaw_in_duration(key, values).filter(|_| durations == Durations::Strict) {
+        return Err(duration::DurationError::Irregular { text: quoted(&values.concat()), flaw }.into());
+    }
     policy.progress.as_deref().map(pattern::check).transpose()?;
     policy.fatal.as_deref().map(pattern::check_fatal).transpose()?;
     Ok(())
+}
+
+fn flaw_in_duration(key: Key, values: &[String]) -> Option<&'static str> {
+    if key.is_duration() { duration::flaw_in_fields(&values.concat()) } else { None }
 }
 
 /// Finds a key in one part of an option that lacks its comma or its `=`, and would pass for a name or a pattern.
@@ -79,6 +94,10 @@ fn swallowed_key(part: &str) -> Option<Key> {
 impl Settings {
     /// Sets a key. A list may come in several values, each split at `,` and `:`.
     pub fn set<S: AsRef<str>>(&mut self, key: Key, values: &[S]) -> Result<(), SettingsError> {
+        self.insert(key, values, Durations::Strict)
+    }
+
+    fn insert<S: AsRef<str>>(&mut self, key: Key, values: &[S], durations: Durations) -> Result<(), SettingsError> {
         if values.iter().map(|value| value.as_ref().len() + 1).sum::<usize>() > MAX_VALUE_BYTES {
             return Err(SettingsError::TooLong(key));
         }
@@ -95,7 +114,7 @@ impl Settings {
         if key.is_pattern() && items.len() != 1 {
             return Err(SettingsError::SeveralPatterns(key));
         }
-        check(key, &items).map_err(|cause| SettingsError::Value { key, cause })?;
+        check(key, &items, durations).map_err(|cause| SettingsError::Value { key, cause })?;
         self.0.insert(key, items);
         Ok(())
     }
@@ -103,6 +122,10 @@ impl Settings {
     /// Reads a scheduler option such as `timeout=10m,count=write:read`. A bare duration first is the timeout.
     /// A pattern with a comma in it stands in single or double quotes.
     pub fn parse(text: &str) -> Result<Self, SettingsError> {
+        Self::parse_with(text, Durations::Strict)
+    }
+
+    fn parse_with(text: &str, durations: Durations) -> Result<Self, SettingsError> {
         let mut words = text.split(|c: char| !c.is_alphabetic() && !"-_".contains(c));
         if words.next().is_some_and(|it| resembles_program(it) || it.to_lowercase().starts_with("iostall")) {
             return Err(SettingsError::Unclear(quoted(text)));
@@ -140,14 +163,18 @@ impl Settings {
             if key.is_pattern() && values[0].starts_with(['"', '\'']) {
                 return Err(SettingsError::Unquoted(key.name()));
             }
-            settings.set(key, &values.iter().map(|it| patterns.restore(it, str::to_owned)).collect::<Vec<_>>())?;
+            let values: Vec<_> = values.iter().map(|it| patterns.restore(it, str::to_owned)).collect();
+            settings.insert(key, &values, durations)?;
         }
         Ok(settings)
     }
 
     /// The same for an option from a job's owner. It refuses actions, since no process of theirs is there to run one.
+    ///
+    /// The job is already running, and a refusal could leave it with a shorter timeout than it asked for. So a duration
+    /// such as `25:61:61` is added up, and `remarks` says so.
     pub fn parse_owners(text: &str) -> Result<Self, SettingsError> {
-        let settings = Self::parse(text)?;
+        let settings = Self::parse_with(text, Durations::Lenient)?;
         settings.refuse_actions().map(|()| settings)
     }
 
@@ -167,11 +194,28 @@ impl Settings {
     pub fn remarks(&self) -> Vec<String> {
         let remark = |(key, values): (Key, &[String])| {
             let value = values.concat();
+            if let Some(flaw) = flaw_in_duration(key, values) {
+                let read_as = duration::format(duration::parse_lenient(&value).ok()?);
+                return Some(format!("{}={value} was read as {read_as}, though {flaw}", key.name()));
+            }
             let seconds = value.parse::<f64>().ok().filter(|&seconds| key.is_duration() && seconds > 0.0)?;
             let unit = if seconds == 1.0 { "second" } else { "seconds" };
             Some(format!("{}={value} was read as {value} {unit}: write {value}m for minutes", key.name()))
         };
         self.iter().filter_map(remark).collect()
+    }
+
+    /// Reads settings that a job is already running with. A duration such as `25:61:61` is added up.
+    pub fn deserialize_lenient<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(SettingsVisitor(Durations::Lenient))
+    }
+
+    /// Those whose keys are chosen.
+    #[must_use]
+    pub fn only(&self, is_chosen: impl Fn(Key) -> bool) -> Self {
+        let mut chosen = self.clone();
+        chosen.0.retain(|key, _| is_chosen(*key));
+        chosen
     }
 
     /// Overwrites each key that `newer` sets.
@@ -203,7 +247,7 @@ impl Serialize for Settings {
 // Written by hand so that an error arises while its key or value is being read, and so gets that line's number.
 impl<'de> Deserialize<'de> for Settings {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(SettingsVisitor)
+        deserializer.deserialize_map(SettingsVisitor(Durations::Strict))
     }
 }
 
@@ -213,7 +257,7 @@ impl<'de> Deserialize<'de> for Key {
     }
 }
 
-struct SettingsVisitor;
+struct SettingsVisitor(Durations);
 
 impl<'de> Visitor<'de> for SettingsVisitor {
     type Value = Settings;
@@ -225,13 +269,13 @@ impl<'de> Visitor<'de> for SettingsVisitor {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Settings, A::Error> {
         let mut settings = Settings::default();
         while let Some(key) = map.next_key()? {
-            map.next_value_seed(ValueInto(&mut settings, key))?;
+            map.next_value_seed(ValueInto(&mut settings, key, self.0))?;
         }
         Ok(settings)
     }
 }
 
-struct ValueInto<'a>(&'a mut Settings, Key);
+struct ValueInto<'a>(&'a mut Settings, Key, Durations);
 
 impl<'de> DeserializeSeed<'de> for ValueInto<'_> {
     type Value = ();
@@ -244,7 +288,7 @@ impl<'de> DeserializeSeed<'de> for ValueInto<'_> {
 macro_rules! visit_as_text {
     ($($method:ident $kind:ty),+) => {
         $(fn $method<E: de::Error>(self, value: $kind) -> Result<(), E> {
-            self.0.set(self.1, &[value.to_string()]).map_err(E::custom)
+            self.0.insert(self.1, &[value.to_string()], self.2).map_err(E::custom)
         })+
     };
 }
@@ -263,7 +307,7 @@ impl<'de> Visitor<'de> for ValueInto<'_> {
         while let Some(value) = items.next_element()? {
             values.push(value);
         }
-        self.0.set(self.1, &values).map_err(de::Error::custom)
+        self.0.insert(self.1, &values, self.2).map_err(de::Error::custom)
     }
 }
 
@@ -371,6 +415,18 @@ mod tests {
         assert_eq!(remarks("30"), ["timeout=30 was read as 30 seconds: write 30m for minutes"]);
         assert_eq!(remarks("timeout=9,startup=9,launch-timeout=9,blocked-timeout=9,grace=1.5").len(), 5);
         assert_eq!(remarks("timeout=30s,startup=2-12,blocked-timeout=4x,grace=0,signal=15,ignore=7"), [""; 0]);
+    }
+
+    #[test]
+    fn an_irregular_duration_is_refused_unless_a_job_is_running_with_it() {
+        for key in Key::ALL.iter().filter(|key| key.is_duration()).map(|key| key.name()) {
+            let (text, json) = (format!("{key}=0:90:00"), serde_json::json!({ key: "0:90:00" }));
+            assert!(Settings::parse(&text).unwrap_err().to_string().contains("under 60"));
+            assert!(Settings::deserialize(&json).is_err());
+            let stored = Settings::deserialize_lenient(&json).unwrap();
+            assert_eq!(Policy::default().with(&stored), policy(&format!("{key}=90m")));
+            assert!(Settings::parse_owners(&text).unwrap().remarks()[0].contains("was read as 1h30m"));
+        }
     }
 
     #[test]
