@@ -7,6 +7,8 @@ use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::{Refusal, RefusalKind};
 use serde::{Deserialize, Deserializer};
 
+const WAYS_OUT: usize = 6;
+
 /// A duration, as text or as a number of seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span(pub Duration);
@@ -46,8 +48,11 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Checks the change from `granted` to `wanted`. `imposed`: the job is watched whether its owner likes it or not.
-    pub fn check_policy(&self, granted: &Policy, wanted: &Policy, imposed: bool) -> Result<(), Refusal> {
+    /// Checks that a user may have the policy `wanted`. A value is allowed if it goes no further than in one of the
+    /// `allowed` policies: the one that the site grants, and the one that the job already has.
+    ///
+    /// `imposed`: the job is watched whether its owner likes it or not.
+    pub fn check_policy(&self, allowed: &[&Policy], wanted: &Policy, imposed: bool) -> Result<(), Refusal> {
         let times = |policy: &Policy| {
             let blocked =
                 if policy.on_blocked == Outcome::Report { Duration::ZERO } else { policy.blocked_limit() / 4 };
@@ -59,8 +64,8 @@ impl Limits {
                 ("quarter of a blocked-timeout", blocked),
             ]
         };
-        for ((name, wanted), (_, granted)) in times(wanted).into_iter().zip(times(granted)) {
-            if wanted > granted {
+        for (index, (name, wanted)) in times(wanted).into_iter().enumerate() {
+            if allowed.iter().all(|policy| wanted > times(policy)[index].1) {
                 within(name, wanted, self.max_timeout)?;
             }
         }
@@ -68,8 +73,9 @@ impl Limits {
             let launch = policy.launch_timeout.unwrap_or(Duration::MAX);
             [("timeout", policy.timeout), ("launch-timeout", launch), ("blocked-timeout", policy.blocked_limit())]
         };
-        for ((name, wanted), (_, granted)) in limits(wanted).into_iter().zip(limits(granted)) {
-            if let Some(Span(least)) = self.min_timeout.filter(|least| wanted < granted && wanted < least.0) {
+        for (index, (name, wanted)) in limits(wanted).into_iter().enumerate() {
+            let is_shorter = allowed.iter().all(|policy| wanted < limits(policy)[index].1);
+            if let Some(Span(least)) = self.min_timeout.filter(|least| is_shorter && wanted < least.0) {
                 return Err(RefusalKind::Limit.because(format!(
                     "a {name} of {} is under this site's limit: ask for at least {}",
                     duration::format(wanted),
@@ -77,14 +83,7 @@ impl Limits {
                 )));
             }
         }
-        let drops = |granted, wanted| granted != Outcome::Report && wanted == Outcome::Report;
-        // A target or a pattern that matches nothing is a way of being only reported.
-        let opts_out = drops(granted.on_stall, wanted.on_stall)
-            || drops(granted.on_blocked, wanted.on_blocked)
-            || drops(granted.busy_outcome(), wanted.busy_outcome())
-            || drops(granted.repeat_outcome(), wanted.repeat_outcome())
-            || (wanted.target != granted.target && !wanted.target.is_empty())
-            || (wanted.progress != granted.progress && wanted.progress.is_some() && wanted.launch_timeout.is_none());
+        let opts_out = (0..WAYS_OUT).any(|way| allowed.iter().all(|policy| ways_out(policy, wanted)[way]));
         if imposed && opts_out && !self.allow_opt_out {
             return Err(RefusalKind::Denied.because(
                 "this site does not let jobs opt out, with 'report', a target, or progress without launch-timeout: \
@@ -97,6 +96,21 @@ impl Limits {
     pub fn check_pause(&self, pause: Duration) -> Result<(), Refusal> {
         within("pause", pause, self.max_pause)
     }
+}
+
+/// For each way to be only reported, whether `wanted` takes it and `granted` does not.
+fn ways_out(granted: &Policy, wanted: &Policy) -> [bool; WAYS_OUT] {
+    let drops = |granted, wanted| granted != Outcome::Report && wanted == Outcome::Report;
+    // A job is only reported for as long as its target or its pattern has matched nothing.
+    let waits_for_match = |policy: &Policy| policy.progress.is_some() && policy.launch_timeout.is_none();
+    [
+        drops(granted.on_stall, wanted.on_stall),
+        drops(granted.on_blocked, wanted.on_blocked),
+        drops(granted.busy_outcome(), wanted.busy_outcome()),
+        drops(granted.repeat_outcome(), wanted.repeat_outcome()),
+        wanted.target != granted.target && !wanted.target.is_empty(),
+        waits_for_match(wanted) && (wanted.progress != granted.progress || !waits_for_match(granted)),
+    ]
 }
 
 fn within(name: &str, wanted: Duration, limit: Option<Span>) -> Result<(), Refusal> {

@@ -70,6 +70,31 @@ fn a_site_caps_times_and_forbids_opting_out() {
 }
 
 #[test]
+fn an_owner_may_go_back_to_what_the_site_grants_and_no_further() {
+    let node = Node::with("[limits]\nallow-opt-out = false\nmax-timeout = '2h'");
+    let job = Job::on(&node).owned_by(ANN);
+    job.watch(&["-t", "5h"]);
+    job.finish("iostall set --on-busy kill --on-repeat kill --on-blocked kill -t 1h").ok();
+    node.restart();
+    job.finish("iostall set --on-busy report --on-repeat notify --on-blocked report -t 5h").ok();
+    job.finish("iostall set --progress never --launch-timeout 1h").ok();
+    job.finish("iostall set --launch-timeout none").exits(1, "does not let jobs opt out");
+}
+
+#[test]
+fn an_owner_cannot_drop_the_on_busy_of_the_site_or_of_root() {
+    let [by_site, by_watch, by_set] = ["policy.on-busy = 'kill'", "", ""]
+        .map(|policy| Job::on(&Node::with(&format!("{policy}\nlimits.allow-opt-out = false"))).owned_by(ANN));
+    by_site.watch(&["-t", "1h"]);
+    by_watch.watch(&["-t", "1h", "--on-busy", "kill"]);
+    by_set.watch(&["-t", "1h"]).node.cli(&["set", "--job", &by_set.name, "--on-busy", "kill"]).ok();
+    for job in [by_site, by_watch, by_set] {
+        job.finish("iostall set --on-busy kill").ok();
+        job.finish("iostall set --on-busy report").exits(1, "does not let jobs opt out");
+    }
+}
+
+#[test]
 fn a_pause_says_which_job_it_cannot_reach() {
     let mut job = Job::shared();
     job.watch(&["-t", "1h"]);

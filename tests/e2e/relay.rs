@@ -95,6 +95,24 @@ fn the_owner_sees_and_steers_a_job_by_its_array_id_and_reads_of_it_afterwards() 
 }
 
 #[test]
+fn every_key_can_be_set_from_a_login_node() {
+    let (sites, login, id) = start_job();
+    let set = "set --job 123_4 -t 30m --signal USR1 --grace 5s --scope lead --on-busy kill --ignore top --fatal Xid";
+    assert_eq!(login.run(ANN, set).exits(0, "").stderr, "");
+    assert!(sites.iter().all(|site| site.node().status(&id.to_string())["timeout_seconds"] == 1800.0));
+}
+
+#[test]
+fn an_owners_set_on_a_follower_reaches_the_lead() {
+    let ([lead, follower], _, id) = start_job();
+    let set =
+        |site: &Site, flags: &[&str]| site.node().cli_as(ANN, &[&["set", "--job", &id.to_string()], flags].concat());
+    set(&follower, &["--signal", "USR1", "--grace", "1s", "-t", &seconds(timeout())]).ok();
+    set(&lead, &["-t", &seconds(timeout())]).ok();
+    assert_has(lead.node().wait_for_event(&id.to_string(), "killing")["message"].as_str().unwrap(), "sending SIGUSR1");
+}
+
+#[test]
 fn another_user_gets_nothing_whatever_the_scheduler_says() {
     let (sites, login, id) = start_job();
     sites

@@ -1,7 +1,11 @@
 //! `run --retries`.
 
+use std::os::unix::process::ExitStatusExt;
+
 use iostall_tests::*;
 use nix::sys::signal::Signal;
+
+use crate::run::assert_nothing_left;
 
 const NOTE: &str = "echo $IOSTALL_ATTEMPT >> attempts";
 
@@ -54,4 +58,42 @@ fn a_wrapper_that_wakes_after_the_kill_still_says_where_the_command_hung() {
     wait_until("the kill", || !is_alive(pid));
     run.signal(Signal::SIGCONT);
     run.finish().exits(124, "sleep waiting in");
+}
+
+/// Returns a run whose first attempt has been killed, and which has found the daemon gone since.
+fn run_between_attempts(job: &Job) -> Running {
+    let first = "kill -STOP $PPID; echo $$ > pid; exec sleep 1000";
+    job.dir.script("command", &format!("echo $IOSTALL_JOB >> ids; [ $IOSTALL_ATTEMPT = 2 ] && exit 7; {first}"));
+    let mut run = job.spawn("exec iostall run -t $T --retries 1 -- ./command");
+    job.dir.pid_in("pid");
+    job.node.wait_for_event(job.dir.read("ids").trim(), "killed");
+    job.node.kill();
+    run.signal(Signal::SIGCONT);
+    wait_until("the wait for the daemon", || run.stderr().contains("the next attempt waits") || run.has_ended());
+    wait_timeouts(0.5);
+    assert!(!run.has_ended(), "{}", run.stderr());
+    run
+}
+
+#[test]
+fn the_next_attempt_waits_for_the_daemon_and_keeps_its_id() {
+    for uid in [ANN, 0] {
+        let job = Job::on(&Node::with("")).owned_by(uid);
+        let run = run_between_attempts(&job);
+        let first_id = job.dir.read("ids");
+        job.node.start(&[]);
+        assert_eq!(run.finish().exits(7, "").stderr.matches("the next attempt waits").count(), 1);
+        assert_eq!(job.dir.read("ids"), first_id.repeat(2));
+        assert_nothing_left(&job);
+    }
+}
+
+#[test]
+fn a_signal_ends_the_wait_for_the_daemon() {
+    let job = Job::on(&Node::with("")).owned_by(ANN);
+    let run = run_between_attempts(&job);
+    run.signal(Signal::SIGTERM);
+    assert_eq!(run.finish().status.signal(), Some(libc::SIGTERM));
+    assert_eq!(job.dir.read("ids").lines().count(), 1);
+    assert_nothing_left(&job);
 }

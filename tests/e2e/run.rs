@@ -17,10 +17,11 @@ pub fn assert_nothing_left(job: &Job) {
     wait_until("the reaper to go", || !std::fs::read_dir("/proc").unwrap().flatten().any(mentions_run));
 }
 
-fn kills_only_the_hung(job: &Job) {
+/// Returns what the healthy run has said.
+fn kills_only_the_hung(job: &Job) -> String {
     let healthy =
         "iostall run -t $T -- sh -c 'for i in $(seq $((10 * T))); do echo $i; sleep 0.2; done; iostall ping; exit 7'";
-    assert_eq!(job.finish(healthy).exits(7, "").stderr, "");
+    let said = job.finish(healthy).exits(7, "").stderr;
     let hung = job
         .finish("iostall run -t $T --warn-at 30% -- sh -c 'cat /proc/self/cgroup; sleep 1000'")
         .exits(124, "stalled: no I/O for");
@@ -28,17 +29,20 @@ fn kills_only_the_hung(job: &Job) {
     assert_has(&hung.stdout, &format!("{}/iostall-run-", job.cgroup.path.file_name().unwrap().display()));
     assert_eq!(job.cgroup.tree().len(), 1);
     assert_nothing_left(job);
+    said
 }
 
 #[test]
 fn a_user_runs_through_the_daemon() {
-    kills_only_the_hung(&Job::shared().owned_by(ANN));
+    assert_eq!(kills_only_the_hung(&Job::shared().owned_by(ANN)), "");
 }
 
 #[test]
 fn root_runs_without_a_daemon_and_a_user_is_told_why_not() {
     let node = Node::down("");
-    kills_only_the_hung(&Job::on(&node));
+    let said = kills_only_the_hung(&Job::on(&node));
+    assert_has(&said, "without the site's policy");
+    assert_eq!(said.lines().count(), 1);
     Job::on(&node).owned_by(ANN).finish("iostall run -- true").exits(125, "no daemon is listening");
 }
 
@@ -155,6 +159,48 @@ fn one_task_of_several_is_only_reported_unless_it_leads() {
     first.finish().exits(0, "will only be reported");
     other.finish().ok();
     lead.finish().exits(124, "stalled");
+}
+
+const FIRST_OF_FOUR: &str = "RANK=0 WORLD_SIZE=4";
+
+#[test]
+fn part_of_a_job_is_only_reported_whichever_key_asks_for_the_kill() {
+    let ways = [
+        ("", "--on-repeat kill", "echo waiting"),
+        ("", "--fatal waiting", "echo waiting"),
+        ("policy.on-repeat = 'kill'", "", "echo waiting"),
+        ("", "", "[ -e set ] || { iostall set --on-stall kill; touch set; }"),
+    ];
+    for (config, flags, step) in ways {
+        let node = if config.is_empty() { Node::shared() } else { Node::with(config) };
+        let [part, whole] = [(); 2].map(|()| Job::on(&node).owned_by(ANN));
+        let command = format!("iostall run -t $T {flags} -- sh -c 'until [ -e go ]; do {step}; sleep 0.2; done'");
+        let mut spared = part.spawn(&format!("{FIRST_OF_FOUR} {command}"));
+        whole.finish(&command).exits(124, "stalled");
+        wait_until("the verdict", || spared.stderr().contains("stalled"));
+        wait_timeouts(1.0);
+        assert!(!spared.has_ended(), "{config} {flags} {step}");
+        part.dir.write("go", "");
+        spared.finish().exits(0, "will only be reported, because only part of the job");
+    }
+}
+
+#[test]
+fn part_of_a_job_is_still_one_after_the_daemon_restarts() {
+    let job = Job::on(&Node::with("")).owned_by(ANN);
+    let command = "iostall run -t $T --on-repeat kill -- sh -c 'touch $0; until [ -e stop ]; do date +%N; sleep 0.2; done; \
+                   while sleep 0.2; do echo waiting; done'";
+    let mut part = job.spawn(&format!("{FIRST_OF_FOUR} {command} part"));
+    let whole = job.spawn(&format!("{command} whole"));
+    job.dir.wait_for("part");
+    job.dir.wait_for("whole");
+    job.node.restart();
+    wait_until("both to attach", || [&part, &whole].iter().all(|run| run.stderr().contains("watched again")));
+    job.dir.write("stop", "");
+    whole.finish().exits(124, "stalled");
+    wait_until("the verdict", || part.stderr().contains("stalled"));
+    wait_timeouts(1.0);
+    assert!(!part.has_ended());
 }
 
 #[test]

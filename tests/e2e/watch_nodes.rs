@@ -64,6 +64,49 @@ fn the_first_signal_reaches_both_nodes() {
 }
 
 #[test]
+fn a_first_signal_that_is_set_on_the_follower_takes_effect() {
+    let jobs @ [_, follower] = &pair();
+    for job in jobs {
+        job.start("trap 'echo > saved' USR1; while :; do sleep 0.1; done").watch(&[&BOTH[..], &["-t", "1h"]].concat());
+    }
+    assert_eq!(follower.finish("iostall set --signal USR1 --grace 3s").exits(0, "").stderr, "");
+    jobs.iter().for_each(|job| _ = job.finish("iostall set -t $T").ok());
+    all_die(jobs);
+    assert!(jobs.iter().all(|job| job.dir.has("saved")));
+}
+
+#[test]
+fn a_set_that_needs_every_node_says_so_and_works_when_each_runs_it() {
+    let jobs @ [lead, follower] = &pair();
+    for job in jobs {
+        job.start("exec sleep 1000").watch(&[&BOTH[..], &["-t", "1h"]].concat());
+    }
+    assert_eq!(follower.finish("iostall set -t 2h --on-busy report").exits(0, "").stderr, "");
+    let set = "iostall set -t $T --ignore top --signal TERM";
+    lead.finish(set).exits(0, "timeout, ignore changed on this node only");
+    lead.lives_for(2.0);
+    follower.finish(set).exits(0, "timeout, ignore changed on this node only");
+    all_die(jobs);
+}
+
+#[test]
+fn a_set_that_cannot_reach_the_lead_is_refused() {
+    let jobs @ [lead, follower] = &pair();
+    for job in jobs {
+        job.start("exec sleep 1000").watch(&[&BOTH[..], &["-t", "1h"]].concat());
+    }
+    follower.finish("iostall set --action /bin/true").exits(1, "action must be set on the job's lead, n1");
+    lead.finish("iostall set --action /bin/true").ok();
+    follower.finish("iostall set --scope lead").ok();
+    follower
+        .finish("iostall set -t 2h")
+        .exits(1, "timeout must be set on the job's lead, n1, and the job has scope=lead");
+    assert_eq!(follower.status()["timeout_seconds"], 3600.0);
+    lead.node.kill();
+    follower.finish("iostall set --signal USR1").exits(1, "lead, n1, and it did not answer");
+}
+
+#[test]
 fn the_end_program_ends_the_job_in_the_schedulers_way() {
     let jobs @ [lead, follower] = &pair();
     for job in [follower, lead] {

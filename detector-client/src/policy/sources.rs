@@ -41,6 +41,10 @@ impl Sources {
         self.0 & Self::of(&[source]).0 != 0
     }
 
+    pub const fn includes(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
     pub(super) fn parse(names: &[String]) -> Result<Self, ValueError> {
         const EXPECTED: &str =
             "one or more of write, read, stdout, stderr, meta, ping, net, ipc and default, as in default,-stderr";

@@ -109,7 +109,8 @@ pub enum Request {
 
     /// Makes a child of the caller's cgroup, which dies with the caller. The connection then carries the job's notices.
     Run {
-        #[serde(default)]
+        /// A guard checks it at its start, and sends it again for each retry.
+        #[serde(default, deserialize_with = "Settings::deserialize_lenient")]
         policy: Settings,
         /// The command, if it is not the caller's child. What outlives it is released instead of killed.
         command_pid: Option<u32>,
@@ -119,6 +120,9 @@ pub enum Request {
         /// Measure its gaps exactly.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         learn: bool,
+        /// Without it, the run is the whole job.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        part: Option<Part>,
     },
     /// Adds to a run's history. It is apart from `Run` and `End`, which an older daemon would then refuse.
     Describe {
@@ -143,6 +147,10 @@ pub enum Request {
     ActionsDone {
         job: String,
         results: Vec<ActionResult>,
+    },
+    /// A run's command has ended and left processes running. Has them judged, and asks what has become of them.
+    Leftovers {
+        job: String,
     },
     /// Ends a run. What is left in its cgroup is killed, or moved back if `release` is set.
     End {
@@ -223,6 +231,7 @@ pub enum Reply {
         /// The text of the job's own `--iostall`.
         job_option: Option<String>,
     },
+    Leftovers(Leftovers),
 
     /// To a run: something that its user should read.
     Notice {
@@ -254,6 +263,16 @@ pub enum Reply {
     /// A reply from a newer daemon.
     #[serde(other)]
     Unknown,
+}
+
+/// What has become of the processes that a run's command has left.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leftovers {
+    pub state: State,
+    /// The command has not ended by itself: a verdict is killing the whole run.
+    pub command_was_killed: bool,
+    /// They have stalled and are not working, and this is why they are not killed.
+    pub spared_because: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]

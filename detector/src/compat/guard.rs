@@ -60,8 +60,13 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
     signals::Inherited::capture()?;
     let sent = signals::redirect_to_signalfd()?;
     let notify: fn(&str) = if plan.verbosity < 0 { |_| {} } else { say };
-    let request =
-        Request::Run { policy: plan.settings.clone(), command_pid: Some(command_pid), name: None, learn: false };
+    let request = Request::Run {
+        policy: plan.settings.clone(),
+        command_pid: Some(command_pid),
+        name: None,
+        learn: false,
+        part: None,
+    };
     let mut link = Link::open(&connection::socket_from_environment(), &request, notify)?;
     let Ticket { socket, job } = link.ticket().clone();
     let mut signal_probe = SignalProbe::start(Some(link.ticket()))?;

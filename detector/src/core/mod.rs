@@ -31,7 +31,7 @@ pub use job::{Job, most_active};
 pub use ledger::{Closing, Silences, Totals};
 use node::Demand;
 pub use node::{Node, NodeView};
-pub use policy::effective_policy;
+pub use policy::{LEFTOVERS_TIMEOUT, effective_policy, policy_for_leftovers};
 pub use profile::{CgroupLifetime, Nesting, PersistedState, Placement, Profile, Role};
 pub use readings::{
     AsyncIo, Launchers, NodeCheck, Presence, ProbeCoverage, Sample, Stamps, StorageWait, Work, WorkOrder,
@@ -40,7 +40,7 @@ pub use route::{ProbeMode, Route};
 pub use time::MonotonicTime;
 pub use unknown::{Reading, Unknown};
 pub use verdict::{Restraint, Verdict};
-pub use vote::{Doing, LiveRun, Rules, RunStatus, UnwatchedJob, Vote};
+pub use vote::{Doing, LiveRun, Reach, Rules, RunStatus, UnwatchedJob, Vote};
 
 /// One node, and the jobs that it watches.
 pub struct Core {

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Outcome, Policy, Settings};
+use detector_client::policy::{BlockedTimeout, OnRepeat, Outcome, Policy, Settings, Sources};
+
+/// How long the processes that a run's command has left may do nothing.
+pub const LEFTOVERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `library_timeout` is what the program has asked for through the C library. The site's actions are left out: they
 /// run as root, and a job cannot replace them.
@@ -18,6 +21,28 @@ pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Du
         // A program written for io-watchdog expects no kill, so its call may not bring one nearer.
         let kills = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] != [Outcome::Report; 3];
         policy.timeout = if kills { policy.timeout.max(asked) } else { asked };
+    }
+    policy
+}
+
+/// The policy for what a run's command has left running, from the command's own.
+pub fn policy_for_leftovers(mut policy: Policy) -> Policy {
+    // These are about the command. A filter such as `tee` may yet pass on its fatal line, and must finish its output.
+    policy.fatal = None;
+    policy.launch_timeout = None;
+    policy.warn_at = None;
+    if policy.on_repeat == OnRepeat::Notify {
+        policy.on_repeat = OnRepeat::Ignore;
+    }
+    // The timeout is cut short only if any ordinary I/O and any work would still save them.
+    let counts_all_io = policy.count.includes(Sources::DEFAULT)
+        && policy.target.is_empty()
+        && policy.progress.is_none()
+        && policy.on_repeat == OnRepeat::Ignore;
+    if counts_all_io && policy.busy_outcome() == Outcome::Report {
+        policy.blocked_timeout = BlockedTimeout::Fixed(policy.blocked_limit());
+        policy.timeout = policy.timeout.min(LEFTOVERS_TIMEOUT);
+        policy.startup = None;
     }
     policy
 }
@@ -38,6 +63,16 @@ mod tests {
         assert_eq!(timeout("timeout=60", 90), 90);
         assert_eq!(timeout("timeout=60,on-stall=report,on-blocked=kill", 5), 60);
         assert_eq!(timeout("timeout=60,on-stall=report", 5), 5);
+    }
+
+    #[test]
+    fn leftovers_get_a_short_timeout_only_if_all_io_and_work_would_save_them() {
+        let left = |own| policy_for_leftovers(policy(own, None, false));
+        assert_eq!(["", "count=default:net", "timeout=2"].map(|own| left(own).timeout.as_secs()), [5, 5, 2]);
+        for own in ["on-busy=kill", "target=solver", "progress=step", "count=stdout", "on-repeat=kill"] {
+            assert_eq!(left(own).timeout, Duration::from_hours(1), "{own}");
+        }
+        assert_eq!(left("on-blocked=kill").blocked_limit(), Duration::from_hours(4));
     }
 
     #[test]

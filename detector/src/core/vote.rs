@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{Outcome, Policy};
+use detector_client::policy::{Key, Outcome, Policy};
 use detector_client::protocol::Activity;
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +77,46 @@ impl Rules {
             spares_work: policy.busy_outcome() == Outcome::Report && policy.on_stall != Outcome::Report,
             spares_repeats: policy.repeat_outcome() == Outcome::Report,
         }
+    }
+}
+
+/// What a change of one key, on one node alone, does to a job on several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// It holds for the job.
+    Job,
+    /// Only the lead acts on the key.
+    Lead,
+    /// It does what was asked only once every node has it.
+    Node,
+}
+
+impl Reach {
+    /// A vote can hold off a kill and never brings one nearer, so only a milder value carries over to the job.
+    pub fn of(key: Key, old: &Policy, new: &Policy) -> Self {
+        let kills_otherwise = |old: Outcome, new: Outcome| new != old && new != Outcome::Report;
+        let launch_limit = |policy: &Policy| policy.launch_timeout.unwrap_or(Duration::MAX);
+        let needs_every_node = match key {
+            Key::WarnAt | Key::WarnSignal | Key::OnWarn => return Self::Lead,
+            Key::Signal | Key::SignalTo | Key::Grace | Key::Action | Key::Scope => return Self::Lead,
+            // A follower reports its own wait for storage, but only the lead kills for one.
+            Key::BlockedTimeout | Key::OnBlocked => return Self::Lead,
+            Key::Timeout => new.timeout < old.timeout,
+            Key::Startup => new.startup < old.startup,
+            Key::LaunchTimeout => launch_limit(new) < launch_limit(old),
+            // A vote says whether the job may be ended, and not how.
+            Key::OnStall => kills_otherwise(old.on_stall, new.on_stall),
+            Key::OnBusy => kills_otherwise(old.on_busy, new.on_busy),
+            Key::OnRepeat => kills_otherwise(old.repeat_outcome(), new.repeat_outcome()),
+            // Each node sorts its own I/O, and the lead heeds only patterns that are the same as its own.
+            Key::Progress => new.progress != old.progress,
+            Key::Fatal => new.fatal != old.fatal,
+            Key::Count => new.count != old.count,
+            Key::Ignore => new.ignore != old.ignore,
+            Key::DefaultIgnore => new.default_ignore != old.default_ignore,
+            Key::Target => new.target != old.target,
+        };
+        if needs_every_node { Self::Node } else { Self::Job }
     }
 }
 

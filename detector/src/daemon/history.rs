@@ -5,7 +5,7 @@ use std::time::Duration;
 use detector_client::protocol::{JobRecord, State};
 
 use super::message::Message;
-use super::registration::Registration;
+use super::registration::{CommandEnded, Registration};
 use super::resources::Resources;
 use crate::core::{Closing, Silences, Totals};
 use crate::scheduler::{Accounting, ScheduledJob};
@@ -25,12 +25,22 @@ impl Resources {
         job: &Registration,
         scheduled: &dyn ScheduledJob,
         end: &str,
-        closing: Option<Closing>,
+        mut closing: Option<Closing>,
     ) {
+        let mut job = job.clone();
+        // The record is the command's, so it leaves out how its leftovers were judged.
+        if let Some(CommandEnded { verdicts }) = job.command_ended.take() {
+            if let Some(closing) = &mut closing {
+                closing.timeout = job.policy_as_set(scheduled, self.config.site_policy()).timeout;
+                closing.if_hung.totals.verdicts.clone_from(&verdicts);
+                closing.if_healthy.totals.verdicts.clone_from(&verdicts);
+            }
+            job.persisted.totals.verdicts = verdicts;
+        }
         // A daemon that has restarted since the kill finds only an empty cgroup.
         let kill = job.persisted.totals.verdicts.last().filter(|it| it.killed && job.persisted.first_process.is_none());
         let end = if kill.is_some() && end != State::Unkillable.name() { State::Killed.name() } else { end };
-        let mut record = self.describe_end(job, scheduled, end);
+        let mut record = self.describe_end(&job, scheduled, end);
         let Some(closing) = closing else {
             let Totals { longest_gap, .. } = job.persisted.totals;
             let totals =

@@ -17,7 +17,7 @@ use super::supervisor::Supervisor;
 use crate::caller::{Response, no_such_job};
 use crate::core::{JobEvent, PersistedState, Restraint, Role, Unknown};
 use crate::os;
-use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
+use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Requester, Site, WatchedJob};
 
 impl Host for Supervisor {
     fn site(&self) -> Site<'_> {
@@ -62,7 +62,7 @@ impl Host for Supervisor {
         let job = self.jobs.named(&name).ok_or_else(|| no_such_job(&name))?;
         let update = |registration: &mut Registration| {
             registration.uid = uid;
-            registration.settings.update(&settings);
+            registration.update_settings(&settings, scheduled.requester() == Requester::Root, &*scheduled);
         };
         let (id, candidates) = (job.id, scheduled.cgroup_candidates(&self.resources.hierarchies));
         // It may be the job's next run, which must not get the rest of this kill.
@@ -116,6 +116,11 @@ impl Host for Supervisor {
         let asked = job.scheduled.site_policy(self.resources.config.site_policy()).with(&job.registration.settings);
         if asked.on_stall == Outcome::Requeue && !decided.profile().can_requeue {
             notes.push("only a scheduler's batch job can be requeued, so a stall will kill this one".into());
+        }
+        if job.registration.has_leftovers() {
+            notes.push(
+                "the command has ended, so what it left may have a shorter timeout: `iostall pause` holds that".into(),
+            );
         }
         notes
     }

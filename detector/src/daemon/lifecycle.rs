@@ -233,7 +233,11 @@ impl Resources {
         }
     }
 
-    fn record_end(&mut self, job: &mut Job, last: FinalState, reason: &str, why: &str) {
+    fn record_end(&mut self, job: &mut Job, mut last: FinalState, reason: &str, why: &str) {
+        // Whatever became of its leftovers, the command itself was not killed.
+        if job.registration.has_leftovers() {
+            last.state = State::Running;
+        }
         // A scheduler can remove the cgroup before the kill has reported back.
         if last.state == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
             let verdict = job.verdicts.last_reason();

@@ -7,24 +7,40 @@ use detector_client::protocol::{Reply, Report, Request, State};
 use detector_client::text::printable;
 use nix::unistd::Pid;
 
-use super::leftovers::{self, Leftover, Progress};
+use super::leftovers::{self, Leftover};
 use super::link::Link;
 use super::say;
 use super::signals::{Exit, Relay};
-use super::usage::Meter;
 use crate::actions::{self, RunAs};
 use crate::cgroup::Cgroup;
+use crate::core::LEFTOVERS_TIMEOUT;
 use crate::{explain, os};
 
 const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 const ACTION_POLL: Duration = Duration::from_millis(20);
+const ASK_EVERY: Duration = Duration::from_millis(500);
 /// The user is told of the wait only after this long. Most leftovers end sooner.
 const ANNOUNCE_AFTER: Duration = Duration::from_secs(1);
 
-enum Leftovers {
-    /// They have ended: by themselves, unless the detector has killed the run. Holds the last that were seen.
-    Gone(Vec<Leftover>),
-    GivenUp(Vec<Leftover>),
+/// How the wait for the command's leftovers has ended.
+#[derive(Default)]
+struct Waited {
+    /// The last that were seen.
+    leftovers: Vec<Leftover>,
+    /// A kill was for the leftovers alone.
+    command_ended_by_itself: bool,
+    end: WaitEnd,
+}
+
+#[derive(Default)]
+enum WaitEnd {
+    /// They have ended: by themselves, unless the detector has killed the run.
+    #[default]
+    Gone,
+    /// They have stalled, and the detector does not kill them, for this reason.
+    Spared(String),
+    /// The guard was asked to end, or they cannot be killed.
+    GivenUp,
 }
 
 pub struct Guard {
@@ -34,7 +50,7 @@ pub struct Guard {
     pub notify: fn(&str),
     /// The last verdict, and when it came.
     pub verdict: Option<(Box<Report>, Instant)>,
-    /// With `--learn`, not even what the command leaves running is killed.
+    /// With `--learn`, what the command leaves running is not killed even if the wait is interrupted.
     pub kills_nothing: bool,
 }
 
@@ -97,75 +113,87 @@ impl Guard {
     /// Waits for leftover processes, and ends the run.
     pub fn finish(mut self, exit: &Exit, timeout: Duration) -> Result<Ending> {
         let cgroup = self.relay.cgroup();
-        let (mut ended_by_itself, mut outcome) = (false, Leftovers::Gone(Vec::new()));
-        if let Some(cgroup) = cgroup.as_ref().filter(|cgroup| !leftovers::find(cgroup).is_empty()) {
-            // The notice of a kill may still be on its way, so ask.
-            let is_killing = |state| matches!(state, State::Killing | State::Killed | State::Unkillable);
-            ended_by_itself = !self.link.status().map_or(self.link.is_killing(), |status| is_killing(status.state));
-            if ended_by_itself {
-                self.link.send(&Request::Ping { job: Some(self.link.ticket().job.clone()) });
-            }
-            outcome = self.wait_for_leftovers(cgroup, exit, timeout, ended_by_itself)?;
-        }
+        let waited = match &cgroup {
+            Some(cgroup) => self.wait_for_leftovers(cgroup, exit, timeout)?,
+            None => Waited::default(),
+        };
         let is_interrupted = self.relay.is_interrupted;
         drop(self.relay);
         self.link.describe(None, Some(exit.status()));
-        // If the cgroup is not visible from here, leftovers cannot be measured. Release them instead of killing them.
-        let releases = cgroup.is_none() || self.kills_nothing;
+        // If the cgroup is not visible from here, leftovers cannot be waited for. Release them instead of killing them.
+        let releases = cgroup.is_none() || self.kills_nothing || matches!(waited.end, WaitEnd::Spared(_));
         let closed = self.link.close(releases);
         let verdict = closed.verdict.map(|report| tell_verdict(report, self.notify)).or(self.verdict);
-        if closed.was_killed && !ended_by_itself {
+        if closed.was_killed && !waited.command_ended_by_itself {
             let is_gone = cgroup.as_ref().map_or(closed.leftovers == 0, |cgroup| !cgroup.is_populated());
             return Ok(Ending::Killed { verdict, may_retry: is_gone && !is_interrupted });
         }
-        let killed = match outcome {
-            _ if releases => Vec::new(),
-            Leftovers::Gone(_) if !closed.was_killed => Vec::new(),
-            Leftovers::Gone(killed) | Leftovers::GivenUp(killed) => killed,
-        };
-        if !killed.is_empty() {
-            let (count, names) = (killed.len(), leftovers::describe(&killed));
-            say(&format!("the command left {count} of its processes running, and they were killed: {names}"));
-            say("to let background work finish, end the script with `wait`");
-        } else if releases && closed.leftovers > 0 {
-            say(&format!("the command left {} of its processes running, and they go on unwatched", closed.leftovers));
+        let left = |count| format!("the command left {count} of its processes running");
+        let (count, names) = (waited.leftovers.len(), leftovers::describe(&waited.leftovers));
+        match waited.end {
+            WaitEnd::Spared(why) => {
+                say(&format!("{}, and they go on unwatched: {names}", left(count)));
+                say(&printable(&format!("they make no progress, but are not killed, because {why}")));
+            }
+            _ if releases && closed.leftovers > 0 => {
+                say(&format!("{}, and they go on unwatched", left(closed.leftovers)));
+            }
+            _ if releases => {}
+            WaitEnd::Gone if !closed.was_killed => {}
+            WaitEnd::Gone | WaitEnd::GivenUp => {
+                say(&format!("{}, and they were killed: {names}", left(count)));
+                say("to let background work finish, end the script with `wait`");
+            }
         }
         Ok(Ending::ByItself)
     }
 
-    fn wait_for_leftovers(
-        &mut self,
-        cgroup: &Cgroup,
-        exit: &Exit,
-        timeout: Duration,
-        mut should_announce: bool,
-    ) -> Result<Leftovers> {
-        let (start, mut left) = (Instant::now(), leftovers::find(cgroup));
-        let (mut progress, mut meter) = (Progress::new(timeout, start), Meter::default());
-        meter.read(left.iter().map(|it| it.pid));
+    /// Only the detector judges them. While it does not answer, the wait goes on.
+    fn wait_for_leftovers(&mut self, cgroup: &Cgroup, exit: &Exit, timeout: Duration) -> Result<Waited> {
+        let mut left = leftovers::find(cgroup);
+        if left.is_empty() {
+            return Ok(Waited::default());
+        }
+        let start = Instant::now();
         // After an interrupt, wait only briefly: the user wants the run to end, but the leftovers never got the signal,
         // or ignore Ctrl-C as a shell's background jobs do.
         let was_interrupted = self.relay.has_caused(exit) || matches!(exit, Exit::Signalled(libc::SIGINT));
-        let deadline = was_interrupted.then(|| start + progress.quiet_limit());
-        loop {
+        let deadline = was_interrupted.then(|| start + timeout.min(LEFTOVERS_TIMEOUT));
+        let mut command_ended_by_itself = !self.link.is_killing();
+        let mut next_question = start;
+        let mut is_announced = false;
+        let end = loop {
+            if Instant::now() >= next_question {
+                let answer = self.link.leftovers();
+                next_question = Instant::now() + ASK_EVERY;
+                if let Some(answer) = answer {
+                    command_ended_by_itself = !answer.command_was_killed;
+                    if let Some(why) = answer.spared_because {
+                        break WaitEnd::Spared(why);
+                    }
+                    if answer.state == State::Unkillable {
+                        break WaitEnd::GivenUp;
+                    }
+                }
+            }
             self.wait(Some((start.elapsed() / 4).clamp(POLL_RANGE.0, POLL_RANGE.1)), None)?;
-            match leftovers::find(cgroup) {
-                found if found.is_empty() => return Ok(Leftovers::Gone(left)),
-                found => left = found,
+            let found = leftovers::find(cgroup);
+            if found.is_empty() {
+                break WaitEnd::Gone;
             }
-            let now = Instant::now();
-            let is_given_up = now >= progress.next_sample()
-                && !progress.keep_waiting(&meter.read(left.iter().map(|it| it.pid)), self.link.status().as_ref(), now);
-            if is_given_up || self.relay.forward_to_leftovers()? || deadline.is_some_and(|it| now >= it) {
-                return Ok(Leftovers::GivenUp(left));
+            left = found;
+            if self.relay.forward_to_leftovers()? || deadline.is_some_and(|it| Instant::now() >= it) {
+                break WaitEnd::GivenUp;
             }
-            if now - start >= ANNOUNCE_AFTER && std::mem::take(&mut should_announce) {
+            if command_ended_by_itself && !is_announced && start.elapsed() >= ANNOUNCE_AFTER {
+                is_announced = true;
                 let names = leftovers::describe(&left);
                 (self.notify)(&format!(
                     "the command has ended; waiting while these make progress (Ctrl-C or TERM ends that): {names}"
                 ));
             }
-        }
+        };
+        Ok(Waited { leftovers: left, command_ended_by_itself, end })
     }
 }
 

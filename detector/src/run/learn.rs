@@ -2,23 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use detector_client::duration::{format, format_seconds};
 use detector_client::policy::{Key, Settings};
 use detector_client::protocol::JobStatus;
 
 use super::signals::Exit;
 use crate::explain::suggested_timeout;
-
-pub fn disable_kills(settings: &mut Settings) -> Result<()> {
-    ensure!(!settings.has(Key::WarnSignal), "--learn sends no signal: leave out --warn-signal");
-    for key in [Key::OnStall, Key::OnBlocked] {
-        settings.set(key, &["report"])?;
-    }
-    // Repeats must count as they will by default.
-    let keys = [(Key::OnRepeat, "notify"), (Key::WarnSignal, "none")];
-    Ok(keys.into_iter().try_for_each(|(key, value)| settings.set(key, &[value]))?)
-}
 
 /// Whether the gaps depend on flags that the advice does not repeat.
 pub fn changes_progress(settings: &Settings) -> bool {

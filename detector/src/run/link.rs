@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use detector_client::connection::{self, ClientError, Connection};
 use detector_client::policy::Outcome;
-use detector_client::protocol::{JobStatus, Reply, Report, Request};
+use detector_client::protocol::{JobStatus, Leftovers, RefusalKind, Reply, Report, Request};
 use detector_client::text::printable;
 
 use crate::os;
@@ -57,7 +57,7 @@ impl Link {
     pub fn open(socket: &Path, run: &Request, notify: fn(&str)) -> Result<Self> {
         let mut socket = socket.to_owned();
         let mut embedded = None;
-        let mut connection = match Connection::open(&socket, START_TIMEOUT) {
+        let connection = match Connection::open(&socket, START_TIMEOUT) {
             Err(ClientError::NoDaemon { .. }) if nix::unistd::geteuid().is_root() => {
                 socket = format!("@iostall-{}", os::random_hex::<8>()).into();
                 embedded = Some(start_embedded(&socket)?);
@@ -70,6 +70,40 @@ impl Link {
             }
             opened => opened?,
         };
+        Self::start(connection, socket, run, notify, embedded)
+    }
+
+    /// For the attempt that follows `last`. It waits for the daemon if that is away.
+    pub fn open_after(last: &Ticket, run: &Request, notify: fn(&str)) -> Result<Self> {
+        let open = || {
+            let mut connection = Connection::open(&last.socket, START_TIMEOUT)?;
+            // A daemon that stopped before the last attempt was closed still has that, under the ID that this one needs.
+            match connection.call(&Request::End { job: last.job.clone(), release: false }) {
+                Ok(_) | Err(ClientError::Refused(_)) => Self::start(connection, last.socket.clone(), run, notify, None),
+                Err(cause) => Err(cause.into()),
+            }
+        };
+        let mut has_told = false;
+        loop {
+            match open() {
+                Err(cause) if is_daemon_away(&cause) => {}
+                result => return result,
+            }
+            if !has_told {
+                notify("the daemon is away, and the next attempt waits for it (Ctrl-C or TERM ends that)");
+                has_told = true;
+            }
+            std::thread::sleep(RECONNECT_EVERY);
+        }
+    }
+
+    fn start(
+        mut connection: Connection,
+        socket: PathBuf,
+        run: &Request,
+        notify: fn(&str),
+        embedded: Option<Child>,
+    ) -> Result<Self> {
         let Reply::Started { job, notes } = connection.call(run)? else {
             bail!("the daemon's reply makes no sense: is it older than this program?");
         };
@@ -89,6 +123,10 @@ impl Link {
         &self.ticket
     }
 
+    pub fn is_embedded(&self) -> bool {
+        self.embedded.is_some()
+    }
+
     /// Errors are ignored here, because the next read finds the connection broken.
     pub fn send(&mut self, request: &Request) {
         if let Some(connection) = &mut self.connection {
@@ -97,21 +135,29 @@ impl Link {
     }
 
     /// `None` if the detector does not answer. It is asked on another connection, since this one carries notices.
-    pub fn status(&self) -> Option<JobStatus> {
+    fn ask(&self, request: &Request) -> Option<Reply> {
         self.connection.as_ref()?;
-        let request = Request::Status { job: Some(self.ticket.job.clone()) };
-        match connection::call(&self.ticket.socket, TIMEOUT, &request) {
-            Ok(Reply::Jobs { mut jobs, .. }) => jobs.pop(),
+        connection::call(&self.ticket.socket, TIMEOUT, request).ok()
+    }
+
+    pub fn status(&self) -> Option<JobStatus> {
+        match self.ask(&Request::Status { job: Some(self.ticket.job.clone()) })? {
+            Reply::Jobs { mut jobs, .. } => jobs.pop(),
             _ => None,
         }
     }
 
-    /// For the history. It goes on another connection, which a daemon that is too old for it would close.
-    pub fn describe(&self, command: Option<String>, exit_status: Option<u8>) {
-        let request = Request::Describe { job: self.ticket.job.clone(), command, exit_status };
-        if self.connection.is_some() {
-            let _ = connection::call(&self.ticket.socket, TIMEOUT, &request);
+    /// Tells the detector that the command has ended, and asks about the processes that it has left.
+    pub fn leftovers(&self) -> Option<Leftovers> {
+        match self.ask(&Request::Leftovers { job: self.ticket.job.clone() })? {
+            Reply::Leftovers(leftovers) => Some(leftovers),
+            _ => None,
         }
+    }
+
+    /// For the history.
+    pub fn describe(&self, command: Option<String>, exit_status: Option<u8>) {
+        self.ask(&Request::Describe { job: self.ticket.job.clone(), command, exit_status });
     }
 
     /// Whether the detector has begun to kill the run, and has not called that off.
@@ -169,7 +215,7 @@ impl Link {
                 (self.notify)("the daemon is back, and the job is watched again");
                 (self.connection, self.killing) = (Some(connection), None);
             }
-            Err(ClientError::Refused(refusal)) if refusal.kind == detector_client::protocol::RefusalKind::NoJob => {
+            Err(ClientError::Refused(refusal)) if refusal.kind == RefusalKind::NoJob => {
                 (self.notify)("the daemon is back but has lost this job, which is not watched any more");
                 self.is_job_lost = true;
             }
@@ -200,6 +246,13 @@ impl Drop for Link {
         // `wait` first closes the embedded detector's standard input, which makes it exit.
         let _ = self.embedded.as_mut().map(Child::wait);
     }
+}
+
+fn is_daemon_away(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(ClientError::NoDaemon { .. } | ClientError::NoAnswer { .. } | ClientError::Broken { .. })
+    )
 }
 
 fn start_embedded(socket: &Path) -> Result<Child> {

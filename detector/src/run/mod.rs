@@ -13,7 +13,6 @@ pub mod reaper;
 mod retries;
 pub mod signal_probe;
 pub mod signals;
-mod usage;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -25,7 +24,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use detector_client::connection::SOCKET_VARIABLE;
 use detector_client::policy::{Policy, Settings};
-use detector_client::protocol::Request;
+use detector_client::protocol::{Part, Request};
 use detector_client::text::printable;
 use detector_client::unbuffer;
 use guard::{Ending, Guard};
@@ -74,29 +73,47 @@ pub fn run(socket: &Path, settings: Settings, options: &Options) -> ExitCode {
     })
 }
 
-fn guard(socket: &Path, mut settings: Settings, options: &Options) -> Result<ExitCode> {
+fn guard(socket: &Path, settings: Settings, options: &Options) -> Result<ExitCode> {
     let policy = Policy::default().with(&settings);
     actions::check(&policy, &RunAs::User(Vec::new()))?;
     ensure!(
         policy.warn_at.is_some() || (policy.warn_signal.is_none() && policy.on_warn.is_empty()),
         "--warn-signal and --on-warn need a warning: leave out --warn-at none"
     );
-    let part = parallel::Part::from_environment();
-    let notify: fn(&str) = if part.is_first() { say } else { |_| {} };
-    if options.learn {
-        learn::disable_kills(&mut settings)?;
-    } else {
-        part.limit_policy(&mut settings)?.into_iter().for_each(notify);
-    }
+    ensure!(!options.learn || policy.warn_signal.is_none(), "--learn sends no signal: leave out --warn-signal");
+    let part = parallel::part_from_environment();
+    // Only the first task prints notices, or a thousand ranks would each print the same.
+    let notify: fn(&str) = if part == Part::Other { |_| {} } else { say };
 
     let (inherited, has_own_progress) = (signals::Inherited::capture()?, learn::changes_progress(&settings));
-    let request =
-        Request::Run { policy: settings, command_pid: None, name: options.name.clone(), learn: options.learn };
+    let request = Request::Run {
+        policy: settings,
+        command_pid: None,
+        name: options.name.clone(),
+        learn: options.learn,
+        part: (part != Part::Whole).then_some(part),
+    };
     let mut attempts = Attempts::new(options.retries);
+    // Once an attempt has run under the daemon, all later ones do.
+    let mut daemons_ticket = None;
     loop {
         let mut command = command(options)?;
         command.env("IOSTALL_ATTEMPT", attempts.number().to_string());
-        let link = Link::open(socket, &request, notify)?;
+        let link = match &daemons_ticket {
+            Some(last) => {
+                inherited.allow_interrupts()?;
+                Link::open_after(last, &request, notify)?
+            }
+            None => Link::open(socket, &request, notify)?,
+        };
+        if !link.is_embedded() {
+            daemons_ticket = Some(link.ticket().clone());
+        } else if attempts.number() == 1 {
+            notify(&printable(&format!(
+                "no daemon is listening at {}, so this run watches itself, without the site's policy and brakes",
+                socket.display()
+            )));
+        }
         link.describe(Some(command_line(&options.command)), None);
         let relay = Relay::new(link.ticket())?;
         let (mut guard, started) =

@@ -1,7 +1,6 @@
 //! Detects a run that is only one part of a parallel job. That part may be silent while the job is healthy.
 
-use anyhow::Result;
-use detector_client::policy::{Key, Policy, Scope, Settings};
+use detector_client::protocol::Part;
 
 use crate::os;
 use crate::scheduler::CONVENTIONS;
@@ -22,49 +21,21 @@ const SIZES: [&str; 8] = [
 /// Files with a host at the start of each line: those of PBS, LSF, Grid Engine, OAR and Cobalt.
 const HOST_FILES: [&str; 5] = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE", "OAR_NODEFILE", "COBALT_NODEFILE"];
 
-#[derive(Debug, PartialEq)]
-pub enum Part {
-    Whole,
-    First,
-    Other,
+pub fn part_from_environment() -> Part {
+    part_by(|name| Some(std::env::var_os(name).filter(|it| !it.is_empty())?.to_string_lossy().into_owned()))
 }
 
-impl Part {
-    pub fn from_environment() -> Self {
-        Self::of(|name| Some(std::env::var_os(name).filter(|it| !it.is_empty())?.to_string_lossy().into_owned()))
-    }
-
-    fn of(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let number = |name: &str| variable(name)?.parse::<u32>().ok();
-        let schedulers_ranks = CONVENTIONS.task_variables().map(|(rank, _)| rank);
-        let mut ranks = LAUNCHERS_RANKS.into_iter().chain(schedulers_ranks).chain(["PBS_NODENUM"]);
-        let mut sizes = SIZES.into_iter().chain(CONVENTIONS.size_variables(&variable));
-        if ranks.find_map(number).is_some_and(|rank| rank > 0) {
-            Self::Other
-        } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {
-            Self::First
-        } else {
-            Self::Whole
-        }
-    }
-
-    /// Only the first task prints notices, or a thousand ranks would each print the same.
-    pub fn is_first(&self) -> bool {
-        *self != Self::Other
-    }
-
-    /// Makes a partial run report stalls instead of killing, unless it is the first task under `scope=lead`. Returns a
-    /// note for the user.
-    pub fn limit_policy(&self, settings: &mut Settings) -> Result<Option<&'static str>> {
-        let stands_for_job = *self == Self::First && Policy::default().with(settings).scope == Scope::Lead;
-        if *self == Self::Whole || stands_for_job {
-            return Ok(None);
-        }
-        settings.set(Key::OnStall, &["report"])?;
-        settings.set(Key::OnBlocked, &["report"])?;
-        Ok(Some(
-            "this is one part of a parallel job, so a stall will only be reported: --scope lead judges the job by its first task",
-        ))
+fn part_by(variable: impl Fn(&str) -> Option<String>) -> Part {
+    let number = |name: &str| variable(name)?.parse::<u32>().ok();
+    let schedulers_ranks = CONVENTIONS.task_variables().map(|(rank, _)| rank);
+    let mut ranks = LAUNCHERS_RANKS.into_iter().chain(schedulers_ranks).chain(["PBS_NODENUM"]);
+    let mut sizes = SIZES.into_iter().chain(CONVENTIONS.size_variables(&variable));
+    if ranks.find_map(number).is_some_and(|rank| rank > 0) {
+        Part::Other
+    } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {
+        Part::First
+    } else {
+        Part::Whole
     }
 }
 
@@ -112,7 +83,7 @@ mod tests {
             let variable = |name: &str| {
                 environment.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.replace(',', " ")))
             };
-            assert_eq!(Part::of(variable), part, "{environment}");
+            assert_eq!(part_by(variable), part, "{environment}");
         }
     }
 }

@@ -31,6 +31,12 @@ impl Inherited {
         Ok(Self { mask: SigSet::thread_get_mask()?, on_child: unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }? })
     }
 
+    /// Between two attempts there is no command to pass these signals to, so they end or stop the guard itself.
+    pub fn allow_interrupts(self) -> nix::Result<()> {
+        let interrupts = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGTSTP];
+        interrupts.into_iter().filter(|&it| !self.mask.contains(it)).collect::<SigSet>().thread_unblock()
+    }
+
     pub fn restore(self) -> io::Result<()> {
         // SAFETY: an action inherited across exec is to ignore or the default, and neither runs code of ours.
         unsafe { signal(Signal::SIGCHLD, self.on_child) }?;

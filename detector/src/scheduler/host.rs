@@ -72,7 +72,7 @@ impl Site<'_> {
         let NewJob { settings, scheduled, .. } = job;
         let wanted =
             effective_policy(scheduled.site_policy(self.policy()), settings, None, scheduled.profile().can_requeue);
-        self.limits.check_policy(granted, &wanted, scheduled.is_imposed(self.limits))
+        self.limits.check_policy(&[granted], &wanted, scheduled.is_imposed(self.limits))
     }
 }
 

@@ -44,8 +44,8 @@ fn the_spool_is_picked_up() {
     assert_eq!(site.job.cgroup.processes().len(), 1);
 }
 
-/// Starts a writer in a registration's cgroup, and gives the record that cgroup's ID and this boot's clock.
-fn bring_to_life(site: &Site, registration: &mut Value) {
+/// Starts a script in a registration's cgroup, and gives the record that cgroup's ID and this boot's clock.
+fn bring_to_life(site: &Site, registration: &mut Value, script: &str) {
     let origin = &registration["origin"];
     let job = format!("slurmstepd.scope/job_{}", origin["id"]);
     let (cgroup, task) = match (origin["path"].as_str(), origin["step"].as_u64()) {
@@ -53,7 +53,7 @@ fn bring_to_life(site: &Site, registration: &mut Value) {
         (None, None) => (job, "/step_batch/user/task_0"),
         (None, Some(step)) => (format!("{job}/step_{step}"), "/user/task_0"),
     };
-    site.job.start_in(&format!("{cgroup}{task}"), "exec workload write");
+    site.job.start_in(&format!("{cgroup}{task}"), script);
     registration["cgroup"]["id"] = site.job.cgroup.path.join(cgroup).metadata().unwrap().ino().into();
 
     let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos() as u64;
@@ -73,7 +73,7 @@ fn start_on_recorded_state(site: &Site) -> Vec<String> {
     for file in recordings::copy(site, "state", "state").iter().filter(|file| file.starts_with("state/jobs/")) {
         let mut registration = recordings::json(&dir.read(file));
         if !registration["cgroup"].is_null() {
-            bring_to_life(site, &mut registration);
+            bring_to_life(site, &mut registration, "exec workload write");
             dir.write(file, registration.to_string());
             names.push(registration["name"].as_str().unwrap().to_owned());
         }
@@ -134,4 +134,49 @@ fn stored_jobs_live_while_they_write_and_die_when_they_hang() {
     site.job.start_in("waiting", "exec sleep 1000");
     ["paused", "waiting"].iter().for_each(|job| _ = node.wait_for_event(job, "killed"));
     assert_eq!(site.job.cgroup.processes(), Vec::<u32>::new());
+}
+
+/// Stores a copy of the recorded job `watched` with another name and settings, and starts `script` in it.
+fn store_watch(site: &Site, name: &str, settings: Value, script: &str) {
+    let files = std::fs::read_dir(recordings::path("state/jobs")).unwrap().map(|entry| entry.unwrap().file_name());
+    let mut recorded =
+        files.map(|file| recordings::json(&recordings::read(site, &format!("state/jobs/{}", file.display()))));
+    let mut registration = recorded.find(|it| it["name"] == "watched").unwrap();
+    registration["name"] = name.into();
+    registration["origin"]["path"] = json!(site.job.cgroup.path.join(name));
+    registration["settings"] = settings;
+    bring_to_life(site, &mut registration, script);
+    site.node().dir.write(&format!("state/jobs/{name}.json"), registration.to_string());
+}
+
+#[test]
+fn a_stored_job_is_spared_for_its_work_unless_it_asked_for_the_kill() {
+    let site = site_without_daemon();
+    let (node, limit, work) = (site.node(), seconds(timeout()), "exec workload busy compute");
+    store_watch(&site, "plain", json!({"timeout": limit}), work);
+    store_watch(&site, "strict", json!({"timeout": limit, "on-busy": "kill"}), work);
+    node.start(&[]);
+    node.wait_for_event("strict", "killed");
+    node.wait_for_event("plain", "stalled");
+    wait_timeouts(2.0);
+    assert_eq!(node.report("plain")["outcome"], "report");
+    assert!(site.is_populated("plain"));
+}
+
+#[test]
+fn a_stored_duration_that_is_now_refused_keeps_its_length() {
+    let site = site_without_daemon();
+    let node = site.node();
+    store_watch(&site, "stored", json!({"timeout": "25:61:61", "grace": "0.5:00:00"}), "exec sleep 1000");
+    let spooled = recordings::read(&site, "spool/101.json").replace("timeout=4s", "timeout=25:61:61");
+    node.dir.write("socket.jobs/101.json", spooled);
+    site.start_step(101, "batch", "exec sleep 1000");
+    node.start(&[]);
+    for job in ["stored", "101"] {
+        node.wait_for_event(job, "watched");
+        node.cli_as(ANN, &["set", "--job", job, "--warn-at", "50%"]).ok();
+    }
+    node.restart();
+    assert_eq!(["stored", "101"].map(|job| node.status(job)["timeout_seconds"].clone()), [93_721.0; 2]);
+    assert_eq!(node.metric("iostall_errors_total{kind=\"state\"}"), Some(0.0));
 }

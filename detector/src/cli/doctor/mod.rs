@@ -99,8 +99,13 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
     findings.check("daemon", daemon.map(|node| format!("version {} at {}", node.version, socket.display())));
     // Without a daemon, root's trial shows whether the kernel would do.
     if has_daemon || probe::check_privilege().is_ok() {
-        let trial =
-            Request::Run { policy: Settings::parse(TRIAL_POLICY)?, command_pid: None, name: None, learn: false };
+        let trial = Request::Run {
+            policy: Settings::parse(TRIAL_POLICY)?,
+            command_pid: None,
+            name: None,
+            learn: false,
+            part: None,
+        };
         match Link::open(&socket, &trial, |_| {}) {
             Ok(link) => examine(link, &mut findings)?,
             Err(cause) => findings.check("back end", Err(cause)),

@@ -1,6 +1,7 @@
 //! Performs the core's effects, and turns what comes of them into events.
 
 mod kills;
+mod leftovers;
 mod node;
 mod notices;
 mod peers;
@@ -31,6 +32,10 @@ impl JobContext<'_> {
     /// Returns the result if it is there at once. Otherwise it comes to `events_for`.
     pub fn perform(&mut self, effect: JobEffect) -> Option<JobEvent> {
         match effect {
+            JobEffect::Verdict(verdict) if self.has_leftovers() => return Some(self.verdict_on_leftovers(&verdict)),
+            JobEffect::Entered(state) if self.has_leftovers() => self.leftovers_entered(state),
+            JobEffect::Recovered if self.has_leftovers() => {}
+
             JobEffect::Sample { for_report, is_urgent, search_outside } => {
                 self.take_sample(for_report, is_urgent, search_outside);
             }
@@ -79,6 +84,7 @@ impl JobContext<'_> {
             JobResult::GuardTimedOut { verdict } => Vec::from_iter(self.guard_timed_out(verdict)),
             JobResult::SignalSent => vec![self.signal_sent()],
             JobResult::LastCheck(check) => vec![self.last_check_done(check)],
+            JobResult::Ended(result) if self.has_leftovers() => vec![self.leftovers_ended(result)],
             JobResult::Ended(result) => vec![self.ended(result)],
             JobResult::EndedForLead { all_dead } => {
                 self.ended_for_lead(all_dead);

@@ -7,11 +7,10 @@ use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, Source};
 use detector_client::protocol::{LastIo, Length, Refusal, RefusalKind, Reply, State};
 use detector_client::text::quoted;
 
-use super::names::{addressed, relatives};
-use super::once_stored;
+use super::names::{addressed, both_sides, relatives};
+use super::{not_stored, once_stored, other_nodes};
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{self, JobEvent, JobId, MonotonicTime};
-use crate::daemon::job::Job;
+use crate::core::{JobEvent, JobId, MonotonicTime};
 use crate::daemon::pauses::name_for_relatives;
 use crate::daemon::registration::Registration;
 use crate::daemon::supervisor::Supervisor;
@@ -44,12 +43,28 @@ pub fn set(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, setting
     if !job.has_guard() && caller.uid != 0 {
         settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
     }
+    let mut changed = job.registration.clone();
+    changed.update_settings(settings, caller.uid == 0, &*job.scheduled);
+    if settings.has(Key::Timeout) {
+        changed.library_timeout = None;
+    }
     let name = job.name().to_owned();
+    let plan = other_nodes::plan(daemon, caller, id, settings, &changed)?;
     amend_within_limits(daemon, caller, id, |registration| {
-        registration.settings.update(settings);
-        registration.library_timeout.take_if(|_| settings.has(Key::Timeout));
+        registration.settings = changed.settings.clone();
+        registration.roots_settings = changed.roots_settings.clone();
+        registration.library_timeout = changed.library_timeout;
     })?;
-    Ok(once_stored(daemon, daemon.notes_on(&name)))
+    let mut notes = daemon.notes_on(&name);
+    notes.extend(plan.note);
+    let store = daemon.resources.store.clone();
+    Ok(Response::later(async move {
+        if let Some(for_lead) = plan.for_lead {
+            notes.extend(for_lead.send().await?);
+        }
+        notes.extend(store.flush().await.err().map(not_stored));
+        Ok(Reply::Done { notes })
+    }))
 }
 
 pub fn pause(
@@ -157,15 +172,14 @@ fn amend_within_limits(
     change: impl Fn(&mut Registration),
 ) -> Result<(), Refusal> {
     if caller.uid != 0 {
-        let ((job, decided), config) = (both_sides(daemon, id), &daemon.resources.config);
+        let (job, _) = both_sides(daemon, id);
+        let (scheduled, config) = (&*job.scheduled, &daemon.resources.config);
         let mut changed = job.registration.clone();
         change(&mut changed);
-        let wanted = changed.policy(&*job.scheduled, config.site_policy());
-        config.limits.check_policy(decided.policy(), &wanted, job.scheduled.is_imposed(&config.limits))?;
+        let granted = job.registration.granted_policy(scheduled, config.site_policy());
+        let present = job.registration.policy_as_set(scheduled, config.site_policy());
+        let wanted = changed.policy_as_set(scheduled, config.site_policy());
+        config.limits.check_policy(&[&granted, &present], &wanted, scheduled.is_imposed(&config.limits))?;
     }
     daemon.amend(id, change)
-}
-
-fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, &core::Job) {
-    daemon.jobs.get(id).zip(daemon.core.job(id)).expect("none of these requests removes a job")
 }

@@ -2,7 +2,9 @@
 
 mod arming;
 mod job_control;
+mod leftovers;
 mod names;
+mod other_nodes;
 mod queries;
 
 use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
@@ -23,6 +25,7 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
         Request::Disarm { seconds, reason } => arming::disarm(daemon, caller, seconds, reason),
         Request::Trial { job } => mark_as_trial(daemon, caller, &job),
         Request::Describe { job, command, exit_status } => describe(daemon, caller, &job, command, exit_status),
+        Request::Leftovers { job } => leftovers::judge(daemon, caller, &job),
         Request::ActionsDone { job, results } => actions_done(daemon, caller, &job, results),
 
         Request::Status { job } => queries::status(daemon, caller, job.as_deref()),

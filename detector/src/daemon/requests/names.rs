@@ -6,7 +6,7 @@ use detector_client::protocol::{Refusal, RefusalKind};
 use detector_client::text::{printable, quoted};
 
 use crate::caller::{Caller, no_such_job};
-use crate::core::JobId;
+use crate::core::{self, JobId};
 use crate::daemon::job::Job;
 use crate::daemon::supervisor::Supervisor;
 
@@ -76,4 +76,9 @@ pub fn relatives(daemon: &Supervisor, caller: &Caller, id: JobId, inside: bool) 
     let below =
         paths().filter(|_| inside).flat_map(|path| daemon.jobs.below(path)).filter_map(|it| daemon.jobs.get(it));
     around.chain(below).filter(|job| job.id != id && caller.may_see(job.registration.uid)).map(|job| job.id).collect()
+}
+
+/// The daemon's side of a job that a request has just found, and the core's.
+pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, &core::Job) {
+    daemon.jobs.get(id).zip(daemon.core.job(id)).expect("none of these requests removes a job")
 }

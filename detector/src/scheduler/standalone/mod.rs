@@ -39,8 +39,9 @@ impl Scheduler for Standalone {
                 let asked = watch::Asked { name: job, cgroup, wait: *wait, uid: *uid, nodes: nodes.as_deref(), hooks };
                 caller.require_root().and_then(|()| watch::start(host, asked, policy))
             }
-            Request::Run { policy, command_pid, name, learn } => {
-                run::start(host, caller, policy, *command_pid, run::Purpose { name: name.clone(), learn: *learn })
+            Request::Run { policy, command_pid, name, learn, part } => {
+                let purpose = run::Purpose { name: name.clone(), learn: *learn, part: part.unwrap_or_default() };
+                run::start(host, caller, policy, *command_pid, purpose)
             }
             Request::Join { job, parent } => run::join(host, caller, job, *parent),
             Request::Attach { job } => run::attach(host, caller, job),

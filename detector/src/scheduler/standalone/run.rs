@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use detector_client::policy::Settings;
-use detector_client::protocol::{Refusal, RefusalKind, Reply, State};
+use detector_client::protocol::{Part, Refusal, RefusalKind, Reply, State};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Child;
@@ -28,12 +28,13 @@ const DISPOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Tells apart the runs that one process starts.
 static NEXT_SUFFIX: AtomicU64 = AtomicU64::new(1);
 
-/// What `--name` and `--learn` have said.
+/// What the guard has said of the run.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Purpose {
     pub name: Option<String>,
     pub learn: bool,
+    pub part: Part,
 }
 
 pub struct Run {
@@ -59,11 +60,12 @@ impl Run {
 
 impl ScheduledJob for Run {
     fn origin(&self) -> Value {
-        json!({ "kind": "run", "path": self.path, "name": self.purpose.name, "learn": self.purpose.learn })
+        let Purpose { name, learn, part } = &self.purpose;
+        json!({ "kind": "run", "path": self.path, "name": name, "learn": learn, "part": part })
     }
 
     fn profile(&self) -> Profile {
-        Profile { tasks_escape: true, learns: self.purpose.learn, ..Profile::default() }
+        Profile { tasks_escape: true, part: self.purpose.part, learns: self.purpose.learn, ..Profile::default() }
     }
 
     fn cgroup_candidates(&self, _: &Hierarchies) -> Vec<PathBuf> {

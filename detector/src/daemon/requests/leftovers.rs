@@ -1,0 +1,45 @@
+//! A guard's request about the processes that its command has left running.
+
+use detector_client::protocol::{Activity, Leftovers, Reply, State};
+
+use super::names::{both_sides, guarded};
+use crate::caller::{Caller, Handled, Response};
+use crate::core::{JobEvent, JobId};
+use crate::daemon::registration::CommandEnded;
+use crate::daemon::supervisor::Supervisor;
+use crate::os;
+
+/// The guard repeats it until they are gone or spared.
+pub fn judge(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
+    let id = guarded(daemon, caller, name)?;
+    let (job, decided) = both_sides(daemon, id);
+    let is_first_request = !job.registration.has_leftovers();
+    let command_was_killed =
+        is_first_request && matches!(decided.state(), State::Killing | State::Killed | State::Unkillable);
+    if is_first_request && !command_was_killed {
+        let verdicts = decided.persisted().totals.verdicts.clone();
+        // The command's last silence is not theirs.
+        daemon.dispatch_for(id, JobEvent::Pinged);
+        daemon.amend(id, |registration| registration.command_ended = Some(CommandEnded { verdicts }))?;
+    }
+    let state = both_sides(daemon, id).1.state();
+    let spared_because = why_spared(daemon, id);
+    Ok(Response::Now(Reply::Leftovers(Leftovers { state, command_was_killed, spared_because })))
+}
+
+/// `None` while they are worth waiting for: they may get on, or are about to be killed.
+fn why_spared(daemon: &Supervisor, id: JobId) -> Option<String> {
+    let (job, decided) = both_sides(daemon, id);
+    let now = os::now();
+    let activity = decided.activity(now);
+    let may_get_on = activity.is_busy()
+        || activity == Activity::Progressing
+        || decided.is_blocked()
+        || daemon.core.node().has_outage();
+    if decided.state() != State::Stalled || may_get_on {
+        return None;
+    }
+    let node = daemon.core.view(now);
+    let restraint = decided.restraint_of_verdict(job.verdicts.last_reason(), &node)?;
+    Some(daemon.resources.brake.annotate(restraint, decided.explain(restraint, &node)))
+}
