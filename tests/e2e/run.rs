@@ -146,7 +146,7 @@ fn output_is_unbuffered() {
     assert_eq!(job.finish(&format!("{show}; GFORTRAN_UNBUFFERED_PRECONNECTED=n {show}")).ok(), "1 y\n1 n\n");
     job.dir.compile("gcc", "printer.c", "printer", &[]);
     job.finish("iostall run -t $T --line-buffered -- ./printer $((2 * T))").ok();
-    job.finish("iostall run -t $T -- ./printer 1000").exits(124, "stdbuf -oL");
+    job.finish("iostall run -t $T --on-busy kill -- ./printer 1000").exits(124, "stdbuf -oL");
 }
 
 #[test]

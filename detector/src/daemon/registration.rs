@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{Policy, Settings};
+use detector_client::policy::{OnRepeat, Policy, Settings};
 use detector_client::protocol::{Ending, Event, VerdictRecord};
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +112,8 @@ impl Registration {
         let mut policy = effective_policy(site, &self.settings, self.library_timeout, profile.can_requeue);
         if profile.learns {
             policy.only_report();
+            // Repeats must count as they will by default.
+            policy.on_repeat = OnRepeat::Notify;
         }
         policy
     }
