@@ -68,3 +68,19 @@ fn stacks_are_dumped_as_the_owner_and_are_no_progress() {
     assert!(job.events("recovered").is_empty());
     job.assert_alive();
 }
+
+#[test]
+fn a_stored_report_that_holds_a_whole_command_line_shows_only_the_program() {
+    let job = Job::on(&Node::with("policy.action = ['true']")).owned_by(ANN);
+    job.start("exec sleep 1000").watch(&[]).is_killed();
+    let (short, whole) = (r#""action":"true""#, r#""action":"TOKEN=hunter2 true""#);
+    let (path, text) = wait_for("the stored report", || {
+        let path = job.node.dir.join("state/reports").read_dir().ok()?.next()?.ok()?.path();
+        let text = std::fs::read_to_string(&path).ok()?;
+        (text.contains(short) && path.extension()? == "json").then_some((path, text))
+    });
+    job.node.kill();
+    std::fs::write(path, text.replace(short, whole)).unwrap();
+    job.node.start(&[]);
+    assert_has(&job.node.cli_as(ANN, &["report", "--json", &job.name]).ok(), short);
+}

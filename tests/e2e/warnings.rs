@@ -78,12 +78,8 @@ fn the_sites_warning_action_runs_as_root_and_a_users_as_that_user() {
     job.watch(&["-t", "1h"]).finish("iostall set --on-warn /bin/true").exits(1, "iostall run --on-warn");
 }
 
-#[test]
-fn the_example_posts_to_a_webhook() {
-    let (job, listener) = (Job::shared(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (example, address) = (source("packaging/examples/post-to-webhook"), listener.local_addr().unwrap());
-    let flags = format!("-t $((2 * T)) --warn-at 30% --name 'a \"b\"' --on-warn {}", example.display());
-    let run = job.spawn(&format!("WEBHOOK_URL=http://{address}/hook iostall run {flags} -- sleep 1000"));
+/// Takes one post, and returns its text. `meanwhile` runs before the answer.
+fn take_post(listener: &TcpListener, meanwhile: impl FnOnce()) -> String {
     listener.set_nonblocking(true).unwrap();
     let (mut stream, mut request) = (wait_for("the post", || listener.accept().ok()).0, Vec::new());
     while !request.trim_ascii_end().ends_with(b"}") {
@@ -92,11 +88,42 @@ fn the_example_posts_to_a_webhook() {
         assert_ne!(length, 0);
         request.extend(&chunk[..length]);
     }
+    meanwhile();
     stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
-    let body = str::from_utf8(&request).unwrap().split_once("\r\n\r\n").unwrap().1;
-    assert_has(
-        serde_json::from_str::<serde_json::Value>(body).unwrap()["text"].as_str().unwrap(),
-        "warning for a \"b\": no I/O for",
-    );
+    let (head, body) = str::from_utf8(&request).unwrap().split_once("\r\n\r\n").unwrap();
+    assert_has(head, "POST /hook ");
+    serde_json::from_str::<serde_json::Value>(body).unwrap()["text"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn the_example_posts_to_a_webhook() {
+    let (job, listener) = (Job::shared(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (example, address) = (source("packaging/examples/post-to-webhook"), listener.local_addr().unwrap());
+    let flags = format!("-t $((2 * T)) --warn-at 30% --name 'a \"b\"' --on-warn {}", example.display());
+    let run = job.spawn(&format!("WEBHOOK_URL=http://{address}/hook iostall run {flags} -- sleep 1000"));
+    assert_has(&take_post(&listener, || ()), "warning for a \"b\": no I/O for");
     assert!(!run.finish().exits(124, "stalled").stderr.contains("the action"));
+}
+
+/// The arguments of a process and of all below it.
+fn arguments_below(pid: &str) -> String {
+    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String = threads.map(|thread| read(thread.path().join("children"))).collect();
+    read(format!("/proc/{pid}/cmdline").into()) + &children.split_whitespace().map(arguments_below).collect::<String>()
+}
+
+#[test]
+fn as_a_sites_action_the_example_shows_neither_its_url_nor_the_jobs_names() {
+    let (dir, listener) = (Scratch::default(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (example, address) = (source("packaging/examples/post-to-webhook"), listener.local_addr().unwrap());
+    let file = dir.write("url", format!("http://{address}/hook\n"));
+    let job = Job::on(&Node::with(&format!("policy.action = ['{} {file}']", example.display()))).owned_by(ANN);
+    job.start("exec sleep 1000").watch(&[]);
+    let text = take_post(&listener, || {
+        let arguments = arguments_below(&job.node.pid().to_string());
+        assert!(arguments.contains("curl") && !arguments.contains(&address.to_string()), "{arguments}");
+    });
+    assert_eq!(text, format!("iostall verdict for {}: no-io, outcome kill", job.name));
+    job.is_killed();
 }

@@ -1,6 +1,7 @@
 //! Runs a policy's actions at a warning or a verdict: one after another, under one deadline.
 
 mod check;
+mod name;
 pub mod stacks;
 
 use std::fs::File;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use check::{check, check_program};
 use detector_client::protocol::{ActionResult, Report};
 use detector_client::text::printable;
+pub use name::program_name;
 use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
@@ -26,9 +28,14 @@ pub const STACKS: &str = "stacks";
 
 const MAX_OUTPUT_BYTES: usize = 64 * 1024;
 
-/// Runs `$0` as a file if it is one, and else as a command line. The shell does the `exec`, because `spawn` would block
-/// for a program on a dead file system.
-const RUN_PATH_OR_LINE: &str = r#"case $0 in */*) [ -f "$0" ] && exec "$0";; esac; eval "$0""#;
+/// Passes an action to the shell. Every user can read a process's arguments, but not its environment.
+const ACTION_VARIABLE: &str = "IOSTALL_ACTION";
+
+/// Runs the action as a file if it is one, and else as a command line. The shell does the `exec`, because `spawn` would
+/// block for a program on a dead file system.
+const RUN_PATH_OR_LINE: &str = r#"set -- "$IOSTALL_ACTION"; unset IOSTALL_ACTION
+case $1 in */*) [ -f "$1" ] && exec "$1";; esac; eval "shift
+$1""#;
 
 pub enum RunAs {
     /// Run by the daemon, with a clean environment. The output is captured.
@@ -43,7 +50,7 @@ pub fn run(actions: &[String], event: &str, report: &Report, run_as: &RunAs, tim
     let run = |action: &String| {
         let mut output = Vec::new();
         let result = run_one(action, event, report, run_as, deadline, &mut output);
-        result_of(action, result, &output)
+        result_of(action, run_as, result, &output)
     };
     actions.iter().map(run).collect()
 }
@@ -72,20 +79,24 @@ fn run_one(
         ("IOSTALL_PIDS", report.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")),
         ("IOSTALL_REPORT", format!("/proc/{}/fd/{}", std::process::id(), report_file.as_raw_fd())),
     ];
-    let command = if action == STACKS { os::helper(STACKS) } else { through_shell(action) };
-    execute(command, run_as, &variables, deadline, output)
+    execute(action, run_as, &variables, deadline, output)
 }
 
 /// Runs a program of root's that is no policy's action.
 pub fn run_program(program: &str, variables: &[(&str, String)], timeout: Duration) -> ActionResult {
     let mut output = Vec::new();
-    let result = execute(through_shell(program), &RunAs::Site, variables, Instant::now() + timeout, &mut output);
-    result_of(program, result, &output)
+    let result = execute(program, &RunAs::Site, variables, Instant::now() + timeout, &mut output);
+    result_of(program, &RunAs::Site, result, &output)
 }
 
-fn result_of(action: &str, result: io::Result<String>, output: &[u8]) -> ActionResult {
+fn result_of(action: &str, run_as: &RunAs, result: io::Result<String>, output: &[u8]) -> ActionResult {
     let result = result.unwrap_or_else(|error| format!("could not start: {error}"));
-    ActionResult { action: action.to_owned(), result, output: String::from_utf8_lossy(output).into_owned() }
+    let shown = match run_as {
+        RunAs::Site => program_name(action),
+        RunAs::User(_) => action,
+    };
+    let output = name::without_command_line(&String::from_utf8_lossy(output), action);
+    ActionResult { action: shown.to_owned(), result, output }
 }
 
 /// Logs the result, and moves the output to the log: the owner must not see what root's programs print. Returns
@@ -103,29 +114,30 @@ pub fn log(job: &str, result: &mut ActionResult) -> bool {
     result.result == "ok"
 }
 
-fn through_shell(action: &str) -> Command {
-    let mut command = Command::new("/bin/sh");
-    command.args(["-c", RUN_PATH_OR_LINE, action]);
+fn command_for(action: &str, run_as: &RunAs) -> Command {
+    let mut command = if action == STACKS { os::helper(STACKS) } else { Command::new("/bin/sh") };
+    if matches!(run_as, RunAs::Site) {
+        command.env_clear().env("PATH", os::SYSTEM_PATH).current_dir("/");
+    }
+    if action != STACKS {
+        command.args(["-c", RUN_PATH_OR_LINE, program_name(action)]).env(ACTION_VARIABLE, action);
+    }
     command
 }
 
 fn execute(
-    mut command: Command,
+    action: &str,
     run_as: &RunAs,
     variables: &[(&str, String)],
     deadline: Instant,
     output: &mut Vec<u8>,
 ) -> io::Result<String> {
+    let mut command = command_for(action, run_as);
     let mut captured = None;
     match run_as {
         RunAs::Site => {
             let (reader, writer) = io::pipe()?;
-            command
-                .env_clear()
-                .env("PATH", os::SYSTEM_PATH)
-                .current_dir("/")
-                .stdout(writer.try_clone()?)
-                .stderr(writer);
+            command.stdout(writer.try_clone()?).stderr(writer);
             captured = Some(reader);
             // SAFETY: the closure only makes system calls.
             unsafe { command.pre_exec(expose_to_oom_killer) };

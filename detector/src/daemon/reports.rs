@@ -6,6 +6,7 @@ use anyhow::Result;
 use detector_client::protocol::Report;
 
 use super::store::Store;
+use crate::actions::program_name;
 
 const IN_MEMORY: usize = 8;
 
@@ -27,13 +28,18 @@ impl Reports {
         self.newest.push_front(report);
     }
 
+    /// Its actions have only their programs' names, even if the release that stored it kept their command lines.
     pub fn find(&self, job: String) -> impl Future<Output = Result<Option<Report>>> + use<> {
         let (in_memory, store) = (self.newest.iter().find(|report| report.job == job).cloned(), self.store.clone());
         async move {
-            match in_memory {
-                Some(report) => Ok(Some(report)),
-                None => tokio::task::spawn_blocking(move || store.read_report(&job)).await?,
+            let mut found = match in_memory {
+                Some(report) => Some(report),
+                None => tokio::task::spawn_blocking(move || store.read_report(&job)).await??,
+            };
+            for result in found.iter_mut().flat_map(|report| &mut report.actions) {
+                result.action = program_name(&result.action).to_owned();
             }
+            Ok(found)
         }
     }
 }
