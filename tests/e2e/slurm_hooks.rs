@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 
 use iostall_tests::*;
 
+use crate::slurm_nodes::{BOTH, allocate, new_id};
 use crate::slurm_site::Site;
 
 /// Returns what the hook complained of.
@@ -216,4 +217,32 @@ fn an_impostor_that_claims_silence_causes_no_kill() {
     site.node().wait_for_event("2", "killed");
     assert!(site.is_populated("slurmstepd.scope/job_1/step_batch/user/task_0"));
     assert_eq!(site.node().metric("iostall_lost_nodes"), Some(1.0));
+}
+
+#[test]
+fn only_a_slurmstepd_that_root_has_started_excuses_a_job() {
+    let sites @ [site, _] = &Site::pair(["n1", "n2"], BOTH, || ());
+    // Like sudo, it makes root its real user.
+    let source = site.job.dir.write("setuid.c", "#include <unistd.h>\nint main() { return setuid(0) || pause(); }");
+    let setuid = site.job.dir.join("setuid").display().to_string();
+    finish(site.node().command("sh").args(["-c", "gcc -o $0 $1 && chmod u+s $0", &setuid, &source])).ok();
+
+    let cases = [(0, "/bin/sleep", "report"), (BOB, "/bin/sleep", "kill"), (BOB, &setuid, "kill")];
+    let started = cases.map(|(uid, program, outcome)| {
+        let (id, stray) = (new_id(), Job::on(site.node()).owned_by(uid));
+        let start = format!("exec -a 'slurmstepd: [{id}.0]' ./slurmstepd 1000");
+        stray.start(&format!("ln -s {program} slurmstepd; exec bash -c \"{start}\""));
+        let has_title =
+            |pid: &u32| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.starts_with(b"slurm"));
+        wait_until("its title", || stray.cgroup.processes().iter().any(has_title));
+        (id, stray, outcome)
+    });
+    for (id, ..) in &started {
+        allocate(sites, *id, BOTH, "iostall");
+        site.start_step(*id, "batch", "exec sleep 1000");
+    }
+    for (id, _, outcome) in &started {
+        site.node().wait_for_event(&id.to_string(), "stalled");
+        assert_eq!(site.node().report(&id.to_string())["outcome"], *outcome);
+    }
 }

@@ -64,3 +64,18 @@ fn a_rule_goes_by_qos_reservation_and_size_and_kills_nothing_if_slurm_does_not_t
     }
     assert!(site.node().status("4").is_null() && site.job.cgroup.processes().len() == 3);
 }
+
+#[test]
+fn a_job_with_a_list_of_reservations_is_killed_only_if_their_rules_agree() {
+    let rules = "watch = 'all'\npolicy.on-stall = 'kill'\nrule = [{ reservation = ['course', 'exam'], exempt = true }]";
+    let site = Site::new(|_| rules.into());
+    for (id, reservations) in [(1, "ml,chemistry"), (2, "ml,course"), (3, "course,exam")] {
+        site.prolog(id, &[("SLURM_JOB_RESERVATION", reservations), ("SLURM_JOB_COMMENT", "")]);
+        site.start_step(id, "batch", "exec sleep 1000");
+    }
+    site.node().wait_for_event("1", "killed");
+    site.node().wait_for_event("2", "stalled");
+    assert_eq!(site.node().report("2")["outcome"], "report");
+    assert!(site.node().status("3").is_null() && site.job.cgroup.processes().len() == 2);
+    assert_has(&site.node().log(), "job 2: the rules for its partitions, QOS or reservations disagree");
+}

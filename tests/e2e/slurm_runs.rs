@@ -187,3 +187,59 @@ fn a_heterogeneous_step_is_found_and_with_only_one_node_named_is_seen_in_part() 
     assert_has(site.node().wait_for_event("1.0", "stalled")["message"].as_str().unwrap(), "only part of the job");
     site.node().wait_for_event("2.0", "killed");
 }
+
+/// Starts a job that hangs and asks to be requeued, in the run after this many restarts.
+fn hang_after_restarts(site: &Site, id: u32, restarts: u32, admin_comment: &str) {
+    let restarts = restarts.to_string();
+    site.commands.write(&format!("RestartCnt-{id}"), &restarts);
+    site.commands.write(&format!("admin_comment-{id}"), admin_comment);
+    site.prolog(id, &[("SLURM_JOB_COMMENT", "iostall:on-stall=requeue"), ("SLURM_JOB_RESTART_COUNT", &restarts)]);
+    site.start_step(id, "batch", "exec sleep 1000");
+}
+
+/// Waits for the job's end.
+fn was_requeued(site: &Site, id: u32) -> bool {
+    site.node().wait_for_event(&id.to_string(), "killed");
+    site.calls(&format!("scontrol requeue {id}")) > 0
+}
+
+#[test]
+fn preemptions_do_not_count_against_max_requeues_and_requeues_do_on_any_node() {
+    let mut comment = "earlier".to_owned();
+    for (restarts, is_requeued) in [(5, true), (9, true), (10, false)] {
+        let site = Site::new(|_| "max-requeues = 2".into());
+        hang_after_restarts(&site, 1, restarts, &comment);
+        assert_eq!(was_requeued(&site, 1), is_requeued, "{comment}");
+        assert_eq!(site.calls("notify 1 iostall: no I/O"), 1);
+        comment = site.commands.read("admin_comment-1");
+    }
+    assert_has(&comment, "the limit of 2 requeues");
+}
+
+#[test]
+fn requeues_that_cannot_be_counted_still_come_to_an_end() {
+    // A site's own prolog has erased the count in the last case.
+    let cases = [("admin-comment = false", false, 1), ("", true, 1), ("", false, 51)];
+    for (config, update_fails, limit) in cases {
+        let site = Site::new(|_| format!("max-requeues = 1\n{config}"));
+        if update_fails {
+            site.commands.write("update-fails", "");
+        }
+        hang_after_restarts(&site, 1, limit - 1, "earlier");
+        hang_after_restarts(&site, 2, limit, "earlier");
+        assert_eq!([1, 2].map(|id| was_requeued(&site, id)), [true, false], "{config} {update_fails}");
+        assert_eq!(site.calls("scontrol update") == 0, !config.is_empty());
+    }
+}
+
+#[test]
+fn json_in_the_admin_comment_stays_as_it_is() {
+    let site = Site::new(|_| "max-requeues = 1".into());
+    let jobs = [(1, 0, r#"{"gpus": 1}"#), (2, 1, "JS1:H4sIACj7"), (3, 1, "prose")];
+    for (id, restarts, comment) in jobs {
+        hang_after_restarts(&site, id, restarts, comment);
+    }
+    assert_eq!([1, 2, 3].map(|id| was_requeued(&site, id)), [true, false, true]);
+    let is_kept = jobs.map(|(id, _, comment)| site.commands.read(&format!("admin_comment-{id}")) == comment);
+    assert_eq!(is_kept, [true, true, false]);
+}

@@ -1,5 +1,5 @@
-//! A daemon with real cgroups in Slurm's shapes. Slurm's commands are scripts that record their arguments in `calls`,
-//! and `squeue` prints each field from the file of that name.
+//! A daemon with real cgroups in Slurm's shapes. Slurm's commands are scripts that record what they are asked in
+//! `calls`, and what `ps` would show in `arguments`. `squeue` prints each field from the file of that name.
 
 use std::sync::Arc;
 
@@ -7,7 +7,10 @@ use iostall_tests::*;
 
 use crate::slurm_hooks::hook;
 
-const LOG: &str = r#"cd "${0%/*}"; echo "${0##*/} $*" >> calls"#;
+/// Without arguments, scontrol reads its commands from its standard input.
+const LOG: &str = r#"cd "${0%/*}"; printf '%s\n' "${0##*/} $*" >> arguments
+[ $# -gt 0 ] || { set -f; set -- $(cat); set +f; }
+printf '%s\n' "${0##*/} $*" >> calls"#;
 const SQUEUE: &str = r#"
 [ ! -e instead ] || exec sh instead
 [ ! -e before ] || sh before
@@ -115,6 +118,14 @@ impl Site {
     /// `step` is `batch` or a number.
     pub fn start_step(&self, id: u32, step: &str, script: &str) {
         self.job.start_in(&format!("slurmstepd.scope/job_{id}/step_{step}/user/task_0"), script);
+    }
+
+    /// The job's script, run by this user.
+    pub fn start_step_as(&self, uid: u32, id: u32, script: &str) -> Running {
+        let mut command = self.node().command("sh");
+        command.args(["-c", script]).current_dir(self.job.dir.path());
+        let below = format!("slurmstepd.scope/job_{id}/step_batch/user/task_0");
+        Running::start(self.job.cgroup.enter(&below, uid, &mut command))
     }
 
     /// A job on this node alone, whose script hangs.

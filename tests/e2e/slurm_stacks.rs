@@ -36,7 +36,9 @@ fn the_owner_is_told_who_hung_on_the_other_node_and_slurms_record_is_not() {
     first.node().wait_for_event(&id.to_string(), "killed");
     let report = first.node().report(&id.to_string());
     assert_eq!(places(&report), json!([[[1], 3, null, true], [[0, 2, 3], 4, null, false]]));
-    assert_has(&first.commands.read("calls"), "Killing it.\niostall: rank 1 on n2   secret.py:3");
+    let lines = format!("Killing it.\nscontrol notify {id} iostall: rank 1 on n2 secret.py:3");
+    assert_has(&first.commands.read("calls"), &lines);
+    assert!(!first.commands.read("arguments").contains("secret.py"));
     assert!(!first.commands.read(&format!("admin_comment-{id}")).contains("secret.py"));
 }
 

@@ -58,6 +58,8 @@ struct Known {
     record_read: MonotonicTime,
     /// The controller has shown that this run is not to be watched, though its file is still in the spool.
     is_passed_over: bool,
+    /// The last kill or requeue that was announced is in the `AdminComment`.
+    kill_is_noted: bool,
 }
 
 impl Known {
@@ -102,6 +104,7 @@ impl Allocation {
                 record: None,
                 record_read: MonotonicTime::default(),
                 is_passed_over: false,
+                kill_is_noted: false,
             })),
             shared,
             remote,
@@ -291,10 +294,10 @@ impl ScheduledJob for Allocation {
         self.held_notice.is_some()
     }
 
-    fn announce(&mut self, Stall { report, output_is_stuck, .. }: Stall) -> Announcement {
+    fn announce(&mut self, Stall { report, brief, output_is_stuck, .. }: Stall) -> Announcement {
         let for_owner = explain::for_owner(report);
         self.suspect_node = suspect_node(&report.stacks).map(String::from);
-        let entry = admin_comment::for_verdict(report, &self.known().job.node);
+        let entry = admin_comment::for_verdict(report, brief, &self.known().job);
         if report.outcome == Outcome::Report {
             self.tell_owner(for_owner, report.outcome, output_is_stuck);
             self.note_report(entry);
@@ -302,10 +305,12 @@ impl ScheduledJob for Allocation {
         }
         self.retraction.take().inspect(AbortHandle::abort);
         let (commands, turn) = (self.commands(), self.comment_turn.clone());
-        let record = self.known().record.clone();
+        let (known, record) = (self.known.clone(), self.known().record.clone());
         let recording = Box::pin(async move {
             let _turn = turn.lock().await;
-            commands.announce_kill(&entry, (!output_is_stuck).then_some(&for_owner), record.as_ref()).await;
+            let for_output = (!output_is_stuck).then_some(for_owner.as_str());
+            let is_noted = commands.announce_kill(&entry, for_output, record.as_ref()).await;
+            lock(&known).kill_is_noted = is_noted;
         });
         Announcement { guard_runs_actions: false, recording: Some(recording) }
     }
@@ -352,9 +357,10 @@ impl ScheduledJob for Allocation {
     fn end(&self, outcome: Outcome) -> Task<bool> {
         let commands = self.commands();
         let (record, suspect) = (self.known().record.clone(), self.suspect_node.clone());
+        let is_counted = self.known().kill_is_noted;
         Box::pin(async move {
             match record {
-                Some(record) if outcome == Outcome::Requeue => commands.requeue(record, suspect).await,
+                Some(record) if outcome == Outcome::Requeue => commands.requeue(record, is_counted, suspect).await,
                 Some(record) => commands.cancel(record).await,
                 None => false,
             }
@@ -369,9 +375,10 @@ impl ScheduledJob for Allocation {
         // The job has written its checkpoint and exited within the grace time.
         if last.awaits_requeue && reason == "epilog" {
             let (commands, suspect) = (self.commands(), self.suspect_node.take());
+            let is_counted = self.known().kill_is_noted;
             tokio::spawn(async move {
                 if let Ok(record) = commands.live_record().await {
-                    commands.requeue(record, suspect).await;
+                    commands.requeue(record, is_counted, suspect).await;
                 }
             });
         }

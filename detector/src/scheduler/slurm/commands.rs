@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use detector_client::text::{printable, quoted};
+use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 use tracing::error;
 
@@ -91,12 +92,24 @@ impl Commands {
 
     /// The caller must have waited for its turn, or skipped the queue.
     pub async fn execute(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        self.execute_with_input(program, arguments, "").await
+    }
+
+    async fn execute_with_input(&self, program: &str, arguments: &[&str], input: &str) -> Result<String> {
         let search_path = self.shared.lock().config.search_path();
         let mut command = tokio::process::Command::new(program);
-        command.args(arguments).env_clear().env("PATH", search_path).stdin(Stdio::null()).kill_on_drop(true);
+        command.args(arguments).env_clear().env("PATH", search_path).kill_on_drop(true);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.envs(self.job.conf.as_ref().map(|conf| ("SLURM_CONF", conf)));
-        let output = timeout(CONTROLLER_TIMEOUT, command.output()).await.context("the controller did not answer")?;
-        let output = output.context("it cannot be started: set slurm.bin-dir")?;
+        let mut child = command.spawn().context("it cannot be started: set slurm.bin-dir")?;
+        let finish = async {
+            if let Some(mut pipe) = child.stdin.take() {
+                // If it exits without reading, its status says why.
+                let _ = pipe.write_all(input.as_bytes()).await;
+            }
+            child.wait_with_output().await
+        };
+        let output = timeout(CONTROLLER_TIMEOUT, finish).await.context("the controller did not answer")??;
         ensure!(output.status.success(), "{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
@@ -113,6 +126,14 @@ impl Commands {
     pub async fn run(&self, program: &str, arguments: &[&str]) -> bool {
         let note_failure = |cause| self.note_failure(&format!("{program} {}", arguments[0]), &format!("{cause:#}"));
         self.wait_for_turn().await && self.execute(program, arguments).await.map_err(note_failure).is_ok()
+    }
+
+    /// Gives `scontrol` one command on its standard input, where no user can read it. Returns whether it worked.
+    pub async fn run_privately(&self, command: &str) -> bool {
+        let verb = command.split(' ').next().unwrap_or_default();
+        let note_failure = |cause| self.note_failure(&format!("scontrol {verb}"), &format!("{cause:#}"));
+        self.wait_for_turn().await
+            && self.execute_with_input("scontrol", &[], command).await.map_err(note_failure).is_ok()
     }
 
     pub async fn query(&self) -> Controller {

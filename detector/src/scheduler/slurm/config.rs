@@ -20,6 +20,8 @@ const CALLS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 pub struct SlurmConfig {
     pub watch: Which,
     pub max_requeues: u32,
+    /// Whether verdicts are added to a job's `AdminComment`.
+    pub admin_comment: bool,
     /// Whether a requeued job is kept off the node that has the ranks that stand out.
     pub avoid_suspect_node: bool,
     /// This node's calls to the controller.
@@ -35,6 +37,7 @@ impl Default for SlurmConfig {
         Self {
             watch: Which::Asked,
             max_requeues: 3,
+            admin_comment: true,
             avoid_suspect_node: false,
             calls_per_minute: CALLS_PER_MINUTE,
             bin_dir: None,
@@ -66,18 +69,47 @@ pub struct Rule {
     policy: Settings,
 }
 
+/// One of the places in which a job may be running. It can ask for a list of partitions, of QOS or of reservations, and
+/// Slurm may tell the prolog the whole list.
+struct Choice<'a> {
+    partition: &'a str,
+    qos: Option<&'a str>,
+    reservation: Option<&'a str>,
+}
+
+impl<'a> Choice<'a> {
+    /// There is at least one.
+    fn all_of(job: &'a SlurmJob) -> Vec<Self> {
+        let mut choices = Vec::new();
+        for partition in items(Some(&job.partition)) {
+            for qos in items(job.qos.as_deref()) {
+                for reservation in items(job.reservation.as_deref()) {
+                    choices.push(Self { partition: partition.unwrap_or_default(), qos, reservation });
+                }
+            }
+        }
+        choices
+    }
+}
+
+/// The names in a list with commas, or a single `None` if it has none.
+fn items(list: Option<&str>) -> Vec<Option<&str>> {
+    let names: Vec<_> = list.unwrap_or_default().split(',').filter(|name| !name.is_empty()).map(Some).collect();
+    if names.is_empty() { vec![None] } else { names }
+}
+
 impl Rule {
     /// What Slurm has not told does not count against the job.
-    fn may_fit(&self, job: &SlurmJob) -> bool {
+    fn may_fit(&self, job: &SlurmJob, choice: &Choice) -> bool {
         let fits = |globs: &[String], value: &str| {
             globs.is_empty() || globs.iter().any(|it| glob::matches(it, value.as_bytes()))
         };
         let sizes = self.min_nodes.map_or(0, NonZeroU32::get)..=self.max_nodes.map_or(u32::MAX, NonZeroU32::get);
-        fits(&self.partition, &job.partition)
+        fits(&self.partition, choice.partition)
             && fits(&self.account, &job.account)
             && fits(&self.user, &job.user)
-            && job.qos.as_ref().is_none_or(|qos| fits(&self.qos, qos))
-            && job.reservation.as_ref().map_or(self.reservation.is_empty(), |it| fits(&self.reservation, it))
+            && choice.qos.is_none_or(|qos| fits(&self.qos, qos))
+            && choice.reservation.map_or(self.reservation.is_empty(), |it| fits(&self.reservation, it))
             && job.job_size().is_none_or(|size| sizes.contains(&size))
     }
 
@@ -89,20 +121,33 @@ impl Rule {
 }
 
 impl SlurmConfig {
-    fn rule_for(&self, job: &SlurmJob) -> Option<&Rule> {
-        self.rule.iter().find(|rule| rule.may_fit(job))
+    /// The first rule that fits, for each of the job's choices.
+    fn rules_for(&self, job: &SlurmJob) -> Vec<Option<&Rule>> {
+        Choice::all_of(job).iter().map(|choice| self.rule.iter().find(|rule| rule.may_fit(job, choice))).collect()
     }
 
     /// What Slurm has not told of the job, and its rule goes by.
     pub fn lacks(&self, job: &SlurmJob) -> Option<&'static str> {
-        self.rule_for(job)?.lacks(job)
+        self.rules_for(job).into_iter().find_map(|rule| rule?.lacks(job))
+    }
+
+    /// Whether it matters which of its partitions, QOS or reservations the job is running in.
+    pub fn rules_disagree(&self, job: &SlurmJob) -> bool {
+        let no_settings = Settings::default();
+        let rules = self.rules_for(job).into_iter();
+        let effects: Vec<_> =
+            rules.map(|rule| (self.watches_under(rule, job), rule.map_or(&no_settings, |it| &it.policy))).collect();
+        effects.iter().any(|effect| *effect != effects[0])
     }
 
     /// Whether the site watches a job that has not asked.
     pub fn watches(&self, job: &SlurmJob, allow_opt_out: bool) -> bool {
         let opted_out = allow_opt_out && job.request() == Asked::Off;
-        let by_rule = self.rule_for(job).filter(|rule| rule.lacks(job).is_none()).map(|rule| !rule.exempt);
-        !opted_out && by_rule.unwrap_or(self.watch == Which::All)
+        !opted_out && self.rules_for(job).into_iter().any(|rule| self.watches_under(rule, job))
+    }
+
+    fn watches_under(&self, rule: Option<&Rule>, job: &SlurmJob) -> bool {
+        rule.filter(|rule| rule.lacks(job).is_none()).map_or(self.watch == Which::All, |rule| !rule.exempt)
     }
 
     /// A job that did not ask is only reported, unless `[slurm.policy]` or its rule says otherwise.
@@ -111,11 +156,11 @@ impl SlurmConfig {
             site.only_report();
         }
         let mut policy = site.with(&self.policy);
-        match self.rule_for(job) {
-            // The rule may be the one that exempts the job, or gives it more time.
-            Some(rule) if rule.lacks(job).is_some() => policy.only_report(),
-            Some(rule) => policy = policy.with(&rule.policy),
-            None => {}
+        if self.lacks(job).is_some() || self.rules_disagree(job) {
+            // The rule that really applies may exempt the job, or give it more time.
+            policy.only_report();
+        } else if let Some(rule) = self.rules_for(job)[0] {
+            policy = policy.with(&rule.policy);
         }
         policy
     }
@@ -182,6 +227,24 @@ mod tests {
             assert_eq!(fate(size, qos, None), Some((1, Outcome::Kill)));
         }
         assert_eq!([fate(Some(4), None, None), fate(None, Some("long"), None)], [Some((1, Outcome::Report)); 2]);
+    }
+
+    #[test]
+    fn a_list_of_partitions_qos_or_reservations_is_killed_only_if_its_rules_agree() {
+        for key in ["partition", "qos", "reservation"] {
+            let text = format!(
+                "rule = [{{ {key} = ['free*'], exempt = true }}, {{ {key} = ['a'], policy.on-stall = 'kill' }},\n\
+                 {{ {key} = ['b'], policy.on-stall = 'kill' }}, {{ {key} = ['c'], policy.on-stall = 'requeue' }}]"
+            );
+            let config: SlurmConfig = toml::from_str(&text).unwrap();
+            let outcome = |list: &str| {
+                let job: SlurmJob = serde_json::from_value(serde_json::json!({ key: list })).unwrap();
+                config.watches(&job, true).then(|| config.policy_for(&job, Policy::default()).on_stall)
+            };
+            assert_eq!(["a", "a,b", "a,"].map(outcome), [Some(Outcome::Kill); 3], "{key}");
+            assert_eq!(["a,free", "free,a", "a,c", "a,other"].map(outcome), [Some(Outcome::Report); 4], "{key}");
+            assert_eq!(["free1,free2", "other,free"].map(outcome), [None; 2], "{key}");
+        }
     }
 
     #[test]

@@ -141,6 +141,12 @@ impl Discovery {
             );
             host.remote().tell(HostCall::CountError);
         }
+        if self.shared.lock().config.rules_disagree(&job) {
+            warn!(
+                "Slurm job {}: the rules for its partitions, QOS or reservations disagree, so the site does not kill it",
+                job.id
+            );
+        }
         let mut notes = Vec::new();
         let request = job.request();
         if request == Asked::Off && !host.site().limits.allow_opt_out {
@@ -169,7 +175,12 @@ impl Discovery {
         }
         if !notes.is_empty() && job.is_lead() {
             let text = notes.join("; ");
-            warn!("Slurm job {}: {text}", job.id);
+            // The notes quote the request. Slurm shows a comment to every user, but not the plugin's option.
+            if job.option.is_none() {
+                warn!("Slurm job {}: {text}", job.id);
+            } else {
+                warn!("Slurm job {}: its output gets a note on its --iostall option", job.id);
+            }
             let (site, commands) = (host.site(), Commands::new(job, self.shared.clone(), host.remote()).optional());
             tokio::spawn(commands.notify_once_started(text, site.hierarchies.clone(), Spool::beside(site.socket)));
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
+use super::admin_comment;
 use super::commands::{Commands, Controller};
 use super::job::{MAX_COMPONENTS, StepKind};
 use super::record::Record;
@@ -20,6 +21,9 @@ pub const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
 /// The same for a record, which can wait. Slurm forgets a job five minutes after its end.
 const FATE_POLLS: [u64; 4] = [4, 15, 60, 180];
 const COMPONENT_EXIT: Duration = Duration::from_secs(2);
+/// The restarts beyond `max-requeues` that are taken for preemptions. A site that overwrites the `AdminComment` at each
+/// start erases our count, and would otherwise have a job requeued for ever.
+const MAX_OTHER_RESTARTS: u32 = 50;
 
 impl Commands {
     fn user_cgroups(&self, cgroup: Option<&Arc<Cgroup>>) -> Vec<(StepKind, Arc<Cgroup>)> {
@@ -89,11 +93,10 @@ impl Commands {
     }
 
     pub fn obstacle_to_requeue(&self, record: &Record) -> Option<String> {
-        let max_requeues = self.shared.lock().config.max_requeues;
         if self.job.step.is_some() {
             Some("a step cannot be requeued".into())
-        } else if self.job.restarts >= max_requeues {
-            Some(format!("it has reached the limit of {max_requeues} requeues"))
+        } else if let Some(limit) = self.limit_reached(record, self.may_annotate(record)) {
+            Some(limit)
         } else if !record.is_batch {
             Some("only a batch job can be requeued".into())
         } else {
@@ -101,8 +104,31 @@ impl Commands {
         }
     }
 
+    /// Our requeues are counted in the `AdminComment`, which follows the job to other nodes. One that is not counted
+    /// there goes by Slurm's count of all restarts, so that the requeues still come to an end.
+    fn limit_reached(&self, record: &Record, is_counted: bool) -> Option<String> {
+        let max_requeues = self.shared.lock().config.max_requeues;
+        let restarts = self.job.restarts;
+        let limit = format!("it has reached the limit of {max_requeues} requeues");
+        if admin_comment::own_requeues(&record.admin_comment, restarts) >= max_requeues {
+            Some(limit)
+        } else if !is_counted && restarts >= max_requeues {
+            Some(format!("{limit} (every restart counts, since iostall cannot keep count in its AdminComment)"))
+        } else if restarts >= max_requeues.saturating_add(MAX_OTHER_RESTARTS) {
+            Some(format!("Slurm has restarted it {restarts} times"))
+        } else {
+            None
+        }
+    }
+
     /// Slurm ends the run itself, and can run the job again even if it has already exited. Returns whether it worked.
-    pub async fn requeue(self, record: Record, suspect_node: Option<String>) -> bool {
+    ///
+    /// `is_counted`: the verdict is in the `AdminComment`.
+    pub async fn requeue(self, record: Record, is_counted: bool, suspect_node: Option<String>) -> bool {
+        if !is_counted && let Some(limit) = self.limit_reached(&record, false) {
+            self.note_failure("the requeue", &limit);
+            return false;
+        }
         let has_worked = self.end_with("scontrol", &["requeue", &record.handle]).await;
         if let Some(node) = suspect_node.filter(|_| has_worked && self.shared.lock().config.avoid_suspect_node) {
             tokio::spawn(async move { self.avoid(&node, &record).await });

@@ -16,6 +16,7 @@ pub mod hooks;
 mod job;
 pub mod job_names;
 mod notices;
+mod notify_input;
 mod record;
 mod spool;
 mod strays;

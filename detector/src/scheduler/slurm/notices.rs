@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::admin_comment;
+use super::admin_comment::{self, LABEL};
 use super::commands::{Commands, Controller};
+use super::notify_input;
 use super::record::Record;
 use super::spool::Spool;
 use crate::cgroup::Hierarchies;
@@ -22,13 +23,17 @@ const CORRECTION_TRIES: u32 = 10;
 
 impl Commands {
     fn label(&self) -> String {
-        self.job.step.map_or_else(|| "iostall:".to_owned(), |step| format!("iostall: step {step}:"))
+        self.job.step.map_or_else(|| LABEL.to_owned(), |step| format!("{LABEL} step {step}:"))
     }
 
     /// Reaches the batch output or the allocating srun. slurmstepd writes it, so it is not the job's progress.
     pub async fn notify(&self, text: &str) {
-        let lines: Vec<String> = text.lines().map(|line| format!("{} {line}", self.label())).collect();
-        self.run("scontrol", &["notify", &self.job.id.to_string(), &lines.join("\n")]).await;
+        // The controller forwards each message by a thread of its own. A process for each keeps them apart, and in order.
+        for command in notify_input::commands(self.job.id, &self.label(), text) {
+            if !self.run_privately(&command).await {
+                break;
+            }
+        }
     }
 
     /// For a job that is about to start, since a message sent before that would be lost. It need not be watched.
@@ -61,21 +66,28 @@ impl Commands {
         false
     }
 
-    /// Returns when the owner has had time to get the message. Others can read the comment, so it has no stacks.
-    pub async fn announce_kill(&self, entry: &str, for_output: Option<&str>, record: Option<&Record>) {
+    /// Returns when the owner has had time to get the message, with whether the entry is in the `AdminComment`.
+    pub async fn announce_kill(&self, entry: &str, for_output: Option<&str>, record: Option<&Record>) -> bool {
         if let Some(text) = for_output {
             self.notify(text).await;
         }
         let annotate = async {
-            if let Some(record) = record {
-                self.note_verdict(record, entry).await;
+            match record {
+                Some(record) => self.note_verdict(record, entry).await,
+                None => false,
             }
         };
-        tokio::join!(annotate, sleep(NOTIFY_DELAY));
+        let (is_noted, ()) = tokio::join!(annotate, sleep(NOTIFY_DELAY));
+        is_noted
     }
 
-    pub async fn note_verdict(&self, record: &Record, entry: &str) {
-        self.annotate(record, &["withdrawn", "report"], entry).await;
+    /// Returns whether the entry was written.
+    pub async fn note_verdict(&self, record: &Record, entry: &str) -> bool {
+        self.may_annotate(record) && self.annotate(record, &["withdrawn", "report"], entry).await
+    }
+
+    pub fn may_annotate(&self, record: &Record) -> bool {
+        self.shared.lock().config.admin_comment && !admin_comment::is_foreign_data(&record.admin_comment)
     }
 
     /// Takes the announcement of a kill out of the `AdminComment`. The controller may be why it was withdrawn.
@@ -83,6 +95,7 @@ impl Commands {
         let (text, outdated) = (admin_comment::for_withdrawal(why), ["kill", "requeue", "withdrawn", "report"]);
         for tries in 0..CORRECTION_TRIES {
             match self.query().await {
+                Controller::Says(record) if !self.may_annotate(&record) => return,
                 Controller::Says(record) if self.annotate(&record, &outdated, &text).await => return,
                 Controller::HasNoSuchJob => return,
                 _ => sleep(jittered(Duration::from_secs(4 << tries))).await,
@@ -91,7 +104,7 @@ impl Commands {
     }
 
     async fn annotate(&self, record: &Record, outdated: &[&str], text: &str) -> bool {
-        let comment = admin_comment::append(&record.admin_comment, outdated, &self.label(), text);
+        let comment = admin_comment::append(&record.admin_comment, record.restarts, outdated, &self.label(), text);
         self.run("scontrol", &["update", &format!("JobId={}", record.handle), &format!("AdminComment={comment}")]).await
     }
 }

@@ -29,7 +29,8 @@ pub struct Record {
     /// `None` if it has no time limit.
     pub time_left: Option<Duration>,
     pub admin_comment: String,
-    restarts: u32,
+    /// How often Slurm has started the job again, for any reason.
+    pub restarts: u32,
     awaits_prolog: bool,
 }
 

@@ -44,7 +44,8 @@ fn is_in_prolog(job: &SlurmJob, has_cgroup: bool) -> Reading<bool> {
     let found = pids.find_map(|pid| {
         let name = process_name(pid)?;
         let cgroups = || fs::read_to_string(format!("/proc/{pid}/cgroup")).ok();
-        if name == STEP_DAEMON && !has_cgroup && serves(pid, job) && !is_another_nodes(&cgroups()?, &job.node) {
+        let is_step_daemon = name == STEP_DAEMON && was_started_by_root(pid);
+        if is_step_daemon && !has_cgroup && serves(pid, job) && !is_another_nodes(&cgroups()?, &job.node) {
             return Some(Reading::Unknown(format!(
                 "its cgroup cannot be found, though slurmstepd (pid {pid}) runs it"
             )));
@@ -54,10 +55,20 @@ fn is_in_prolog(job: &SlurmJob, has_cgroup: bool) -> Reading<bool> {
             return Some(Reading::Unknown(format!("its owner runs {name} (pid {pid}) outside Slurm's cgroups")));
         }
         // What a Prolog leaves running has its environment too, but not slurmd for a parent.
-        let is_slurms_child = owner.uid == 0 && process_name(owner.parent)?.starts_with("slurm");
+        let is_slurms_child =
+            owner.uid == 0 && process_name(owner.parent)?.starts_with("slurm") && was_started_by_root(owner.parent);
         (is_slurms_child && is_prolog_of(pid, job)).then_some(Reading::Known(true))
     });
     found.unwrap_or(Reading::Known(false))
+}
+
+/// Any user can give a process the name of one of Slurm's. They can even give it to a setuid program that then makes
+/// root its real user, so this goes by the real user at the time of the `exec`.
+fn was_started_by_root(pid: u32) -> bool {
+    let auxiliary_vector = fs::read(format!("/proc/{pid}/auxv")).unwrap_or_default();
+    let (words, _) = auxiliary_vector.as_chunks::<8>();
+    let (entries, _) = words.as_chunks::<2>();
+    entries.contains(&[libc::AT_UID.to_ne_bytes(), 0u64.to_ne_bytes()])
 }
 
 /// Its title is `slurmstepd: [JOB.STEP]`.

@@ -2,6 +2,7 @@
 
 mod administration;
 mod cluster;
+mod notices;
 mod one_node;
 mod runs;
 mod two_nodes;

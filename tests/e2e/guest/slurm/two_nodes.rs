@@ -22,7 +22,7 @@ guest_tests! {
             let job = desk.sbatch("-N2 --ntasks-per-node=2 --iostall", &format!("{transport} srun --mpi=pmix nice ./solver recv"));
             job.is_killed();
             let [odd, usual] = ["odd", "usual"].map(|word| line_marked("wrong_call.c", word));
-            let (odd, usual) = (format!("rank 3 on n2   wrong_call.c:{odd}  MPI_Recv"), format!("wrong_call.c:{usual}  MPI_Allreduce"));
+            let (odd, usual) = (format!("rank 3 on n2 wrong_call.c:{odd} MPI_Recv"), format!("wrong_call.c:{usual} MPI_Allreduce"));
             for part in [&odd, "<- differs from the other 3", &usual, "n1 last I/O", "n2 last I/O"] {
                 assert_has(&job.dir.read("out"), part);
             }
