@@ -23,6 +23,7 @@ mod library;
 mod many_reports;
 mod monitoring;
 mod patterns;
+mod privacy;
 mod programs;
 mod python;
 mod records;

@@ -7,7 +7,7 @@ use std::process::Command;
 use iostall_tests::*;
 use serde_json::Value;
 
-fn get(port: u16, path: &str) -> Option<String> {
+pub fn get(port: u16, path: &str) -> Option<String> {
     let (mut stream, mut response) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
     stream
         .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())

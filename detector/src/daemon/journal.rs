@@ -35,8 +35,15 @@ impl Journal {
         Self { events: saved.into(), followers: Vec::new(), store }
     }
 
+    /// For an event whose message holds none of the job's own text.
     pub fn record(&mut self, event: Event) {
-        let line = printable(&format!("job {} {}: {}", event.job, event.event, event.message));
+        let message = event.message.clone();
+        self.record_private(event, &message);
+    }
+
+    /// Only the job's owner and root get the event. The log, which others may read, has `brief` for its message.
+    pub fn record_private(&mut self, event: Event, brief: &str) {
+        let line = printable(&format!("job {} {}: {brief}", event.job, event.event));
         match event.event.as_str() {
             "pending" | "running" => debug!("{line}"),
             "stalled" | "killing" | "killed" | "unkillable" | "node-lost" | "unknown" => warn!("{line}"),

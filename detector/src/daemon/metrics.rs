@@ -1,5 +1,6 @@
 //! Prometheus text. It is written directly: the official client speaks only OpenMetrics, which `promtool` refuses.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::time::Duration;
@@ -7,7 +8,19 @@ use std::time::Duration;
 use detector_client::protocol::{Activity, JobRecord, JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
 
+use super::privacy::SiteMounts;
 use crate::core::Unknown;
+
+/// The label of a mount that only the job's owner is told the path of.
+const USERS_MOUNT: &str = "(the job's own)";
+
+/// Who gets a page.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    /// Root, or the owner of all of its jobs.
+    Owner,
+    Anyone,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum ErrorKind {
@@ -117,11 +130,12 @@ fn escape(value: &str) -> String {
 }
 
 impl Snapshot {
-    pub fn render(&self) -> String {
+    pub fn render(&self, reader: Reader) -> String {
         let mut page = Page { text: String::new(), family: "" };
         self.render_node(&mut page);
         self.render_partitions(&mut page);
         self.render_jobs(&mut page);
+        self.render_blocked_jobs(&mut page, reader);
         page.text
     }
 
@@ -221,9 +235,14 @@ impl Snapshot {
         for job in &self.jobs {
             page.sample(&[("job_id", &job.job), ("activity", job.activity.name())], 1);
         }
+    }
+
+    fn render_blocked_jobs(&self, page: &mut Page, reader: Reader) {
+        let site_mounts = LazyCell::new(SiteMounts::read);
         page.family("job_blocked", "1 while the job waits on this mount.");
         for (job, mount) in self.jobs.iter().filter_map(|job| Some((&job.job, job.mount.as_ref()?))) {
-            page.sample(&[("job_id", job), ("mount", mount)], 1);
+            let is_named = reader == Reader::Owner || site_mounts.contains(mount);
+            page.sample(&[("job_id", job), ("mount", if is_named { mount } else { USERS_MOUNT })], 1);
         }
     }
 }

@@ -135,7 +135,7 @@ pub trait ScheduledJob: Any + Send {
         Announcement::default()
     }
 
-    /// Corrects the scheduler's record of an announced kill.
+    /// Corrects the scheduler's record of an announced kill. `why` holds none of the job's own text.
     fn retract(&mut self, _why: String) {}
 
     // Ending the job.

@@ -14,8 +14,10 @@ use detector_client::protocol::{Activity, Event, Reason};
 
 use super::job::Job;
 use super::message::{JobResult, Message};
+use super::privacy::SiteMounts;
 use super::resources::Resources;
-use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint};
+use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown};
+use crate::evidence::Resource;
 use crate::explain::Situation;
 
 /// One job, and all that its effects need. The core can only be read from here.
@@ -109,13 +111,19 @@ impl JobContext<'_> {
         self.job.save(&self.resources.store);
     }
 
+    /// The message goes to the log too, so it must name none of the job's files, processes or mounts.
     fn record(&mut self, event: &str, reason: &str, message: String) {
         self.resources.journal.record(self.job.event(event, reason, message));
     }
 
-    fn record_with_activity(&mut self, event: &str, reason: Reason, activity: Activity, message: String) {
+    /// `message` is for the job's owner, and `brief` for the log.
+    fn record_private(&mut self, event: &str, reason: &str, message: String, brief: &str) {
+        self.resources.journal.record_private(self.job.event(event, reason, message), brief);
+    }
+
+    fn record_with_activity(&mut self, event: &str, reason: Reason, activity: Activity, message: String, brief: &str) {
         let event = Event { activity: Some(activity), ..self.job.event(event, reason.name(), message) };
-        self.resources.journal.record(event);
+        self.resources.journal.record_private(event, brief);
     }
 
     /// What the evidence adds to a warning or a verdict.
@@ -127,6 +135,25 @@ impl JobContext<'_> {
             work: &self.job.details.work,
             why_unknown: self.decided.why_work_is_unknown(),
             noise: self.job.content.sources_of_noise(),
+        }
+    }
+
+    /// For texts that others than the owner can read: it names only a mount of the site's.
+    fn brief_situation(&self) -> Situation<'_> {
+        let waits_for = self.job.details.waits_for.as_ref().filter(|resource| match resource {
+            Resource::Mount(point) => SiteMounts::read().contains(point),
+            Resource::Memory => true,
+        });
+        Situation { waits_for, ..self.situation() }
+    }
+
+    /// For texts that others than the owner can read: it has details only where they are about the node.
+    fn explain_briefly(&self, restraint: Restraint) -> String {
+        match restraint.unknown() {
+            None | Some(Unknown::Route | Unknown::Probes | Unknown::Mount | Unknown::Scheduler) => {
+                self.explain(restraint)
+            }
+            Some(_) => restraint.explanation().to_owned(),
         }
     }
 

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::JobContext;
 use crate::cluster::short_host_name;
-use crate::core::{Role, Verdict};
+use crate::core::{Restraint, Role, Verdict};
 use crate::daemon::metrics::ErrorKind;
 use crate::evidence::Resource;
 use crate::explain;
@@ -19,7 +19,6 @@ use crate::scheduler::Notice;
 impl JobContext<'_> {
     pub(super) fn entered(&mut self, state: State) {
         let verdict = self.job.verdicts.last_reason().name();
-        let waits_on = explain::on(self.job.details.waits_for.as_ref());
         let (reason, message) = match state {
             // These come with the warning and the verdict, which say more.
             State::Questionable | State::Stalled => return,
@@ -28,14 +27,20 @@ impl JobContext<'_> {
             State::Suspended => ("frozen-or-stopped", "it is frozen, stopped or held by a debugger".into()),
             State::Paused => ("paused-by-owner", "its owner has paused the watch".into()),
             State::Blocked if self.job.details.waits_for == Some(Resource::Memory) => {
-                ("blocked-in-storage", format!("it is waiting{waits_on}"))
+                ("blocked-in-storage", "it is waiting".into())
             }
-            State::Blocked => ("blocked-in-storage", format!("it is waiting inside storage I/O{waits_on}")),
+            State::Blocked => ("blocked-in-storage", "it is waiting inside storage I/O".into()),
             State::Killing => (verdict, self.kill_begins()),
             State::Killed => (verdict, "its processes are gone".into()),
-            State::Unkillable => (verdict, format!("processes outlived SIGKILL{waits_on}")),
+            State::Unkillable => (verdict, "processes outlived SIGKILL".into()),
         };
-        self.record(state.name(), reason, message);
+        if matches!(state, State::Blocked | State::Unkillable) {
+            let brief = format!("{message}{}", explain::on(self.brief_situation().waits_for));
+            let message = format!("{message}{}", explain::on(self.job.details.waits_for.as_ref()));
+            self.record_private(state.name(), reason, message, &brief);
+        } else {
+            self.record(state.name(), reason, message);
+        }
         if matches!(state, State::Killed | State::Unkillable) {
             self.job.registration.kill_is_announced = false;
             self.save();
@@ -56,33 +61,38 @@ impl JobContext<'_> {
 
     pub(super) fn warn(&mut self, verdict: &Verdict, left: Duration) {
         let text = self.warning_text(verdict, left);
+        let unknown = unknown_of(verdict).map(|it| self.explain_briefly(it));
+        let brief = explain::brief_warning(verdict, left, &self.brief_situation(), unknown.as_deref());
         if verdict.reason != Reason::BlockedInStorage {
-            self.record_with_activity(State::Questionable.name(), verdict.reason, verdict.activity, text.clone());
+            self.record_with_activity(
+                State::Questionable.name(),
+                verdict.reason,
+                verdict.activity,
+                text.clone(),
+                &brief,
+            );
         } else if verdict.outcome == Outcome::Report {
             return;
         }
         self.tell(Notice::Warning {
             text: format!("warning: {text}"),
-            brief: explain::brief_warning(verdict, left, &self.situation(), self.unknown_of(verdict).as_deref()),
+            brief,
             outcome: verdict.outcome,
-            is_unknown: verdict.restraint.is_some_and(|it| it.unknown().is_some()),
+            is_unknown: unknown.is_some(),
         });
     }
 
     pub(super) fn warning_text(&self, verdict: &Verdict, left: Duration) -> String {
-        explain::warning(verdict, left, &self.situation(), self.unknown_of(verdict).as_deref())
-    }
-
-    fn unknown_of(&self, verdict: &Verdict) -> Option<String> {
-        verdict.restraint.filter(|it| it.unknown().is_some()).map(|it| self.explain(it))
+        let unknown = unknown_of(verdict).map(|it| self.explain(it));
+        explain::warning(verdict, left, &self.situation(), unknown.as_deref())
     }
 
     pub(super) fn tell_of_repeats(&mut self, activity: Activity, duration: Duration) {
         let text = explain::repeats(activity, duration, &self.situation());
         self.resources.counters.repeat_notices += 1;
-        self.record_with_activity(Reason::Repeating.name(), Reason::Repeating, activity, text.clone());
         let brief =
             format!("nothing but repeated I/O for {}. Activity: {}.", duration::format(duration), activity.name());
+        self.record_with_activity(Reason::Repeating.name(), Reason::Repeating, activity, text.clone(), &brief);
         self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
     }
 
@@ -115,4 +125,8 @@ impl JobContext<'_> {
     pub(super) fn output_may_be_stuck(&self) -> bool {
         self.core.node().has_outage() || (self.decided.is_blocked() && self.job.details.output_may_be_stuck)
     }
+}
+
+fn unknown_of(verdict: &Verdict) -> Option<Restraint> {
+    verdict.restraint.filter(|it| it.unknown().is_some())
 }

@@ -12,6 +12,7 @@ use crate::core::{JobEvent, Restraint, Verdict};
 use crate::daemon::job::OpenVerdict;
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
+use crate::daemon::privacy::Owner;
 use crate::scheduler::{Announcement, Notice, Stall};
 use crate::{explain, os};
 
@@ -29,14 +30,17 @@ impl JobContext<'_> {
         self.job.verdicts.last_reason = Some(verdict.reason);
         self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.is_trial);
         self.note_unknown(verdict.restraint);
-        self.record_with_activity(State::Stalled.name(), verdict.reason, verdict.activity, report.message.clone());
+        let why_not = self.why_not(verdict, Self::explain_briefly);
+        let brief = explain::brief_verdict(verdict, why_not.as_deref(), &self.brief_situation());
+        let message = report.message.clone();
+        self.record_with_activity(State::Stalled.name(), verdict.reason, verdict.activity, message, &brief);
         self.resources.reports.keep(report.clone(), self.job.scheduled.alias());
 
         let number = self.resources.next_number();
         self.job.verdicts.open = Some(Box::new(OpenVerdict {
             number,
             report,
-            brief: explain::brief_verdict(verdict, self.why_not(verdict).as_deref(), &self.situation()),
+            brief,
             runs_actions: verdict.runs_actions,
             awaits_daemon: true,
             awaits_guard: false,
@@ -131,9 +135,11 @@ impl JobContext<'_> {
         let truncated = threads.as_ref().map_or(job.cgroup.is_some(), |threads| threads.truncated);
         let threads = threads.unwrap_or_default();
         let earlier_actions = std::mem::take(&mut job.verdicts.last_actions);
-        let (last_io, last_failure) = (job.last_io(table, self.now), table.recorded(job.slot).last_failure(self.now));
+        let owner = Owner(job.registration.uid);
+        let last_io = job.last_io(table, self.now).map(|io| owner.view_of_io(io));
+        let last_failure = table.recorded(job.slot).last_failure(self.now).map(|it| owner.view_of_failure(it));
 
-        let (job, why_not) = (&*self.job, self.why_not(verdict));
+        let (job, why_not) = (&*self.job, self.why_not(verdict, Self::explain));
         let nodes = self.nodes(last_io.as_ref());
         // A failure from before the last progress is one that the job got over.
         let is_recent = |seconds_ago: f64| last_io.as_ref().is_none_or(|io| seconds_ago <= io.seconds_ago + 1.0);
@@ -161,7 +167,7 @@ impl JobContext<'_> {
             last_failure,
             mount: job.mount().filter(|_| verdict.reason == Reason::BlockedInStorage),
             pids: threads.pids,
-            threads: threads.groups,
+            threads: threads.groups.into_iter().map(|group| owner.view_of_threads(group)).collect(),
             truncated,
             nodes,
             actions: if verdict.runs_actions { Vec::new() } else { earlier_actions },
@@ -172,9 +178,9 @@ impl JobContext<'_> {
     }
 
     /// Why the outcome is not the one that the policy asks for.
-    fn why_not(&self, verdict: &Verdict) -> Option<String> {
+    fn why_not(&self, verdict: &Verdict, explain: fn(&Self, Restraint) -> String) -> Option<String> {
         let obstacle = self.decided.requeue_obstacle(self.job.scheduled.scheduler_name());
-        verdict.restraint.map(|it| self.explain(it)).or(obstacle.filter(|_| verdict.kills_instead_of_requeue))
+        verdict.restraint.map(|it| explain(self, it)).or(obstacle.filter(|_| verdict.kills_instead_of_requeue))
     }
 
     /// This node and the job's others. Empty if it has no others.
@@ -227,11 +233,12 @@ impl JobContext<'_> {
     }
 
     pub(super) fn withdraw(&mut self, restraint: Restraint) {
-        let text = format!("the job is not killed after all, because {}", self.explain(restraint));
-        self.record("withdrawn", self.job.verdicts.last_reason().name(), text.clone());
+        let [text, brief] = [self.explain(restraint), self.explain_briefly(restraint)]
+            .map(|why| format!("the job is not killed after all, because {why}"));
+        self.record_private("withdrawn", self.job.verdicts.last_reason().name(), text.clone(), &brief);
         self.note_unknown(Some(restraint));
-        self.tell(Notice::Withdrawn { text: text.clone() });
-        if self.job.retract_kill(&text) {
+        self.tell(Notice::Withdrawn { text });
+        if self.job.retract_kill(&brief) {
             self.save();
         }
         self.close_verdict();
@@ -256,7 +263,7 @@ impl JobContext<'_> {
     fn note_unknown(&mut self, restraint: Option<Restraint>) {
         if let Some(restraint @ Restraint::Unknown(unknown)) = restraint {
             self.resources.counters.unknowns[unknown as usize] += u64::from(!self.job.is_trial);
-            self.record("unknown", unknown.name(), self.explain(restraint));
+            self.record_private("unknown", unknown.name(), self.explain(restraint), &self.explain_briefly(restraint));
         }
     }
 }

@@ -11,6 +11,7 @@ use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
 use names::guarded;
 pub use queries::snapshot;
 
+use super::metrics::Reader;
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled, Response, no_such_job};
 use crate::os;
@@ -38,7 +39,7 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
         Request::History { job, since, from } => queries::history(daemon, caller, job, since, from),
         Request::Metrics => {
             let snapshot = snapshot(daemon, health, caller.uid);
-            Ok(Response::Render(Box::new(move || Reply::Metrics { text: snapshot.render() })))
+            Ok(Response::Render(Box::new(move || Reply::Metrics { text: snapshot.render(Reader::Owner) })))
         }
         Request::Node => Ok(Response::Now(Reply::Node(queries::node_status(daemon, health.problem)))),
 

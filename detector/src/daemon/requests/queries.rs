@@ -11,6 +11,7 @@ use crate::caller::{Caller, Handled, Response};
 use crate::core::{JobEvent, MonotonicTime, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
+use crate::daemon::privacy::Owner;
 use crate::daemon::store::Selection;
 use crate::daemon::supervisor::Supervisor;
 use crate::evidence::Resource;
@@ -26,15 +27,16 @@ pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> H
     if let Ok(id) = guarded(daemon, caller, name) {
         daemon.dispatch_for(id, JobEvent::ReadingsWanted { since: os::now() - GUARDS_READINGS_STAY_FRESH });
     }
-    let status = status_of(daemon, visible(daemon, caller, name)?, os::now());
+    let status = status_of(daemon, visible(daemon, caller, name)?, caller.uid, os::now());
     Ok(Response::Now(Reply::jobs(status)))
 }
 
 pub fn here(daemon: &mut Supervisor, caller: &Caller) -> Handled {
     refresh(daemon);
     let around = addressed(daemon, caller, None)?.into_iter().filter_map(|id| daemon.jobs.get(id));
-    let jobs =
-        around.filter(|job| caller.may_see(job.registration.uid)).filter_map(|job| status_of(daemon, job, os::now()));
+    let jobs = around
+        .filter(|job| caller.may_see(job.registration.uid))
+        .filter_map(|job| status_of(daemon, job, caller.uid, os::now()));
     Ok(Response::Now(Reply::jobs(jobs)))
 }
 
@@ -78,10 +80,10 @@ fn refresh(daemon: &mut Supervisor) {
 
 fn statuses(daemon: &Supervisor, uid: u32) -> Vec<JobStatus> {
     let (visible, now) = (daemon.jobs.with_prefix("").filter(|job| uid == 0 || uid == job.registration.uid), os::now());
-    visible.filter_map(|job| status_of(daemon, job, now)).collect()
+    visible.filter_map(|job| status_of(daemon, job, uid, now)).collect()
 }
 
-fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobStatus> {
+fn status_of(daemon: &Supervisor, job: &Job, reader: u32, now: MonotonicTime) -> Option<JobStatus> {
     let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
     let (longest_gap, is_follower) = (decided.persisted().longest_gap, decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.
@@ -107,7 +109,7 @@ fn status_of(daemon: &Supervisor, job: &Job, now: MonotonicTime) -> Option<JobSt
         idle_seconds: decided.idle(now).as_secs_f64(),
         longest_gap_seconds: longest_gap.as_secs_f64(),
         suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap(now))).as_secs_f64(),
-        last_io: job.last_io(&daemon.resources.table, now),
+        last_io: job.last_io(&daemon.resources.table, now).map(|io| Owner(reader).view_of_io(io)),
         report_only: restraint.map(|it| daemon.resources.brake.annotate(it, decided.explain(it, &node))),
         mount: job.mount().filter(|_| decided.is_blocked()),
         waits_for_memory: decided.is_blocked() && job.details.waits_for == Some(Resource::Memory),

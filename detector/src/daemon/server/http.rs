@@ -25,7 +25,7 @@ use crate::cluster::{
     ClusterKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER, Tickets,
 };
 use crate::daemon::message::{Mailbox, Message};
-use crate::daemon::metrics::ErrorKind;
+use crate::daemon::metrics::{ErrorKind, Reader};
 use crate::os;
 
 const CONNECTIONS: usize = 512;
@@ -67,7 +67,8 @@ pub async fn serve_metrics(listener: TcpListener, engine: Mailbox) {
         async move {
             match ([Method::GET, Method::HEAD].contains(request.method()), request.uri().path()) {
                 (true, "/metrics") => {
-                    let text = rate_limit.spend(async { engine.ask(Message::Metrics).await.render() }).await;
+                    let text =
+                        rate_limit.spend(async { engine.ask(Message::Metrics).await.render(Reader::Anyone) }).await;
                     respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
                 }
                 // Outside the rate limit, or a flood of other requests would get the daemon restarted.

@@ -48,7 +48,7 @@ pub struct Watch {
     runner: Runner,
     /// For the messages that announce no kill.
     back_off: BackOff,
-    /// The message of the last verdict that was to kill it.
+    /// The last verdict that was to kill it. It goes into the scheduler's record, and so has none of the job's own text.
     verdict: String,
 }
 
@@ -164,12 +164,12 @@ impl ScheduledJob for Watch {
         }
     }
 
-    fn announce(&mut self, Stall { report, .. }: Stall) -> Announcement {
+    fn announce(&mut self, Stall { report, brief, .. }: Stall) -> Announcement {
         if report.outcome == Outcome::Report {
             self.notify_unless_frequent("verdict", report.outcome, explain::for_owner(report));
             return Announcement::default();
         }
-        self.verdict.clone_from(&report.message);
+        self.verdict = brief.to_owned();
         let notify = self.notify("verdict", report.outcome, explain::for_owner(report));
         Announcement { guard_runs_actions: false, recording: notify.map(|it| Box::pin(async { _ = it.await }) as _) }
     }
