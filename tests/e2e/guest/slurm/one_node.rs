@@ -96,7 +96,7 @@ guest_tests! {
     fn a_job_that_exits_in_its_grace_time_is_still_requeued() {
         Cluster::shared(|_| {
             let script = "[ -e checkpoint ] && exec touch again; trap 'touch checkpoint; exit 1' USR1; while :; do sleep 1; done";
-            let job = sbatch("--iostall=on-stall=requeue,signal=USR1,grace=1h", script);
+            let job = sbatch("--iostall=on-stall=requeue,signal=USR1,grace=1h,on-busy=kill", script);
             job.dir.wait_for("again");
             job.completes();
         });
@@ -150,7 +150,7 @@ guest_tests! {
     fn a_step_gets_the_signal_and_its_grace() {
         Cluster::shared(|_| {
             let step = "trap \"echo saved > checkpoint\" USR1; while :; do sleep 1; done";
-            let job = sbatch("--iostall=signal=USR1,grace=10", &format!("srun sh -c '{step}'"));
+            let job = sbatch("--iostall=signal=USR1,grace=10,on-busy=kill", &format!("srun sh -c '{step}'"));
             job.is_killed();
             assert_eq!(job.dir.read("checkpoint"), "saved\n");
         });

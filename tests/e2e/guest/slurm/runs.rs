@@ -52,8 +52,9 @@ guest_tests! {
 
     fn a_job_that_answers_its_notice_lives_and_its_record_is_corrected() {
         Cluster::shared(|_| {
+            // Under emulation, the polling loop counts as work.
             let script = "until [ -s out ]; do sleep 0.3; done; until [ -e seen ]; do echo >> beats; sleep 1; done";
-            let job = sbatch("--iostall=warn-at=none", &format!("{script}{THEN_HANG}"));
+            let job = sbatch("--iostall=warn-at=none,on-busy=kill", &format!("{script}{THEN_HANG}"));
             wait_until("the withdrawal", || job.dir.read("out").contains("not killed after all"));
             wait_until("the correction", || job.show().contains("The kill was withdrawn"));
             assert!(!job.show().contains("Killing it"));
