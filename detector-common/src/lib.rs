@@ -5,6 +5,7 @@ pub mod activity;
 mod calls;
 mod layout;
 mod names;
+pub mod queue;
 mod slot;
 pub mod tap;
 

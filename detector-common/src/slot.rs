@@ -1,4 +1,5 @@
 use crate::Comm;
+use crate::queue::Queues;
 use crate::tap::Tap;
 
 /// One job's entry in the shared array. Times are `CLOCK_MONOTONIC` nanoseconds, and zero means never.
@@ -30,10 +31,11 @@ pub struct Slot {
     /// Non-zero once a process has been found in it, which shows that the kernel's namespaces are read correctly.
     pub namespace_seen: u32,
     pub tap: Tap,
+    pub queues: Queues,
 }
 
 // Whole cache lines, so that jobs share none.
-const _: () = assert!(size_of::<Slot>() == 256);
+const _: () = assert!(size_of::<Slot>() == 320);
 
 pub mod slot_flag {
     pub const USE_DEFAULT_IGNORE: u32 = 1 << 0;
@@ -46,7 +48,7 @@ pub mod slot_flag {
     pub const WATCHES_FREEZER: u32 = 1 << 4;
     /// In slot 0: the thread named in `last.comm` is proving the probes. Its events are stamped there and nowhere else.
     pub const PROVING: u32 = 1 << 5;
-    /// The job has patterns to match, so new I/O does not close its tap.
+    /// The job has patterns to match, so all its output goes to its queues.
     pub const MATCHES_LINES: u32 = 1 << 6;
     /// The site does not let the daemon read what jobs write.
     pub const HIDES_TEXT: u32 = 1 << 7;

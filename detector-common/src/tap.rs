@@ -1,5 +1,5 @@
-//! The tap: while it is open, the probes describe each of a job's events to the daemon, which looks for repeats and
-//! patterns in them.
+//! The tap: while it is open, the probes describe each of a job's events to the daemon, which looks for repeats in
+//! them.
 
 use crate::Comm;
 
@@ -21,27 +21,16 @@ pub struct Tap {
     pub spent: [u32; 2],
     /// The last counted I/O that was not described, or was not text. It is taken to be new.
     pub opaque_ns: u64,
-    /// The last write that may have been text, and was not sent whole.
-    pub unread_ns: u64,
     /// Bytes sent and received that are not progress. They are added up until either reaches the limit.
     pub traffic: [u64; 2],
     pub traffic_limit: u64,
     /// The name of the file of the last stamp, closed by a zero. Empty for a pipe, a terminal or a socket.
-    pub file: [u8; 72],
+    pub file: [u8; 80],
 }
 
 impl Default for Tap {
     fn default() -> Self {
-        Self {
-            listens: 0,
-            allowed: 0,
-            spent: [0; 2],
-            opaque_ns: 0,
-            unread_ns: 0,
-            traffic: [0; 2],
-            traffic_limit: 0,
-            file: [0; 72],
-        }
+        Self { listens: 0, allowed: 0, spent: [0; 2], opaque_ns: 0, traffic: [0; 2], traffic_limit: 0, file: [0; 80] }
     }
 }
 

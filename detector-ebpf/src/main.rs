@@ -6,6 +6,8 @@
 //! function once, instead of once for every path that leads to it.
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![allow(internal_features, reason = "this target has atomic addition only as an intrinsic")]
 
 mod calls;
 mod event;

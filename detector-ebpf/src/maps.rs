@@ -1,8 +1,10 @@
-//! The maps. The daemon sizes `CGROUPS`, `SLOTS` and `FILTERS` when it loads the object.
+//! The maps. The daemon sizes `CGROUPS`, `SLOTS`, `FILTERS` and `QUEUES` when it loads the object.
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::macros::map;
+use aya_ebpf::btf_maps::{HashOfMaps, Queue};
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use detector_common::queue::Cell;
 use detector_common::tap::RING_BYTES;
 use detector_common::{Comm, NameFilter, Slot};
 
@@ -30,6 +32,14 @@ pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
 /// The records of all open taps.
 #[map]
 pub static RING: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+/// The queues of the jobs that have patterns. The daemon creates each, and chooses its size.
+#[btf_map]
+pub static QUEUES: HashOfMaps<u32, Queue<Cell, 1>, 1> = HashOfMaps::new();
+
+/// Wakes the daemon when a queue has new text. Its records say nothing.
+#[map]
+pub static DOORBELL: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
 pub static SHORTCUTS: PerCpuArray<Shortcuts> = PerCpuArray::with_max_entries(1, 0);

@@ -7,7 +7,8 @@ use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 
 use crate::kernel::{current_pid, now_ns, process_name, tick};
 use crate::maps::{FILTERS, NAMES, slot_at};
-use crate::tap::budget::{MAY_BE_TEXT, miss_in, tapped, wants_each};
+use crate::tap::budget::{matched, miss_in, tapped, wants_each};
+use crate::tap::queue::mark_unread;
 use crate::visitors::is_visitor;
 
 /// In place of an activity: the job has been thawed or continued.
@@ -76,7 +77,10 @@ pub fn audience_of(wanted: u64, activity: u32) -> Audience {
 #[inline(always)]
 fn join(index: u32, activity: u32, wanted: u64) -> u64 {
     if Audience(wanted).is_full() {
-        miss_in(index, activity, MAY_BE_TEXT);
+        miss_in(index, activity);
+        if slot_at(index).is_some_and(|slot| activity & matched(slot) != 0) {
+            mark_unread(index);
+        }
         return wanted;
     }
     Audience(wanted).with(index).0

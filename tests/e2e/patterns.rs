@@ -1,8 +1,11 @@
 //! `progress` and `fatal`.
 
-use iostall_tests::*;
+use std::sync::Arc;
 
-use crate::repeats::looping;
+use iostall_tests::*;
+use nix::sys::signal::Signal;
+
+use crate::repeats::{READ_CLOCK, looping};
 
 /// Noise that is always new, so that only a pattern can tell.
 const RETRY: &str = "n=$((n + 1)); echo retry $n";
@@ -44,10 +47,10 @@ fn a_clock_that_the_pattern_spells_out_is_a_step_counter() {
 }
 
 #[test]
-fn a_line_that_is_new_only_in_a_time_counts_while_the_job_computes() {
+fn a_line_that_is_new_only_in_a_clock_counts_while_the_job_computes() {
     let job = Job::shared();
     job.watch(&["--progress", "^Time = ", "-t", &seconds(2 * timeout())]);
-    job.start(&format!("workload busy compute & {}", looping("n=$((n + 1)); echo Time = 0.$n s")));
+    job.start(&format!("workload busy compute & {}", looping(&format!("{READ_CLOCK}; echo Time = $up s"))));
     job.lives_for(6.0).dir.write("stop", "");
     assert_eq!(job.is_killed()["reason"], "no-progress");
 }
@@ -98,16 +101,154 @@ fn run_shows_the_line_as_text_and_is_not_set_off_by_its_own_messages() {
     run("-t $T --warn-at 20% --startup $((3 * T)) --fatal timeout", "sleep $((5 * T / 2))").ok();
 }
 
-#[test]
-fn text_that_was_too_much_to_read_holds_off_the_kill() {
-    let job = Job::shared();
-    job.dir.write("block", "a line\n".repeat(20_000));
-    let flood = "[ -e stop ] || dd if=block of=log bs=1M status=none";
-    job.watch(&["--progress", "step"]).start(&format!("echo step 1; {}", looping(flood)));
-    job.is_only_reported();
+/// The job is only reported while it runs `step`, and killed once it has stopped.
+#[track_caller]
+fn is_spared_for_unread_text(job: &Job, step: &str) {
+    let steps = looping(&format!("[ -e stop ] || {step}"));
+    job.watch(&["--progress", "step"]).start(&format!("echo step 1; {steps}")).is_only_reported();
     assert_eq!(job.wait_for_event("unknown")["reason"], "output");
     job.dir.write("stop", "");
     job.is_killed();
+}
+
+#[test]
+fn data_on_the_console_may_hide_a_match_and_holds_off_the_kill() {
+    is_spared_for_unread_text(&Job::shared(), "dd if=/dev/zero bs=8k count=1 status=none > console");
+}
+
+#[test]
+fn a_flood_that_was_too_much_to_read_holds_off_the_kill() {
+    let node = Node::with("");
+    let (_others, job) = (take_the_large_queues(&node), Job::on(&node));
+    job.dir.write("block", chatter(2 << 20));
+    is_spared_for_unread_text(&job, "workload print block at_once log");
+}
+
+/// While these jobs are watched, the next gets queues of 224 KiB.
+fn take_the_large_queues(node: &Arc<Node>) -> Vec<Job> {
+    let jobs: Vec<Job> = (0..16).map(|_| Job::on(node)).collect();
+    for job in &jobs {
+        job.watch(&["-t", "1h", "--fatal", "Xid"]);
+    }
+    jobs
+}
+
+/// At least this many bytes, in lines that all differ.
+fn chatter(bytes: usize) -> String {
+    (0..bytes.div_ceil(48)).map(|index| format!("{index:>40} loaded\n")).collect()
+}
+
+/// 4 MiB, except in an emulated guest, which would take minutes to read that.
+fn burst() -> String {
+    chatter(if std::env::var_os("IOSTALL_TEST_GUEST").is_some() { 256 << 10 } else { 4 << 20 })
+}
+
+#[test]
+fn a_fatal_line_is_found_after_python_has_printed_many_short_ones() {
+    let job = Job::shared();
+    job.watch(&["-t", "1h", "--fatal", "^CUDA error$"]);
+    job.dir.write("job.py", "for step in range(3000): print(step)\nprint('CUDA error')");
+    job.start("python3 -u job.py; exec sleep 1000");
+    assert_eq!(job.is_killed()["reason"], "fatal-output");
+}
+
+/// The report counts the lines since the last match, and a job with unread text would be reported first.
+fn reads_a_burst_whole(to: &str) {
+    let (node, burst) = (Node::with(""), burst());
+    for way in ["unbuffered", "buffered", "at_once", "gathered"] {
+        let (job, patterns) = (Job::on(&node), ["--progress", "^step 1$", "--fatal", "loaded.|^ *loaded"]);
+        job.dir.write("burst", format!("step 1\n{burst}"));
+        job.watch(&[&["-t", "1h"], &patterns[..]].concat());
+        job.start(&format!("workload print burst {way} {to}; : > done; exec sleep 1000")).dir.wait_for("done");
+        assert_eq!(job.watch(&patterns).is_killed()["reason"], "no-progress", "{way}");
+        let output = &job.report()["output"];
+        assert_eq!(output["last_match"], "step 1", "{way}");
+        // A line counts twice if its writer had to wait in the middle of it.
+        let counted = output["lines_since"].as_u64().unwrap() as usize;
+        assert!((burst.lines().count()..burst.lines().count() + 100).contains(&counted), "{way}: {output}");
+        assert!(job.events("unknown").is_empty(), "{way}");
+    }
+}
+
+#[test]
+fn a_burst_of_4_mib_on_the_console_is_read_whole() {
+    reads_a_burst_whole("> console");
+}
+
+#[test]
+fn a_burst_of_4_mib_in_a_log_is_read_whole() {
+    reads_a_burst_whole("log");
+}
+
+/// The daemon is stopped while the script runs, so the job's queues overflow whatever the speed of this machine.
+fn while_nothing_is_read(job: &Job, script: &str) {
+    job.node.signal(Signal::SIGSTOP);
+    job.start(&format!("{script}; : > done; exec sleep 1000")).dir.wait_for("done");
+    job.node.signal(Signal::SIGCONT);
+}
+
+#[test]
+fn the_last_64_kib_of_a_flood_are_read() {
+    let node = Node::with("");
+    let _others = take_the_large_queues(&node);
+    for way in ["buffered > console", "at_once log", "gathered log"] {
+        let job = Job::on(&node);
+        job.dir.write("flood", [chatter(6 << 20), "CUDA error\n".into(), chatter((64 << 10) - 60)].concat());
+        job.watch(&["-t", "1h", "--fatal", "^CUDA error$"]);
+        while_nothing_is_read(&job, &format!("workload print flood {way}"));
+        assert_eq!(job.is_killed()["reason"], "fatal-output", "{way}");
+    }
+}
+
+#[test]
+fn a_flood_into_a_file_hides_no_line_on_the_console() {
+    let job = Job::on(&Node::with(""));
+    job.dir.write("flood", burst());
+    job.watch(&["-t", "1h", "--fatal", "^CUDA error$"]);
+    while_nothing_is_read(&job, "echo CUDA error; for i in 1 2 3 4; do workload print flood buffered log; done");
+    assert_eq!(job.is_killed()["reason"], "fatal-output");
+}
+
+#[test]
+fn a_flood_that_overflows_makes_up_no_line() {
+    let node = Node::with("");
+    let (_others, job) = (take_the_large_queues(&node), Job::on(&node));
+    job.dir.write("flood", "an error\n".repeat(100_000));
+    // Each of these is a part of the line, or joins parts of two.
+    job.watch(&["-t", "1h", "--fatal", "^(n | )?e?r?r?or$|^an e?r?r?o?$|an.*an"]);
+    let flood = "for turn in $(seq 20); do workload print flood at_once; done > console; : > done";
+    job.start(&format!("{flood}; {}", looping("[ ! -e stop ] || echo error"))).dir.wait_for("done");
+    job.lives_for(2.0).dir.write("stop", "");
+    job.is_killed();
+    assert_eq!(job.report()["output"]["last_match"], "error");
+}
+
+#[test]
+fn no_line_is_made_up_across_data_in_a_log() {
+    let job = Job::shared();
+    let script = r#"
+import os, sys
+log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+for part in sys.argv[1:]:
+    os.write(log, part.encode().decode("unicode_escape").encode())
+"#;
+    job.dir.write("write.py", script);
+    job.watch(&["-t", "1h", "--fatal", "Xid 79"]).start("exec sleep 1000");
+    job.finish(r"python3 write.py Xid '\1\n' ' 79\n'").ok();
+    job.lives_for(1.0).start(r"python3 write.py Xid ' 79\n'");
+    assert_eq!(job.is_killed()["reason"], "fatal-output");
+}
+
+#[test]
+fn only_a_job_with_a_pattern_has_queues_and_they_go_with_it() {
+    let job = Job::on(&Node::with(""));
+    let queues = || fdinfo(job.node.pid()).iter().filter(|info| info.contains("map_type:\t22\n")).count();
+    job.watch(&["-t", "1h"]).start("exec sleep 1000");
+    assert_eq!(queues(), 0);
+    job.watch(&["-t", "1h", "--fatal", "Xid"]);
+    wait_until("its queues", || queues() == 2);
+    job.node.cli(&["unwatch", &job.name]).ok();
+    wait_until("its queues to go", || queues() == 0);
 }
 
 #[test]

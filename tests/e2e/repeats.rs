@@ -4,6 +4,9 @@ use iostall_tests::*;
 
 pub const KILL_REPEATS: [&str; 4] = ["--on-busy", "report", "--on-repeat", "kill"];
 
+/// Sets `$up` to a time in seconds, without I/O that counts.
+pub const READ_CLOCK: &str = "read -r up _ < /proc/uptime";
+
 /// A script that runs `step` again and again. `$i` counts the turns, and changes for the last time once there is a file
 /// `stop`.
 pub fn looping(step: &str) -> String {
@@ -34,7 +37,19 @@ fn a_time_on_another_day_than_today() {
 
 #[test]
 fn a_bar_that_is_redrawn() {
-    is_new_while_it_differs(r#"n=$((n + 1)); printf '\r%s/900 [%s.1s, 1.%s it/s]' $i $n $n"#, "sh writing to stdout");
+    let draw = r"printf '\r%s/900 [%ss<%ss, %s it/s]' $i $up $((n * 7)) $((9000 / n))";
+    is_new_while_it_differs(&format!("n=$((n + 1)); {READ_CLOCK}; {draw}"), "sh writing to stdout");
+}
+
+#[test]
+fn a_measured_duration_is_new_and_one_that_moves_with_the_clock_is_not() {
+    let print = "if [ -e stop ]; then echo ran for $up s; else echo ran for 0.$((600 + i * 37 % 200)) s; fi";
+    is_new_while_it_differs(&format!("{READ_CLOCK}; {print}"), "sh writing to stdout");
+}
+
+#[test]
+fn a_simulations_own_time_is_new() {
+    is_new_while_it_differs("echo $(date +%T) Time = $((i * 5)).5s", "sh writing to stdout");
 }
 
 #[test]

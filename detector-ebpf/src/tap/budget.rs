@@ -18,14 +18,19 @@ pub const MAY_BE_TEXT: u32 = 1;
 /// The activities of which the job wants each event.
 #[inline(always)]
 pub fn tapped(slot: &Slot) -> u32 {
-    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | metered(slot)
+    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | matched(slot) | metered(slot)
 }
 
 /// Once its budget is spent, one such event in each tick is enough to mark that some were missed.
 #[inline(always)]
 pub fn wants_each(slot: &mut Slot, activity: u32) -> bool {
-    activity & metered(slot) != 0
+    activity & (matched(slot) | metered(slot)) != 0
         || (activity & slot.tap.listens != 0 && *budget_for(slot, activity) < slot.tap.allowed)
+}
+
+#[inline(always)]
+pub fn matched(slot: &Slot) -> u32 {
+    if slot.flags & slot_flag::MATCHES_LINES == 0 { 0 } else { OUTPUT }
 }
 
 #[inline(always)]
@@ -86,7 +91,7 @@ extern "C" fn admit_one(index: u32, activity: u32, name: u64, bytes: u64) -> u32
     let spent = *budget_for(slot, activity);
     let is_crowded = || spent > FAIR_SHARE && RING.query(u64::from(BPF_RB_AVAIL_DATA)) > u64::from(RING_BYTES / 2);
     if spent >= slot.tap.allowed || is_crowded() {
-        miss_in(index, activity, MAY_BE_TEXT);
+        miss_in(index, activity);
         return 0;
     }
     1
@@ -103,47 +108,27 @@ pub extern "C" fn charge(audience: u64, bytes: u32) -> u64 {
     audience
 }
 
-/// Marks an event that is not described. Returns the audience of the jobs whose taps stay open.
+/// Marks an event that is not described. Returns zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn miss(audience: u64, kind: u32) -> u64 {
-    let activity = Audience(audience).activity();
-    let mut still_open = Audience(u64::from(activity));
+pub extern "C" fn miss(audience: u64) -> u64 {
     for index in Audience(audience).slots() {
-        if index != 0 && miss_in(index, activity, kind) != 0 {
-            still_open = still_open.with(index);
+        if index != 0 {
+            miss_in(index, Audience(audience).activity());
         }
     }
-    still_open.0
+    0
 }
 
-/// Such an event is new, which is all that a job without patterns has to prove. So its tap closes, and its I/O costs
-/// nothing more until the daemon opens it again. Returns whether it stays open.
+/// Such an event is new, which is all that the tap has to show. So it closes, and the job's I/O is not described until
+/// the daemon opens it again.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn miss_in(index: u32, activity: u32, kind: u32) -> u32 {
+pub extern "C" fn miss_in(index: u32, activity: u32) -> u32 {
     let Some(slot) = slot_at(index) else { return 0 };
-    let now = now_ns();
-    if activity & OUTPUT != 0 && kind == MAY_BE_TEXT {
-        slot.tap.unread_ns = now;
-    }
     if activity & (slot.counts | EXEC) != 0 {
-        slot.tap.opaque_ns = now;
-        if slot.flags & slot_flag::MATCHES_LINES == 0 {
-            slot.tap.allowed = 0;
-        }
+        slot.tap.opaque_ns = now_ns();
+        slot.tap.allowed = 0;
     }
-    slot.tap.allowed
-}
-
-/// Marks output that is described, but whose text is not sent.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn leave_unread(audience: u64) -> u64 {
-    for index in Audience(audience).slots() {
-        if let Some(slot) = slot_at(index).filter(|_| index != 0 && Audience(audience).activity() & OUTPUT != 0) {
-            slot.tap.unread_ns = now_ns();
-        }
-    }
-    audience
+    0
 }

@@ -1,11 +1,13 @@
 //! Describes an event to the daemon, for the jobs that have their tap open. Each function takes an `Audience` as a
 //! number, and its result means nothing.
 //!
-//! Whatever cannot be described is marked as opaque in the job's slot, and so counts as new.
+//! Whatever cannot be described is marked as opaque in the job's slot, and so counts as new. Patterns do not depend on
+//! the tap: their text goes through `queue`.
 
 pub mod budget;
 mod calls;
 mod operations;
+pub mod queue;
 mod records;
 mod text;
 

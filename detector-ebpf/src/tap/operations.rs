@@ -2,7 +2,8 @@
 
 use detector_common::tap::{Audience, record_kind};
 
-use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, has_name, leave_unread, miss};
+use super::budget::{MAY_BE_TEXT, admit, has_name, miss};
+use super::queue;
 use super::records::{Subject, copy_from_user, send};
 use crate::kernel::{self, at, current_task, hash, pointer};
 
@@ -58,7 +59,10 @@ extern "C" fn send_operation(audience: u64, identity: u64, entry: u64) -> u64 {
 #[unsafe(export_name = "tap_opaque")]
 #[inline(never)]
 pub extern "C" fn opaque(audience: u64, file: u64, bytes: u64, kind: u32) -> u64 {
-    miss(admit(audience, file, 0, bytes), kind)
+    if kind == MAY_BE_TEXT {
+        queue::skip(audience, file);
+    }
+    miss(admit(audience, file, 0, bytes))
 }
 
 #[unsafe(export_name = "tap_read")]
@@ -67,7 +71,7 @@ pub extern "C" fn read(audience: u64, file: u64, position: u64, length: u64) -> 
     let audience = admit(audience, file, 0, length);
     if Audience(audience).is_empty() || !has_name(file) || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0
     {
-        return miss(audience, NOT_TEXT);
+        return miss(audience);
     }
     send_operation(audience, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))
 }
@@ -76,14 +80,14 @@ pub extern "C" fn read(audience: u64, file: u64, position: u64, length: u64) -> 
 #[unsafe(export_name = "tap_copy")]
 #[inline(never)]
 pub extern "C" fn copy(audience: u64, from: u64, to: u64, length: u64) -> u64 {
+    queue::skip(audience, to);
     let named = if has_name(to) { to } else { from };
     let audience = admit(audience, named, 0, length);
     let is_whole = has_name(from) && size_of_inode(pointer(at!(from, file_inode))) == length;
     if Audience(audience).is_empty() || !is_whole {
-        return miss(audience, MAY_BE_TEXT);
+        return miss(audience);
     }
     let entry = pointer(at!(named, file_dentry));
-    leave_unread(audience);
     send_operation(audience, hash([content_identity(from), name_identity(entry)]), entry)
 }
 
@@ -116,7 +120,7 @@ pub extern "C" fn exec(audience: u64) -> u64 {
     let length = pointer(at!(memory, memory_arguments_end)).wrapping_sub(start);
     let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, entry: 0 };
     if Audience(audience).is_empty() || length > LONG_ARGUMENTS as u64 {
-        miss(audience, NOT_TEXT)
+        miss(audience)
     } else if length > SHORT_ARGUMENTS as u64 {
         send::<LONG_ARGUMENTS>(audience, subject, |payload| copy_from_user(payload, start, length))
     } else {

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use detector_common::tap::{Audience, Header};
 
-use super::budget::{MAY_BE_TEXT, charge, miss};
+use super::budget::{charge, miss};
 use crate::kernel::{at, current_pid, now_ns, pointer, process_name, read_name};
 use crate::maps::RING;
 
@@ -26,12 +26,12 @@ pub struct Subject {
 /// `fill` returns how much of the payload it has used, or `None` if it has failed. Returns whether the record was sent.
 #[inline(always)]
 pub fn send<const N: usize>(audience: u64, subject: Subject, fill: impl FnOnce(&mut [u8; N]) -> Option<u16>) -> u64 {
-    let Some(mut reserved) = RING.reserve::<Record<N>>(0) else { return missed(audience) };
+    let Some(mut reserved) = RING.reserve::<Record<N>>(0) else { return miss(audience) };
     // SAFETY: the record holds only integers, and the ring's memory is initialised.
     let Record { header, payload } = unsafe { &mut *reserved.as_mut_ptr() };
     let Some(length) = fill(payload) else {
         reserved.discard(0);
-        return missed(audience);
+        return miss(audience);
     };
     (header.ns, header.audience, header.pid) = (now_ns(), Audience(audience), current_pid());
     (header.kind, header.identity, header.stream, header.length) =
@@ -41,12 +41,6 @@ pub fn send<const N: usize>(audience: u64, subject: Subject, fill: impl FnOnce(&
     read_name(&mut header.name, pointer(at!(subject.entry, dentry_name)));
     reserved.submit(0);
     charge(audience, size_of::<Record<N>>() as u32)
-}
-
-#[inline(always)]
-fn missed(audience: u64) -> u64 {
-    miss(audience, MAY_BE_TEXT);
-    0
 }
 
 /// Copies up to `N` bytes from the process. Returns how many.

@@ -1,11 +1,12 @@
 //! Sends what a job writes, as far as it may be text.
 
-use detector_common::activity::{CONSOLE, OUTPUT};
+use detector_common::activity::OUTPUT;
 use detector_common::slot_flag::HIDES_TEXT;
 use detector_common::tap::{Audience, MAX_WRITE_BYTES, record_kind};
 
-use super::budget::{MAY_BE_TEXT, NOT_TEXT, admit, file_type, has_name, miss};
+use super::budget::{admit, file_type, has_name, miss};
 use super::operations::{name_identity, size_of_inode};
+use super::queue;
 use super::records::{Subject, copy_from_user, send};
 use crate::calls::is_compat;
 use crate::kernel::{Probed, at, current_task, pointer, read_user};
@@ -14,22 +15,24 @@ use crate::maps::SLOTS;
 const SHORT_CHUNK: usize = 160;
 const LONG_CHUNK: usize = 1024;
 const MAX_SEGMENTS: u64 = 16;
+/// How much of a buffer `looks_binary` reads.
+pub const SAMPLE_BYTES: u64 = 96;
 
 /// With `segments`, the buffer is an array of that many `iovec`.
 #[unsafe(export_name = "tap_write")]
 #[inline(never)]
 pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
+    queue::write(audience, file, buffer, length, segments);
     let audience = Audience(admit(audience, file, 0, length));
     let is_hidden = SLOTS.get(audience.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0);
     if audience.is_empty() || is_hidden || audience.activity() & OUTPUT == 0 {
-        return miss(audience.0, NOT_TEXT);
+        return miss(audience.0);
     }
     if segments == 0 {
         return send_buffer(audience.0, file, buffer, length, u64::from(first_kind(file, length)));
     }
     if segments > MAX_SEGMENTS || length > MAX_WRITE_BYTES || is_compat::<Probed>(current_task()) {
-        let [start, size]: [u64; 2] = read_user(buffer);
-        return miss(audience.0, if looks_binary(start, size) == 0 { MAY_BE_TEXT } else { NOT_TEXT });
+        return miss(audience.0);
     }
     let mut left = length;
     // Ended by `left`, since Linux 5.10's verifier loses the bound on `segments`.
@@ -60,14 +63,9 @@ extern "C" fn send_segment(audience: u64, file: u64, segment: u64, left: u64, le
 /// Returns zero unless all of it was sent.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_buffer(mut audience: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
-    // On the console, lines can follow bytes that are not text.
-    if Audience(audience).activity() & CONSOLE == 0 && looks_binary(buffer, length) != 0 {
-        miss(audience, NOT_TEXT);
-        return 0;
-    }
-    if length > MAX_WRITE_BYTES {
-        audience = miss(audience, MAY_BE_TEXT);
+extern "C" fn send_buffer(audience: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
+    if length > MAX_WRITE_BYTES || looks_binary(buffer, length) != 0 {
+        return miss(audience);
     }
     for chunk in 0..MAX_WRITE_BYTES / LONG_CHUNK as u64 {
         let (offset, kind) =
@@ -79,19 +77,12 @@ extern "C" fn send_buffer(mut audience: u64, file: u64, buffer: u64, length: u64
             return 0;
         }
     }
-    if length > MAX_WRITE_BYTES {
-        miss(audience, MAY_BE_TEXT);
-        return 0;
-    }
     audience
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: u64) -> u64 {
-    if Audience(audience).is_empty() {
-        return 0;
-    }
     // The name of a character device tells `/dev/null` from a terminal.
     let entry = if has_name(file) || file_type(file) == 0o020_000 { pointer(at!(file, file_dentry)) } else { 0 };
     let subject =
@@ -107,9 +98,9 @@ extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: 
 /// and the daemon checks the rest.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn looks_binary(buffer: u64, length: u64) -> u64 {
+pub extern "C" fn looks_binary(buffer: u64, length: u64) -> u64 {
     const EACH: u64 = u64::MAX / 255;
-    let mut start = [b' '; 96];
+    let mut start = [b' '; SAMPLE_BYTES as usize];
     if copy_from_user(&mut start, buffer, length).is_none() {
         return 0;
     }

@@ -131,6 +131,9 @@ impl Job {
         let (pid_namespace, user) = (self.scheduled.pid_namespace(), has_users_globs.then_some(*uid));
         self.filtering = table.configure(self.slot, policy, &self.more_targets, pid_namespace, user)?;
         self.scheduled.take_policy(policy);
+        if let Some(reader) = table.take_queue_reader(self.slot) {
+            self.content.read_text_from(reader);
+        }
         self.content.configure(policy, &self.filtering, os::now());
         Ok(())
     }

@@ -8,6 +8,7 @@ use aya::programs::{BtfTracePoint, FExit, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use detector_client::protocol::HookStatus;
+use detector_common::queue::QUEUES_PER_JOB;
 use detector_common::{Arguments, FEXIT_PROGRAMS};
 use tracing::{debug, info};
 
@@ -98,6 +99,8 @@ impl Programs {
             .override_global("ARGUMENTS", &Plain(arguments), true)
             .map_max_entries("CGROUPS", max_jobs)
             .map_max_entries("SLOTS", max_jobs + 1)
+            // With room to spare, because the queues of a job that has ended are removed a moment later.
+            .map_max_entries("QUEUES", (max_jobs + 64) * QUEUES_PER_JOB as u32)
             .map_max_entries("FILTERS", table::MAX_FILTERS + 1)
             .load(&object)
             .context("cannot create the eBPF maps, which takes CAP_BPF and CAP_PERFMON or CAP_SYS_ADMIN")?;

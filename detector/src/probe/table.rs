@@ -14,8 +14,9 @@ use nix::errno::Errno;
 
 use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
 use super::plain::Plain;
+use super::queues::{Doorbell, QueueReader, QueueTable};
 use super::slots::Slots;
-use super::tap::{Ring, Tap, name_in};
+use super::tap::{Ring, Rings, Tap, name_in};
 use crate::cgroup::{Identity, Version};
 use crate::core::{MonotonicTime, Stamps};
 
@@ -53,6 +54,8 @@ pub enum TableError {
     GlobsTooLong,
     #[error("this site does not let iostall read what jobs write (read-output = false): leave out progress and fatal")]
     OutputHidden,
+    #[error("the kernel gives no memory for the text that progress and fatal are matched against: {0}")]
+    NoQueues(MapError),
     #[error("cannot update the eBPF map: {0}")]
     Map(#[from] MapError),
 }
@@ -100,7 +103,8 @@ pub struct Table {
     cgroups: aya::maps::HashMap<MapData, u64, u32>,
     filters: Array<MapData, Plain<NameFilter>>,
     slots: Arc<Slots>,
-    ring: Option<Ring>,
+    rings: Option<Rings>,
+    queues: QueueTable,
     reads_output: bool,
     capacity: u32,
     /// Free slots, reused oldest first, so that a late stamp for a job that has gone does not land on a new one.
@@ -129,7 +133,11 @@ impl Table {
             cgroups: take("CGROUPS")?.try_into()?,
             filters: take("FILTERS")?.try_into()?,
             slots: Slots::map(take("SLOTS")?.try_into()?)?.into(),
-            ring: Some(Ring(take("RING")?.try_into()?)),
+            rings: Some(Rings {
+                events: Ring(take("RING")?.try_into()?),
+                doorbell: Doorbell(take("DOORBELL")?.try_into()?),
+            }),
+            queues: QueueTable::new(take("QUEUES")?)?,
             reads_output: true,
             capacity,
             free: (1..=capacity).collect(),
@@ -145,9 +153,14 @@ impl Table {
         Ok(self.name_classes.insert(names::comm(name), name_class::NEVER_PROGRESS, 0)?)
     }
 
-    /// There is one ring, and so one reader.
-    pub fn take_ring(&mut self) -> Option<Ring> {
-        self.ring.take()
+    /// Each ring has one reader.
+    pub fn take_ring(&mut self) -> Option<Rings> {
+        self.rings.take()
+    }
+
+    /// The reader of a job's text. It can be taken once, after `configure` has given the job a pattern.
+    pub fn take_queue_reader(&mut self, id: SlotId) -> Option<QueueReader> {
+        self.queues.take_reader(id.0)
     }
 
     /// For the jobs that are configured from now on, no text leaves the kernel.
@@ -175,6 +188,7 @@ impl Table {
     }
 
     pub fn release(&mut self, id: SlotId) {
+        self.queues.remove(id.0);
         self.free.push_back(id.0);
     }
 
@@ -204,6 +218,9 @@ impl Table {
         let has_target = !policy.target.is_empty();
         let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
         let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, user)).transpose()?;
+        if policy.has_patterns() {
+            self.queues.create(&self.slots, id.0).map_err(TableError::NoQueues)?;
+        }
         let counts = SOURCES.iter().filter(|(source, ..)| policy.count.contains(*source)).map(|(_, bit, _)| bit).sum();
         let flag = |set: bool, flag: u32| if set { flag } else { 0 };
         let flags = flag(policy.default_ignore, slot_flag::USE_DEFAULT_IGNORE)

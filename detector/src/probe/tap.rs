@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use aya::maps::{MapData, RingBuf};
 use detector_common::tap::{self, Header};
 
+use super::queues::{self, Doorbell};
 use super::slots::Slots;
 use crate::core::MonotonicTime;
 
@@ -62,9 +63,9 @@ impl Tap {
         MonotonicTime(field!(self, AtomicU64, opaque_ns).load(Relaxed))
     }
 
-    /// The last write that may have been text, and was not sent whole.
+    /// The last write that may have been text, and was not queued whole for the job's patterns.
     pub fn last_unread(&self) -> MonotonicTime {
-        MonotonicTime(field!(self, AtomicU64, unread_ns).load(Relaxed))
+        queues::last_unread(&self.slots, self.index)
     }
 
     /// Counts the job's traffic on sockets and pipes from zero. At the limit the probes stop, which bounds their cost.
@@ -84,6 +85,12 @@ impl Tap {
     pub fn traffic(&self) -> u64 {
         field!(self, AtomicU64, traffic[0]).load(Relaxed).max(field!(self, AtomicU64, traffic[1]).load(Relaxed))
     }
+}
+
+/// What the probes send to the daemon by.
+pub struct Rings {
+    pub events: Ring,
+    pub doorbell: Doorbell,
 }
 
 pub struct Ring(pub(super) RingBuf<MapData>);

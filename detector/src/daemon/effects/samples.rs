@@ -10,7 +10,6 @@ use tokio::time::timeout;
 use super::JobContext;
 use crate::core::{JobEvent, Route, Sample};
 use crate::daemon::message::JobResult;
-use crate::evidence::content::Listener;
 use crate::evidence::{Details, Findings, Sampler, Subject};
 use crate::scheduler::CONVENTIONS;
 
@@ -30,7 +29,7 @@ impl JobContext<'_> {
             let nothing = Findings { sample: Sample::empty(ordered), details: Details::default() };
             return report(JobResult::Sampled(Box::new(nothing), Sampler::default()));
         }
-        let listener = is_urgent.then(|| self.resources.listener.clone());
+        let readers = is_urgent.then(|| self.job.content.readers());
         let queues = &self.resources.sample_queues;
         let queue = if is_urgent { &queues.urgent } else { &queues.routine }.clone();
         tokio::spawn(async move {
@@ -39,7 +38,9 @@ impl JobContext<'_> {
             let mut sample = tokio::task::spawn_blocking(move || {
                 let findings = sampler.sample(&subject, outside, ordered);
                 // The stamps that come with this sample must not lag behind it.
-                listener.iter().for_each(Listener::catch_up);
+                if let Some(readers) = readers {
+                    readers.catch_up(|| subject.note_progress());
+                }
                 JobResult::Sampled(Box::new(findings), sampler)
             });
             loop {

@@ -1,24 +1,21 @@
-//! Decides for one job whether each event is new, and passes its lines to its patterns.
+//! Decides for one job whether each event is new.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use detector_client::policy::Policy;
-use detector_client::protocol::Output;
 use detector_common::tap::{Header, PATH_BYTES, record_kind};
 
 use super::lines::{Line, Lines, Write, is_text};
-use super::mask::{mask_clocks, measurements, other_days, strip_escapes};
-use super::memory::Memory;
+use super::mask::strip_escapes;
 use super::noise::Noise;
-use super::patterns::Patterns;
+use super::novelty::Novelty;
 use crate::conventions::Conventions;
 use crate::core::MonotonicTime;
 use crate::evidence::launchers::reaches_other_jobs;
 use crate::os::lock;
-use crate::probe::{Filtering, Tap, name_in};
+use crate::probe::{Filtering, name_in};
 
-/// A job may take this much of each second of the listener's time. Beyond that its text goes unread.
+/// A job may take this much of each second of the listener's time. Beyond that its text counts as new.
 const TIME_PER_SECOND: Duration = Duration::from_millis(100);
 
 /// When each thing last happened. Zero stands for never.
@@ -28,22 +25,16 @@ pub struct Found {
     pub new_events: u64,
     /// A write that was not text.
     pub last_data: MonotonicTime,
-    pub last_match: MonotonicTime,
-    pub last_timed_match: MonotonicTime,
-    pub last_fatal: MonotonicTime,
-    pub last_unread: MonotonicTime,
     pub last_query: MonotonicTime,
-    has_progress_pattern: bool,
 }
 
-/// The engine reads `found` at every scan, and must not wait for a pattern to be matched.
+/// The engine reads `found` at every scan, and must not wait for a line to be judged.
 pub struct SharedJudge {
     judge: Mutex<Judge>,
     found: Mutex<Found>,
 }
 
 pub struct Judge {
-    tap: Tap,
     conventions: Conventions,
     /// Older records are for the job that had the slot before.
     since: MonotonicTime,
@@ -57,8 +48,7 @@ pub struct Judge {
 
 #[derive(Default)]
 struct Findings {
-    memory: Memory,
-    patterns: Option<Box<Patterns>>,
+    novelty: Novelty,
     noise: Noise,
     found: Found,
 }
@@ -73,9 +63,9 @@ impl Drop for Guard<'_> {
 }
 
 impl SharedJudge {
-    pub fn new(tap: Tap, conventions: Conventions, since: MonotonicTime) -> Self {
+    pub fn new(conventions: Conventions, since: MonotonicTime) -> Self {
         let (filtering, lines, findings, time_used) = Default::default();
-        let judge = Judge { tap, conventions, since, filtering, lines, findings, has_queried: false, time_used };
+        let judge = Judge { conventions, since, filtering, lines, findings, has_queried: false, time_used };
         Self { judge: Mutex::new(judge), found: Mutex::default() }
     }
 
@@ -87,15 +77,11 @@ impl SharedJudge {
         *lock(&self.found)
     }
 
-    pub fn has_progress_pattern(&self) -> bool {
-        self.found().has_progress_pattern
-    }
-
     /// Returns whether it now holds an unfinished line.
     pub fn take(&self, header: &Header, payload: &[u8], job_count: usize) -> bool {
         let judge = &mut *self.lock().0;
         if MonotonicTime(header.ns) >= judge.since {
-            judge.findings.memory.share_among(job_count);
+            judge.findings.novelty.share_among(job_count);
             judge.take(header, payload);
         }
         judge.lines.has_unjudged()
@@ -103,33 +89,19 @@ impl SharedJudge {
 
     /// Judges the unfinished lines that have waited since before this time. Returns whether others are left.
     pub fn take_unfinished_lines(&self, before: MonotonicTime) -> bool {
-        let Judge { lines, findings, tap, .. } = &mut *self.lock().0;
-        lines.flush(before, &mut |line| findings.take_line(line, tap.counts()));
+        let Judge { lines, findings, .. } = &mut *self.lock().0;
+        lines.flush(before, &mut |line| findings.take_line(line));
         lines.has_unjudged()
     }
 }
 
 impl Guard<'_> {
-    pub fn configure(&mut self, policy: &Policy, filtering: &Filtering) {
+    pub fn configure(&mut self, filtering: &Filtering) {
         self.0.filtering = filtering.clone();
-        let Findings { patterns, found, .. } = &mut self.0.findings;
-        let (progress, fatal) = patterns.as_ref().map_or((None, None), |it| it.texts());
-        let (keeps_progress, keeps_fatal) = (progress == policy.progress.as_deref(), fatal == policy.fatal.as_deref());
-        if !keeps_progress {
-            (found.last_match, found.last_timed_match) = Default::default();
-            found.has_progress_pattern = policy.progress.is_some();
-        }
-        if !keeps_progress || !keeps_fatal {
-            *patterns = policy.has_patterns().then(|| Box::new(Patterns::of(policy)));
-        }
     }
 
     pub fn sources_of_noise(&self) -> Vec<String> {
         self.0.findings.noise.describe()
-    }
-
-    pub fn output(&self, is_for_fatal_line: bool) -> Option<Output> {
-        Some(self.0.findings.patterns.as_ref()?.output(is_for_fatal_line))
     }
 }
 
@@ -159,25 +131,17 @@ impl Judge {
     }
 
     fn take_text(&mut self, header: &Header, text: &[u8]) {
-        let (at, started, counts) = (MonotonicTime(header.ns), Instant::now(), self.tap.counts());
+        let (at, started) = (MonotonicTime(header.ns), Instant::now());
         let Self { lines, findings, time_used, .. } = self;
         if at > time_used.0 + Duration::from_secs(1) {
             *time_used = (at, Duration::ZERO);
         }
-        let is_over_time = time_used.1 > TIME_PER_SECOND;
-        if (is_over_time || !is_text(text)) && header.audience.activity() & counts != 0 {
+        if time_used.1 > TIME_PER_SECOND || !is_text(text) {
             findings.note_new(at);
             findings.found.last_data = at;
-            if findings.patterns.is_none() {
-                return;
-            }
-        }
-        if is_over_time {
-            findings.found.last_unread = at;
             return;
         }
-        let write = Write { header, text, last_unread: self.tap.last_unread().max(findings.found.last_unread) };
-        lines.add(&write, &mut |line| findings.take_line(line, counts));
+        lines.add(&Write { header, text, starts_line: false }, &mut |line| findings.take_line(line));
         time_used.1 += started.elapsed();
     }
 }
@@ -190,38 +154,22 @@ impl Findings {
     }
 
     fn take_event(&mut self, header: &Header, identity: impl std::hash::Hash) {
-        if self.memory.is_new((header.kind, identity)) {
+        if self.novelty.is_new((header.kind, identity)) {
             self.note_new(MonotonicTime(header.ns))
         } else {
             self.noise.add(header)
         }
     }
 
-    /// `counts` are the activity bits that are the job's progress. Patterns are matched against other output too.
-    fn take_line(&mut self, line: Line, counts: u32) {
-        let (text, at) = (strip_escapes(line.text), MonotonicTime(line.header.ns));
+    fn take_line(&mut self, line: Line) {
+        let text = strip_escapes(line.text);
         if text.trim_ascii().is_empty() {
             return;
         }
-        let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
-        // A time that the owner's pattern spells out is the job's step counter.
-        let matched = self.patterns.as_ref().and_then(|patterns| patterns.find_progress(&text));
-        let content = (line.earlier_pieces, mask_clocks(&text), other_days(&text, today), measurements(&text), matched);
-        let is_new = self.memory.is_new((line.header.identity, content));
-        if matched.is_some() && self.memory.is_new((line.header.identity, &text)) {
-            self.found.last_timed_match = self.found.last_timed_match.max(at);
-        }
-        match (line.header.audience.activity() & counts != 0, is_new) {
-            (true, true) => self.note_new(at),
-            (true, false) => self.noise.add(line.header),
-            (false, _) => {}
-        }
-        if let Some(patterns) = &mut self.patterns {
-            let matched = patterns.take(&Line { text: &text, ..line }, is_new && matched.is_some());
-            self.found.last_match =
-                self.found.last_match.max(if matched.progress { at } else { MonotonicTime::default() });
-            self.found.last_fatal =
-                self.found.last_fatal.max(if matched.fatal { at } else { MonotonicTime::default() });
+        if self.novelty.is_new_line(&Line { text: &text, ..line }, None) {
+            self.note_new(MonotonicTime(line.header.ns))
+        } else {
+            self.noise.add(line.header)
         }
     }
 }

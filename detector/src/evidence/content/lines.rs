@@ -11,15 +11,15 @@ use crate::core::MonotonicTime;
 
 /// A line without its end is judged as it stands after this long. A bar has none until it is drawn again.
 pub const UNFINISHED_AFTER: Duration = Duration::from_millis(200);
-const MAX_LINE_BYTES: usize = 4096;
+pub const MAX_LINE_BYTES: usize = 4096;
 const MAX_STREAMS: usize = 128;
 const HASHER: BuildHasherDefault<DefaultHasher> = BuildHasherDefault::new();
 
 pub struct Write<'a> {
     pub header: &'a Header,
     pub text: &'a [u8],
-    /// When some of the job's text last went unread.
-    pub last_unread: MonotonicTime,
+    /// The write before it on this file is known to have ended its line. That matters only after a `cut`.
+    pub starts_line: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +31,15 @@ pub struct Line<'a> {
     pub earlier_pieces: u64,
     pub may_lack_start: bool,
     pub may_lack_end: bool,
+    /// It takes the place of the line before it, as a progress bar does.
+    pub is_redrawn: bool,
+}
+
+impl<'a> Line<'a> {
+    /// A line that is known from its start to its end.
+    pub fn whole(header: &'a Header, text: &'a [u8]) -> Self {
+        Self { header, text, earlier_pieces: 0, may_lack_start: false, may_lack_end: false, is_redrawn: false }
+    }
 }
 
 /// What one process writes to one file.
@@ -41,6 +50,9 @@ struct Stream {
     unjudged_since: Option<MonotonicTime>,
     earlier_pieces: u64,
     may_lack_start: bool,
+    is_redrawn: bool,
+    /// Text has been lost since its last write.
+    is_cut: bool,
     /// How much of `unfinished` other processes have put their own text after.
     continued: usize,
 }
@@ -48,8 +60,8 @@ struct Stream {
 #[derive(Default)]
 pub struct Lines {
     streams: HashMap<(u32, u64), Stream>,
-    /// When a stream was last forgotten in the middle of a line.
-    last_dropped: MonotonicTime,
+    /// Text has been lost, or a stream forgotten in the middle of a line. So a new stream may not be at a line's start.
+    has_lost_text: bool,
 }
 
 /// Text in any encoding that keeps ASCII has no other control characters than these.
@@ -61,40 +73,48 @@ fn is_line_end(byte: &u8) -> bool {
     b"\n\r\x08".contains(byte)
 }
 
+pub fn last_line_end(text: &[u8]) -> Option<usize> {
+    text.iter().rposition(is_line_end)
+}
+
 impl Lines {
     pub fn add(&mut self, write: &Write, take: &mut dyn FnMut(Line)) {
         let (header, key) = (write.header, (write.header.pid, write.header.stream));
         if self.streams.len() >= MAX_STREAMS && !self.streams.contains_key(&key) {
             self.drop_oldest(take);
         }
-        let has_lost_text = write.last_unread.max(self.last_dropped) != MonotonicTime::default();
         let continues_line = self.continue_line_of_another(write, take);
         let stream = self.streams.entry(key).or_insert_with(|| Stream {
             header: *header,
             unfinished: Vec::new(),
             unjudged_since: None,
             earlier_pieces: 0,
-            may_lack_start: has_lost_text,
+            may_lack_start: false,
+            is_redrawn: false,
+            is_cut: self.has_lost_text,
             continued: 0,
         });
-        stream.may_lack_start |= continues_line;
-        // The text that went unread may have been this stream's.
-        if header.kind != record_kind::MORE_TEXT && write.last_unread.0 >= stream.header.ns {
-            stream.judge_unfinished(take);
-            stream.start_line();
-            stream.may_lack_start = true;
+        if std::mem::take(&mut stream.is_cut) {
+            stream.may_lack_start = !write.starts_line;
         }
+        stream.may_lack_start |= continues_line;
         // A status file that is written over and over need not end its line.
         if header.kind == record_kind::FRESH_TEXT {
             stream.judge_unfinished(take);
             stream.start_line();
         }
-        stream.header = *header;
-        for (index, part) in write.text.split(is_line_end).enumerate() {
-            if index > 0 {
-                stream.end_line(take);
+        for piece in write.text.split_inclusive(is_line_end) {
+            let end = piece.last().filter(|byte| is_line_end(byte));
+            let part = &piece[..piece.len() - usize::from(end.is_some())];
+            // A line keeps the date of its text, however late its end comes.
+            if !part.is_empty() || stream.unfinished.is_empty() {
+                stream.header = *header;
             }
             stream.extend(part, take);
+            if let Some(&end) = end {
+                stream.end_line(take);
+                stream.is_redrawn = end != b'\n';
+            }
         }
     }
 
@@ -105,15 +125,19 @@ impl Lines {
         let Some(other) = writers.max_by_key(|it| it.header.ns).filter(is_open) else { return false };
         let mut parts = text.split(is_line_end);
         let text = [&other.unfinished[other.continued..], parts.next().unwrap_or_default()].concat();
-        take(Line {
-            header,
-            text: &text,
-            earlier_pieces: 0,
-            may_lack_start: true,
-            may_lack_end: parts.next().is_none(),
-        });
+        take(Line { may_lack_start: true, may_lack_end: parts.next().is_none(), ..Line::whole(header, &text) });
         other.continued = other.unfinished.len();
         true
+    }
+
+    /// Text is missing at this point, from this file or from any. No line continues across it.
+    pub fn cut(&mut self, file: Option<u64>, take: &mut dyn FnMut(Line)) {
+        self.has_lost_text = true;
+        for stream in self.streams.values_mut().filter(|it| file.is_none_or(|file| it.header.stream == file)) {
+            stream.judge_unfinished(take);
+            stream.start_line();
+            stream.is_cut = true;
+        }
     }
 
     /// Judges the unfinished lines that have waited since before this time.
@@ -133,7 +157,7 @@ impl Lines {
             oldest.and_then(|key| self.streams.remove(&key)).filter(|it| !it.unfinished.is_empty())
         {
             stream.judge_unfinished(take);
-            self.last_dropped = MonotonicTime(stream.header.ns);
+            self.has_lost_text = true;
         }
     }
 }
@@ -147,6 +171,7 @@ impl Stream {
             earlier_pieces: *earlier_pieces,
             may_lack_start: *may_lack_start,
             may_lack_end,
+            is_redrawn: self.is_redrawn,
         }
     }
 
@@ -202,8 +227,10 @@ pub mod tests {
             found.push([mark(it.may_lack_start), &String::from_utf8_lossy(it.text), mark(it.may_lack_end)].concat())
         };
         for &(ns, pid, text) in writes {
-            let last_unread = MonotonicTime(if ns > unread_at { unread_at } else { 0 });
-            lines.add(&Write { header: &header(ns, pid), text: text.as_bytes(), last_unread }, &mut take);
+            if unread_at != 0 && ns == unread_at + 1 {
+                lines.cut(None, &mut take);
+            }
+            lines.add(&Write { header: &header(ns, pid), text: text.as_bytes(), starts_line: false }, &mut take);
         }
         lines.flush(MonotonicTime::NEVER, &mut take);
         assert!(!lines.has_unjudged());
@@ -219,6 +246,16 @@ pub mod tests {
     #[test]
     fn no_line_is_made_up_across_text_that_went_unread() {
         assert_eq!(lines_of(&[(1, 1, "no err"), (3, 1, "or\nnext\n")], 2), ["no err~", "~or", "next"]);
+    }
+
+    #[test]
+    fn a_line_is_not_dated_by_the_redraw_that_ends_it() {
+        let (mut lines, mut dates) = (Lines::default(), Vec::new());
+        for (ns, text) in [(1, "\r50%"), (9, "\r60%\n")] {
+            let write = Write { header: &header(ns, 1), text: text.as_bytes(), starts_line: false };
+            lines.add(&write, &mut |line| dates.push((line.text.len(), line.header.ns)));
+        }
+        assert_eq!(dates, [(0, 1), (3, 1), (3, 9)]);
     }
 
     proptest! {

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use super::judge::SharedJudge;
 use super::lines::UNFINISHED_AFTER;
+use super::matcher::Matcher;
 use crate::conventions::Conventions;
 use crate::core::MonotonicTime;
 use crate::os::{self, lock};
-use crate::probe::{Ring, Tap};
+use crate::probe::{Ring, Rings, Tap};
 
 /// The pause after reading, so that a busy job wakes the daemon once for many events.
 const BATCH: Duration = Duration::from_millis(10);
@@ -22,6 +23,7 @@ struct Shared {
     reader: Mutex<Reader>,
     /// By the index of the job's tap. The engine takes this lock, so it is never held for long.
     judges: Mutex<HashMap<u32, Arc<SharedJudge>>>,
+    matcher: Matcher,
     conventions: Conventions,
     finds_repeats: bool,
 }
@@ -33,10 +35,11 @@ struct Reader {
 }
 
 impl Listener {
-    pub fn start(ring: Ring, conventions: Conventions, finds_repeats: bool) -> std::io::Result<Self> {
+    pub fn start(rings: Rings, conventions: Conventions, finds_repeats: bool) -> std::io::Result<Self> {
+        let (ring, matcher) = (rings.events, Matcher::start(rings.doorbell)?);
         let readable = ring.as_fd().try_clone_to_owned()?;
         let reader = Mutex::new(Reader { ring, waiting: HashMap::new() });
-        let listener = Self(Arc::new(Shared { reader, judges: Mutex::default(), conventions, finds_repeats }));
+        let listener = Self(Arc::new(Shared { reader, judges: Mutex::default(), matcher, conventions, finds_repeats }));
         let on_thread = listener.clone();
         std::thread::Builder::new().name("listener".into()).spawn(move || {
             loop {
@@ -49,7 +52,7 @@ impl Listener {
     }
 
     /// Returns when everything that jobs have done so far has been judged, even the lines that they have not finished.
-    pub fn catch_up(&self) {
+    pub(super) fn catch_up(&self) {
         self.read(Duration::ZERO);
     }
 
@@ -77,14 +80,18 @@ impl Listener {
         (judges.get(&index).cloned(), judges.len())
     }
 
-    pub(super) fn add(&self, tap: Tap, now: MonotonicTime) -> Arc<SharedJudge> {
-        let (index, judge) = (tap.index(), Arc::new(SharedJudge::new(tap, self.0.conventions, now)));
+    pub(super) fn add(&self, tap: &Tap, now: MonotonicTime) -> Arc<SharedJudge> {
+        let (index, judge) = (tap.index(), Arc::new(SharedJudge::new(self.0.conventions, now)));
         lock(&self.0.judges).insert(index, judge.clone());
         judge
     }
 
     pub(super) fn remove(&self, tap: &Tap) {
         lock(&self.0.judges).remove(&tap.index());
+    }
+
+    pub(super) fn matcher(&self) -> &Matcher {
+        &self.0.matcher
     }
 
     pub(super) fn job_count(&self) -> usize {

@@ -1,31 +1,38 @@
 //! What is in a job's I/O: whether it is new, and whether a line matches `progress` or `fatal`.
 //!
 //! The probes describe events through the job's tap. `listener` reads them on a thread of its own and gives each to the
-//! job's `judge`. This file is the engine's side: it opens and closes the tap, and adds the results to the stamps.
+//! job's `judge`. A job with patterns also has queues for all its text, which `matcher` has the job's `text` read. This file
+//! is the engine's side: it opens and closes the tap, and adds the results to the stamps.
 
+mod cells;
+mod clocks;
 mod judge;
 mod lines;
 mod listener;
 mod mask;
+mod matcher;
 mod memory;
 mod noise;
+mod novelty;
 mod patterns;
+mod text;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use detector_client::policy::{OnRepeat, Policy};
 use detector_client::protocol::Output;
-use detector_common::activity::{EXEC, OUTPUT};
+use detector_common::activity::EXEC;
 use judge::SharedJudge;
 pub use listener::Listener;
+use text::JobText;
 
 use crate::core::{MonotonicTime, Stamps};
-use crate::probe::{Filtering, Tap};
+use crate::probe::{Filtering, QueueReader, Tap};
 
 /// A job that has proved its I/O new is left alone for this share of its timeout.
 const CLOSINGS_PER_TIMEOUT: u32 = 5;
-/// That proof. A loop is known for one only after a whole turn, and one start of Python can make 1,000 calls.
+/// Close the tap after this many new events. It must exceed one turn of a polling loop, and Python makes 1,000 to start.
 const ENOUGH_NEW_EVENTS: u64 = 2048;
 /// The probes' caches can hide a change to a tap for a tick.
 const SETTLING: Duration = Duration::from_millis(20);
@@ -38,9 +45,11 @@ pub struct Content {
     tap: Tap,
     judge: Arc<SharedJudge>,
     listener: Listener,
-    /// The activity bits that are tapped while new I/O is looked for, and those that always are.
+    /// Once the job has had a pattern.
+    text: Option<Arc<JobText>>,
+    has_progress_pattern: bool,
+    /// The activity bits that are tapped while new I/O is looked for.
     for_repeats: u32,
-    for_patterns: u32,
     closed_for: Duration,
     window: Window,
     refilled: MonotonicTime,
@@ -59,14 +68,32 @@ enum Window {
     },
 }
 
+/// What reads a job's events and its text. Any thread may use it.
+pub struct Readers {
+    listener: Listener,
+    text: Option<Arc<JobText>>,
+}
+
+impl Readers {
+    /// Returns when all that the job has done so far has been judged. It waits for no other job's patterns. Its own
+    /// text can take seconds, so `note_progress` is called meanwhile.
+    pub fn catch_up(&self, note_progress: impl Fn()) {
+        self.listener.catch_up();
+        if let Some(text) = &self.text {
+            text.catch_up(note_progress);
+        }
+    }
+}
+
 impl Content {
     pub fn new(tap: Tap, listener: &Listener, now: MonotonicTime) -> Self {
         Self {
-            judge: listener.add(tap.clone(), now),
+            judge: listener.add(&tap, now),
             tap,
             listener: listener.clone(),
+            text: None,
+            has_progress_pattern: false,
             for_repeats: 0,
-            for_patterns: 0,
             closed_for: Duration::ZERO,
             window: Window::Closed { until: now },
             refilled: now,
@@ -78,16 +105,29 @@ impl Content {
         &self.tap
     }
 
+    /// `configure` must follow.
+    pub fn read_text_from(&mut self, reader: QueueReader) {
+        self.text = Some(Arc::new(JobText::new(reader)));
+    }
+
+    pub fn readers(&self) -> Readers {
+        Readers { listener: self.listener.clone(), text: self.text.clone() }
+    }
+
     /// The probes must have been told what counts.
     pub fn configure(&mut self, policy: &Policy, filtering: &Filtering, now: MonotonicTime) {
         // A job that asks its scheduler again and again is working, and only the tap shows that.
         let is_wanted = policy.on_repeat != OnRepeat::Ignore || policy.busy_outcome() != policy.on_stall;
         let for_repeats = if is_wanted && self.listener.finds_repeats() { self.tap.counts() | EXEC } else { 0 };
-        let for_patterns = if policy.has_patterns() { OUTPUT } else { 0 };
-        self.judge.lock().configure(policy, filtering);
+        self.judge.lock().configure(filtering);
+        if let Some(text) = &self.text {
+            text.configure(policy, now);
+            self.listener.matcher().add(self.tap.index(), text.clone());
+        }
+        self.has_progress_pattern = policy.progress.is_some();
         self.closed_for = policy.timeout / CLOSINGS_PER_TIMEOUT;
-        if (for_repeats, for_patterns) != (self.for_repeats, self.for_patterns) {
-            (self.for_repeats, self.for_patterns) = (for_repeats, for_patterns);
+        if for_repeats != self.for_repeats {
+            self.for_repeats = for_repeats;
             self.open(now);
         }
     }
@@ -101,7 +141,7 @@ impl Content {
             Window::Open { since, new_before } => {
                 new = new.max(since + SETTLING);
                 if opaque >= since || found.last_data >= since || found.new_events - new_before >= ENOUGH_NEW_EVENTS {
-                    self.tap.set(self.for_patterns, self.budget());
+                    self.tap.set(0, 0);
                     (self.window, new) = (Window::Closed { until: now + self.closed_for }, MonotonicTime::NEVER);
                 }
             }
@@ -119,24 +159,24 @@ impl Content {
 
         // Whatever the tap did not see is new. But a program that starts and does no counted I/O is not progress.
         let last_new = stamps.last_progress.map(|last| last.min(new)).max(self.last_new);
-        if std::mem::replace(&mut self.last_new, last_new) != last_new && !self.judge.has_progress_pattern() {
+        if std::mem::replace(&mut self.last_new, last_new) != last_new && !self.has_progress_pattern {
             self.tap.stop_metering();
         }
         let known = |time: MonotonicTime| Some(time).filter(|it| *it != MonotonicTime::default());
-        let last_unread = known(found.last_unread.max(self.tap.last_unread()));
+        let in_text = self.text.as_ref().map(|text| text.found()).unwrap_or_default();
         Stamps {
             last_new,
-            last_match: known(found.last_match),
-            last_timed_match: known(found.last_timed_match),
-            last_fatal: known(found.last_fatal),
-            last_unread,
+            last_match: known(in_text.matches.last_match),
+            last_timed_match: known(in_text.matches.last_timed_match),
+            last_fatal: known(in_text.matches.last_fatal),
+            last_unread: known(in_text.last_loss.max(self.tap.last_unread())),
             ..stamps
         }
     }
 
     fn open(&mut self, now: MonotonicTime) {
         self.window = Window::Open { since: now, new_before: self.judge.found().new_events };
-        self.tap.set(self.for_repeats | self.for_patterns, self.budget());
+        self.tap.set(self.for_repeats, self.budget());
     }
 
     fn budget(&self) -> u32 {
@@ -150,7 +190,7 @@ impl Content {
 
     /// For a report. `None` without patterns.
     pub fn output(&self, is_for_fatal_line: bool) -> Option<Output> {
-        self.judge.lock().output(is_for_fatal_line)
+        self.text.as_ref()?.output(is_for_fatal_line)
     }
 
     /// When it last asked a scheduler about other jobs, if it has done so more than once.
@@ -163,5 +203,6 @@ impl Drop for Content {
     fn drop(&mut self) {
         self.tap.set(0, 0);
         self.listener.remove(&self.tap);
+        self.listener.matcher().remove(self.tap.index());
     }
 }

@@ -6,6 +6,8 @@ mod busy;
 mod routes;
 
 use std::fs::File;
+use std::io::IoSlice;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -24,6 +26,8 @@ fn main() {
         ["time", call] => time_calls(call),
         ["beat", every_ms, beats] => beat(every_ms.parse().unwrap(), beats.parse().unwrap()),
         ["complain", every_ms] => complain(every_ms.parse().unwrap()),
+        ["print", text, way] => print(text, way, std::io::stdout().as_fd()),
+        ["print", text, way, log] => print(text, way, File::create(log).unwrap().as_fd()),
         ["read_disk", every_ms] => repeat(routes::read_from_disk(), every_ms.parse().unwrap()),
         [route] => repeat(routes::step(route), 100),
         _ => panic!("unknown workload"),
@@ -73,6 +77,30 @@ fn complain(every_ms: u64) {
     loop {
         println!("waiting for the lock");
         std::thread::sleep(Duration::from_millis(every_ms));
+    }
+}
+
+/// Writes a file's text as fast as it can, and exits.
+fn print(text: &str, way: &str, to: BorrowedFd) {
+    let text = std::fs::read(text).unwrap();
+    let write = |part: &[u8]| assert_eq!(nix::unistd::write(to, part).unwrap(), part.len());
+    match way {
+        // As `python -u` does.
+        "unbuffered" => {
+            for line in text.split_inclusive(|&byte| byte == b'\n') {
+                write(&line[..line.len() - 1]);
+                write(b"\n");
+            }
+        }
+        "buffered" => text.chunks(8192).for_each(write),
+        "at_once" => write(&text),
+        "gathered" => {
+            // The first is empty, as musl's often is.
+            let mut segments = vec![IoSlice::new(&[])];
+            segments.extend(text.chunks(text.len().div_ceil(1000)).map(IoSlice::new));
+            assert_eq!(nix::sys::uio::writev(to, &segments).unwrap(), text.len());
+        }
+        _ => panic!("unknown way"),
     }
 }
 
