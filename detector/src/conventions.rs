@@ -4,8 +4,8 @@ use std::path::Path;
 
 /// The name of the helper that tells `iostall run` whether a signal went to its whole process group.
 pub const SIGNAL_PROBE_NAME: &str = "io-witness";
-/// The name of the helper that reads a job's stacks, from inside its cgroup.
-pub const STACK_READER_NAME: &str = "io-stacks";
+/// The name of the inspector. It reads a job's stacks from inside the job's cgroup.
+pub const INSPECTOR_NAME: &str = "io-stacks";
 
 /// Reads an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -38,8 +38,7 @@ impl Conventions {
 
     /// Whether the process is in the job's cgroup, but is no part of the job.
     pub fn is_bystander(self, cgroup: &Path, name: &str) -> bool {
-        [SIGNAL_PROBE_NAME, STACK_READER_NAME].contains(&name)
-            || self.0.iter().any(|it| (it.is_own_process)(cgroup, name))
+        [SIGNAL_PROBE_NAME, INSPECTOR_NAME].contains(&name) || self.0.iter().any(|it| (it.is_own_process)(cgroup, name))
     }
 
     pub fn writes_output(self, name: &str) -> bool {

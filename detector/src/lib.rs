@@ -17,6 +17,7 @@ mod core;
 mod daemon;
 mod evidence;
 mod explain;
+mod inspect;
 mod limits;
 mod os;
 mod probe;
@@ -32,5 +33,5 @@ mod summary;
 pub mod bench {
     pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, Peer, SIGNATURE_HEADER};
     pub use crate::probe::{Backend, Programs};
-    pub use crate::stacks::Merger;
+    pub use crate::stacks::{Merger, Movement};
 }

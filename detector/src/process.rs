@@ -3,12 +3,15 @@
 //! `procfs_core` only parses. The reading is done here, to tell a process that has gone from a read that has failed.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use detector_client::policy::glob;
 use procfs_core::FromRead;
 use procfs_core::process::Status;
+
+/// Has room for two paths of the usual greatest length.
+const MAX_LINE_BYTES: u64 = 16 * 1024;
 
 pub struct Credentials {
     pub uid: u32,
@@ -92,8 +95,32 @@ pub fn descriptors(pid: u32) -> impl Iterator<Item = u64> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-pub fn read_maps(pid: u32) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?).into_owned())
+/// The lines of a file such as `maps`, which a job can make very large. They are held one at a time, and a long one is
+/// cut short.
+pub fn lines(path: &str) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
+    let mut reader = BufReader::new(File::open(path)?);
+    let mut next_line = move || {
+        let mut line = Vec::new();
+        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+            return Ok(None);
+        }
+        if line.pop_if(|last| *last == b'\n').is_none() {
+            reader.skip_until(b'\n')?;
+        }
+        Ok(Some(line))
+    };
+    Ok(std::iter::from_fn(move || next_line().transpose()))
+}
+
+/// Which of these texts are in some line of the process's `maps`.
+pub fn maps_contain(pid: u32, texts: &[&str]) -> io::Result<Vec<bool>> {
+    let mut found = vec![false; texts.len()];
+    for line in lines(&format!("/proc/{pid}/maps"))? {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        found.iter_mut().zip(texts).for_each(|(is_found, text)| *is_found |= line.contains(text));
+    }
+    Ok(found)
 }
 
 #[cfg(test)]
@@ -110,6 +137,14 @@ mod tests {
             assert_eq!((stat.comm.as_str(), stat.state), (&*name.to_string_lossy(), 'R'));
             assert_eq!(status("/proc/thread-self").unwrap().ppid as u32, std::os::unix::process::parent_id());
         }
+    }
+
+    #[test]
+    fn a_line_of_any_length_takes_bounded_room() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, format!("a\n{}\n\nb", "x".repeat(1 << 20))).unwrap();
+        let lengths: Vec<usize> = lines(file.path().to_str().unwrap()).unwrap().map(|it| it.unwrap().len()).collect();
+        assert_eq!(lengths, [1, MAX_LINE_BYTES as usize, 0, 1]);
     }
 
     #[test]

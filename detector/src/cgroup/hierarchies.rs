@@ -14,7 +14,7 @@ pub struct Hierarchies(Vec<(Version, Mount)>);
 
 impl Hierarchies {
     pub fn find() -> Result<Self, CgroupError> {
-        let mounts = read_mounts("self").map_err(|e| CgroupError::io("read", Path::new("/proc/self/mountinfo"), e))?;
+        let mounts = read_mounts().map_err(|e| CgroupError::io("read", Path::new("/proc/self/mountinfo"), e))?;
         let widest = |version, wanted: fn(&Mount) -> bool| {
             let depths = |mount: &&Mount| [&mount.root, &mount.point].map(|path| path.components().count());
             let mount = mounts.iter().filter(|mount| wanted(mount)).min_by_key(depths);

@@ -11,7 +11,7 @@ use super::mounts::read_mounts;
 
 /// The process's cgroup in every hierarchy, since any of them can hold its limits.
 pub fn directories_of(pid: u32) -> Result<Vec<PathBuf>> {
-    let mounts = read_mounts("self")?;
+    let mounts = read_mounts()?;
     let directory = |ProcessCGroup { controllers, pathname, .. }| {
         let mount = mounts.iter().find(|mount| match mount.file_system.as_str() {
             "cgroup2" => controllers.is_empty(),

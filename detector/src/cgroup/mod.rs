@@ -13,7 +13,7 @@ pub use handle::{Cgroup, Identity, Version};
 pub use hierarchies::Hierarchies;
 pub use kill::Recipients;
 pub use limits::directories_of;
-pub use mounts::{Mount, read_mounts};
+pub use mounts::{Mount, mounts_of, read_mounts};
 
 use detector_client::text::quoted;
 

@@ -1,9 +1,11 @@
 //! Reads `/proc/PID/mountinfo`. `procfs_core` cannot: it leaves `\040` escaped, and refuses paths that are not UTF-8.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::{fs, io};
+
+use crate::process::lines;
 
 /// A line of `mountinfo`.
 #[derive(Clone, Debug)]
@@ -27,8 +29,16 @@ impl Mount {
     }
 }
 
-pub fn read_mounts(process: &str) -> io::Result<Vec<Mount>> {
-    Ok(fs::read(format!("/proc/{process}/mountinfo"))?.split(|&byte| byte == b'\n').filter_map(parse_mount).collect())
+/// This process's own.
+pub fn read_mounts() -> io::Result<Vec<Mount>> {
+    let all: Vec<Vec<u8>> = lines("/proc/self/mountinfo")?.collect::<io::Result<_>>()?;
+    Ok(all.iter().filter_map(|line| parse_mount(line)).collect())
+}
+
+/// One at a time, since a job with a mount namespace can have very many. A process that has gone has none.
+pub fn mounts_of(pid: u32) -> impl Iterator<Item = Mount> {
+    let all = lines(&format!("/proc/{pid}/mountinfo")).into_iter().flatten();
+    all.map_while(Result::ok).filter_map(|line| parse_mount(&line))
 }
 
 fn parse_mount(line: &[u8]) -> Option<Mount> {

@@ -200,7 +200,7 @@ pub enum Helper {
     Gpus,
     SelfTest,
     Stacks,
-    StackReader,
+    Inspector,
     /// Writes the man pages and shell completions into a folder.
     Manuals {
         folder: PathBuf,

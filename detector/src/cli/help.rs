@@ -11,7 +11,7 @@ const FOR_ADMINISTRATORS: [&str; 9] =
 /// What is done, and the arguments that do it. They are shown for the command that is their first word.
 const EXAMPLES: &[(&str, &str)] = &[
     ("Kill it after 10 minutes without I/O", "run -t 10m -- ./solver"),
-    ("Spare silent work, and end repeated noise", "run -t 10m --on-busy report --on-repeat kill -- python train.py"),
+    ("Also end a job that only repeats itself", "run -t 10m --on-repeat kill -- python train.py"),
     ("Find out which timeout it needs", "run --learn -- ./solver"),
     ("Follow one job", "status --watch 123_4"),
     ("Follow the events of all your jobs", "events --follow"),

@@ -10,7 +10,7 @@ use super::help;
 use crate::run::link::Ticket;
 use crate::run::{reaper, signal_probe};
 use crate::scheduler::CONVENTIONS;
-use crate::{actions, compat, daemon, evidence, os, probe, stacks};
+use crate::{actions, compat, daemon, evidence, inspect, os, probe};
 
 pub fn run(helper: Helper) -> Result<()> {
     // It was started as /proc/self/exe, and would be called "exe".
@@ -28,7 +28,7 @@ pub fn run(helper: Helper) -> Result<()> {
         Helper::Gpus => evidence::print_gpu_readings(),
         Helper::SelfTest => probe::exercise_routes(),
         Helper::Stacks => actions::stacks::dump(),
-        Helper::StackReader => stacks::reader::run(CONVENTIONS),
+        Helper::Inspector => inspect::run(CONVENTIONS),
         Helper::Manuals { folder } => write_manuals(&folder),
     }
 }

@@ -16,7 +16,7 @@ pub struct SiteMounts(Vec<Mount>);
 impl SiteMounts {
     /// If the mounts cannot be read, none is the site's.
     pub fn read() -> Self {
-        let mut mounts = read_mounts("self").unwrap_or_default();
+        let mut mounts = read_mounts().unwrap_or_default();
         mounts
             .retain(|mount| mount.options.split(',').filter_map(|it| it.strip_prefix("user_id=")).all(|it| it == "0"));
         Self(mounts)

@@ -20,9 +20,14 @@ use crate::cluster::{Cluster, short_host_name};
 use crate::core::NodeConfig;
 use crate::evidence::content::Listener;
 use crate::evidence::mounts::MountChecker;
+use crate::inspect::Queue;
 use crate::probe::{Coverage, Programs, Skips, Table};
 use crate::scheduler::CONVENTIONS;
-use crate::stacks::Queue;
+
+/// These run in their jobs' cgroups.
+const STACK_READERS: usize = 8;
+/// These run in the daemon's, whose limit on memory must have room for them.
+const WORK_INSPECTORS: usize = 4;
 
 /// What has to work before the daemon can start.
 pub struct Parts {
@@ -56,6 +61,7 @@ pub struct Resources {
     /// A user who asks for stacks does not take a verdict's place.
     pub stacks_for_verdicts: Queue,
     pub stacks_on_request: Queue,
+    pub inspectors_for_work: Queue,
     pub tracker: Tracker,
 
     pub store: Store,
@@ -93,8 +99,9 @@ impl Resources {
             probes: ProbeThread::start(programs, mailbox.clone())?,
             mounts: MountChecker::default(),
             sample_queues: SampleQueues::default(),
-            stacks_for_verdicts: Queue::default(),
-            stacks_on_request: Queue::default(),
+            stacks_for_verdicts: Queue::with_places(STACK_READERS),
+            stacks_on_request: Queue::with_places(STACK_READERS),
+            inspectors_for_work: Queue::with_places(WORK_INSPECTORS),
             tracker: Tracker::start(mailbox.clone())?,
             mailbox,
             journal: Journal::new(saved.events, store.clone()),

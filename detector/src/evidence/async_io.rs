@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::interface::{Evidence, Findings, Listing, Subject};
 use crate::core::{AsyncIo, Reading};
-use crate::process::{descriptors, read_maps};
+use crate::process::{descriptors, maps_contain};
 
 pub struct AsyncRings;
 
@@ -22,12 +22,11 @@ impl Evidence for AsyncRings {
 
 /// A process that cannot be read is taken to have both, which holds off the kill.
 fn rings_of(pid: u32) -> AsyncIo {
-    let maps = match read_maps(pid) {
-        Ok(maps) => maps,
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => String::new(),
-        Err(_) => return AsyncIo { aio: true, io_uring: true },
-    };
-    let is_ring = |it| fs::read_link(format!("/proc/{pid}/fd/{it}")).is_ok_and(|it| it == Path::new(RING));
     const RING: &str = "anon_inode:[io_uring]";
-    AsyncIo { aio: maps.contains("/[aio]"), io_uring: maps.contains(RING) || descriptors(pid).any(is_ring) }
+    let is_ring = |it| fs::read_link(format!("/proc/{pid}/fd/{it}")).is_ok_and(|it| it == Path::new(RING));
+    match maps_contain(pid, &["/[aio]", RING]) {
+        Ok(found) => AsyncIo { aio: found[0], io_uring: found[1] || descriptors(pid).any(is_ring) },
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => AsyncIo::default(),
+        Err(_) => AsyncIo { aio: true, io_uring: true },
+    }
 }

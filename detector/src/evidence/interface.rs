@@ -10,6 +10,7 @@ use detector_client::protocol::{Gpu, ThreadGroup};
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
 use crate::core::{MonotonicTime, Reading, Sample, WorkOrder};
+use crate::inspect::Queue;
 use crate::probe::{Filtering, Skips, Tap};
 
 pub trait Evidence: Send {
@@ -32,6 +33,7 @@ pub struct Subject {
     pub work: Option<WorkOrder>,
     pub tap: Tap,
     pub skips: Skips,
+    pub inspectors: Queue,
     /// The processor time that iostall's own processes have spent in the job's cgroup.
     pub own_cpu_time: Box<dyn Fn() -> Duration + Send>,
     /// Changes whenever a reading of the job's stacks starts or ends.

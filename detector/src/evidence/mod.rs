@@ -17,7 +17,7 @@ mod threads;
 mod work;
 
 pub use interface::{Buffer, Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
-pub use work::{is_wait_library, print_gpu_readings};
+pub use work::print_gpu_readings;
 
 use crate::core::{MonotonicTime, Sample};
 use crate::os;

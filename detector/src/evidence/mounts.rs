@@ -96,7 +96,7 @@ impl MountChecker {
 
 /// One mount point for each file system.
 fn network_mounts(disregarded: &[String]) -> io::Result<BTreeMap<Device, PathBuf>> {
-    let mounts = read_mounts("self")?.into_iter().rev().filter(|mount| is_the_nodes(mount, disregarded));
+    let mounts = read_mounts()?.into_iter().rev().filter(|mount| is_the_nodes(mount, disregarded));
     Ok(mounts.map(|mount| (mount.device, mount.point)).collect())
 }
 

@@ -3,7 +3,7 @@
 use detector_client::policy::glob::{self, Token};
 use detector_common::{Comm, FILTER_WORDS, NameFilter};
 
-use crate::conventions::{SIGNAL_PROBE_NAME, STACK_READER_NAME};
+use crate::conventions::{INSPECTOR_NAME, SIGNAL_PROBE_NAME};
 
 /// Programs that wait loops and monitors run. Every exec reads libc, so each of them would look like progress. `date`
 /// and `touch` are left out, because people use them as heartbeats.
@@ -38,7 +38,7 @@ pub const DEFAULT_IGNORE: [&str; 27] = [
 ];
 
 /// iostall's own processes, whose I/O is never a job's progress.
-pub const OWN_PROCESSES: [&str; 4] = ["iostall", SIGNAL_PROBE_NAME, STACK_READER_NAME, "io-watchdog"];
+pub const OWN_PROCESSES: [&str; 4] = ["iostall", SIGNAL_PROBE_NAME, INSPECTOR_NAME, "io-watchdog"];
 
 /// The kernel keeps this much of a name.
 const NAME_BYTES: usize = 15;

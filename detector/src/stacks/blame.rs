@@ -5,13 +5,25 @@ use detector_client::protocol::{StackGroup, Stacks};
 /// Suspects are at most one in this many ranks.
 const RARITY: u32 = 3;
 
-pub fn mark_suspects(groups: &mut [StackGroup]) {
+/// What it means if a rank is running, and does not stay in one wait.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Movement {
+    /// The job may be healthy. Its ranks then differ by chance, or because one has more to do.
+    MayBeWork,
+    /// The job has been found not to be working, or is being ended whatever it does.
+    GetsNowhere,
+}
+
+pub fn mark_suspects(groups: &mut [StackGroup], movement: Movement) {
     let ranked: Vec<usize> = (0..groups.len()).filter(|&index| !groups[index].ranks.is_empty()).collect();
-    let suspects = choose(&ranked.iter().map(|&index| &groups[index]).collect::<Vec<_>>());
+    let suspects = choose(&ranked.iter().map(|&index| &groups[index]).collect::<Vec<_>>(), movement);
     suspects.into_iter().for_each(|chosen| groups[ranked[chosen]].suspect = true);
 }
 
-fn choose(groups: &[&StackGroup]) -> Vec<usize> {
+fn choose(groups: &[&StackGroup], movement: Movement) -> Vec<usize> {
+    if movement == Movement::MayBeWork && groups.iter().any(|group| group.stack.moving) {
+        return Vec::new();
+    }
     let those = |is_wanted: &dyn Fn(&StackGroup) -> bool| -> Vec<usize> {
         (0..groups.len()).filter(|&index| is_wanted(groups[index])).collect()
     };
@@ -21,7 +33,9 @@ fn choose(groups: &[&StackGroup]) -> Vec<usize> {
 
     // Ranks that communicate wait for those that do not, wherever each of them has got to.
     let outside = those(&|group| !group.stack.communicates);
-    if is_rare(&outside) || (size(&outside) == 1 && total == 2) {
+    // Those that come out of their calls again and again are not waiting for anyone.
+    let some_wait = groups.iter().any(|group| group.stack.communicates && !group.stack.moving);
+    if some_wait && (is_rare(&outside) || (size(&outside) == 1 && total == 2)) {
         return outside;
     }
     // Otherwise most must stand still at one place. A loop that polls is only caught at different points.
@@ -45,14 +59,18 @@ mod tests {
     use super::*;
 
     /// Each group is its size, then `c` if it communicates and `m` if it moves.
-    fn suspects(groups: &str) -> String {
+    fn suspects(groups: &str, movement: Movement) -> String {
         let group = |text: &str| StackGroup {
             count: text.trim_end_matches(['c', 'm']).parse().unwrap(),
             stack: Stack { communicates: text.contains('c'), moving: text.contains('m'), ..Stack::default() },
             ..StackGroup::default()
         };
         let (texts, groups): (Vec<_>, Vec<_>) = groups.split(' ').map(|text| (text, group(text))).unzip();
-        choose(&groups.iter().collect::<Vec<_>>()).into_iter().map(|index| texts[index]).collect::<Vec<_>>().join(" ")
+        choose(&groups.iter().collect::<Vec<_>>(), movement)
+            .into_iter()
+            .map(|index| texts[index])
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -70,11 +88,14 @@ mod tests {
             ("two equally odd", "14c 1c 1c", ""),
             ("all computing, and one caught asleep", "7m 1", ""),
             ("a loop that polls", "7c 1cm", ""),
+            ("a healthy solver, with one rank caught outside MPI", "1cm 1m", ""),
             ("no MPI", "7 1", "1"),
             ("all different", "1 1 1 1", ""),
         ];
         for (name, groups, expected) in cases {
-            assert_eq!(suspects(groups), expected, "{name}");
+            assert_eq!(suspects(groups, Movement::GetsNowhere), expected, "{name}");
+            let while_it_may_work = if groups.contains('m') { "" } else { expected };
+            assert_eq!(suspects(groups, Movement::MayBeWork), while_it_may_work, "{name}");
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use detector_client::protocol::{StackGroup, Stacks};
 
-use super::blame;
-use super::group::{self, NodeStacks, Numbering};
+use super::blame::{self, Movement};
+use crate::inspect::stacks::group::{self, NodeStacks, Numbering};
 
 const MAX_GROUPS: usize = 64;
 const MAX_NOTES: usize = 16;
@@ -67,7 +67,7 @@ impl Merger {
     }
 
     /// `has_all_nodes`: a scheduler has listed the job's nodes, so no rank can be on another.
-    pub fn finish(self, has_all_nodes: bool) -> Stacks {
+    pub fn finish(self, has_all_nodes: bool, movement: Movement) -> Stacks {
         let Self { mut groups, numbering, node_count, is_partial, notes } = self;
         let mut left_out: Vec<String> = notes.into_iter().map(|it| describe_note(it, node_count)).collect();
         let has_ranks = groups.iter().any(|group| !group.ranks.is_empty());
@@ -93,7 +93,7 @@ impl Merger {
         }
         // A rank that has gone explains why the others wait. The same rank twice means separate programs.
         if missing_ranks.is_empty() && seen.len() == groups.iter().map(|group| group.ranks.len()).sum::<usize>() {
-            blame::mark_suspects(&mut groups);
+            blame::mark_suspects(&mut groups, movement);
         }
         groups.sort_by_key(|it| (!it.suspect, it.ranks.is_empty(), Reverse(it.count), it.ranks.first().copied()));
         Stacks { groups, missing_ranks, left_out }
@@ -133,7 +133,7 @@ mod tests {
     fn merged(nodes: Vec<NodeStacks>) -> Stacks {
         let mut merger = Merger::default();
         nodes.into_iter().zip(1..).for_each(|(found, number)| merger.add(&format!("n{number}"), found));
-        merger.finish(true)
+        merger.finish(true, Movement::MayBeWork)
     }
 
     fn has_suspect(stacks: &Stacks) -> bool {

@@ -1,15 +1,14 @@
 //! Who hung: the stacks of a job's processes, grouped by rank across its nodes.
 //!
-//! On each node, `launch` starts a `reader` as the job's owner. `merge` joins what the nodes have found, and `blame`
-//! says which group stands out. No decision about a kill depends on any of it.
+//! On each node, `launch` has an inspector read them. `merge` joins what the nodes have found, and `blame` says which
+//! group stands out. No decision about a kill depends on any of it.
 
 mod blame;
-mod group;
 mod launch;
 mod merge;
-pub mod reader;
 
-pub use blame::suspect_node;
-pub use group::NodeStacks;
-pub use launch::{Queue, ReadOrder, Readers};
+pub use blame::{Movement, suspect_node};
+pub use launch::{ReadOrder, Readers};
 pub use merge::Merger;
+
+pub use crate::inspect::stacks::group::NodeStacks;

@@ -7,7 +7,7 @@ use super::resolve::{Dependency, Target};
 const CORE: &str = "core";
 const ALL_OTHERS: &str = "*";
 /// Top-level modules, from the top. Each may import from its own layer and those below.
-const LAYERS: [&[&str]; 9] = [
+const LAYERS: [&[&str]; 10] = [
     &["cli"],
     &["compat"],
     &["run"],
@@ -15,6 +15,7 @@ const LAYERS: [&[&str]; 9] = [
     &["scheduler", "explain"],
     &["cluster"],
     &["evidence", "stacks"],
+    &["inspect"],
     &[ALL_OTHERS],
     &[CORE],
 ];

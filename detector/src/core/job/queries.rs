@@ -67,6 +67,10 @@ impl Job {
         gaps.slow_start(self.persisted.first_process?, now)
     }
 
+    pub fn has_lethal_verdict(&self) -> bool {
+        matches!(self.phase, Phase::Acting(acting) if acting.verdict.outcome != Outcome::Report)
+    }
+
     pub fn is_blocked(&self) -> bool {
         self.samples.wait.is_confirmed()
     }

@@ -72,6 +72,7 @@ impl JobContext<'_> {
             tap: self.job.content.tap().clone(),
             stack_readings: readers.starts_and_ends(),
             own_cpu_time: Box::new(move || readers.cpu_time()),
+            inspectors: self.resources.inspectors_for_work.clone(),
             skips: self.resources.skips.clone(),
             last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use detector_client::protocol::Stacks;
+use detector_client::protocol::{Activity, Stacks};
 use tokio::time::Instant;
 
 use super::JobContext;
 use crate::cluster::{Order, short_host_name};
+use crate::inspect::Queue;
 use crate::scheduler::{CONVENTIONS, Task};
-use crate::stacks::{Merger, NodeStacks, Queue, ReadOrder};
+use crate::stacks::{Merger, Movement, NodeStacks, ReadOrder};
 
 /// The rest of the time is for their answers to arrive.
 const PEERS_SHARE: f32 = 0.9;
@@ -23,6 +24,7 @@ impl JobContext<'_> {
         let asked = peers.as_ref().map(|peers| peers.nodes.len() + 1);
         let has_all_nodes =
             placement.is_some_and(|it| it.node_count == asked && !it.is_component && !it.nodes_in_doubt);
+        let movement = self.movement();
         Box::pin(async move {
             let (mut merger, here) = (Merger::default(), tokio::spawn(here));
             let unread = |why: &str| NodeStacks::unread(format!("all stacks, because {why}"));
@@ -45,8 +47,14 @@ impl JobContext<'_> {
                 (None, _) => {}
             }
             merger.add(&node, here.await.expect("a panic ends the daemon"));
-            merger.finish(has_all_nodes)
+            merger.finish(has_all_nodes, movement)
         })
+    }
+
+    fn movement(&self) -> Movement {
+        let is_idle =
+            matches!(self.decided.activity(self.now), Activity::Spinning | Activity::Asleep | Activity::Repeating);
+        if is_idle || self.decided.has_lethal_verdict() { Movement::GetsNowhere } else { Movement::MayBeWork }
     }
 
     pub(super) fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {

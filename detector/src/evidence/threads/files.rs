@@ -11,10 +11,12 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
 use super::task::Thread;
 use super::waits::{Kernel, Object};
-use crate::cgroup::{Mount, read_mounts};
-use crate::process::{descriptors, read_maps};
+use crate::cgroup::{Mount, mounts_of};
+use crate::process::{descriptors, maps_contain};
 
 const MAX_DESCRIPTORS: usize = 4096;
+/// Of one type, among which the one that a thread waits on is looked for.
+const MAX_MOUNTS: usize = 256;
 
 /// Answers `Kernel` from `/proc`. It caches, so make a new one for each sample.
 #[derive(Default)]
@@ -63,10 +65,6 @@ fn cached_file_type(path: &str) -> Option<FileType> {
     Some(FileType::from_raw_mode(status.stx_mode.into()))
 }
 
-fn mounts(pid: u32) -> Vec<Mount> {
-    read_mounts(&pid.to_string()).unwrap_or_default()
-}
-
 /// `procfs_core` has no parser for `fdinfo`.
 fn fdinfo_field<'a>(fdinfo: &'a str, key: &str) -> Option<&'a str> {
     Some(fdinfo.lines().find_map(|line| line.strip_prefix(key))?.trim())
@@ -78,11 +76,11 @@ fn mount_id(pid: u32, descriptor: u64) -> Option<u64> {
 
 fn mount_of_descriptor(thread: &Thread, descriptor: u64) -> Option<Mount> {
     let id: u64 = fdinfo_field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?.parse().ok()?;
-    mounts(thread.pid).into_iter().find(|mount| u64::from(mount.id) == id)
+    mounts_of(thread.pid).find(|mount| u64::from(mount.id) == id)
 }
 
 pub fn has_file_on(pid: u32, mount: &Mount) -> bool {
-    let ids: Vec<u64> = mounts(pid).iter().filter(|it| it.device == mount.device).map(|it| it.id.into()).collect();
+    let ids: Vec<u64> = mounts_of(pid).filter(|it| it.device == mount.device).map(|it| it.id.into()).collect();
     descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|it| mount_id(pid, it)).any(|id| ids.contains(&id))
 }
 
@@ -93,7 +91,7 @@ fn mount_of_path(thread: &Thread, directory: Option<u64>, address: u64) -> Optio
     let path = Path::new(OsStr::from_bytes(bytes[..length].split(|&byte| byte == 0).next()?));
     let base = directory.map_or_else(|| "cwd".to_owned(), |descriptor| format!("fd/{descriptor}"));
     let path: PathBuf = fs::read_link(thread.path(&base)).unwrap_or_default().join(path);
-    mounts(thread.pid).into_iter().filter(|it| path.starts_with(&it.point)).max_by_key(|it| it.point.as_os_str().len())
+    mounts_of(thread.pid).filter(|it| path.starts_with(&it.point)).max_by_key(|it| it.point.as_os_str().len())
 }
 
 /// The mount that a thread waits on. `file_system` is a prefix of its type, or empty if the stack did not show that.
@@ -109,17 +107,22 @@ pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsiv
     }
     // Otherwise, narrow down the mounts of that type. This happens for a page fault, which names no file, for `close`,
     // whose descriptor is gone, and for a symbolic link to another mount.
-    let mut candidates: Vec<Mount> = mounts(thread.pid).into_iter().filter(fits).collect();
+    let mut candidates: Vec<Mount> = mounts_of(thread.pid).filter(fits).take(MAX_MOUNTS).collect();
+    let mapped = if *object == Object::Mapping { mapped_devices(thread.pid, &candidates) } else { Vec::new() };
     let mut narrow = |keep: &dyn Fn(&Mount) -> bool| {
         let applies = candidates.iter().any(keep);
         candidates.retain(|mount| !applies || keep(mount));
         applies
     };
-    if *object == Object::Mapping {
-        let maps = read_maps(thread.pid).unwrap_or_default();
-        narrow(&|it| maps.contains(&format!(" {:02x}:{:02x} ", it.device.0, it.device.1)));
-    }
+    narrow(&|it| mapped.contains(&it.device));
     let is_down = narrow(&|it| unresponsive.contains(&it.point));
     let first = candidates.first().filter(|first| is_down || candidates.iter().all(|it| it.device == first.device));
     first.cloned().or(named)
+}
+
+/// The devices of those of the mounts from which the process maps a file.
+fn mapped_devices(pid: u32, mounts: &[Mount]) -> Vec<(u32, u32)> {
+    let fields: Vec<String> = mounts.iter().map(|it| format!(" {:02x}:{:02x} ", it.device.0, it.device.1)).collect();
+    let found = maps_contain(pid, &fields.iter().map(String::as_str).collect::<Vec<_>>()).unwrap_or_default();
+    mounts.iter().zip(found).filter(|(_, is_mapped)| *is_mapped).map(|(mount, _)| mount.device).collect()
 }

@@ -1,7 +1,7 @@
 //! Which of a job's threads were busy in a period. Time on a run queue counts too, so that a job that is throttled, or
 //! crowded by others, does not pass for asleep.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::time::Duration;
 
@@ -26,8 +26,8 @@ const TICK: f64 = 0.01;
 #[derive(Default)]
 pub struct Usage {
     processes: HashMap<u32, Process>,
-    /// For which some task of the job wanted a processor and had none.
-    stalled: f64,
+    /// For which some task of the job wanted a processor and had none. `None` on cgroup v1, or without PSI.
+    stalled: Option<f64>,
     /// The cgroup's processor time, less that of the listed processes. It shows the children that nobody waits for.
     unlisted: f64,
 }
@@ -35,11 +35,19 @@ pub struct Usage {
 #[derive(Default)]
 struct Process {
     name: String,
-    started: u64,
+    program: Program,
     running: f64,
     /// Of the children that it has waited for.
     children: f64,
     threads: HashMap<u32, Thread>,
+}
+
+/// A process between one `exec` and the next.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    pub pid: u32,
+    started: u64,
+    stack_start: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -65,12 +73,18 @@ pub struct BusyThread {
     pub tid: u32,
     pub process: String,
     pub share: f64,
+    /// Since it started: the seconds that it has run, and how often it has been given a processor.
+    pub running: f64,
+    pub turns: u64,
+    pub has_siblings: bool,
+    /// How often the threads of its process that are not busy have gone to sleep.
+    pub sleeps_of_siblings: u64,
 }
 
 impl Usage {
     pub fn of(subject: &Subject, listing: &Listing, before: &Self) -> Self {
         let mut usage = Self {
-            stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).unwrap_or_default().as_secs_f64(),
+            stalled: subject.cgroup.as_ref().and_then(|it| it.cpu_stall()).map(|time| time.as_secs_f64()),
             ..Self::default()
         };
         let total = subject.cgroup.as_ref().and_then(|it| it.cpu_usage());
@@ -90,22 +104,46 @@ impl Usage {
                 .collect();
             let (running, children) =
                 ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
-            usage
-                .processes
-                .insert(pid, Process { name: stat.comm, started: stat.starttime, running, children, threads });
+            let program = Program { pid, started: stat.starttime, stack_start: stat.startstack };
+            usage.processes.insert(pid, Process { name: stat.comm, program, running, children, threads });
         }
         Self { unlisted: total.map_or(0.0, |total| total.as_secs_f64() - listed), ..usage }
     }
 
     fn same_process(&self, pid: u32, process: &Process) -> Option<&Process> {
-        self.processes.get(&pid).filter(|before| before.started == process.started)
+        self.processes.get(&pid).filter(|before| before.program.started == process.program.started)
     }
 
-    pub fn has_run_since(&self, before: &Self, pid: u32) -> bool {
-        let runnable = |usage: &Self| {
-            usage.processes.get(&pid).map(|it| it.threads.values().map(|it| it.runnable).fold(0.0, f64::max))
+    pub fn has(&self, program: &Program) -> bool {
+        self.processes.get(&program.pid).is_some_and(|process| process.program == *program)
+    }
+
+    /// The programs that were there all through the period, and have run in it.
+    pub fn active_since(&self, before: &Self) -> Vec<Program> {
+        let runnable = |process: &Process| process.threads.values().map(|it| it.runnable).sum::<f64>();
+        let has_run = |process: &&Process| {
+            let earlier = before.processes.get(&process.program.pid).filter(|it| it.program == process.program);
+            earlier.is_some_and(|earlier| runnable(process) != runnable(earlier))
         };
-        runnable(self) > runnable(before)
+        self.processes.values().filter(has_run).map(|process| process.program).collect()
+    }
+
+    /// Whether it has a runnable thread that is not among `busy`.
+    fn wants_processor(&self, busy: &[BusyThread]) -> bool {
+        let busy: HashSet<u32> = busy.iter().map(|thread| thread.tid).collect();
+        let mut threads = self.processes.values().flat_map(|process| &process.threads);
+        threads.any(|(tid, thread)| thread.is_runnable && !busy.contains(tid))
+    }
+
+    /// Whether tasks other than `busy` have been waiting for a processor. One that has ended shows no time on a run
+    /// queue, and nor does one that has not had its turn yet.
+    fn is_crowded_since(&self, before: &Self, busy: &[BusyThread], seconds: f64) -> bool {
+        let is_runnable_at_both_ends = self.wants_processor(busy) && before.wants_processor(busy);
+        match self.stalled.zip(before.stalled) {
+            None => is_runnable_at_both_ends,
+            // The cgroup's figure does not say whose wait it was.
+            Some((now, then)) => (now - then) / seconds >= BUSY_POOL && (busy.is_empty() || is_runnable_at_both_ends),
+        }
     }
 
     pub fn busy_since(&self, before: &Self, elapsed: Duration) -> Busy {
@@ -126,12 +164,7 @@ impl Usage {
             } else if running - threads.iter().map(|(_, share)| share).sum::<f64>() >= BUSY_RUNNING {
                 return Busy::ShortLived;
             } else if running >= BUSY_RUNNING || runnable >= BUSY_RUNNABLE {
-                busy.extend(threads.into_iter().map(|(tid, share)| BusyThread {
-                    pid,
-                    tid,
-                    process: process.name.clone(),
-                    share,
-                }));
+                busy.extend(process.busy_threads(&threads));
             } else {
                 let tasks =
                     |(tid, thread): (&u32, &Thread)| thread.share_of_tasks_since(then.threads.get(tid), seconds);
@@ -139,14 +172,29 @@ impl Usage {
             }
         }
         pool += f64::max(children, (self.unlisted - before.unlisted) / seconds);
-        // A process that has ended shows no time on a run queue, but its cgroup does.
-        let is_crowded =
-            busy.is_empty() && pool >= THREAD_SHARE && (self.stalled - before.stalled) / seconds >= BUSY_POOL;
         match busy {
-            _ if pool >= BUSY_POOL || is_crowded => Busy::ShortLived,
+            _ if pool >= BUSY_POOL || self.is_crowded_since(before, &busy, seconds) => Busy::ShortLived,
             busy if busy.is_empty() => Busy::Nobody,
             busy => Busy::Threads(busy),
         }
+    }
+}
+
+impl Process {
+    /// `shares` has the ID and the share of each.
+    fn busy_threads(&self, shares: &[(u32, f64)]) -> impl Iterator<Item = BusyThread> {
+        let siblings = self.threads.iter().filter(|(tid, _)| shares.iter().all(|(busy, _)| busy != *tid));
+        let sleeps_of_siblings = siblings.map(|(_, thread)| thread.sleeps).sum();
+        shares.iter().map(move |&(tid, share)| BusyThread {
+            pid: self.program.pid,
+            tid,
+            process: self.name.clone(),
+            share,
+            running: self.threads[&tid].running,
+            turns: self.threads[&tid].turns,
+            has_siblings: self.threads.len() > 1,
+            sleeps_of_siblings,
+        })
     }
 }
 

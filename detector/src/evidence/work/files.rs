@@ -5,17 +5,19 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use super::symbols::Symbols;
-use crate::evidence::interface::{Buffer, Listing, Subject, Unflushed};
+use crate::evidence::interface::{Listing, Subject};
 use crate::process::descriptors;
 
 const MAX_WRITTEN_FILES: usize = 64;
+/// A job with a mount namespace of its own can put anything below `/dev`.
+const MAX_DEVICES: usize = 1024;
+const MAX_DEVICE_PATH_BYTES: usize = 128;
 
 #[derive(Default)]
 pub struct OpenFiles {
     pub devices: BTreeSet<PathBuf>,
-    /// The process, its name and the file.
-    written: Vec<(u32, String, PathBuf)>,
+    /// The process and the file.
+    written: Vec<(u32, PathBuf)>,
 }
 
 impl OpenFiles {
@@ -29,27 +31,30 @@ impl OpenFiles {
                 // The link's own permissions show how the file was opened.
                 let is_written = || fs::symlink_metadata(&link).is_ok_and(|it| it.permissions().mode() & 0o200 != 0);
                 if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
-                    files.devices.insert(path);
+                    files.add_device(path);
                 } else if descriptor > 2
                     && files.written.len() < MAX_WRITTEN_FILES
                     && is_ordinary(&path)
                     && is_written()
                 {
-                    files.written.push((process.pid, process.name.clone(), path));
+                    files.written.push((process.pid, path));
                 }
             }
         }
         files
     }
 
-    pub fn unflushed_since(&self, before: &Self, has_run: impl Fn(u32) -> bool) -> Option<Unflushed> {
-        let (pid, process, path) = self.written.iter().find(|file| before.written.contains(file) && has_run(file.0))?;
-        let file = path.file_name()?.to_string_lossy().into_owned();
-        Some(Unflushed {
-            process: process.clone(),
-            file,
-            buffer: buffers_fortran_units(*pid).then_some(Buffer::Fortran),
-        })
+    fn add_device(&mut self, path: PathBuf) {
+        let is_terminal = path.starts_with("/dev/pts");
+        if !is_terminal && self.devices.len() < MAX_DEVICES && path.as_os_str().len() <= MAX_DEVICE_PATH_BYTES {
+            self.devices.insert(path);
+        }
+    }
+
+    /// The processes that have had a file open for writing all through the period, each with that file's name.
+    pub fn written_since(&self, before: &Self) -> impl Iterator<Item = (u32, String)> {
+        let held = self.written.iter().filter(|file| before.written.contains(file));
+        held.filter_map(|(pid, path)| Some((*pid, path.file_name()?.to_string_lossy().into_owned())))
     }
 }
 
@@ -58,11 +63,4 @@ fn is_ordinary(path: &std::path::Path) -> bool {
     let text = path.to_string_lossy();
     !["/dev/shm/", "/memfd:", "/proc/", "/sys/"].iter().any(|start| text.starts_with(start))
         && ![" (deleted)", "lock"].iter().any(|end| text.ends_with(end))
-}
-
-fn buffers_fortran_units(pid: u32) -> bool {
-    let is_switched_off =
-        |entry: &[u8]| matches!(entry.strip_prefix(b"GFORTRAN_UNBUFFERED_ALL="), Some([b'y' | b'Y' | b'1', ..]));
-    Symbols::read(&format!("/proc/{pid}/exe")).imports("_gfortran_st_write")
-        && !fs::read(format!("/proc/{pid}/environ")).unwrap_or_default().split(|&byte| byte == 0).any(is_switched_off)
 }

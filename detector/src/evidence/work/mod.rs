@@ -3,25 +3,28 @@
 //! It is measured in periods. The end of each gives the shares and the rates. If some threads were busy, their
 //! instruction pointers are then sampled in the next period, to tell computing from spinning.
 
+mod buffers;
 mod cpu;
 mod files;
 mod gpus;
+mod inspection;
+mod loops;
+mod processor;
 mod profile;
 mod rdma;
-mod stdio;
-mod symbols;
-mod wait_code;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use buffers::OutputBuffers;
 use cpu::{Busy, Usage};
 use files::OpenFiles;
 pub use gpus::print_readings as print_gpu_readings;
+use loops::Loops;
 use profile::Profile;
-use stdio::StdoutBuffers;
-pub use wait_code::is_wait_library;
 
-use super::interface::{Buffer, Evidence, Findings, Listing, Subject, WorkDetails};
+use super::interface::{Buffer, Evidence, Findings, Listing, Subject, Unflushed, WorkDetails};
 use super::launchers::reaches_other_jobs;
 use crate::core::{MonotonicTime, Reading, Work, WorkOrder};
 use crate::os;
@@ -41,7 +44,8 @@ struct Measurement {
     period_started: MonotonicTime,
     usage: Usage,
     files: OpenFiles,
-    stdout_buffers: StdoutBuffers,
+    buffers: OutputBuffers,
+    loops: Loops,
     fabrics: rdma::Fabrics,
     gpus: gpus::Gpus,
     profile: Option<Profile>,
@@ -79,7 +83,8 @@ impl Measurement {
             period_started: os::now(),
             usage: Usage::of(subject, listing, &Usage::default()),
             files,
-            stdout_buffers: StdoutBuffers::default(),
+            buffers: OutputBuffers::default(),
+            loops: Loops::default(),
             fabrics,
             gpus,
             profile: None,
@@ -93,8 +98,9 @@ impl Measurement {
         // A verdict should not miss work that has begun since the last period.
         let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
         if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
-            let (work, process) = profile.finish(subject);
-            (self.on_processor, self.details.process) = (Some(work), Some(process));
+            let judged = processor::judge(subject, &profile.finish(), &mut self.loops);
+            self.details.process = judged.as_ref().ok().and_then(|(_, process)| process.clone());
+            self.on_processor = Some(judged.map(|(work, _)| work).into());
         }
         let elapsed = os::now().since(self.period_started);
         if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
@@ -133,25 +139,60 @@ impl Measurement {
         let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
-        let (has_run, is_asleep) = (|pid| usage.has_run_since(&self.usage, pid), self.on_processor == Some(ASLEEP));
-        let in_stdout = is_asleep.then(|| self.stdout_buffers.find_growing(subject, listing, has_run)).flatten();
-        self.details.unflushed = in_stdout.or_else(|| files.unflushed_since(&self.files, has_run));
-        let in_buffer = self.details.unflushed.as_ref().and_then(|it| it.buffer).filter(|_| is_asleep);
+        let in_buffer = self.look_for_held_output(subject, listing, &usage, &files);
         let readings = [
             mapped(accelerators.is_working, Work::Computing),
             when(is_above(traffic, TRANSFER_BYTES_PER_SECOND), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking, Work::Delegating),
             match in_buffer {
-                Some(Buffer::Fortran) => {
+                Ok(Some(Buffer::Fortran)) => {
                     Reading::Unknown("a Fortran program runs, and may hold its output back".into())
                 }
-                Some(Buffer::Stdio) => Reading::Unknown("a program prints into its own buffer".into()),
-                None => ASLEEP,
+                Ok(Some(Buffer::Stdio)) => Reading::Unknown("a program prints into its own buffer".into()),
+                Ok(None) => ASLEEP,
+                Err(cause) => Reading::Unknown(format!("{cause:#}")),
             },
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
         (self.usage, self.files, self.details.gpus) = (usage, files, accelerators.gpus);
+    }
+
+    /// Returns the kind of buffer in which a job that seems asleep may have new output. `usage` and `files` are from the
+    /// end of the period.
+    fn look_for_held_output(
+        &mut self,
+        subject: &Subject,
+        listing: &Listing,
+        usage: &Usage,
+        files: &OpenFiles,
+    ) -> Result<Option<Buffer>> {
+        let mut active = usage.active_since(&self.usage);
+        let is_asleep = self.on_processor == Some(ASLEEP);
+        let mut written: Vec<(u32, String)> = files.written_since(&self.files).collect();
+        written.retain(|(pid, _)| active.iter().any(|program| program.pid == *pid));
+        if !is_asleep {
+            // It is needed only for advice then.
+            active.retain(|program| written.first().is_some_and(|(pid, _)| program.pid == *pid));
+        }
+        let inspected = self.buffers.inspect(subject, &active, |program| usage.has(program));
+
+        let counted: HashSet<u32> = listing.counted().map(|process| process.pid).collect();
+        active.retain(|program| is_asleep && counted.contains(&program.pid));
+        let in_stdout =
+            self.buffers.find_growing(subject, &active).map(|pid| (pid, "stdout".into(), Some(Buffer::Stdio)));
+        let in_fortran = written.iter().find(|(pid, _)| self.buffers.has_fortran_units(*pid));
+        let in_fortran = in_fortran.map(|(pid, file)| (*pid, file.clone(), Some(Buffer::Fortran)));
+        let in_any_file = written.into_iter().next().map(|(pid, file)| (pid, file, None));
+        self.details.unflushed = in_stdout.or(in_fortran).or(in_any_file).and_then(|(pid, file, buffer)| {
+            let process = listing.processes.iter().find(|process| process.pid == pid)?.name.clone();
+            Some(Unflushed { process, file, buffer })
+        });
+        if !is_asleep {
+            return Ok(None);
+        }
+        inspected.context("its programs' buffers cannot be found")?;
+        Ok(self.details.unflushed.as_ref().and_then(|it| it.buffer))
     }
 
     /// `None` while the answer depends on a profile that is still being taken.

@@ -80,7 +80,7 @@ impl Drop for Fixture {
 impl Disk {
     fn find() -> Option<Self> {
         // Use mountinfo, because even `statfs` waits for a dead server. Of two mounts at one point, the last is on top.
-        let mounts = read_mounts("self").ok()?;
+        let mounts = read_mounts().ok()?;
         let is_on_disk = |dir: &PathBuf| {
             let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
             let mount = above.max_by_key(|mount| mount.point.as_os_str().len());

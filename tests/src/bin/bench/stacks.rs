@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Merger, Order, Peer};
+use iostall::bench::{Merger, Movement, Order, Peer};
 use iostall_tests::*;
 use serde_json::{Value, json};
 
@@ -73,7 +73,7 @@ fn merge() {
                     merger.add(node, it.unwrap().stacks.unwrap())
                 })
                 .await;
-            let stacks = merger.finish(true);
+            let stacks = merger.finish(true, Movement::GetsNowhere);
             let (first, message) = (&stacks.groups[0], simulated_node("n777".into()).to_string());
             println!(
                 "1000 nodes of {RANKS} ranks, in messages of {} KiB: {:.2?}, naming {:?} on {:?} (target 10 s)",

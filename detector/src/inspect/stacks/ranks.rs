@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use detector_client::protocol::{Stack, StackGroup};
 
 use super::environment::Launcher;
-use crate::stacks::group::{self, NodeStacks, Numbering};
+use super::group::{self, NodeStacks, Numbering};
 
 #[derive(Clone, Default)]
 pub struct Process {

@@ -1,44 +1,33 @@
-//! The process that reads one node's stacks of a job. It never stops or traces the job.
+//! Reads one node's stacks of a job. It never stops or traces the job.
 //!
-//! As root it only joins the job's cgroups (`confine`), opens the processes' memory and copies registers (`capture`).
-//! Everything that the job controls is parsed after it has become the job's owner.
+//! While the inspector is root it joins the job's cgroups, opens the processes' memory and copies registers (`capture`).
 
 mod capture;
-mod confine;
 mod environment;
-mod maps;
-mod memory;
-mod module;
+pub mod group;
 mod native;
 mod place;
 mod python;
 mod ranks;
+mod stand_in;
 mod unwind;
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use capture::Target;
-use maps::{AddressSpace, Modules};
+use group::NodeStacks;
 use python::Interpreters;
 use ranks::Process;
-use serde::{Deserialize, Serialize};
 
-use super::group::NodeStacks;
-use crate::conventions::{Conventions, STACK_READER_NAME};
-use crate::os;
+use super::address_space::AddressSpace;
+use super::confine::{self, Account};
+use crate::conventions::Conventions;
 use crate::process::credentials;
 
 const MAX_PROCESSES: usize = 4096;
-
-#[derive(Serialize, Deserialize)]
-pub struct Task {
-    pub pids: Vec<u32>,
-    pub owner: u32,
-    pub within: Duration,
-}
 
 /// How many processes were left out, by the reason.
 #[derive(Default)]
@@ -54,44 +43,30 @@ impl Skipped {
     }
 }
 
-/// Takes a `Task` on standard input, and prints `NodeStacks`.
-pub fn run(conventions: Conventions) -> Result<()> {
-    os::set_name(STACK_READER_NAME);
-    let task: Task = serde_json::from_reader(std::io::stdin().lock())?;
-    // In case the daemon dies.
-    nix::unistd::alarm::set(2 * task.within.as_secs() as u32 + 2);
-    let mut found =
-        read(task, conventions).unwrap_or_else(|cause| NodeStacks::unread(format!("all stacks, because {cause:#}")));
-    found.shrink();
-    Ok(std::io::Write::write_all(&mut std::io::stdout(), &serde_json::to_vec(&found)?)?)
-}
-
-fn read(Task { mut pids, owner, within }: Task, conventions: Conventions) -> Result<NodeStacks> {
+pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conventions) -> Result<NodeStacks> {
     let (started, mut skipped) = (Instant::now(), Skipped::default());
     let known: HashMap<u32, _> = pids.iter().filter_map(|&pid| Some((pid, credentials(pid)?))).collect();
-    // Root's job may hold a user's processes, and what a user controls must not be parsed as root.
-    let first_user = || pids.iter().filter_map(|pid| known.get(pid)).map(|it| it.uid).find(|&uid| uid != 0);
-    let user = if owner == 0 { first_user().unwrap_or(0) } else { owner };
     // Ranks come before their workers, in case the time runs out.
     let depth = |pid: &u32| std::iter::successors(known.get(pid), |it| known.get(&it.parent)).take(64).count();
     pids.sort_by_cached_key(|pid| (depth(pid), *pid));
     pids.drain(MAX_PROCESSES.min(pids.len())..).for_each(|_| skipped.add(format!("it has over {MAX_PROCESSES}")));
-    let Some(&host) = pids.iter().rev().find(|pid| known.get(pid).is_some_and(|it| it.uid == user)) else {
-        return Ok(NodeStacks::unread("all stacks, because none of its processes is its owner's"));
-    };
+    let host = pids.iter().rev().find(|pid| known.get(pid).is_some_and(|it| it.uid == user));
+    let &host = host.context("none of its processes is its owner's")?;
 
-    let account = confine::join_limits_of(host)?;
+    let account = Account::of(user, [host])?;
+    confine::join_limits_of(host)?;
     let targets = capture::capture(&pids, user, started + within / 2, &mut skipped);
-    account.assume(user)?;
+    let mut interpreters = Interpreters::prepare(&targets, user);
+    account.assume()?;
 
-    let (mut modules, mut interpreters, mut processes) = (Modules::default(), Interpreters::default(), Vec::new());
+    let mut processes = Vec::new();
     let launchers = environment::launchers(conventions);
     for target in &targets {
         if started.elapsed() >= within {
             skipped.add("stack-timeout was too short");
             continue;
         }
-        let examine = || examine(target, &mut modules, &mut interpreters, &launchers);
+        let examine = || examine(target, &mut interpreters, &launchers);
         match catch_unwind(AssertUnwindSafe(examine)) {
             Ok(Ok(process)) => processes.push(process),
             Ok(Err(cause)) => skipped.add(format!("{cause:#}")),
@@ -103,16 +78,12 @@ fn read(Task { mut pids, owner, within }: Task, conventions: Conventions) -> Res
     found.is_partial = !skipped.0.is_empty();
     found.left_out.extend(skipped.notes().chain(interpreters.problem));
     found.left_out.extend(has_more_threads.then(|| "some threads, which were too many or could not be sampled".into()));
+    found.shrink();
     Ok(found)
 }
 
-fn examine(
-    target: &Target,
-    modules: &mut Modules,
-    interpreters: &mut Interpreters,
-    launchers: &[environment::Launcher],
-) -> Result<Process> {
-    let space = AddressSpace::new(target, modules);
+fn examine(target: &Target, interpreters: &mut Interpreters, launchers: &[environment::Launcher]) -> Result<Process> {
+    let space = AddressSpace { maps: &target.maps, memory: &target.memory };
     let mut threads = target.threads.iter().map(|thread| native::stack_of(thread, &space));
     let main = threads.next().flatten();
     let (main, others) = match target.runs_python.then(|| interpreters.stacks_of(target, main.clone())).flatten() {

@@ -3,8 +3,7 @@
 //! A sleeping thread's registers are in `/proc`, and a running one is sampled. ptrace is not used, since a stop makes
 //! calls such as `epoll_wait` fail.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 use perf_event::data::Record;
@@ -12,8 +11,10 @@ use perf_event::events::Software;
 use perf_event::{Builder, SampleFlag, Sampler};
 
 use super::Skipped;
-use super::memory::Memory;
-use crate::process::{read_maps, read_text, status};
+use crate::inspect::confine::belongs_to;
+use crate::inspect::maps::{Maps, Modules};
+use crate::inspect::memory::Memory;
+use crate::process::{read_text, status};
 
 /// Of a running main thread. Several tell a wait from a place that it only passes.
 const SAMPLES: usize = 5;
@@ -36,7 +37,8 @@ pub struct Target {
     pub pid: u32,
     pub parent: u32,
     pub comm: String,
-    pub maps: String,
+    pub maps: Maps,
+    pub environment: Option<File>,
     pub memory: Memory,
     pub runs_python: bool,
     pub waits_for_child: bool,
@@ -63,10 +65,10 @@ pub struct Snapshot {
 }
 
 pub fn capture(pids: &[u32], user: u32, deadline: Instant, skipped: &mut Skipped) -> Vec<Target> {
-    let (mut targets, mut threads_left) = (Vec::new(), MAX_THREADS);
+    let (mut targets, mut modules, mut threads_left) = (Vec::new(), Modules::default(), MAX_THREADS);
     for &pid in pids {
         match belongs_to(pid, user) {
-            Some(true) => targets.extend(Target::open(pid, &mut threads_left)),
+            Some(true) => targets.extend(Target::open(pid, user, &mut modules, &mut threads_left)),
             Some(false) => skipped.add("they are another user's, or do not allow debugging"),
             None => {}
         }
@@ -77,22 +79,13 @@ pub fn capture(pids: &[u32], user: u32, deadline: Instant, skipped: &mut Skipped
     targets
 }
 
-/// Whether the user could debug it. `None` if it has exited.
-fn belongs_to(pid: u32, user: u32) -> Option<bool> {
-    let status = status(format!("/proc/{pid}")).filter(|status| status.vmsize.is_some())?;
-    // The kernel gives the files of a process that forbids debugging to root.
-    let files_owner = fs::metadata(format!("/proc/{pid}/mem")).ok()?.uid();
-    Some([status.ruid, status.euid, status.suid, files_owner] == [user; 4])
-}
-
 impl Target {
-    fn open(pid: u32, threads_left: &mut usize) -> Option<Self> {
-        let (memory, maps, status) = (Memory::open(pid).ok()?, read_maps(pid).ok()?, status(format!("/proc/{pid}"))?);
-        let is_python = |line: &str| {
-            let name = line.rsplit('/').next().unwrap_or_default();
-            name.starts_with("libpython") || (name.starts_with("python") && !name.contains(".so"))
-        };
-        let runs_python = maps.lines().any(is_python);
+    fn open(pid: u32, user: u32, modules: &mut Modules, threads_left: &mut usize) -> Option<Self> {
+        let memory = Memory::open(pid, user)?;
+        let (maps, status) = (modules.read_maps(pid).ok()?, status(format!("/proc/{pid}"))?);
+        let is_python =
+            |name: &str| name.starts_with("libpython") || (name.starts_with("python") && !name.contains(".so"));
+        let runs_python = maps.code.iter().any(|code| is_python(code.mapping.file_name()));
         // The interpreter lists the threads of a Python process.
         let entries = (!runs_python).then(|| fs::read_dir(format!("/proc/{pid}/task")).ok()).flatten();
         let tids = entries.into_iter().flatten().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
@@ -114,6 +107,7 @@ impl Target {
             threads: [pid].into_iter().chain(tids).map(look_at).collect(),
             waits_for_child: matches!(call, Some(libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_rt_sigsuspend)),
             maps,
+            environment: File::open(format!("/proc/{pid}/environ")).ok(),
             memory,
             runs_python,
             has_more_threads,

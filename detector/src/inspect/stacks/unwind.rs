@@ -6,7 +6,7 @@ use addr2line::gimli::{
 };
 
 use super::capture::Snapshot;
-use super::maps::{AddressSpace, Location};
+use crate::inspect::address_space::{AddressSpace, Location};
 
 const MAX_DEPTH: usize = 256;
 const MAX_EXPRESSION_STEPS: u32 = 64;

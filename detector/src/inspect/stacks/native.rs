@@ -3,10 +3,10 @@
 use detector_client::protocol::{Frame, Stack};
 
 use super::capture::Thread;
-use super::maps::{AddressSpace, Location};
 use super::place::{bounded, most_frequent};
 use super::unwind::unwind;
-use crate::evidence::is_wait_library;
+use crate::inspect::address_space::{AddressSpace, Location};
+use crate::inspect::code::is_wait_library;
 
 const SYSTEM_FOLDERS: [&str; 7] = ["/usr/lib", "/lib", "/usr/bin/", "/bin/", "/usr/sbin/", "/sbin/", "[vdso]"];
 /// The starts of names of runtimes, wherever they are installed.

@@ -1,11 +1,11 @@
 //! The variables by which launchers tell a process its rank.
 
 use std::collections::HashMap;
-use std::fs;
+use std::io::Read;
 
 use super::capture::Target;
-use super::maps::AddressSpace;
 use crate::conventions::Conventions;
+use crate::inspect::address_space::AddressSpace;
 
 const MAX_VARIABLES: usize = 4096;
 /// Enough for the longest name and any number.
@@ -45,7 +45,11 @@ pub fn launchers(conventions: Conventions) -> Vec<Launcher> {
 /// The values of the launchers' variables.
 pub fn read(target: &Target, space: &AddressSpace, launchers: &[Launcher]) -> HashMap<&'static str, u32> {
     let names: Vec<&str> = launchers.iter().flat_map(|it| [Some(it.rank), it.size, it.local_size]).flatten().collect();
-    let at_start = fs::read(format!("/proc/{}/environ", target.pid)).unwrap_or_default();
+    let mut at_start = Vec::new();
+    if let Some(mut file) = target.environment.as_ref() {
+        // A process that has exited has none.
+        let _ = file.read_to_end(&mut at_start);
+    }
     let at_start = at_start.split(|&byte| byte == 0).map(<[u8]>::to_vec);
     // A script often sets RANK itself, which `/proc` does not show.
     let now = target.runs_python.then(|| present(space)).flatten().unwrap_or_default();

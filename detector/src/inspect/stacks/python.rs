@@ -8,6 +8,7 @@ use py_spy::{Config, PythonSpy, StackTrace};
 
 use super::capture::Target;
 use super::place::{bounded, most_frequent};
+use super::stand_in::{self, StandIn};
 
 /// The process is not stopped, so a look can be torn, or can catch a loop that polls between its sleeps.
 const LOOKS: usize = 3;
@@ -24,17 +25,29 @@ const WRAPPERS: &str = "wrapper wrapped inner _fn decorate_context __call__ _cal
 /// Packages whose programs only start the user's.
 const LAUNCHERS: [&str; 4] = ["torch", "accelerate", "deepspeed", "mpi4py"];
 
-#[derive(Default)]
 pub struct Interpreters {
+    stand_in: anyhow::Result<StandIn>,
     /// Finding an interpreter is slow. A fork has it at the same addresses, as it has its stack.
-    by_stack_mapping: HashMap<String, PythonSpy>,
+    by_stack_mapping: HashMap<(Option<u64>, Option<u64>), PythonSpy>,
     pub problem: Option<String>,
 }
 
 impl Interpreters {
+    /// Takes root.
+    pub fn prepare(targets: &[Target], user: u32) -> Self {
+        let has_python = targets.iter().any(|target| target.runs_python);
+        let stand_in = if has_python { StandIn::mount(user) } else { Err(anyhow::anyhow!("it runs no Python")) };
+        Self { stand_in, by_stack_mapping: HashMap::new(), problem: None }
+    }
+
     /// The main thread's stack and the others'. `None` if it runs no Python code, or that cannot be read.
     pub fn stacks_of(&mut self, target: &Target, native: Option<Stack>) -> Option<(Stack, Vec<Stack>)> {
+        // A program such as LAMMPS links the interpreter, and may never start it.
+        let is_in_python = native.as_ref().is_none_or(|native| native.frames.is_empty());
         let looks = self.look(target).inspect_err(|cause| {
+            if !is_in_python {
+                return;
+            }
             let cause: String = cause.to_string().chars().take(200).collect();
             self.problem.get_or_insert(format!("the Python frames of {} (pid {}): {cause}", target.comm, target.pid));
         });
@@ -59,19 +72,18 @@ impl Interpreters {
     }
 
     fn look(&mut self, target: &Target) -> anyhow::Result<Vec<Vec<StackTrace>>> {
-        let pid = target.pid as i32;
-        let stack =
-            target.maps.lines().find(|line| line.ends_with("[stack]")).and_then(|it| it.split(['-', ' ']).nth(1));
-        let key = format!("{stack:?} {}", target.maps.lines().next().unwrap_or_default());
+        let stand_in = self.stand_in.as_ref().map_err(|cause| anyhow::anyhow!("{cause:#}"))?;
+        stand_in.use_memory_of(target);
+        let key = (target.maps.stack_end, target.maps.ranges.first().map(|range| range.start));
         if let Some(spy) = self.by_stack_mapping.get_mut(&key) {
-            (spy.pid, spy.process.pid) = (pid, pid);
             if let Ok(looks) = look_with(spy) {
                 return Ok(looks);
             }
         }
         let blocking = LockingStrategy::NonBlocking;
         let config = Config { blocking, full_filenames: true, collect_thread_names: false, ..Config::default() };
-        let spy = PythonSpy::new(pid, &config).or_else(|_| PythonSpy::new(pid, &config))?;
+        stand_in.show_files_of(target)?;
+        let spy = PythonSpy::new(stand_in::PID, &config).or_else(|_| PythonSpy::new(stand_in::PID, &config))?;
         look_with(self.by_stack_mapping.entry(key).insert_entry(spy).into_mut())
     }
 }

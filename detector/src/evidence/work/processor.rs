@@ -1,0 +1,116 @@
+//! Tells from a profile whether a busy job is computing or spinning.
+
+use anyhow::{Context, Result};
+
+use super::inspection::ask_about;
+use super::loops::{Loops, Suspect};
+use super::profile::{FEWEST_SAMPLES, SampledThread};
+use crate::core::Work;
+use crate::evidence::interface::Subject;
+use crate::inspect::Task;
+use crate::inspect::code::{ProcessCode, SampleCounts, Samples};
+
+/// Shares of one processor, in one thread. A deadlocked MPI rank has none in its own code, and a fiftieth in libc.
+const OWN_CODE_SHARE: f64 = 0.05;
+const ANY_WORK_SHARE: f64 = 0.15;
+/// A thread yields all the time if this share of its samples is in that call. A Python loop around it has more.
+const YIELDING_SHARE: f64 = 0.03;
+
+/// `processes` has the sampled threads of each. Returns the result, and the name of a process that it is true of.
+pub fn judge(subject: &Subject, processes: &[Vec<SampledThread>], loops: &mut Loops) -> Result<(Work, Option<String>)> {
+    let samples = |threads: &Vec<SampledThread>| Samples {
+        pid: threads[0].thread.pid,
+        addresses_by_thread: threads.iter().map(|it| it.addresses.clone()).collect(),
+    };
+    let found: Vec<Option<ProcessCode>> =
+        ask_about(subject, processes.iter().map(samples).collect(), |it| it.pid, Task::Code)
+            .context("it is busy, and its code cannot be told apart")?;
+
+    let name = |threads: &[SampledThread]| Some(threads[0].thread.process.clone());
+    let mut suspects = Vec::new();
+    for (threads, code) in processes.iter().zip(found) {
+        // It was busy and has ended. In doubt, that is work.
+        let Some(code) = code.filter(|code| code.threads.len() == threads.len()) else {
+            return Ok((Work::Computing, name(threads)));
+        };
+        let shares: Vec<f64> = threads.iter().map(|it| it.thread.share).collect();
+        if !runs_working_code(&code.threads, &shares) {
+            continue;
+        }
+        // A process that yields can only be waiting for another thread, or for another process through shared memory.
+        let has_partner = code.has_shared_memory || threads[0].thread.has_siblings;
+        let yields = has_partner && code.threads.iter().all(yields_by_itself);
+        if !yields && !threads.iter().all(|it| it.may_loop) {
+            return Ok((Work::Computing, name(threads)));
+        }
+        suspects.push(Suspect { threads, yields });
+    }
+    let example = suspects.first().map(|it| it.threads).or(processes.last().map(Vec::as_slice));
+    let work = if loops.get_nowhere(subject, &suspects) { Work::Spinning } else { Work::Computing };
+    Ok((work, example.and_then(name)))
+}
+
+fn total(counts: &SampleCounts) -> f64 {
+    [counts.own, counts.system, counts.wait, counts.wait_library, counts.yields].map(f64::from).iter().sum()
+}
+
+/// `shares` says how much of the period before each thread was runnable.
+fn runs_working_code(threads: &[SampleCounts], shares: &[f64]) -> bool {
+    let (mut own, mut system, mut all, mut all_shares) = (0.0, 0.0, 0.0, 0.0);
+    for (counts, &share) in threads.iter().zip(shares) {
+        // Threads can take turns at the work. But many that spin must not add up to one that works.
+        own += f64::from(counts.own);
+        system += f64::from(counts.system);
+        all += total(counts);
+        all_shares = f64::min(all_shares + share, 1.0);
+        if is_work(counts.own.into(), counts.system.into(), total(counts), share)
+            || is_work(own, system, all, all_shares)
+        {
+            return true;
+        }
+    }
+    false
+}
+
+/// `own` and `system` are how many of `all` samples were in such code.
+fn is_work(own: f64, system: f64, all: f64, share: f64) -> bool {
+    if all < FEWEST_SAMPLES as f64 {
+        // It was busy and has stopped, or hardly gets to run. In doubt, that is work.
+        return share >= ANY_WORK_SHARE && (all == 0.0 || own + system > 0.0);
+    }
+    share * own / all >= OWN_CODE_SHARE || share * (own + system) / all >= ANY_WORK_SHARE
+}
+
+/// A working MPI rank yields too, but from inside its library.
+fn yields_by_itself(counts: &SampleCounts) -> bool {
+    let all = total(counts);
+    all >= FEWEST_SAMPLES as f64 && counts.wait_library == 0 && f64::from(counts.yields) >= YIELDING_SHARE * all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_good_share_outside_wait_code_is_work() {
+        let cases = [
+            ("deadlocked", [0, 2, 98], 1.0, false),
+            ("bound by communication", [39, 3, 58], 1.0, true),
+            ("copying memory", [1, 99, 0], 1.0, true),
+            ("housekeeping beside a spinning thread", [40, 20, 40], 0.06, false),
+            ("throttled", [1, 0, 2], 1.0, true),
+            ("throttled and deadlocked", [0, 0, 3], 1.0, false),
+            ("finished", [0, 0, 0], 1.0, true),
+        ];
+        for (name, [own, system, wait_library], share, works) in cases {
+            let counts = SampleCounts { own, system, wait_library, ..SampleCounts::default() };
+            assert_eq!(runs_working_code(&[counts], &[share]), works, "{name}");
+        }
+    }
+
+    #[test]
+    fn only_yields_from_the_programs_own_code_are_a_loop_that_yields() {
+        let counts = |yields, wait_library| SampleCounts { own: 200, yields, wait_library, ..SampleCounts::default() };
+        assert_eq!([counts(30, 0), counts(30, 5), counts(2, 0)].map(|it| yields_by_itself(&it)), [true, false, false]);
+    }
+}

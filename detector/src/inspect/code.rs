@@ -1,0 +1,173 @@
+//! Sorts a process's code by the file that it is mapped from: its own, the system's, or code that waits.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::confine::Account;
+use super::maps::{Maps, Modules};
+use super::module::Module;
+
+/// The starts of the names of libraries that poll while they wait.
+const WAIT_LIBRARIES: [&str; 5] = [
+    // MPI and its runtimes.
+    "libmpi. libmpi_ libmpich libmpifort libmpicxx libmvapich libmpl. libopen-pal libopen-rte libpmi libevent mca_",
+    // Fabrics.
+    "libucp. libuct libucs. libucm. libucc libfabric libpsm libibverbs librdmacm libmlx librxe libefa libcxi libhcoll",
+    // Collectives and drivers of GPUs.
+    "libnccl librccl libccl. libcuda. libcudart. libamdhip64 libhsa-runtime libhsakmt libze_",
+    // OpenMP's barriers.
+    "libgomp libomp. libomp- libiomp libnvomp",
+    // Other runtimes for parallel programs.
+    "liboshmem libgasnet libcaf_",
+];
+
+const SYSTEM_LIBRARIES: &str = "libc.so libc-2 libpthread librt ld-musl";
+/// The starts of the names of their functions that wait, or that a wait loop calls.
+const WAIT_FUNCTIONS: &str = "pthread_spin_ pthread_mutex_ pthread_cond_ pthread_rwlock_ pthread_barrier_ sem_ \
+    clock_gettime clock_nanosleep gettimeofday nanosleep usleep poll ppoll select pselect epoll_ lll_";
+const YIELD_FUNCTIONS: &str = "sched_yield pthread_yield";
+
+/// Where a process's threads were found running.
+#[derive(Serialize, Deserialize)]
+pub struct Samples {
+    pub pid: u32,
+    pub addresses_by_thread: Vec<Vec<u64>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct ProcessCode {
+    pub threads: Vec<SampleCounts>,
+    /// Another process can change what this one reads.
+    pub has_shared_memory: bool,
+}
+
+/// How many samples were in each kind of code.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct SampleCounts {
+    pub own: u16,
+    pub system: u16,
+    pub wait: u16,
+    pub wait_library: u16,
+    pub yields: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Own,
+    /// libc, and the kernel on its behalf. It can be work, such as `memcpy`.
+    System,
+    /// libc's locks, sleeps and clocks.
+    Wait,
+    WaitLibrary,
+    Yield,
+}
+
+/// A process that has gone has no threads in the answer.
+pub fn classify(processes: &[Samples], user: u32) -> Result<Vec<ProcessCode>> {
+    let mut modules = Modules::default();
+    let all_maps: Vec<Option<Maps>> = processes.iter().map(|process| modules.read_maps(process.pid).ok()).collect();
+    Account::of(user, processes.iter().map(|process| process.pid))?.assume()?;
+
+    let mut classifier = Classifier::default();
+    let classify = |(process, maps): (&Samples, &Option<Maps>)| {
+        let Some(maps) = maps else { return ProcessCode::default() };
+        let threads = process.addresses_by_thread.iter().map(|addresses| classifier.count(maps, addresses)).collect();
+        ProcessCode { threads, has_shared_memory: maps.has_shared_memory }
+    };
+    Ok(processes.iter().zip(&all_maps).map(classify).collect())
+}
+
+fn starts_with_any(name: &str, starts: &str) -> bool {
+    starts.split_whitespace().any(|start| name.starts_with(start))
+}
+
+pub fn is_wait_library(file: &str) -> bool {
+    matches!(code_in(file), Kind::Wait | Kind::WaitLibrary)
+}
+
+fn code_in(file: &str) -> Kind {
+    match file.rsplit('/').next().unwrap_or_default() {
+        "[vdso]" => Kind::Wait,
+        // A program, a Python module, or the arithmetic of MPI's reductions.
+        name if !name.contains(".so") || name.contains(".cpython") || name.starts_with("mca_op_") => Kind::Own,
+        name if WAIT_LIBRARIES.iter().any(|starts| starts_with_any(name, starts)) => Kind::WaitLibrary,
+        name if starts_with_any(name, SYSTEM_LIBRARIES) => Kind::System,
+        _ => Kind::Own,
+    }
+}
+
+/// Remembers where each system library has the functions that are no work.
+#[derive(Default)]
+struct Classifier(HashMap<*const Module, Vec<(Range<u64>, Kind)>>);
+
+impl Classifier {
+    fn count(&mut self, maps: &Maps, addresses: &[u64]) -> SampleCounts {
+        let mut counts = SampleCounts::default();
+        for &address in addresses {
+            match self.kind_at(maps, address) {
+                Kind::Own => counts.own += 1,
+                Kind::System => counts.system += 1,
+                Kind::Wait => counts.wait += 1,
+                Kind::WaitLibrary => counts.wait_library += 1,
+                Kind::Yield => counts.yields += 1,
+            }
+        }
+        counts
+    }
+
+    fn kind_at(&mut self, maps: &Maps, address: u64) -> Kind {
+        let Some(code) = maps.code_at(address) else { return Kind::Own };
+        let kind = code_in(&code.mapping.path);
+        if kind != Kind::System {
+            return kind;
+        }
+        let functions = self.0.entry(Rc::as_ptr(&code.module)).or_insert_with(|| waiting_functions(&code.module));
+        let address = code.address_in_file(address);
+        functions.iter().find(|(range, _)| range.contains(&address)).map_or(Kind::System, |(_, kind)| *kind)
+    }
+}
+
+fn waiting_functions(library: &Module) -> Vec<(Range<u64>, Kind)> {
+    let mut found = Vec::new();
+    for (names, kind) in [(WAIT_FUNCTIONS, Kind::Wait), (YIELD_FUNCTIONS, Kind::Yield)] {
+        let ranges = library.functions(|name| starts_with_any(name.trim_start_matches('_'), names));
+        found.extend(ranges.into_iter().map(|range| (range, kind)));
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_is_sorted_by_its_name() {
+        let cases = [
+            ("/usr/lib/openmpi/lib/openmpi3/mca_btl_vader.so", Kind::WaitLibrary),
+            ("/opt/lib/libmpi.so.40.30.4 (deleted)", Kind::WaitLibrary),
+            ("/site-packages/torch/lib/libgomp-a34b3233.so.1", Kind::WaitLibrary),
+            ("/usr/lib/libopenblas.so.0", Kind::Own),
+            ("/usr/lib/libcudnn.so.9", Kind::Own),
+            ("/home/ann/mca_solver", Kind::Own),
+            ("/usr/lib/libm.so.6", Kind::Own),
+            ("/home/ann/libmpi.d/solver", Kind::Own),
+            ("/usr/lib64/libc-2.28.so", Kind::System),
+        ];
+        for (file, code) in cases {
+            assert_eq!(code_in(file), code, "{file}");
+        }
+    }
+
+    #[test]
+    fn libc_is_sorted_by_its_symbols() {
+        let maps = Modules::default().read_maps(std::process::id()).unwrap();
+        let functions =
+            [libc::sched_yield as *const (), libc::poll as *const (), libc::qsort as *const (), code_in as *const ()];
+        let kinds = functions.map(|function| Classifier::default().kind_at(&maps, function as u64));
+        assert_eq!(kinds, [Kind::Yield, Kind::Wait, Kind::System, Kind::Own]);
+    }
+}

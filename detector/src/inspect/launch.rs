@@ -1,0 +1,117 @@
+//! The daemon's side: starts inspectors, a few at a time, gives up on each at its deadline, and distrusts what it prints.
+
+use std::collections::HashMap;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, Weak};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::Child;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
+
+use super::task::{Request, Task};
+use crate::os::{self, lock};
+
+const MAX_ANSWER_BYTES: u64 = 256 * 1024;
+/// The share of its time that an inspector works for. The rest is for its answer.
+const WORKING_SHARE: f32 = 0.8;
+
+/// Bounds how many inspectors run at once. One user gets at most half of the places, and so cannot shut out the others.
+#[derive(Clone)]
+pub struct Queue {
+    places: Arc<Semaphore>,
+    places_per_user: usize,
+    by_user: Arc<Mutex<HashMap<u32, Weak<Semaphore>>>>,
+}
+
+/// The right to run one inspector as one user.
+pub struct Place {
+    user: u32,
+    _permits: [OwnedSemaphorePermit; 2],
+}
+
+impl Queue {
+    pub fn with_places(count: usize) -> Self {
+        Self { places: Arc::new(Semaphore::new(count)), places_per_user: count.div_ceil(2), by_user: Arc::default() }
+    }
+
+    /// `None` if no place is free by the deadline.
+    pub async fn wait(&self, user: u32, deadline: Instant) -> Option<Place> {
+        let users_own = timeout_at(deadline, self.places_of(user).acquire_owned()).await.ok()?.ok()?;
+        let shared = timeout_at(deadline, self.places.clone().acquire_owned()).await.ok()?.ok()?;
+        Some(Place { user, _permits: [users_own, shared] })
+    }
+
+    fn places_of(&self, user: u32) -> Arc<Semaphore> {
+        let mut by_user = lock(&self.by_user);
+        by_user.retain(|_, places| places.strong_count() > 0);
+        if let Some(places) = by_user.get(&user).and_then(Weak::upgrade) {
+            return places;
+        }
+        let places = Arc::new(Semaphore::new(self.places_per_user));
+        by_user.insert(user, Arc::downgrade(&places));
+        places
+    }
+}
+
+pub struct Inspector {
+    process: Child,
+    place: Place,
+}
+
+impl Inspector {
+    pub fn start(place: Place) -> Result<Self> {
+        let mut command = os::helper("inspector");
+        command.env_clear().current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let process = tokio::process::Command::from(command).spawn().context("the inspector does not start")?;
+        Ok(Self { process, place })
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.process.id()
+    }
+
+    /// `None` at the deadline. `T` is the answer that `Task` names.
+    pub async fn ask<T: DeserializeOwned>(&mut self, task: Task, deadline: Instant) -> Option<Result<T>> {
+        let within = deadline.duration_since(Instant::now()).mul_f32(WORKING_SHARE);
+        let request = Request { task, user: self.place.user, within };
+        let answer = timeout_at(deadline, self.exchange(&request)).await.ok();
+        let _ = self.process.start_kill();
+        answer
+    }
+
+    async fn exchange<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        const CRASHED: &str = "the inspector has crashed, or has run out of memory";
+        let mut input = self.process.stdin.take().context(CRASHED)?;
+        input.write_all(&serde_json::to_vec(request)?).await.ok().context(CRASHED)?;
+        drop(input);
+        let mut bytes = Vec::new();
+        self.process.stdout.take().context(CRASHED)?.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).await?;
+        let answer: Result<T, String> = serde_json::from_slice(&bytes).ok().context(CRASHED)?;
+        answer.map_err(anyhow::Error::msg)
+    }
+
+    /// One that is stuck in the kernel outlives SIGKILL. It keeps its place until it has gone.
+    pub async fn wait(mut self) {
+        let _ = self.process.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn one_user_leaves_places_for_the_others() {
+        let queue = Queue::with_places(4);
+        let mut places = Vec::new();
+        for user in [1, 1, 1, 2, 2, 3] {
+            places.push(queue.wait(user, Instant::now()).await);
+        }
+        assert_eq!(places.iter().map(Option::is_some).collect::<Vec<_>>(), [true, true, false, true, true, false]);
+        places.clear();
+        assert!(queue.wait(3, Instant::now()).await.is_some());
+    }
+}
