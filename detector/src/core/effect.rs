@@ -72,6 +72,8 @@ pub enum JobEffect {
     },
     /// Tell the owner that no cgroup has appeared.
     CgroupMissing,
+    /// Tell the owner that some of the job's text was not matched against its patterns.
+    UnreadText,
     /// Tell the owner that the job has only repeated itself for this long. No verdict follows.
     Repeating {
         activity: Activity,

@@ -54,8 +54,12 @@ pub struct Rules {
     /// Hashes of the patterns.
     pub progress: Option<u64>,
     pub fatal: Option<u64>,
-    /// A hash of the list.
+    /// Hashes of the lists.
     pub target: Option<u64>,
+    pub ignore: Option<u64>,
+    /// `default-ignore` is off.
+    #[serde(default)]
+    pub counts_monitors: bool,
     /// A bit for each source that counts. `None` from a node that does not say.
     pub sources: Option<u16>,
     /// `on-busy` only reports, and `on-stall` does not.
@@ -73,6 +77,8 @@ impl Rules {
             progress: policy.progress.as_ref().map(hash),
             fatal: policy.fatal.as_ref().map(hash),
             target: (!policy.target.is_empty()).then(|| hash(&policy.target.join(","))),
+            ignore: (!policy.ignore.is_empty()).then(|| hash(&policy.ignore.join(","))),
+            counts_monitors: !policy.default_ignore,
             sources: Some(policy.count.bits()),
             spares_work: policy.busy_outcome() == Outcome::Report && policy.on_stall != Outcome::Report,
             spares_repeats: policy.repeat_outcome() == Outcome::Report,

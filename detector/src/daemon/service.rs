@@ -157,9 +157,10 @@ fn start_task_thread(max_threads: usize) -> Result<Handle> {
     Ok(handle)
 }
 
-/// Each job holds its cgroup open, and a run its connection and its reaper too.
+/// Each job holds its cgroup open, and a run its connection and its reaper too. The rest is for clients, and for the
+/// queues of jobs with patterns.
 fn allow_many_files(max_jobs: u64) {
-    let wanted = 3 * max_jobs + 8192;
+    let wanted = 3 * max_jobs + 16384;
     let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
     if setrlimit(Resource::RLIMIT_NOFILE, wanted, hard.max(wanted)).is_err() {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);

@@ -1,6 +1,7 @@
 //! The daemon's side of the queues that hold the text of jobs with patterns: creates, reads and removes them.
 
 use std::collections::HashMap;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -14,8 +15,9 @@ use super::slots::Slots;
 use crate::core::MonotonicTime;
 
 /// How many jobs may have queues of how many cells. A cell takes 80 bytes of the kernel's memory, used or not. A job gets
-/// the largest size that is left. The first two hold a write of 4 MiB, and the last one of 64 KiB.
-const SIZES: [(usize, u32); 4] = [(4, 196_608), (12, 81_920), (112, 4096), (usize::MAX, 1536)];
+/// the largest size that is left. The first two hold a write of 4 MiB, and the last one of 64 KiB. All of them take
+/// 1.24 GiB, which the limit on the service's memory has room for.
+const SIZES: [(usize, u32); 4] = [(4, 196_608), (12, 81_920), (112, 4096), (3968, 1536)];
 
 /// After this many cells during one overwrite, its writer must have been preempted.
 const MAX_POPS_PER_OVERWRITE: u32 = 8;
@@ -50,7 +52,9 @@ impl QueueTable {
             return Ok(());
         }
         let is_left = |&(jobs, cells): &(usize, u32)| self.jobs.values().filter(|it| it.cells == cells).count() < jobs;
-        let (_, cells) = SIZES.into_iter().find(is_left).expect("the last size has no limit");
+        let all_taken =
+            || io::Error::other(format!("{} jobs on this node have patterns, which is the limit", self.jobs.len()));
+        let (_, cells) = SIZES.into_iter().find(is_left).ok_or_else(all_taken)?;
         self.last_key = self.last_key.wrapping_add(QUEUES_PER_JOB as u32);
         let key = self.last_key;
         let queues = match self.create_queues(key, cells) {

@@ -54,7 +54,7 @@ pub enum TableError {
     GlobsTooLong,
     #[error("this site does not let iostall read what jobs write (read-output = false): leave out progress and fatal")]
     OutputHidden,
-    #[error("the kernel gives no memory for the text that progress and fatal are matched against: {0}")]
+    #[error("there is no memory for the text that progress and fatal are matched against: {0}")]
     NoQueues(MapError),
     #[error("cannot update the eBPF map: {0}")]
     Map(#[from] MapError),

@@ -32,7 +32,7 @@ pub struct LastSeen {
     pub new_io: MonotonicTime,
     /// Work, or an activity that was unknown.
     pub work: MonotonicTime,
-    /// Text that was not matched against `progress`.
+    /// Text that was not matched against the job's patterns.
     pub unread_text: MonotonicTime,
 }
 
@@ -53,6 +53,7 @@ pub struct Signs {
     pub has_unread_text: bool,
     /// The owner has been told of the present repeats.
     pub told_of_repeats: bool,
+    pub told_of_unread_text: bool,
 }
 
 impl Signs {
@@ -67,6 +68,7 @@ impl Signs {
             was_busy: false,
             has_unread_text: false,
             told_of_repeats: false,
+            told_of_unread_text: false,
         }
     }
 
@@ -234,6 +236,16 @@ impl Job {
             },
             pattern_matched: self.persisted.pattern_matched,
             rules: Rules::of(&self.policy),
+        }
+    }
+
+    /// Only once, since a job that floods would be told without end. The lead speaks for all nodes.
+    pub(super) fn tell_of_unread_text(&mut self) {
+        let has_unread_text = self.signs.anywhere().unread_text > MonotonicTime::default();
+        let can_tell = self.policy.has_patterns() && self.role != Role::Follower;
+        if has_unread_text && can_tell && !self.signs.told_of_unread_text {
+            self.signs.told_of_unread_text = true;
+            self.emit(JobEffect::UnreadText);
         }
     }
 

@@ -6,10 +6,9 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, State};
 
 use super::Job;
-use super::phase::{Acting, Phase};
-use super::safeguards::Deadline;
-use super::safeguards::Suspicion;
-use crate::core::{JobEffect, MonotonicTime, NodeView, Presence, Verdict};
+use super::phase::{Acting, Phase, Told};
+use super::safeguards::{Deadline, Suspicion, is_about_timeout};
+use crate::core::{JobEffect, MonotonicTime, NodeView, Presence, Restraint, Verdict};
 
 const SAMPLES_PER_TIMEOUT: u32 = 5;
 const SHORTEST_SAMPLE_SPACING: Duration = Duration::from_millis(25);
@@ -29,6 +28,7 @@ impl Job {
             self.emit(JobEffect::CgroupMissing);
         }
         self.signs.has_unread_text = self.may_have_missed_match(now);
+        self.tell_of_unread_text();
         self.restart_if_now_lethal(node, now);
         self.carry_out(node, now);
         self.notice_recovery();
@@ -64,6 +64,9 @@ impl Job {
             return;
         }
         let progressed = std::mem::take(&mut self.clocks.progressed);
+        if progressed {
+            self.history.told = Told::default();
+        }
         if progressed && matches!(self.phase, Phase::Reported(_)) {
             self.phase = Phase::Watching;
             self.clocks.start_no_earlier_than_last_restart();
@@ -108,7 +111,10 @@ impl Job {
         } else if self.confirm(suspicion(warn_at), node, now) {
             self.history.warned_of = Some(deadline.at);
             let (verdict, left) = (self.verdict(deadline, node, now), deadline.at.since(now));
-            self.emit(JobEffect::Warn { verdict, left });
+            if !self.history.told.warning {
+                self.history.told.warning = true;
+                self.emit(JobEffect::Warn { verdict, left });
+            }
             if self.acts_at_warning(deadline) {
                 let earlier = self.history.acted_at_warning.map_or(Duration::ZERO, |(_, wait)| wait);
                 self.history.acted_at_warning = Some((now, Self::wait_after_acting(earlier, deadline)));
@@ -119,6 +125,14 @@ impl Job {
 
     fn give_verdict(&mut self, deadline: Deadline, node: &NodeView, now: MonotonicTime) {
         let mut verdict = self.verdict(deadline, node, now);
+        if verdict.restraint == Some(Restraint::Busy) && is_about_timeout(verdict.reason) {
+            if self.history.told.spared {
+                self.phase = Phase::Reported(verdict);
+                self.history.warned_of = None;
+                return;
+            }
+            self.history.told.spared = true;
+        }
         // Settled here, so that the owner is told what will really happen.
         if verdict.outcome == Outcome::Requeue && self.requeue_obstacle("").is_some() {
             (verdict.outcome, verdict.kills_instead_of_requeue) = (Outcome::Kill, true);

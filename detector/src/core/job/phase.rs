@@ -44,6 +44,7 @@ pub struct Acting {
 pub struct History {
     /// The deadline that the owner has been warned of.
     pub warned_of: Option<MonotonicTime>,
+    pub told: Told,
     /// Whether a stall, a wait for storage, and repeats would have ended the job at the last step.
     pub was_lethal: Option<[bool; 3]>,
     pub pause_ended: MonotonicTime,
@@ -55,4 +56,12 @@ pub struct History {
     /// When a warning's signal and actions were last ordered, and how long the I/O that they provoke may last.
     pub acted_at_warning: Option<(MonotonicTime, Duration)>,
     pub requeue_has_failed: bool,
+}
+
+/// What the owner has heard of the present silence. A job whose work comes and goes must not hear it again each time.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Told {
+    pub warning: bool,
+    /// The verdict that spared the job for its work.
+    pub spared: bool,
 }

@@ -429,11 +429,21 @@ impl Vote {
     pub(super) fn allow_for_other_rules(&mut self, lead: Rules) {
         let own = self.doing.rules;
         let counts_less = lead.sources.zip(own.sources).is_some_and(|(lead, own)| lead & !own != 0);
-        let has_typo = own.target.is_some() && own.target != lead.target && !self.target_seen;
-        if Safeguard::OtherPattern.when(self.has_processes && self.unknown.is_none() && (counts_less || has_typo)) {
-            let what =
-                if has_typo { "no process has matched its target" } else { "its count is narrower than the lead's" };
-            *self = self.clone().not_knowing(what);
+        let has_own_target = own.target.is_some() && own.target != lead.target;
+        let has_own_ignore = own.ignore.is_some() && own.ignore != lead.ignore;
+        let difference = first_that_applies([
+            (has_own_target && !self.target_seen, "no process has matched its target"),
+            (has_own_target, "its target is not the lead's"),
+            (
+                has_own_ignore || (lead.counts_monitors && !own.counts_monitors),
+                "it ignores other processes than the lead",
+            ),
+            (counts_less, "its count is narrower than the lead's"),
+        ]);
+        if let Some(difference) = difference
+            && Safeguard::OtherPattern.when(self.has_processes && self.unknown.is_none())
+        {
+            *self = self.clone().not_knowing(difference);
         }
         let doing = &mut self.doing;
         if Safeguard::OtherPattern.when(doing.rules.progress != lead.progress) {

@@ -8,7 +8,7 @@ use detector_client::protocol::Reason;
 use super::Job;
 use super::activity::Counting;
 use super::fatal::FatalLines;
-use super::phase::Phase;
+use super::phase::{Phase, Told};
 use super::safeguards::launch_limit;
 use crate::core::node::scan_spacing;
 use crate::core::{
@@ -122,6 +122,7 @@ impl Job {
             self.doubt_launch(now);
         }
         self.policy = policy;
+        self.history.told = Told::default();
         if matches!(self.phase, Phase::Reported(_) | Phase::Acting(_)) {
             self.watch_afresh(now);
         }
@@ -329,6 +330,9 @@ impl Job {
         self.reprieve(Restraint::ClockRestarted, at);
         self.clocks.last_restart = self.clocks.last_restart.max(at);
         if self.phase == Phase::Watching {
+            if at > self.clocks.silence {
+                self.history.told = Told::default();
+            }
             self.clocks.restart(at);
         }
     }

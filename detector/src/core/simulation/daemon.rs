@@ -293,6 +293,7 @@ impl Cluster {
             | JobEffect::Recovered
             | JobEffect::PeerLost { .. }
             | JobEffect::CgroupMissing
+            | JobEffect::UnreadText
             | JobEffect::Unwatched(_) => {}
         }
     }

@@ -51,6 +51,7 @@ impl JobContext<'_> {
             JobEffect::Recovered => self.record("recovered", "progress", "it is doing I/O again".into()),
             JobEffect::PeerLost { node, why } => self.peer_lost(&node, &why),
             JobEffect::CgroupMissing => self.cgroup_missing(),
+            JobEffect::UnreadText => self.tell_of_unread_text(),
             JobEffect::Repeating { activity, duration } => self.tell_of_repeats(activity, duration),
             JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
             JobEffect::ActAtWarning { verdict, left, signal } => self.act_at_warning(&verdict, left, signal),

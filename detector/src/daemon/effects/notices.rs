@@ -96,6 +96,14 @@ impl JobContext<'_> {
         self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
     }
 
+    pub(super) fn tell_of_unread_text(&mut self) {
+        let text = "some of its output could not be read, so a line that its patterns look for may be missed. \
+                    It came too fast, or by a route such as splice or io_uring";
+        self.record("unread-output", "patterns", text.to_owned());
+        let (text, brief) = (format!("warning: {text}."), format!("{text}."));
+        self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
+    }
+
     pub(super) fn cgroup_missing(&mut self) {
         // On one of several nodes, a job may well have no step.
         if self.decided.role() == Role::Follower {

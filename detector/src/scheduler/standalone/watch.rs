@@ -62,27 +62,40 @@ impl Watch {
         self.terms.nodes.as_ref().is_none_or(|nodes| nodes.lead() == Some(&nodes.own))
     }
 
-    fn run(&self, program: &str, event: &str, outcome: Outcome, message: String) -> Task<bool> {
+    fn run(&self, program: &str, event: &str, outcome: Outcome, message: Message) -> Task<bool> {
         let outcome = json!(outcome).as_str().unwrap_or_default().to_owned();
         let variables = vec![
             ("IOSTALL_EVENT", event.to_owned()),
             ("IOSTALL_OUTCOME", outcome),
-            ("IOSTALL_MESSAGE", message),
+            ("IOSTALL_MESSAGE", message.for_owner),
+            ("IOSTALL_BRIEF", message.brief),
             ("IOSTALL_UID", self.terms.uid.to_string()),
         ];
         self.runner.run(program.to_owned(), self.terms.name.clone(), variables)
     }
 
     /// `None` if this node has nobody to tell.
-    fn notify(&self, event: &str, outcome: Outcome, message: String) -> Option<Task<bool>> {
+    fn notify(&self, event: &str, outcome: Outcome, message: Message) -> Option<Task<bool>> {
         let program = self.terms.hooks.notify.as_ref().filter(|_| self.leads())?;
         Some(self.run(program, event, outcome, message))
     }
 
-    fn notify_unless_frequent(&mut self, event: &str, outcome: Outcome, message: String) {
+    fn notify_unless_frequent(&mut self, event: &str, outcome: Outcome, message: Message) {
         if self.back_off.allows_call(crate::os::now()) {
             self.notify(event, outcome, message).map(tokio::spawn);
         }
+    }
+}
+
+/// What a program is told, with and without the job's own text.
+struct Message {
+    for_owner: String,
+    brief: String,
+}
+
+impl Message {
+    fn for_anyone(text: String) -> Self {
+        Self { for_owner: text.clone(), brief: text }
     }
 }
 
@@ -159,23 +172,24 @@ impl ScheduledJob for Watch {
     }
 
     fn tell(&mut self, notice: Notice, _: bool) {
-        if let Notice::Warning { text, outcome, is_unknown: false, .. } = notice {
-            self.notify_unless_frequent("warning", outcome, text);
+        if let Notice::Warning { text, brief, outcome, is_unknown: false } = notice {
+            self.notify_unless_frequent("warning", outcome, Message { for_owner: text, brief });
         }
     }
 
     fn announce(&mut self, Stall { report, brief, .. }: Stall) -> Announcement {
+        let message = Message { for_owner: explain::for_owner(report), brief: brief.to_owned() };
         if report.outcome == Outcome::Report {
-            self.notify_unless_frequent("verdict", report.outcome, explain::for_owner(report));
+            self.notify_unless_frequent("verdict", report.outcome, message);
             return Announcement::default();
         }
         self.verdict = brief.to_owned();
-        let notify = self.notify("verdict", report.outcome, explain::for_owner(report));
+        let notify = self.notify("verdict", report.outcome, message);
         Announcement { guard_runs_actions: false, recording: notify.map(|it| Box::pin(async { _ = it.await }) as _) }
     }
 
     fn retract(&mut self, why: String) {
-        self.notify("withdrawn", Outcome::Report, why).map(tokio::spawn);
+        self.notify("withdrawn", Outcome::Report, Message::for_anyone(why)).map(tokio::spawn);
     }
 
     fn last_check(&self, _: Option<&Arc<Cgroup>>, _: Outcome, _: bool) -> LastCheck {
@@ -184,7 +198,7 @@ impl ScheduledJob for Watch {
 
     fn end(&self, outcome: Outcome) -> Task<bool> {
         match &self.terms.hooks.end {
-            Some(program) => self.run(program, "end", outcome, self.verdict.clone()),
+            Some(program) => self.run(program, "end", outcome, Message::for_anyone(self.verdict.clone())),
             None => Box::pin(async { false }),
         }
     }

@@ -91,6 +91,21 @@ fn unread_text_on_any_node_holds_the_kill_off_while_it_lasts() {
 }
 
 #[test]
+fn a_job_with_a_pattern_is_told_once_that_text_went_unread_on_any_node() {
+    let ways: [fn(&mut World); 2] =
+        [|world| world.stamps.last_unread = Some(world.now), |world| world.peer().doing.since_unread_text = seconds(1)];
+    for (policy, expected) in [(PROGRESS, 1), (FATAL, 1), ("timeout=10", 0)] {
+        for write_unread_text in ways {
+            let mut world = World::with_peer(policy);
+            world.each_second(5, World::write_match);
+            assert_eq!(world.count(|effect| matches!(effect, JobEffect::UnreadText)), 0);
+            world.each_second(50, write_unread_text);
+            assert_eq!(world.count(|effect| matches!(effect, JobEffect::UnreadText)), expected, "{policy}");
+        }
+    }
+}
+
+#[test]
 fn a_fatal_line_kills_at_once_whatever_the_job_does_next() {
     let mut world = World { actions_finish: false, ..World::new(FATAL, Role::Alone) };
     world.write_fatal_line();

@@ -136,7 +136,13 @@ fn a_node_that_leaves_out_what_the_lead_counts_holds_off_the_kill() {
         ("count=default:net", "", false, false),
         ("count=default:net", "count=default:net:ipc", false, true),
         ("", "target=pyhton", false, false),
-        ("", "target=python", true, true),
+        ("", "target=python", true, false),
+        ("target=python", "", true, true),
+        ("", "ignore=logger", false, false),
+        ("ignore=logger", "ignore=logger", false, true),
+        ("ignore=logger", "", false, true),
+        ("default-ignore=no", "", false, false),
+        ("", "default-ignore=no", false, true),
     ];
     for (here, elsewhere, target_seen, dies) in cases {
         let mut world = World::with_peer(&format!("timeout=10,{here}"));

@@ -3,7 +3,8 @@
 use super::*;
 use crate::core::Doing;
 
-const SPARING: &str = "timeout=10,on-busy=report";
+const SPARING: &str = "timeout=10";
+const STRICT: &str = "timeout=10,on-busy=kill";
 
 #[test]
 fn only_a_job_that_does_not_work_is_killed() {
@@ -25,8 +26,8 @@ fn only_a_job_that_does_not_work_is_killed() {
 }
 
 #[test]
-fn without_on_busy_a_working_job_is_killed_as_any_other() {
-    let mut world = World { work: Some(Reading::Known(Work::Computing)), ..World::new("timeout=10", Role::Alone) };
+fn with_on_busy_kill_a_working_job_is_killed_as_any_other() {
+    let mut world = World { work: Some(Reading::Known(Work::Computing)), ..World::new(STRICT, Role::Alone) };
     world.is_killed_after(seconds(10));
 }
 
@@ -74,8 +75,8 @@ fn a_node_that_does_not_say_what_the_job_does_spares_it_if_it_has_processes() {
 
 #[test]
 fn on_busy_of_another_node_spares_work_on_the_lead() {
-    for (elsewhere, dies) in [(SPARING, false), ("timeout=10", true)] {
-        let mut world = World { work: Some(Reading::Known(Work::Computing)), ..World::with_peer("timeout=10") };
+    for (elsewhere, dies) in [(SPARING, false), (STRICT, true)] {
+        let mut world = World { work: Some(Reading::Known(Work::Computing)), ..World::with_peer(STRICT) };
         world.peer().doing.rules = Rules::of(&policy(elsewhere));
         world.pass(seconds(60));
         assert_eq!(world.is_killed(), dies);
@@ -100,6 +101,25 @@ fn work_goes_on_until_a_measurement_shows_that_it_has_ended() {
     world.write();
     world.work = None;
     world.pass(seconds(8));
+    world.work = Some(Reading::Known(Work::Asleep));
+    world.is_killed_after(seconds(9));
+}
+
+#[test]
+fn a_silence_gets_one_warning_and_one_report_however_often_its_work_comes_and_goes() {
+    let mut world = World::new(SPARING, Role::Alone);
+    let flicker = |world: &mut World| {
+        for (work, time) in [(Work::Computing, 2), (Work::Asleep, 9)].repeat(7) {
+            world.work = Some(Reading::Known(work));
+            world.pass(seconds(time));
+        }
+        world.work = Some(Reading::Known(Work::Computing));
+        world.pass(seconds(5));
+        (world.count(|effect| matches!(effect, JobEffect::Warn { .. })), world.verdicts().len())
+    };
+    assert_eq!(flicker(&mut world), (1, 1));
+    world.write();
+    assert_eq!(flicker(&mut world), (2, 2));
     world.work = Some(Reading::Known(Work::Asleep));
     world.is_killed_after(seconds(9));
 }

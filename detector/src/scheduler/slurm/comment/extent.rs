@@ -13,7 +13,7 @@ pub fn policy_text(before: &str, rest: &str) -> String {
     while let Some((word, starts_field)) = words.peek().copied() {
         let last_value = text.rsplit([',', '=']).next().unwrap_or_default();
         let is_other_field = word.split(',').next().is_some_and(|start| start.contains('='));
-        let goes_on_a_duration = duration::parse(last_value).is_ok()
+        let goes_on_a_duration = duration::parse_lenient(last_value).is_ok()
             && (last_value.parse::<f64>().is_ok() || word.starts_with(|c: char| c.is_ascii_digit()))
             && !is_other_field;
         let is_open = text.is_empty() || text.ends_with([',', ':', '=']);

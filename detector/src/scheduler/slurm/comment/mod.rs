@@ -97,7 +97,7 @@ impl Mention<'_> {
                 return Some(Asked::from_text(&policy_text(before, rest)));
             } else if field.is_empty() {
                 return Some(Asked::Policy(policy_text(self.comment, "")));
-            } else if duration::parse(field).is_ok() || field.starts_with("-t ") {
+            } else if duration::parse_lenient(field).is_ok() || field.starts_with("-t ") {
                 return Some(self.unclear());
             }
         }
@@ -112,7 +112,7 @@ impl Mention<'_> {
 fn assigned(before: &str, value: &str) -> Option<Asked> {
     let text = policy_text(before, &value.replace(QUOTES, " "));
     let first = text.split(',').next().unwrap_or_default();
-    let is_duration = duration::parse(first).is_ok() && first.parse::<f64>().is_err();
+    let is_duration = duration::parse_lenient(first).is_ok() && first.parse::<f64>().is_err();
     (is_duration || first.contains('=') || Settings::is_off(&text)).then(|| Asked::from_text(&text))
 }
 
