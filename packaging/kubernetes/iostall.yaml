@@ -30,7 +30,7 @@ data:
     # Watch the batch pods of whole namespaces. They are only reported until the rule has a policy that kills.
     #[[kubernetes.rule]]
     #namespace = ["train-*"]
-    #policy = { timeout = "2h", on-stall = "kill", on-busy = "report", on-repeat = "kill" }
+    #policy = { timeout = "2h", on-stall = "kill", on-repeat = "kill" }
 ---
 # The first daemon to start puts a random key here, with which the nodes sign their messages.
 apiVersion: v1
@@ -108,7 +108,7 @@ spec:
       hostNetwork: true
       containers:
         - name: iostall
-          image: localhost/iostall:0.1.0
+          image: localhost/iostall:0.2.0
           args: [daemon]
           env:
             - name: NODE_NAME
@@ -128,6 +128,7 @@ spec:
           resources:
             # It uses far less, but needs this weight to get its turn among ranks that spin.
             requests: {cpu: 100m, memory: 64Mi}
+            limits: {memory: 2Gi}
           securityContext:
             readOnlyRootFilesystem: true
             # The default profiles forbid eBPF or io_uring, which it tests its probes with, and writing to cgroups.
@@ -142,9 +143,9 @@ spec:
                 - SYSLOG
                 - DAC_OVERRIDE
                 - KILL
-                - SETUID        # stacks are read as the job's user, with the next
+                - SETUID        # the inspector runs as the job's user, with the next
                 - SETGID
-                - SYS_NICE      # their reader gets a turn among ranks that spin
+                - SYS_NICE      # the inspector gets a turn among ranks that spin
           volumeMounts:
             - {name: config, mountPath: /etc/iostall, readOnly: true}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
