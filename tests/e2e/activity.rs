@@ -5,8 +5,6 @@ use std::os::unix::process::CommandExt;
 use iostall_tests::*;
 use serde_json::json;
 
-const SPARE_WORK: [&str; 2] = ["--on-busy", "report"];
-
 fn started(script: &str) -> Job {
     let job = Job::shared();
     job.start(script).dir.wait_for("ready");
@@ -16,7 +14,7 @@ fn started(script: &str) -> Job {
 /// The script must work until there is a file `stop`, and then hang.
 #[track_caller]
 fn lives_while_it_works(job: &Job, activity: &str) {
-    let verdict = job.watch(&SPARE_WORK).is_only_reported();
+    let verdict = job.watch(&[]).is_only_reported();
     assert_eq!([&verdict["activity"], &job.report()["activity"]], [activity; 2], "{verdict}");
     job.dir.write("stop", "");
     assert_eq!(job.is_killed()["activity"], "asleep");
@@ -25,7 +23,8 @@ fn lives_while_it_works(job: &Job, activity: &str) {
 #[test]
 fn computing_is_work() {
     let job = started("exec workload busy compute");
-    job.watch(&SPARE_WORK).is_only_reported();
+    let verdict = job.watch(&[]).is_only_reported();
+    assert_has(verdict["message"].as_str().unwrap(), "on-busy=kill");
     assert_eq!(job.status()["activity"], "computing");
     assert_has(&job.node.cli(&["status", &job.name]).ok(), "computing");
     let series = format!(r#"iostall_job_activity{{job_id="{}",activity="computing"}}"#, job.name);
@@ -49,7 +48,42 @@ fn short_lived_processes_are_work_together() {
 }
 
 #[test]
-fn so_are_workers_that_take_turns_and_children_that_nobody_waits_for() {
+fn short_lived_processes_that_hardly_get_a_processor_are_work() {
+    let _turn = crate::who_hung::take_turn();
+    let neighbours = Job::shared();
+    neighbours.start("for copy in 1 2 3; do taskset -c 0 sh -c 'while :; do :; done' & done; wait");
+    let jobs = [1, 10, 50, 100, 200, 400, 700, 1000, 1500, 2000].map(|steps| {
+        let job = Job::shared();
+        let task = format!("(i=0; while [ $i -lt {steps} ]; do i=$((i + 1)); done)");
+        job.dir.script("tasks", &format!(": > ready; until [ -e stop ]; do {task}; done; exec sleep 1000"));
+        job.start("exec taskset -c 0 nice -n 19 ./tasks");
+        job
+    });
+    for job in &jobs {
+        job.dir.wait_for("ready");
+        job.watch(&[]);
+    }
+    jobs.iter().for_each(|job| _ = job.wait_for_event("stalled"));
+    wait_timeouts(2.0);
+    jobs.iter().for_each(Job::assert_alive);
+    drop(neighbours);
+    jobs.iter().for_each(|job| _ = job.dir.write("stop", ""));
+    jobs.iter().for_each(|job| assert_eq!(job.is_killed()["activity"], "asleep"));
+}
+
+#[test]
+fn a_spared_job_whose_work_comes_and_goes_is_told_once() {
+    let burst = "timeout $((T / 2)) workload busy compute";
+    let job = started(&format!("until [ -e stop ]; do {burst}; sleep 0.$((3 * T)); done; exec sleep 1000"));
+    job.watch(&["--count", "stdout"]).is_only_reported();
+    wait_timeouts(4.0);
+    assert_eq!([job.events("questionable").len(), job.events("stalled").len()], [1, 1]);
+    job.dir.write("stop", "");
+    assert_eq!(job.is_killed()["activity"], "asleep");
+}
+
+#[test]
+fn workers_that_take_turns_and_children_that_nobody_waits_for_are_work() {
     for way in ["pool", "fork"] {
         let script = format!("exec python3 {} {way}", source("tests/fixtures/pool.py").display());
         lives_while_it_works(&started(&script), "computing");
@@ -88,7 +122,7 @@ fn output_that_waits_in_a_buffer_is_unknown() {
 fn spinning_and_heartbeats_are_not_work() {
     let jobs = [("yield", "spinning"), ("spin-lock", "spinning"), ("heartbeat", "asleep")].map(|(way, activity)| {
         let job = started(&format!("exec workload busy {way}"));
-        job.watch(&SPARE_WORK);
+        job.watch(&[]);
         (job, activity)
     });
     for (job, activity) in jobs {
@@ -97,9 +131,9 @@ fn spinning_and_heartbeats_are_not_work() {
 }
 
 #[test]
-fn by_default_a_job_that_asked_is_killed_though_it_works_and_is_first_told_what_to_type() {
+fn on_busy_kill_ends_a_job_though_it_works_and_first_tells_it_what_to_type() {
     let job = started("exec workload busy compute 3> solver.log");
-    job.watch(&["-t", &seconds(3 * timeout())]).is_killed();
+    job.watch(&["-t", &seconds(3 * timeout()), "--on-busy", "kill"]).is_killed();
     let warning = job.wait_for_event("questionable");
     assert_has(
         warning["message"].as_str().unwrap(),

@@ -54,7 +54,7 @@ impl FabricJob {
 
     #[track_caller]
     fn is_only_reported_because(&self, cause: &str) {
-        let verdict = self.job.watch(&["--on-busy", "report"]).is_only_reported();
+        let verdict = self.job.watch(&[]).is_only_reported();
         assert_eq!(verdict["activity"], "unknown", "{verdict}");
         assert_has(&self.job.report().to_string(), cause);
     }
@@ -99,7 +99,7 @@ fn a_job_that_spins_lives_until_the_port_is_quiet() {
     let fabric = FabricJob::start("hfi1_0", "busy spin-lock");
     fabric.job.dir.wait_for("ready");
     fabric.with_traffic(&port_counters("hfi1_0"), "", || {
-        fabric.job.watch(&["--on-busy", "report"]).is_only_reported();
+        fabric.job.watch(&[]).is_only_reported();
         wait_until("an unknown activity", || fabric.job.status()["activity"] == "unknown");
         fabric.job.lives_on();
     });

@@ -48,7 +48,7 @@ impl GpuJob {
     }
 
     fn watch(&self, timeout: Duration) -> &Job {
-        self.job.watch(&["--on-busy", "report", "-t", &seconds(timeout)])
+        self.job.watch(&["-t", &seconds(timeout)])
     }
 
     fn change_state(&self, in_seconds: f64, state: &str, user: u32) {
@@ -198,7 +198,7 @@ fn work_on_a_shared_gpu_saves_only_the_job_that_does_it() {
     let hung = Job::on(&worker.job.node);
     start_with_device(&hung, "nvidia0", HOLDS_GPU);
     worker.change_state(0.0, "working", worker.job.dir.pid_in("pid"));
-    hung.watch(&["--on-busy", "report"]);
+    hung.watch(&[]);
     worker.is_only_reported_as("computing");
     hung.is_killed();
 }

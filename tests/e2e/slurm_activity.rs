@@ -35,7 +35,7 @@ impl Spread {
 
 #[test]
 fn work_on_another_node_spares_a_silent_job() {
-    let job = Spread::start("iostall:on-busy=report", "exec sleep 1000", "exec workload busy compute");
+    let job = Spread::start("iostall", "exec sleep 1000", "exec workload busy compute");
     assert_eq!(job.sites[0].node().wait_for_event(&job.id, "stalled")["activity"], "computing");
     assert_eq!(job.lives_until_the_step_stops()["activity"], "asleep");
 }
@@ -63,17 +63,21 @@ fn a_fatal_line_on_another_node_ends_the_job_and_reaches_no_record_of_slurms() {
 }
 
 #[test]
-fn a_sites_rule_spares_working_jobs_that_did_not_ask_unless_it_sets_on_busy() {
+fn working_jobs_are_spared_unless_a_sites_rule_or_their_owner_sets_on_busy() {
     let site = Site::new(|_| {
         "watch = 'all'\npolicy.on-stall = 'kill'\nrule = [{ partition = ['strict'], policy.on-busy = 'kill' }]".into()
     });
-    for (id, partition, comment) in [(1, "cpu", ""), (2, "strict", ""), (3, "cpu", "iostall")] {
+    for (id, partition, comment) in
+        [(1, "cpu", ""), (2, "strict", ""), (3, "cpu", "iostall:on-busy=kill"), (4, "cpu", "iostall")]
+    {
         site.prolog(id, &[("SLURM_JOB_COMMENT", comment), ("SLURM_JOB_PARTITION", partition)]);
         site.start_step(id, "batch", "exec workload busy compute");
     }
     ["2", "3"].iter().for_each(|id| _ = site.node().wait_for_event(id, "killed"));
-    assert_eq!(site.node().wait_for_event("1", "stalled")["activity"], "computing");
-    assert_eq!(site.node().report("1")["outcome"], "report");
+    for id in ["1", "4"] {
+        assert_eq!(site.node().wait_for_event(id, "stalled")["activity"], "computing");
+        assert_eq!(site.node().report(id)["outcome"], "report");
+    }
     site.job.dir.write("stop", "");
-    site.node().wait_for_event("1", "killed");
+    ["1", "4"].iter().for_each(|id| _ = site.node().wait_for_event(id, "killed"));
 }

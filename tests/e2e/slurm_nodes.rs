@@ -70,7 +70,7 @@ fn progress_on_another_node_during_the_notice_withdraws_the_kill() {
 #[test]
 fn ranks_that_may_have_been_started_over_ssh_are_unknown() {
     let (sites @ [first, second], id) = (&pair(), new_id());
-    allocate(sites, id, BOTH, "iostall");
+    allocate(sites, id, BOTH, "iostall:on-busy=kill");
     first.start_step(id, "batch", "ln -s /bin/sleep ssh; exec ./ssh 1000");
     first.reports(id, "remote-processes", "remote shell");
     second.start_step(id, "extern", "exec workload beat 0 0");
@@ -82,7 +82,7 @@ fn processes_of_the_job_outside_its_cgroup_on_another_node_are_unknown() {
     let sites @ [first, second] = &pair();
     for (program, cause) in [("orted", "outside Slurm's cgroups"), ("slurmstepd", "its cgroup cannot be found")] {
         let id = new_id();
-        let stray = Job::on(second.node()).owned_by(70_000 + id);
+        let stray = Job::on(second.node()).owned_by(if program == "orted" { 70_000 + id } else { 0 });
         // It is in a scope of that node, so that the first, on the same machine, does not take it for its own.
         let below = if program == "orted" { "" } else { "n2_slurmstepd.scope/elsewhere" };
         let start = format!("exec -a 'slurmstepd: [{id}.0]' ./{program} 1000");

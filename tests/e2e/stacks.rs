@@ -112,7 +112,7 @@ fn reading_neither_disturbs_a_job_nor_passes_for_its_progress_or_work() {
     let job = Job::shared().owned_by(ANN);
     job.dir.compile("gcc", "event_loop.c", "server", &["-g", "-O0"]);
     comes_to(&job, "exec ./server", &["inner", "outer"].map(|word| line_marked("event_loop.c", word)));
-    job.watch(&["--on-busy", "report"]);
+    job.watch(&[]);
     wait_until("the kill", || stacks_of(&job).is_object() && !job.events("killed").is_empty());
     assert_eq!(job.events("stalled").len(), 1);
     assert!(!job.dir.has("disturbed") && job.events("withdrawn").is_empty());

@@ -105,8 +105,8 @@ fn a_wait_in_a_page_fault_or_in_close_is_blocked_and_names_its_mount() {
 fn a_run_whose_launcher_starts_ranks_elsewhere_is_only_reported() {
     let job = Job::shared().owned_by(ANN);
     job.dir.script("mpirun", "./ssh $((2 * T)); true");
-    job.finish("ln -s /bin/sleep ssh; iostall run -t $T -- ./mpirun").exits(0, "only part of the job");
-    job.finish("iostall run -t $T -- ./ssh 1000").exits(124, "Killing it");
+    job.finish("ln -s /bin/sleep ssh; iostall run -t $T --on-busy kill -- ./mpirun").exits(0, "only part of the job");
+    job.finish("iostall run -t $T --on-busy kill -- ./ssh 1000").exits(124, "Killing it");
 }
 
 #[test]

@@ -53,6 +53,19 @@ fn one_writer_keeps_both_nodes_alive_and_then_they_end_together() {
 }
 
 #[test]
+fn only_the_owners_message_names_the_jobs_file() {
+    let job = Job::shared();
+    let notify = format!(
+        "cd {}; echo \"$IOSTALL_MESSAGE\" > message; echo \"$IOSTALL_BRIEF\" > brief",
+        job.dir.path().display()
+    );
+    job.watch(&["--notify", &notify]).start("sleep 0.2; echo 1 > patient.csv; exec sleep 1000").is_killed();
+    assert_has(&job.dir.read("message"), "patient.csv");
+    let brief = job.dir.read("brief");
+    assert!(brief.contains("no I/O for") && !brief.contains("patient"), "{brief}");
+}
+
+#[test]
 fn the_first_signal_reaches_both_nodes() {
     let jobs = &pair();
     for job in jobs.iter().rev() {

@@ -5,11 +5,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use iostall_tests::*;
 use serde_json::{Value, json};
 
+use crate::stacks::stacks_of;
+
 pub const MPIRUN: &str =
     "nice mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca plm_rsh_agent false";
 
 /// Several of these at once would starve the other tests.
-fn take_turn() -> MutexGuard<'static, ()> {
+pub fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -106,11 +108,42 @@ fn the_mpi_rank_in_the_wrong_call_is_named_however_it_was_compiled() {
 }
 
 #[test]
-fn a_rank_in_an_endless_loop_is_named() {
-    let (report, text) = mpirun("loop", &["-g"]);
+fn a_rank_in_a_loop_is_named_only_once_the_job_is_to_die() {
+    let _turn = take_turn();
+    let job = Job::shared();
+    job.dir.compile("mpicc", "wrong_call.c", "solver", &["-g"]);
+    job.start(&format!("exec {MPIRUN} -n 4 ./solver loop")).dir.wait_for("ready");
+    // It counts, so it may be the one rank with work left.
+    job.watch(&[]).is_only_reported();
+    assert_blames_nobody(&stacks_of(&job));
+
+    job.watch(&["--on-busy", "kill"]).is_killed();
+    let (report, text) = (job.report(), job.node.cli(&["report", &job.name]).ok());
     let first = &report["groups"][0];
     assert_eq!(json!([first["ranks"], first["moving"], first["suspect"]]), json!([[3], true, true]), "{text}");
     assert_has(&text, "running in exchange");
+}
+
+#[track_caller]
+fn assert_blames_nobody(stacks: &Value) {
+    let groups = stacks["groups"].as_array().unwrap();
+    assert!(!groups.is_empty() && groups.iter().all(|group| group["suspect"] != true), "{stacks}");
+}
+
+#[test]
+fn lammps_finishes_a_silent_run_and_no_rank_of_it_is_blamed() {
+    let _turn = take_turn();
+    let job = Job::shared();
+    std::fs::copy(source("tests/jobs/programs/melt.lmp"), job.dir.join("melt.lmp")).unwrap();
+    let lammps = format!("{MPIRUN} --mca mpi_yield_when_idle 1 -n 2 lmp -in melt.lmp -var seconds $((8 * T))");
+    let mut run = job.spawn(&format!("exec iostall run -t $((2 * T)) --name {} -- {lammps}", job.name));
+    job.dir.wait_for("ready");
+    while !run.has_ended() && job.events("stalled").is_empty() {
+        assert_blames_nobody(&stacks_of(&job));
+        wait_timeouts(0.2);
+    }
+    let told = run.finish().exits(0, "lmp is computing").stderr;
+    assert!(told.contains("on-busy=kill") && !told.contains("differs"), "{told}");
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub const TEST_PACKAGES: [&str; 15] = [
 ];
 
 /// Those of the tests that run only on this machine.
-const HOST_PACKAGES: [&str; 6] = ["curl", "g++", "gfortran", "jq", "python3-mpi4py", "python3-torch"];
+const HOST_PACKAGES: [&str; 7] = ["curl", "g++", "gfortran", "jq", "lammps", "python3-mpi4py", "python3-torch"];
 const RUFF: &str = "ruff==0.17.8";
 
 /// The tests mostly wait, so more of them than there are cores can run at once.

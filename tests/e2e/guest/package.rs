@@ -59,10 +59,13 @@ guest_tests! {
         let user = "setpriv --reuid 61001 --regid 61001 --clear-groups";
         let hung = installed(&format!("{user} iostall run -t 3s -- sleep 1000 2>&1 || echo exit $?"));
         assert!(hung.contains("exit 124") && hung.contains("waiting in clock_nanosleep"), "{hung}");
-        let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s --on-busy report -- /opt/bin/workload busy yield");
+        let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s -- /opt/bin/workload busy yield");
         let told = installed(&format!("{busy} 2>&1 || true"));
         // The unit's capabilities must do for reading stacks.
         assert!(told.contains("workload is spinning") && told.contains("sched_yield") && !told.contains("left out"), "{told}");
+        let endless = installed(&format!("{user} iostall run -t 10s -- python3 -c 'while True: pass' 2>&1 || echo exit $?"));
+        assert!(endless.contains("python3 is spinning") && endless.contains("exit 124"), "{endless}");
+        assert_eq!(installed("cat /sys/fs/cgroup/system.slice/iostall.service/memory.max"), "2147483648\n");
 
         let command = format!("cd /scratch; exec {user} /usr/bin/iostall run -t 10s -- workload write");
         let run = Running::start(std::process::Command::new("sh").args(["-c", &command]));

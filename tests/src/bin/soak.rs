@@ -88,7 +88,7 @@ fn run_job(lane: &Job, options: &Options, random: &mut fastrand::Rng, counts: &C
     let mut process = lane.command("", "workload").args(arguments.split(' ')).stdout(Stdio::piped()).spawn().unwrap();
     let mut policy = json!({"timeout": options.timeout});
     if matches!(kind, Kind::Computing | Kind::Repeating) || random.bool() {
-        (policy["on-busy"], policy["on-repeat"]) = ("report".into(), "kill".into());
+        policy["on-repeat"] = "kill".into();
     }
     let request = json!({"request": "watch", "job": lane.name, "cgroup": lane.cgroup.path, "wait": random.bool(), "policy": policy});
     wait_until("the watch", || lane.node.try_ask(&request).is_ok_and(|reply| reply["reply"] == "done"));

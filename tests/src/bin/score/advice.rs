@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A policy setting such as `--on-busy=report`, or a variable such as `GFORTRAN_UNBUFFERED_ALL=y`.
+/// A policy setting such as `--timeout=1m`, or a variable such as `GFORTRAN_UNBUFFERED_ALL=y`.
 pub struct Typed {
     pub key: String,
     pub value: String,

@@ -9,24 +9,23 @@ use crate::trial::{End, Trial};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Policy {
     Default,
-    /// The policy for unknown jobs
-    Unknown,
+    OnRepeatKill,
 }
 
 impl Policy {
-    pub const ALL: [Self; 2] = [Self::Default, Self::Unknown];
+    pub const ALL: [Self; 2] = [Self::Default, Self::OnRepeatKill];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Default => "default",
-            Self::Unknown => "unknown",
+            Self::OnRepeatKill => "on-repeat-kill",
         }
     }
 
     pub fn settings(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Default => &[],
-            Self::Unknown => &[("on-busy", "report"), ("on-repeat", "kill")],
+            Self::OnRepeatKill => &[("on-repeat", "kill")],
         }
     }
 }
@@ -73,13 +72,13 @@ impl Score<'_> {
         use Outcome::*;
         match (&self.script.kind, self.policy, &self.outcome) {
             (_, _, Broken(_)) => false,
-            (Kind::Healthy(_), _, outcome) => matches!(outcome, Ran | Reported | Noticed | SavedBy(_)),
+            (Kind::Healthy(_), _, outcome) => matches!(outcome, Ran | Reported | Noticed),
             (_, _, Killed) => true,
-            (Kind::Silent, ..) | (Kind::Repeating, Policy::Unknown, _) => false,
+            (Kind::Silent, ..) | (Kind::Repeating, Policy::OnRepeatKill, _) => false,
             (Kind::Repeating, Policy::Default, outcome) => matches!(outcome, Noticed),
             // The default policy promises nothing for these.
-            (Kind::NeedsProgress(_) | Kind::ReportOnly, Policy::Default, _) => true,
-            (Kind::NeedsProgress(_) | Kind::ReportOnly, Policy::Unknown, outcome) => !matches!(outcome, Ran),
+            (Kind::NeedsProgress(_), Policy::Default, _) => true,
+            (Kind::NeedsProgress(_) | Kind::ReportOnly, _, outcome) => !matches!(outcome, Ran),
         }
     }
 
@@ -102,7 +101,7 @@ pub fn score(script: &Script, policy: Policy, run: impl Fn(Option<&Typed>) -> Tr
             },
         },
         (_, _, End::Killed) => Outcome::Killed,
-        (Kind::NeedsProgress(pattern), Policy::Unknown, End::Survived) => {
+        (Kind::NeedsProgress(pattern), Policy::OnRepeatKill, End::Survived) => {
             match run(Some(&Typed { key: "progress".into(), value: pattern.clone() })).end {
                 End::Killed => Outcome::KilledWithProgress,
                 End::Survived => survivor(&first),

@@ -18,7 +18,7 @@ pub fn print(scores: &[Score]) {
         let scores: Vec<&Score> = scores.iter().filter(|score| score.policy == policy).collect();
         match policy {
             Policy::Default => default_totals(&scores),
-            Policy::Unknown => unknown_totals(&scores),
+            Policy::OnRepeatKill => on_repeat_kill_totals(&scores),
         }
         let wrong: Vec<&str> = scores.iter().filter(|it| !it.is_right()).map(|it| it.script.name.as_str()).collect();
         println!("  wrong: {}", if wrong.is_empty() { "none".into() } else { wrong.join(", ") });
@@ -33,16 +33,19 @@ fn row(job: &str, label: &str, kind: &str, results: impl Iterator<Item = String>
 fn default_totals(scores: &[&Score]) {
     use Outcome::*;
     println!("\nThe default policy");
-    let killed = only(scores, |it| matches!(it.outcome, KilledWithoutAdvice | SavedBy(_) | KilledDespite(_)));
-    println!("  healthy jobs killed: {} of {}", killed.len(), only(scores, |it| !it.script.kind.is_hung()).len());
-    total("of those, saved by their warning", &killed, |it| it.is_right(), 100);
+    let healthy = only(scores, |it| !it.script.kind.is_hung());
+    total("healthy jobs that finished", &healthy, |it| it.is_right(), 100);
+    let killed = only(&healthy, |it| !it.is_right());
+    total("of the rest, saved by their warning", &killed, |it| matches!(it.outcome, SavedBy(_)), 100);
+    let hung = only(scores, |it| it.script.kind.is_hung());
+    println!("  hung jobs killed: {} of {}", only(&hung, |it| matches!(it.outcome, Killed)).len(), hung.len());
     total("silent hangs killed", &only(scores, |it| it.script.kind == Kind::Silent), |it| it.is_right(), 100);
     total("repeating hangs noticed", &only(scores, |it| it.script.kind == Kind::Repeating), |it| it.is_right(), 100);
 }
 
-fn unknown_totals(scores: &[&Score]) {
+fn on_repeat_kill_totals(scores: &[&Score]) {
     use Outcome::*;
-    println!("\nThe policy for unknown jobs");
+    println!("\nWith on-repeat=kill");
     let hung = only(scores, |it| it.script.kind.is_hung());
     let rest = only(&hung, |it| !matches!(it.outcome, Killed));
     total("healthy jobs that finished", &only(scores, |it| !it.script.kind.is_hung()), |it| it.is_right(), 100);

@@ -7,10 +7,16 @@ use std::time::Duration;
 
 pub fn step(way: &str) -> Box<dyn FnMut()> {
     match way {
-        "compute" => Box::new(compute),
+        "compute" => {
+            let mut state = 1;
+            Box::new(move || state = compute(state))
+        }
         "copy" => {
-            let (from, mut to) = (vec![1u8; 16 << 20], vec![0u8; 16 << 20]);
-            Box::new(move || black_box(&mut to).copy_from_slice(black_box(&from)))
+            let (mut from, mut to) = (vec![1u64; 2 << 20], vec![0u64; 2 << 20]);
+            Box::new(move || {
+                from[0] = from[0].wrapping_add(1);
+                black_box(&mut to).copy_from_slice(black_box(&from));
+            })
         }
         "yield" => Box::new(|| {
             loop {
@@ -25,11 +31,12 @@ pub fn step(way: &str) -> Box<dyn FnMut()> {
     }
 }
 
-fn compute() {
-    let mut state = 1u64;
+/// A step of a random generator, so that the state never comes back.
+fn compute(mut state: u64) -> u64 {
     for _ in 0..1_000_000 {
-        state = black_box(state ^ (state << 13) ^ (state >> 7));
+        state = black_box(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     }
+    state
 }
 
 fn take_spin_lock_twice() {

@@ -1,0 +1,9 @@
+#!/bin/bash
+# Python waits in a loop for a flag that nothing will set.
+#
+# label: hung
+# kind: silent
+# load: busy
+# quick: yes
+
+exec python3 -c 'while True: pass'
