@@ -66,6 +66,7 @@ fn lay_out(tree: &Tree, built: &Path, manuals: &Path) -> Result<()> {
     tree.add_all(&packaging.join("slurm"), "", "usr/libexec/iostall")?;
     tree.add_all(&packaging.join("monitoring"), "", "usr/share/iostall")?;
     tree.add_all(&packaging.join("examples"), "", "usr/share/doc/iostall/examples")?;
+    tree.add(&workspace().join("CHANGELOG.md"), "usr/share/doc/iostall/CHANGELOG.md")?;
     tree.add_all(&workspace().join("docs"), ".md", "usr/share/doc/iostall")
 }
 
