@@ -240,6 +240,16 @@ for part in sys.argv[1:]:
 }
 
 #[test]
+fn no_line_is_made_up_from_two_pipes_or_from_a_file_that_is_written_over() {
+    let job = Job::shared();
+    job.watch(&["-t", "1h", "--fatal", "Xid 79"]).start("exec sleep 1000");
+    job.finish("for turn in $(seq 20); do start=$(printf Xid); sleep 0.05; end=$(echo ' 79'); sleep 0.05; done").ok();
+    job.finish("env printf Xid > state; env printf ' 79 files' > state").ok();
+    job.lives_for(1.0).start("env printf Xid > log; env echo ' 79' >> log");
+    assert_eq!(job.is_killed()["reason"], "fatal-output");
+}
+
+#[test]
 fn only_a_job_with_a_pattern_has_queues_and_they_go_with_it() {
     let job = Job::on(&Node::with(""));
     let queues = || fdinfo(job.node.pid()).iter().filter(|info| info.contains("map_type:\t22\n")).count();

@@ -177,7 +177,9 @@ extern "C" fn wanted_bytes(target: u64, buffer: u64, length: u64, segments: u64)
 #[inline(never)]
 extern "C" fn names_of(file: u64) -> u64 {
     let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { 0 };
-    (hash([pointer(at!(file, file_inode))]) << 32) | u64::from(name_identity(entry) as u32)
+    // The kernel gives a new pipe the memory of an old one, but not its number.
+    let inode = pointer(at!(file, file_inode));
+    (hash([inode, read(at!(inode, inode_number))]) << 32) | u64::from(name_identity(entry) as u32)
 }
 
 #[unsafe(no_mangle)]
@@ -308,6 +310,7 @@ fn push_gap(target: Target, names: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "the stack has no room for a copy of the cell")]
 extern "C" fn queue_cell(target: u64, ns: u64, names: u64, start: u64, length: u64) -> u64 {
     let target = Target(target);
     let mut cell = Cell {

@@ -83,6 +83,13 @@ impl Lines {
         if self.streams.len() >= MAX_STREAMS && !self.streams.contains_key(&key) {
             self.drop_oldest(take);
         }
+        // A status file that is written over and over need not end its line.
+        if header.kind == record_kind::FRESH_TEXT {
+            for stream in self.streams.values_mut().filter(|it| it.header.stream == header.stream) {
+                stream.judge_unfinished(take);
+                stream.start_line();
+            }
+        }
         let continues_line = self.continue_line_of_another(write, take);
         let stream = self.streams.entry(key).or_insert_with(|| Stream {
             header: *header,
@@ -98,10 +105,8 @@ impl Lines {
             stream.may_lack_start = !write.starts_line;
         }
         stream.may_lack_start |= continues_line;
-        // A status file that is written over and over need not end its line.
         if header.kind == record_kind::FRESH_TEXT {
-            stream.judge_unfinished(take);
-            stream.start_line();
+            stream.may_lack_start = false;
         }
         for piece in write.text.split_inclusive(is_line_end) {
             let end = piece.last().filter(|byte| is_line_end(byte));
