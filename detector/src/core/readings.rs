@@ -67,6 +67,8 @@ pub enum Work {
 /// Asks a sample to measure the job's work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct WorkOrder {
+    /// When a debugger that iostall ran last left the job's cgroup.
+    pub debugger_left: MonotonicTime,
     /// What was measured before this time is outdated.
     pub quiet_since: MonotonicTime,
     /// Shares and rates are taken over this long, so that a burst of housekeeping does not pass for work.

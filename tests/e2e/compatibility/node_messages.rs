@@ -127,6 +127,8 @@ fn a_present_question_has_every_released_field_and_a_released_answer_decides() {
     listener.set_nonblocking(true).unwrap();
     let (site, _) = node_of_job("n1", &format!("addresses.n2 = '{}'", listener.local_addr().unwrap()));
     let events = |kind| site.node().events(&JOB.to_string(), kind);
+    // A released answer does not say whether the job is working.
+    site.node().cli(&["set", "--on-busy", "kill", "--job", &JOB.to_string()]).ok();
     site.start_step(JOB, "batch", "exec sleep 1000");
     for _ in 0..4 {
         wait_until("a question", || answer_a_question(&listener, "writing", Duration::ZERO));

@@ -123,7 +123,8 @@ impl Job {
     /// `None` while the job has new I/O, so that it costs nothing.
     pub fn work_order(&self, now: MonotonicTime) -> Option<WorkOrder> {
         let (quiet_since, period) = (self.signs.quiet_since, self.work_period());
-        (now >= quiet_since + period).then(|| WorkOrder { quiet_since, period, timeout: self.timeout() })
+        let debugger_left = self.history.debugger_left;
+        (now >= quiet_since + period).then(|| WorkOrder { quiet_since, period, timeout: self.timeout(), debugger_left })
     }
 
     pub(super) fn work_period(&self) -> Duration {

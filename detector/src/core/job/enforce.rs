@@ -71,9 +71,7 @@ impl Job {
     ) {
         let verdict = acting.verdict;
         if let Some(why) = self.reprieve_of(&acting) {
-            if acting.any_action_ran {
-                self.history.withdrawn_after_actions.get_or_insert(now);
-            }
+            self.note_withdrawal(&acting, now);
             self.drop_verdict(now);
             return self.emit(JobEffect::Withdrawn(why));
         }
@@ -82,10 +80,14 @@ impl Job {
             return;
         }
         if let Some(restraint) = self.restraint_of_verdict(verdict.reason, node) {
+            if restraint == Restraint::Busy {
+                self.note_withdrawal(&acting, now);
+            }
             return self.stop_kill(verdict, restraint, now);
         }
 
         if self.has_worked_since(verdict, now) {
+            self.note_withdrawal(&acting, now);
             self.drop_verdict(now);
             return self.emit(JobEffect::Withdrawn(Restraint::Busy));
         }
@@ -98,6 +100,13 @@ impl Job {
             self.emit(JobEffect::PrepareSignal);
         } else {
             self.prepare_end(verdict, false);
+        }
+    }
+
+    /// An action may have provoked the I/O or the work that saved the job, so the next verdict runs none.
+    fn note_withdrawal(&mut self, acting: &Acting, now: MonotonicTime) {
+        if acting.any_action_ran {
+            self.history.withdrawn_after_actions.get_or_insert(now);
         }
     }
 

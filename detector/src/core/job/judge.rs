@@ -110,7 +110,7 @@ impl Job {
             self.step_again_by(warn_at);
         } else if self.confirm(suspicion(warn_at), node, now) {
             self.history.warned_of = Some(deadline.at);
-            let (verdict, left) = (self.verdict(deadline, node, now), deadline.at.since(now));
+            let (verdict, left) = (self.verdict_to_warn_of(deadline, node, now), deadline.at.since(now));
             if !self.history.told.warning {
                 self.history.told.warning = true;
                 self.emit(JobEffect::Warn { verdict, left });
@@ -145,6 +145,15 @@ impl Job {
         self.history.warned_of = None;
         self.book_verdict(verdict, now);
         self.emit(JobEffect::Verdict(verdict));
+    }
+
+    /// An early warning comes before the job's work has been measured. It is the only one, so it tells of the kill.
+    fn verdict_to_warn_of(&self, deadline: Deadline, node: &NodeView, now: MonotonicTime) -> Verdict {
+        let verdict = self.verdict(deadline, node, now);
+        if verdict.restraint == Some(Restraint::Busy) && self.signs.work.is_none() && !self.signs.was_busy {
+            return Verdict { outcome: self.outcome_asked(deadline.reason), restraint: None, ..verdict };
+        }
+        verdict
     }
 
     fn verdict(&self, deadline: Deadline, node: &NodeView, now: MonotonicTime) -> Verdict {

@@ -147,9 +147,6 @@ impl Cluster {
             RunStatus::Over("it is no longer the live run")
         } else {
             let correction = Some(run.profile(node)).filter(|profile| profile != believed);
-            if correction.is_some() {
-                self.tally.count("node lists corrected");
-            }
             RunStatus::Live(LiveRun {
                 is_running: !run.facts.on(node, self.now).has(Kind::NotRunning),
                 is_component: matches!(run.quirk, Quirk::KnownComponent | Quirk::HiddenComponent),
@@ -158,6 +155,10 @@ impl Cluster {
                 correction,
             })
         };
+        if matches!(status, RunStatus::Live(LiveRun { correction: Some(_), .. })) {
+            self.tally.count("node lists corrected");
+            self.runs[id].nodes_corrected = self.now;
+        }
         self.tell_job(node, id, JobEvent::SchedulerAnswered(status));
     }
 }

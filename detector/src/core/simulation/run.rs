@@ -90,6 +90,8 @@ pub struct Run {
     pub unread_text_reported: bool,
     /// By a notice or a verdict.
     pub told_of_repeats: MonotonicTime,
+    /// When a node last heard of a change in its nodes, which restarts the clock. That can be long after the change.
+    pub nodes_corrected: MonotonicTime,
     pub silence_reported: MonotonicTime,
     pub fatal_reported: MonotonicTime,
 }
@@ -165,7 +167,8 @@ impl Run {
             matches!(kind, Io | Ping | Match | Repeat | Chatter | FatalLine | Launched)
                 || matches!(kind, Computing | Transferring | Delegating | UnknownWork | Spinning | NoProcess)
         };
-        self.quirk == Quirk::None && self.facts.0.iter().all(|fact| fact.to < time || is_own(fact.kind))
+        let is_ordinary = self.quirk == Quirk::None && self.nodes_corrected < time;
+        is_ordinary && self.facts.0.iter().all(|fact| fact.to < time || is_own(fact.kind))
     }
 
     /// Whether what happens on `node` counts for the job.

@@ -92,6 +92,7 @@ impl Cluster {
             last_verdict: MonotonicTime::default(),
             unread_text_reported: false,
             told_of_repeats: MonotonicTime::default(),
+            nodes_corrected: MonotonicTime::default(),
             silence_reported: MonotonicTime::default(),
             fatal_reported: MonotonicTime::default(),
         }

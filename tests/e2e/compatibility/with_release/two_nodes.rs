@@ -40,6 +40,13 @@ fn assert_dies([lead, follower]: &[Site; 2], id: u32) {
     assert_eq!(follower.calls("scancel") + follower.calls("notify"), 0);
 }
 
+/// A released follower may always be working, which by default keeps a present lead from killing.
+fn make_strict([lead, _]: &[Site; 2], [version, _]: [Version; 2], id: u32) {
+    if matches!(version, Present) {
+        lead.node().cli(&["set", "--on-busy", "kill", "--job", &id.to_string()]).ok();
+    }
+}
+
 fn batch_script(id: u32) -> String {
     format!("slurmstepd.scope/job_{id}/step_batch/user/task_0")
 }
@@ -47,6 +54,7 @@ fn batch_script(id: u32) -> String {
 fn only_the_job_that_is_silent_on_both_nodes_dies(versions: [Version; 2]) {
     let sites @ [_, follower] = &pair(versions);
     let (writing, silent) = (start(sites, "exec workload write"), start(sites, "exec sleep 1000"));
+    [writing, silent].into_iter().for_each(|id| make_strict(sites, versions, id));
     assert_dies(sites, silent);
     assert_lives(sites, writing);
     follower.job.dir.write("stop", "");
@@ -56,6 +64,7 @@ fn only_the_job_that_is_silent_on_both_nodes_dies(versions: [Version; 2]) {
 fn a_pause_on_the_follower_holds_off_the_kill(versions: [Version; 2]) {
     let sites @ [_, follower] = &pair(versions);
     let id = start(sites, "exec workload write");
+    make_strict(sites, versions, id);
     follower.node().cli(&["pause", "5m", "--job", &id.to_string()]).ok();
     follower.job.dir.write("stop", "");
     assert_lives(sites, id);
@@ -104,7 +113,6 @@ fn a_released_follower_may_be_working() {
     let sites @ [lead, follower] = &pair([Present, Released]);
     let id = new_id();
     allocate(sites, id, BOTH, "iostall");
-    lead.node().cli(&["set", "--on-busy", "report", "--job", &id.to_string()]).ok();
     follower.start_step(id, "0", "exec workload busy compute");
     lead.start_step(id, "batch", "exec sleep 1000");
     assert_eq!(lead.node().wait_for_event(&id.to_string(), "stalled")["activity"], "unknown");

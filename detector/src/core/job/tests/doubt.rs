@@ -131,7 +131,7 @@ fn actions_that_may_have_provoked_io_run_again_only_after_a_real_recovery() {
 #[test]
 fn only_output_withdraws_a_failure_to_start() {
     for (sign, state) in [(World::read as fn(&mut World), State::Killed), (World::write, State::Running)] {
-        let mut world = World::new("launch-timeout=10", Role::Alone);
+        let mut world = World::new("launch-timeout=10,on-busy=kill", Role::Alone);
         world.actions_finish = false;
         world.pass(seconds(11));
         sign(&mut world);

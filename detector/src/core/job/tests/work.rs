@@ -109,7 +109,7 @@ fn work_goes_on_until_a_measurement_shows_that_it_has_ended() {
 fn a_silence_gets_one_warning_and_one_report_however_often_its_work_comes_and_goes() {
     let mut world = World::new(SPARING, Role::Alone);
     let flicker = |world: &mut World| {
-        for (work, time) in [(Work::Computing, 2), (Work::Asleep, 9)].repeat(7) {
+        for (work, time) in [(Work::Computing, 5), (Work::Asleep, 9)].repeat(7) {
             world.work = Some(Reading::Known(work));
             world.pass(seconds(time));
         }
