@@ -73,11 +73,14 @@ fn short_lived_processes_that_hardly_get_a_processor_are_work() {
 
 #[test]
 fn a_spared_job_whose_work_comes_and_goes_is_told_once() {
-    let burst = "timeout $((T / 2)) workload busy compute";
+    // Without the flag, `timeout` sends SIGCONT, which restarts the clock.
+    let burst = "timeout --foreground $((T / 2)) workload busy compute";
     let job = started(&format!("until [ -e stop ]; do {burst}; sleep 0.$((3 * T)); done; exec sleep 1000"));
     job.watch(&["--count", "stdout"]).is_only_reported();
     wait_timeouts(4.0);
-    assert_eq!([job.events("questionable").len(), job.events("stalled").len()], [1, 1]);
+    // There is no warning if the job is first seen to work after its deadline.
+    assert!(job.events("questionable").len() <= 1);
+    assert_eq!(job.events("stalled").len(), 1);
     job.dir.write("stop", "");
     assert_eq!(job.is_killed()["activity"], "asleep");
 }
@@ -88,6 +91,32 @@ fn workers_that_take_turns_and_children_that_nobody_waits_for_are_work() {
         let script = format!("exec python3 {} {way}", source("tests/fixtures/pool.py").display());
         lives_while_it_works(&started(&script), "computing");
     }
+}
+
+#[test]
+fn tasks_at_a_steady_pace_are_work() {
+    let job = Job::shared();
+    let frame = "start = time.process_time()\n while time.process_time() < start + 0.012: pass\n time.sleep(0.06)";
+    job.dir.write(
+        "paced.py",
+        format!("import os, time\nopen('ready', 'w')\nwhile not os.path.exists('stop'):\n {frame}\ntime.sleep(1000)"),
+    );
+    job.start("exec python3 paced.py").dir.wait_for("ready");
+    lives_while_it_works(&job, "computing");
+}
+
+#[test]
+fn one_short_burst_in_each_timeout_is_work() {
+    let job = Job::shared();
+    let burst = "end = time.time() + timeout / 6\n while time.time() < end: steps += 1\n time.sleep(timeout * 0.6)";
+    let start = "import os, time\nsteps, timeout = 0, 2 * int(os.environ['T'])\nopen('ready', 'w')";
+    job.dir.write("bursts.py", format!("{start}\nwhile not os.path.exists('stop'):\n {burst}\ntime.sleep(1000)"));
+    job.start("exec python3 bursts.py").dir.wait_for("ready");
+    job.watch(&["-t", &seconds(2 * timeout())]);
+    wait_timeouts(10.0);
+    job.assert_alive();
+    job.dir.write("stop", "");
+    assert_eq!(job.is_killed()["activity"], "asleep");
 }
 
 #[test]

@@ -64,6 +64,21 @@ fn a_leftover_that_computes_in_silence_lives_unless_on_busy_kills() {
 }
 
 #[test]
+fn a_leftover_that_works_lightly_finishes() {
+    let compute = "start = time.process_time()\n while time.process_time() < start + 0.0015: pass";
+    let upload = "near.send(bytes(120)); far.recv(120)";
+    for step in [compute, upload] {
+        let job = Job::shared().owned_by(ANN);
+        let start =
+            "import os, socket, time\nnear, far = socket.socketpair()\nend = time.time() + 4 * int(os.environ['T'])";
+        let end = "open('done', 'w')\ntime.sleep(1000)";
+        job.dir.write("light.py", format!("{start}\nwhile time.time() < end:\n {step}\n time.sleep(0.01)\n{end}"));
+        job.finish("iostall run -t $T -- sh -c 'python3 light.py &'").exits(0, "they were killed: python3 (pid");
+        assert!(job.dir.has("done"), "{step}");
+    }
+}
+
+#[test]
 fn a_leftover_is_killed_once_it_stops_working() {
     let job = Job::shared().owned_by(ANN);
     job.dir.script("work", "timeout $((3 * T)) workload busy compute; touch done; exec sleep 1000");

@@ -48,9 +48,10 @@ fn work_in_registers_alone_lives() {
 }
 
 #[test]
-fn work_in_one_word_of_memory_or_in_a_sleepy_thread_lives() {
+fn work_in_one_word_of_memory_or_beside_the_loop_lives() {
     lives("./loops seldom");
     lives("./loops slow-worker");
+    lives("./loops light-child");
 }
 
 #[test]
@@ -60,9 +61,16 @@ fn python_dies_in_an_empty_loop_and_lives_if_it_counts() {
 }
 
 #[test]
-fn a_process_that_yields_dies_unless_its_memory_changes() {
+fn a_process_that_yields_dies_only_if_it_waits_on_shared_memory_and_changes_little() {
     let wait_for_peer = "import mmap, os, time\nflags = mmap.mmap(-1, 4096)\n\
                          while flags[0] == 0: os.sched_yield(); now = time.monotonic()";
     dies(&python(wait_for_peer));
-    lives("./loops polite");
+    for way in ["yields-and-changes-much", "yields-and-shares", "yields-beside-thread"] {
+        lives(&format!("./loops {way}"));
+    }
+}
+
+#[test]
+fn a_thread_that_sleeps_now_and_then_is_not_interrupted() {
+    lives("./loops polls");
 }

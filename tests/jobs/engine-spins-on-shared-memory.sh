@@ -3,7 +3,7 @@
 #
 # label: hung
 # kind: repeating
-# load: busy
+# load: parallel
 
 exec python3 - <<'PY'
 import contextlib, mmap, os, threading, time

@@ -28,6 +28,8 @@ pub struct Subject {
     pub counts_mappings: bool,
     /// A read can be its progress.
     pub counts_reads: bool,
+    /// Set for the leftovers of a run, which get only seconds.
+    pub counts_light_work: bool,
     pub doubts_launch: bool,
     pub for_report: bool,
     pub work: Option<WorkOrder>,

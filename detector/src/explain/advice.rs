@@ -60,7 +60,7 @@ impl Situation<'_> {
             (Activity::Computing, None) => format!("{who} is computing"),
             (Activity::Transferring, _) => "it is moving data over sockets, pipes or RDMA".into(),
             (Activity::Delegating, _) => "it is waiting for work that runs elsewhere".into(),
-            (Activity::Spinning, _) => format!("{who} is spinning in a wait"),
+            (Activity::Spinning, _) => format!("{who} is spinning in a wait, or in a loop that gets nowhere"),
             (Activity::Asleep, Some(it)) => format!("it is asleep, and {} is open but has not grown", plain(&it.file)),
             (Activity::Asleep, None) => "it is asleep".into(),
             (Activity::Repeating, _) => "it is not working".into(),

@@ -18,7 +18,7 @@ pub struct Mapping {
     pub offset: u64,
     pub is_writable: bool,
     pub is_executable: bool,
-    pub is_shared: bool,
+    is_shared: bool,
     /// The device and the inode.
     file: (String, u64),
     pub path: String,
@@ -40,6 +40,11 @@ impl Mapping {
             file: (fields.next()?.to_owned(), fields.next()?.parse().ok()?),
             path: fields.next().unwrap_or_default().trim_start().to_owned(),
         })
+    }
+
+    /// Other processes can write to it. Every worker of a Python pool maps named semaphores, which hold no data.
+    pub fn is_shared_data(&self) -> bool {
+        self.is_shared && self.is_writable && !self.file_name().starts_with("sem.")
     }
 
     pub fn file_name(&self) -> &str {
@@ -100,7 +105,7 @@ impl Modules {
         for line in lines(&format!("/proc/{pid}/maps"))? {
             let Some(mapping) = Mapping::parse(&String::from_utf8_lossy(&line?)) else { continue };
             maps.ranges.push(mapping.addresses.clone());
-            maps.has_shared_memory |= mapping.is_shared && mapping.is_writable;
+            maps.has_shared_memory |= mapping.is_shared_data();
             if mapping.path == "[stack]" {
                 maps.stack_end = Some(mapping.addresses.end);
             } else if mapping.is_executable && !mapping.path.is_empty() {

@@ -66,6 +66,7 @@ impl JobContext<'_> {
             targets: policy.target.clone(),
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
             counts_reads: policy.count.contains(Source::Read) && policy.progress.is_none(),
+            counts_light_work: self.job.registration.has_leftovers(),
             doubts_launch: self.decided.doubts_launch(),
             for_report,
             work: self.decided.work_order(self.now),

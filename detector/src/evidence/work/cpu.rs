@@ -13,10 +13,14 @@ use crate::process::{parse, status};
 /// Shares of one processor. The housekeeping of an idle dask worker takes about a twentieth.
 const BUSY_RUNNING: f64 = 0.2;
 const BUSY_RUNNABLE: f64 = 0.4;
+/// Lower for a process that runs whole tasks, as an encoder does that keeps pace with its input.
+const BUSY_WITH_TASKS: f64 = 0.08;
 /// In a busy process, a thread with less than this is not worth a profile.
 const THREAD_SHARE: f64 = 0.05;
 /// Higher than for one process, since a loop that polls with a program spends much on starting it.
 const BUSY_POOL: f64 = 0.4;
+/// Too little to spare a job by itself, but enough where a kill needs more certainty.
+const LIGHT_WORK: f64 = 0.05;
 /// A thread that runs for this many seconds at a time has tasks to do. A timer's housekeeping takes a tenth of that.
 const TASK_LENGTH: f64 = 0.002;
 /// `/proc` counts in hundredths of a second.
@@ -76,9 +80,19 @@ pub struct BusyThread {
     /// Since it started: the seconds that it has run, and how often it has been given a processor.
     pub running: f64,
     pub turns: u64,
-    pub has_siblings: bool,
+    sleeps: u64,
+    /// The job's other processes are not busy, but do more than housekeeping. It may be waiting for them.
+    pub has_light_work_beside: bool,
     /// How often the threads of its process that are not busy have gone to sleep.
     pub sleeps_of_siblings: u64,
+}
+
+impl BusyThread {
+    /// Since the end of the period.
+    pub fn has_not_slept(&self) -> bool {
+        let status = status(format!("/proc/{}/task/{}", self.pid, self.tid));
+        status.and_then(|it| it.voluntary_ctxt_switches) == Some(self.sleeps)
+    }
 }
 
 impl Usage {
@@ -128,6 +142,20 @@ impl Usage {
         self.processes.values().filter(has_run).map(|process| process.program).collect()
     }
 
+    /// Takes the cgroup's own figures from `later`, so that only the processes that are listed count until then.
+    pub fn forget_ended_processes(&mut self, later: &Self) {
+        self.unlisted = later.unlisted;
+        self.stalled = later.stalled;
+    }
+
+    pub fn has_light_work_since(&self, before: &Self, elapsed: Duration) -> bool {
+        let used = |(&pid, process): (&u32, &Process)| {
+            let earlier = before.same_process(pid, process).map_or(0.0, |it| it.running + it.children);
+            process.running + process.children - earlier
+        };
+        self.processes.iter().map(used).sum::<f64>() >= LIGHT_WORK * elapsed.as_secs_f64()
+    }
+
     /// Whether it has a runnable thread that is not among `busy`.
     fn wants_processor(&self, busy: &[BusyThread]) -> bool {
         let busy: HashSet<u32> = busy.iter().map(|thread| thread.tid).collect();
@@ -165,11 +193,16 @@ impl Usage {
                 return Busy::ShortLived;
             } else if running >= BUSY_RUNNING || runnable >= BUSY_RUNNABLE {
                 busy.extend(process.busy_threads(&threads));
+            } else if process.time_in_tasks_since(then) / seconds >= BUSY_WITH_TASKS {
+                return Busy::ShortLived;
             } else {
                 let tasks =
                     |(tid, thread): (&u32, &Thread)| thread.share_of_tasks_since(then.threads.get(tid), seconds);
                 pool += process.threads.iter().map(tasks).sum::<f64>();
             }
+        }
+        for thread in &mut busy {
+            thread.has_light_work_beside = pool + children >= LIGHT_WORK;
         }
         pool += f64::max(children, (self.unlisted - before.unlisted) / seconds);
         match busy {
@@ -181,6 +214,15 @@ impl Usage {
 }
 
 impl Process {
+    /// The seconds that its threads have run, without those that only do housekeeping.
+    fn time_in_tasks_since(&self, before: &Self) -> f64 {
+        let time = |(tid, thread): (&u32, &Thread)| {
+            let then = before.threads.get(tid).copied().unwrap_or_default();
+            if thread.has_tasks_since(then) { thread.running - then.running } else { 0.0 }
+        };
+        self.threads.iter().map(time).sum()
+    }
+
     /// `shares` has the ID and the share of each.
     fn busy_threads(&self, shares: &[(u32, f64)]) -> impl Iterator<Item = BusyThread> {
         let siblings = self.threads.iter().filter(|(tid, _)| shares.iter().all(|(busy, _)| busy != *tid));
@@ -192,7 +234,8 @@ impl Process {
             share,
             running: self.threads[&tid].running,
             turns: self.threads[&tid].turns,
-            has_siblings: self.threads.len() > 1,
+            sleeps: self.threads[&tid].sleeps,
+            has_light_work_beside: false,
             sleeps_of_siblings,
         })
     }
@@ -219,11 +262,12 @@ impl Thread {
 
     /// The workers of a pool can each have a small share, and yet one of them is always at work.
     fn share_of_tasks_since(self, before: Option<&Self>, seconds: f64) -> f64 {
-        let then = before.copied().unwrap_or_default();
-        // From one sleep to the next, since on a crowded processor a task takes many turns.
-        let has_tasks =
-            self.running - then.running >= TASK_LENGTH * self.sleeps.saturating_sub(then.sleeps).max(1) as f64;
-        if has_tasks { self.share_since(before, seconds) } else { 0.0 }
+        if self.has_tasks_since(before.copied().unwrap_or_default()) { self.share_since(before, seconds) } else { 0.0 }
+    }
+
+    /// From one sleep to the next, since on a crowded processor a task takes many turns.
+    fn has_tasks_since(self, before: Self) -> bool {
+        self.running - before.running >= TASK_LENGTH * self.sleeps.saturating_sub(before.sleeps).max(1) as f64
     }
 
     /// The kernel adds a wait for a processor only when it ends, and not all kernels add throttled time. But a thread

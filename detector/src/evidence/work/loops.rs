@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::inspection::ask_about;
 use super::profile::SampledThread;
@@ -26,7 +26,7 @@ const MOST_SECONDS_PER_YIELD: f64 = 0.0002;
 /// A busy process that runs code which could be work.
 pub struct Suspect<'a> {
     pub threads: &'a [SampledThread],
-    /// It yields all the time.
+    /// It has shared memory, and one busy thread, which yields all the time.
     pub yields: bool,
 }
 
@@ -40,20 +40,21 @@ pub struct Loops {
 struct Earlier {
     memory: States,
     sleeps_of_siblings: u64,
-    /// From when it last changed more than a few words.
-    last_change: Snapshot,
+    /// What its changed words are counted against.
+    baseline: Snapshot,
 }
 
 struct Snapshot {
     sketch: Sketch,
+    shared: u64,
     yields: f64,
 }
 
 impl Suspect<'_> {
-    /// A low estimate of how often its least active thread has yielded, if it yields all the time.
+    /// A low estimate of how often it has yielded, if it does so all the time.
     fn yields_so_far(&self) -> f64 {
-        let threads = self.threads.iter().map(|it| &it.thread);
-        threads.map(|it| it.turns as f64 + it.running / MOST_SECONDS_PER_YIELD).fold(f64::INFINITY, f64::min)
+        let thread = &self.threads[0].thread;
+        thread.turns as f64 + thread.running / MOST_SECONDS_PER_YIELD
     }
 }
 
@@ -111,6 +112,8 @@ impl Loops {
 
         let circling = suspects.iter().zip(&findings).filter(|(_, finding)| **finding != Finding::Waits);
         let threads = circling.flat_map(|(suspect, _)| suspect.threads);
+        // A stop makes some calls that sleep fail with EINTR.
+        ensure!(threads.clone().all(|it| it.thread.has_not_slept()), "a busy thread sleeps now and then");
         let threads: Vec<ThreadId> = threads.map(|it| ThreadId { pid: it.thread.pid, tid: it.thread.tid }).collect();
         let states = ask_about(subject, threads.clone(), |thread| thread.pid, Task::Registers)?;
         let mut have_come_back = !findings.contains(&Finding::FirstSeen);
@@ -122,13 +125,13 @@ impl Loops {
     }
 
     fn compare_memory(&mut self, suspect: &Suspect, hashes: MemoryHashes) -> Finding {
-        let MemoryHashes { states, repeats, sketch } = hashes;
+        let MemoryHashes { states, repeats, sketch, shared } = hashes;
         let thread = &suspect.threads[0].thread;
         let may_circle = repeats && suspect.threads.iter().all(|it| it.may_loop);
-        let now = Snapshot { sketch, yields: suspect.yields_so_far() };
+        let now = Snapshot { sketch, shared, yields: suspect.yields_so_far() };
         let Some(earlier) = self.processes.get_mut(&thread.pid) else {
             let first =
-                Earlier { memory: States(states), sleeps_of_siblings: thread.sleeps_of_siblings, last_change: now };
+                Earlier { memory: States(states), sleeps_of_siblings: thread.sleeps_of_siblings, baseline: now };
             self.processes.insert(thread.pid, first);
             return if may_circle { Finding::FirstSeen } else { Finding::Changes };
         };
@@ -137,11 +140,15 @@ impl Loops {
         let siblings_have_slept = thread.sleeps_of_siblings == earlier.sleeps_of_siblings;
         earlier.sleeps_of_siblings = thread.sleeps_of_siblings;
         let has_come_back = earlier.memory.add(states);
-        let words_changed = now.sketch.words_changed_since(&earlier.last_change.sketch);
+        let words_changed = now.sketch.words_changed_since(&earlier.baseline.sketch);
         tracing::debug!("process {} has changed {words_changed} words", thread.pid);
-        if !suspect.yields || words_changed > FEW_WORDS {
-            earlier.last_change = now;
-        } else if now.yields - earlier.last_change.yields >= FEWEST_YIELDS {
+        let may_wait = suspect.yields && words_changed <= FEW_WORDS && now.shared == earlier.baseline.shared;
+        let yields = now.yields - earlier.baseline.yields;
+        // On a crowded processor the baseline is kept for several periods, so that enough yields come between.
+        if !may_wait || yields >= 10.0 * FEWEST_YIELDS {
+            earlier.baseline = now;
+        }
+        if may_wait && yields >= FEWEST_YIELDS {
             return Finding::Waits;
         }
         if may_circle && has_come_back && siblings_have_slept { Finding::HasComeBack } else { Finding::Changes }

@@ -31,6 +31,7 @@ use crate::os;
 
 /// Well above the heartbeats of an idle dask or Ray cluster, and well below a slow download.
 const TRANSFER_BYTES_PER_SECOND: f64 = 32_000.0;
+const LIGHT_BYTES_PER_SECOND: f64 = 8000.0;
 const TRANSFER_PACKETS_PER_SECOND: f64 = 25.0;
 /// Samples come a little early or late, and a period should not take two of them for that.
 const LEEWAY: f64 = 0.75;
@@ -97,14 +98,20 @@ impl Measurement {
     fn advance(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
         // A verdict should not miss work that has begun since the last period.
         let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
+        let mut profiled = None;
         if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
             let judged = processor::judge(subject, &profile.finish(), &mut self.loops);
             self.details.process = judged.as_ref().ok().and_then(|(_, process)| process.clone());
             self.on_processor = Some(judged.map(|(work, _)| work).into());
+            profiled = self.on_processor.clone();
         }
         let elapsed = os::now().since(self.period_started);
         if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
             self.end_period(subject, listing, order, elapsed);
+        }
+        // The profile is all that shows a burst of work which has ended meanwhile.
+        if profiled.is_some() && self.on_processor == Some(ASLEEP) {
+            self.on_processor = profiled;
         }
     }
 
@@ -112,8 +119,14 @@ impl Measurement {
         let (usage, files, traffic) =
             (Usage::of(subject, listing, &self.usage), OpenFiles::of(subject, listing), subject.tap.traffic());
         subject.tap.meter_traffic(traffic_limit(order));
+        if order.debugger_left > self.period_started {
+            self.usage.forget_ended_processes(&usage);
+        }
         self.period_started = os::now();
         match usage.busy_since(&self.usage, elapsed) {
+            Busy::Nobody if subject.counts_light_work && usage.has_light_work_since(&self.usage, elapsed) => {
+                (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
+            }
             Busy::Nobody => (self.on_processor, self.details.process) = (Some(ASLEEP), None),
             Busy::ShortLived => {
                 (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
@@ -140,9 +153,10 @@ impl Measurement {
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
         let in_buffer = self.look_for_held_output(subject, listing, &usage, &files);
+        let least_traffic = if subject.counts_light_work { LIGHT_BYTES_PER_SECOND } else { TRANSFER_BYTES_PER_SECOND };
         let readings = [
             mapped(accelerators.is_working, Work::Computing),
-            when(is_above(traffic, TRANSFER_BYTES_PER_SECOND), Work::Transferring),
+            when(is_above(traffic, least_traffic), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking, Work::Delegating),
             match in_buffer {

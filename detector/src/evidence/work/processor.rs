@@ -37,9 +37,11 @@ pub fn judge(subject: &Subject, processes: &[Vec<SampledThread>], loops: &mut Lo
         if !runs_working_code(&code.threads, &shares) {
             continue;
         }
-        // A process that yields can only be waiting for another thread, or for another process through shared memory.
-        let has_partner = code.has_shared_memory || threads[0].thread.has_siblings;
-        let yields = has_partner && code.threads.iter().all(yields_by_itself);
+        // Threads that yield at a barrier, or beside an idle one, can be working with very little memory.
+        let yields = code.has_shared_memory && matches!(&code.threads[..], [counts] if yields_by_itself(counts));
+        if threads[0].thread.has_light_work_beside {
+            return Ok((Work::Computing, name(threads)));
+        }
         if !yields && !threads.iter().all(|it| it.may_loop) {
             return Ok((Work::Computing, name(threads)));
         }

@@ -75,10 +75,10 @@ impl Interpreters {
         let stand_in = self.stand_in.as_ref().map_err(|cause| anyhow::anyhow!("{cause:#}"))?;
         stand_in.use_memory_of(target);
         let key = (target.maps.stack_end, target.maps.ranges.first().map(|range| range.start));
-        if let Some(spy) = self.by_stack_mapping.get_mut(&key) {
-            if let Ok(looks) = look_with(spy) {
-                return Ok(looks);
-            }
+        if let Some(spy) = self.by_stack_mapping.get_mut(&key)
+            && let Ok(looks) = look_with(spy)
+        {
+            return Ok(looks);
         }
         let blocking = LockingStrategy::NonBlocking;
         let config = Config { blocking, full_filenames: true, collect_thread_names: false, ..Config::default() };

@@ -36,6 +36,8 @@ pub struct MemoryHashes {
     /// Most snapshots showed a state that an earlier one had shown.
     pub repeats: bool,
     pub sketch: Sketch,
+    /// Of the memory that it shares with other processes.
+    pub shared: u64,
 }
 
 /// The words' hashes, added up in buckets by their address.
@@ -54,6 +56,7 @@ struct Process {
     page_table: File,
     /// The writable mappings that have resident pages.
     ranges: Vec<Range<u64>>,
+    shared_ranges: Vec<Range<u64>>,
     resident_bytes: u64,
 }
 
@@ -76,11 +79,14 @@ impl Process {
     fn open(pid: u32, user: u32) -> Result<Self> {
         let page_table = File::open(format!("/proc/{pid}/pagemap"))?;
         let memory = Memory::open(pid, user).context("it may not be read")?;
-        let mut process = Self { memory, page_table, ranges: Vec::new(), resident_bytes: 0 };
+        let mut process = Self { memory, page_table, ranges: Vec::new(), shared_ranges: Vec::new(), resident_bytes: 0 };
         let mut writable = None;
         for line in lines(&format!("/proc/{pid}/smaps"))? {
             let line = String::from_utf8_lossy(&line?).into_owned();
             if let Some(mapping) = Mapping::parse(&line) {
+                if mapping.is_shared_data() {
+                    process.shared_ranges.push(mapping.addresses.clone());
+                }
                 writable = mapping.is_writable.then_some(mapping.addresses);
             } else if let Some(range) = &writable {
                 process.note_detail(range, &line)?;
@@ -122,6 +128,9 @@ impl Process {
             Ok(())
         })?;
 
+        let shared_pages = pages.iter().zip(&first_hashes).filter(|(start, _)| self.is_shared(**start));
+        let shared = shared_pages.fold(0u64, |sum, (_, hash)| sum.wrapping_add(*hash));
+
         let mut changing = BTreeSet::new();
         for _ in 1..passes {
             std::thread::sleep(SNAPSHOT_SPACING);
@@ -148,7 +157,12 @@ impl Process {
             })?;
             states.insert(state);
         }
-        Ok(MemoryHashes { repeats: states.len() <= SNAPSHOTS / 2, states, sketch: Sketch(sketch) })
+        Ok(MemoryHashes { repeats: states.len() <= SNAPSHOTS / 2, states, sketch: Sketch(sketch), shared })
+    }
+
+    fn is_shared(&self, address: u64) -> bool {
+        let index = self.shared_ranges.partition_point(|range| range.end <= address);
+        self.shared_ranges.get(index).is_some_and(|range| range.contains(&address))
     }
 
     /// Their addresses, in order.

@@ -8,11 +8,13 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
+use procfs_core::process::Stat;
 use serde::{Deserialize, Serialize};
 
 use super::hash;
 use crate::inspect::confine::{Account, belongs_to};
 use crate::inspect::memory::Memory;
+use crate::process::parse;
 
 const STOPS: usize = 48;
 const STOP_SPACING: Duration = Duration::from_micros(211);
@@ -52,7 +54,7 @@ pub fn hash_registers(threads: &[ThreadId], user: u32) -> Result<Vec<BTreeSet<u6
     let mut states = vec![BTreeSet::new(); tracees.len()];
     for _ in 0..STOPS {
         // All are interrupted first, so that those which wait for a processor do so side by side.
-        tracees.iter().try_for_each(|tracee| ptrace::interrupt(tracee.tid))?;
+        tracees.iter().try_for_each(Tracee::interrupt)?;
         for (tracee, states) in tracees.iter().zip(&mut states) {
             let signal = tracee.wait_for_stop()?;
             states.insert(tracee.hash_state()?);
@@ -70,6 +72,13 @@ impl Tracee {
         ptrace::seize(tracee.tid, ptrace::Options::empty()).context("it cannot be traced")?;
         ensure!(belongs_to(tid, user) == Some(true) && tracee.memory.is_current(), "it has started another program");
         Ok(tracee)
+    }
+
+    /// A thread that has gone to sleep is left alone, since its call could fail with `EINTR`.
+    fn interrupt(&self) -> Result<()> {
+        let stat: Stat = parse(format!("/proc/{0}/task/{0}/stat", self.tid)).context("it has ended")?;
+        ensure!(stat.state == 'R', "it has gone to sleep");
+        Ok(ptrace::interrupt(self.tid)?)
     }
 
     /// Returns the signal that the thread was about to get, or 0. Neither nix nor rustix can tell a real-time signal
