@@ -74,7 +74,18 @@ enum Task {
     Spank { release: String },
 }
 
+/// `cargo run` sets these for xtask. Build scripts watch them, so a plain `cargo` would build much of it again.
+fn forget_cargos_variables() {
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            // SAFETY: no other thread has been started.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+}
+
 fn main() -> Result<()> {
+    forget_cargos_variables();
     match Task::parse() {
         Task::Run { flags } => Err(as_root(programs::optimized()?).arg("daemon").args(flags).exec().into()),
         Task::Demo => as_root(workspace().join("xtask/demo")).arg(programs::optimized()?).run(),

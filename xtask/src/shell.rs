@@ -38,12 +38,6 @@ pub fn cache_dir() -> Result<PathBuf> {
 
 pub fn cargo() -> Command {
     let mut command = Command::new("cargo");
-    // `cargo run` sets these for xtask. Build scripts watch them, so a plain `cargo` would build much of it again.
-    for (name, _) in std::env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
-            command.env_remove(name);
-        }
-    }
     command.current_dir(workspace());
     command
 }

@@ -16,6 +16,29 @@ const SCALES: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
 pub fn lateness() {
     lateness_with("without stacks", "stack-timeout = 0");
     lateness_with("with stacks", "");
+    let late: Vec<f64> = (0..5).map(|round| lateness_beside_a_crowd(Duration::from_millis(100 * round))).collect();
+    println!(
+        "the same for one job, while 200 others hang at once: {} ms, most {:.0} (target 1000)",
+        spread(&late, 0),
+        quantile(&late, 1.0)
+    );
+}
+
+/// In milliseconds. The job falls silent this long after the others.
+fn lateness_beside_a_crowd(delay: Duration) -> f64 {
+    let node = syscall_node("");
+    let crowd = Job::on(&node).owned_by(ANN);
+    let script = "while [ ! -e stop ]; do echo; sleep 0.2; done; exec sleep 1000";
+    let names: Vec<String> = (0..200).map(|index| index.to_string()).collect();
+    for name in &names {
+        crowd.start_in(name, script);
+        watch(&node, name, &crowd.cgroup.path.join(name), "5s");
+    }
+    let job = Job::on(&node).owned_by(BOB);
+    watch(&node, &job.name, &job.cgroup.path, "5s");
+    crowd.dir.write("stop", "");
+    let output = job.command("", "workload").args(["beat", &delay.as_millis().to_string(), "1"]).output().unwrap();
+    (time_since_last_beat(&output.stdout).unwrap().as_secs_f64() - 5.0) * 1000.0
 }
 
 fn lateness_with(what: &str, config: &str) {
