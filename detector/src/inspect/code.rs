@@ -30,6 +30,10 @@ const SYSTEM_LIBRARIES: &str = "libc.so libc-2 libpthread librt ld-musl";
 const WAIT_FUNCTIONS: &str = "pthread_spin_ pthread_mutex_ pthread_cond_ pthread_rwlock_ pthread_barrier_ sem_ \
     clock_gettime clock_nanosleep gettimeofday nanosleep usleep poll ppoll select pselect epoll_ lll_";
 const YIELD_FUNCTIONS: &str = "sched_yield pthread_yield";
+#[cfg(target_arch = "x86_64")]
+const SYSTEM_CALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
+#[cfg(target_arch = "aarch64")]
+const SYSTEM_CALL_INSTRUCTION: &[u8] = &[0x01, 0x00, 0x00, 0xd4];
 
 /// Where a process's threads were found running.
 #[derive(Serialize, Deserialize)]
@@ -64,6 +68,8 @@ enum Kind {
     Wait,
     WaitLibrary,
     Yield,
+    /// From 2.41, glibc makes `poll`, `read` and all other calls that can block in one function, which has no name.
+    UnnamedCall,
 }
 
 /// A process that has gone has no threads in the answer.
@@ -100,13 +106,14 @@ fn code_in(file: &str) -> Kind {
     }
 }
 
-/// Remembers where each system library has the functions that are no work.
+/// Remembers where each system library has its functions.
 #[derive(Default)]
 struct Classifier(HashMap<*const Module, Vec<(Range<u64>, Kind)>>);
 
 impl Classifier {
     fn count(&mut self, maps: &Maps, addresses: &[u64]) -> SampleCounts {
         let mut counts = SampleCounts::default();
+        let mut unnamed_calls = 0;
         for &address in addresses {
             match self.kind_at(maps, address) {
                 Kind::Own => counts.own += 1,
@@ -114,7 +121,14 @@ impl Classifier {
                 Kind::Wait => counts.wait += 1,
                 Kind::WaitLibrary => counts.wait_library += 1,
                 Kind::Yield => counts.yields += 1,
+                Kind::UnnamedCall => unnamed_calls += 1,
             }
+        }
+        // A library that waits is polling. If it moves data instead, that shows as traffic or as I/O.
+        if counts.wait_library > counts.own {
+            counts.wait += unnamed_calls;
+        } else {
+            counts.system += unnamed_calls;
         }
         counts
     }
@@ -125,18 +139,31 @@ impl Classifier {
         if kind != Kind::System {
             return kind;
         }
-        let functions = self.0.entry(Rc::as_ptr(&code.module)).or_insert_with(|| waiting_functions(&code.module));
+        let functions = self.0.entry(Rc::as_ptr(&code.module)).or_insert_with(|| named_functions(&code.module));
         let address = code.address_in_file(address);
-        functions.iter().find(|(range, _)| range.contains(&address)).map_or(Kind::System, |(_, kind)| *kind)
+        match functions.iter().find(|(range, _)| range.contains(&address)) {
+            Some((_, kind)) => *kind,
+            None if follows_system_call(&code.module, address) => Kind::UnnamedCall,
+            None => Kind::System,
+        }
     }
 }
 
-fn waiting_functions(library: &Module) -> Vec<(Range<u64>, Kind)> {
+/// A sample that is taken in the kernel has the address to which the call will return.
+fn follows_system_call(library: &Module, address: u64) -> bool {
+    let Some((start, code)) = library.section(".text") else { return false };
+    let before = address.checked_sub(start).and_then(|length| code.get(..length as usize));
+    before.is_some_and(|code| code.ends_with(SYSTEM_CALL_INSTRUCTION))
+}
+
+/// Those that wait come first, and are listed a second time among all.
+fn named_functions(library: &Module) -> Vec<(Range<u64>, Kind)> {
     let mut found = Vec::new();
     for (names, kind) in [(WAIT_FUNCTIONS, Kind::Wait), (YIELD_FUNCTIONS, Kind::Yield)] {
         let ranges = library.functions(|name| starts_with_any(name.trim_start_matches('_'), names));
         found.extend(ranges.into_iter().map(|range| (range, kind)));
     }
+    found.extend(library.functions(|_| true).into_iter().map(|range| (range, Kind::System)));
     found
 }
 
