@@ -2,7 +2,7 @@
 
 use iostall_tests::*;
 
-pub const KILL_REPEATS: [&str; 2] = ["--on-repeat", "kill"];
+pub const KILL_REPEATS: [&str; 4] = ["--on-busy", "report", "--on-repeat", "kill"];
 
 /// Sets `$up` to a time in seconds, without I/O that counts.
 pub const READ_CLOCK: &str = "read -r up _ < /proc/uptime";

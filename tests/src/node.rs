@@ -67,8 +67,11 @@ impl Node {
         shared.upgrade().unwrap_or_else(|| {
             let timeout = span(3.0).as_secs();
             let stack_timeout = span(30.0).as_secs();
+            // On a guest's one emulated processor, even a loop that polls waits for its turn all the time, which counts
+            // as work. So a test of what is work gives `on-busy=report` itself.
+            let policy = if std::env::var_os("IOSTALL_TEST_GUEST").is_some() { "policy.on-busy = 'kill'" } else { "" };
             let node = Self::with(&format!(
-                "rest = false\nkill-timeout = {timeout}\naction-timeout = {timeout}\nstack-timeout = {stack_timeout}"
+                "rest = false\nkill-timeout = {timeout}\naction-timeout = {timeout}\nstack-timeout = {stack_timeout}\n{policy}"
             ));
             *shared = Arc::downgrade(&node);
             node

@@ -12,7 +12,7 @@ guest_tests! {
         shell(&format!("head --version; tail --version; echo +memory > /sys/fs/cgroup/cgroup.subtree_control; echo 12M > {high}"));
         job.start("head -c 60M /dev/zero | tail -n 1 > /dev/null && echo > finished; exec sleep 1000");
         // What trickles through the pipe would count as output. Once let go, it may compute for over a timeout.
-        job.watch(&["--blocked-timeout", "2x", "--count", "write"]);
+        job.watch(&["--blocked-timeout", "2x", "--count", "write", "--on-busy", "report"]);
         let verdict = job.wait_for_event("stalled");
         assert_has(verdict["message"].as_str().unwrap(), "blocked on memory");
         assert_eq!(job.status()["waits_for_memory"], true);

@@ -17,7 +17,7 @@ guest_tests! {
         }
         hung.dir.write("hang", "");
         for job in [&streaming, &hung] {
-            job.watch(&[]);
+            job.watch(&["--on-busy", "report"]);
         }
         hung.is_killed();
         let verdict = streaming.wait_for_event("stalled");

@@ -142,8 +142,10 @@ impl Cluster {
     }
 
     fn start_node(number: u16) -> Arc<Node> {
+        // The jobs crowd one emulated processor, and waiting for it counts as work.
         let config = format!(
             "policy.timeout = {}
+             policy.on-busy = 'kill'
              [slurm]
              max-requeues = 1
              avoid-suspect-node = true

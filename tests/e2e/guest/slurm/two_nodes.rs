@@ -19,7 +19,7 @@ guest_tests! {
             let desk = Desk::new();
             desk.0.compile("mpicc", "wrong_call.c", "solver", &["-g"]);
             let transport = "OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_pml=ob1 PMIX_MCA_gds=hash";
-            let job = desk.sbatch("-N2 --ntasks-per-node=2 --iostall", &format!("{transport} srun --mpi=pmix nice ./solver recv"));
+            let job = desk.sbatch("-N2 --ntasks-per-node=2 --iostall=on-busy=report", &format!("{transport} srun --mpi=pmix nice ./solver recv"));
             job.is_killed();
             let [odd, usual] = ["odd", "usual"].map(|word| line_marked("wrong_call.c", word));
             let (odd, usual) = (format!("rank 3 on n2 wrong_call.c:{odd} MPI_Recv"), format!("wrong_call.c:{usual} MPI_Allreduce"));
