@@ -53,7 +53,7 @@ fn an_idle_leftover_is_killed_long_before_the_timeout() {
 fn a_leftover_that_computes_in_silence_lives_unless_on_busy_kills() {
     let job = Job::shared().owned_by(ANN);
     let script = "sh -c 'workload busy compute & echo $! > pid'";
-    let mut run = job.spawn(&format!("exec iostall run -t $T -- {script}"));
+    let mut run = job.spawn(&format!("exec iostall run -t $T --on-busy report -- {script}"));
     let pid = job.dir.pid_in("pid");
     wait_timeouts(4.0);
     assert!(is_alive(pid) && !run.has_ended());
