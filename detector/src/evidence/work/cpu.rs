@@ -67,9 +67,13 @@ struct Thread {
 
 pub enum Busy {
     Nobody,
-    /// Processes or threads that end, or take turns, too quickly to be sampled. In doubt, that is work.
-    ShortLived,
-    Threads(Vec<BusyThread>),
+    /// Processes or threads that end, take turns, pause or are crowded out too often to be sampled. That counts as work.
+    Diffuse,
+    Threads {
+        threads: Vec<BusyThread>,
+        /// The job's other processes are not busy, but do more than housekeeping. These may be waiting for them.
+        has_light_work_beside: bool,
+    },
 }
 
 pub struct BusyThread {
@@ -81,8 +85,6 @@ pub struct BusyThread {
     pub running: f64,
     pub turns: u64,
     sleeps: u64,
-    /// The job's other processes are not busy, but do more than housekeeping. It may be waiting for them.
-    pub has_light_work_beside: bool,
     /// How often the threads of its process that are not busy have gone to sleep.
     pub sleeps_of_siblings: u64,
 }
@@ -148,6 +150,7 @@ impl Usage {
         self.stalled = later.stalled;
     }
 
+    /// Counts housekeeping too, unlike `busy_since`: it is asked where any doubt should spare the job.
     pub fn has_light_work_since(&self, before: &Self, elapsed: Duration) -> bool {
         let used = |(&pid, process): (&u32, &Process)| {
             let earlier = before.same_process(pid, process).map_or(0.0, |it| it.running + it.children);
@@ -190,37 +193,40 @@ impl Usage {
             if earlier.is_none() {
                 pool += running.max(runnable);
             } else if running - threads.iter().map(|(_, share)| share).sum::<f64>() >= BUSY_RUNNING {
-                return Busy::ShortLived;
+                return Busy::Diffuse;
             } else if running >= BUSY_RUNNING || runnable >= BUSY_RUNNABLE {
                 busy.extend(process.busy_threads(&threads));
-            } else if process.time_in_tasks_since(then) / seconds >= BUSY_WITH_TASKS {
-                return Busy::ShortLived;
             } else {
-                let tasks =
-                    |(tid, thread): (&u32, &Thread)| thread.share_of_tasks_since(then.threads.get(tid), seconds);
-                pool += process.threads.iter().map(tasks).sum::<f64>();
+                let (time_in_tasks, share_of_tasks) = process.tasks_since(then, seconds);
+                if time_in_tasks / seconds >= BUSY_WITH_TASKS {
+                    return Busy::Diffuse;
+                }
+                // The workers of a pool can each have a small share, and yet one of them is always at work.
+                pool += share_of_tasks;
             }
         }
-        for thread in &mut busy {
-            thread.has_light_work_beside = pool + children >= LIGHT_WORK;
-        }
+        let has_light_work_beside = pool + children >= LIGHT_WORK;
         pool += f64::max(children, (self.unlisted - before.unlisted) / seconds);
         match busy {
-            _ if pool >= BUSY_POOL || self.is_crowded_since(before, &busy, seconds) => Busy::ShortLived,
+            _ if pool >= BUSY_POOL || self.is_crowded_since(before, &busy, seconds) => Busy::Diffuse,
             busy if busy.is_empty() => Busy::Nobody,
-            busy => Busy::Threads(busy),
+            threads => Busy::Threads { threads, has_light_work_beside },
         }
     }
 }
 
 impl Process {
-    /// The seconds that its threads have run, without those that only do housekeeping.
-    fn time_in_tasks_since(&self, before: &Self) -> f64 {
-        let time = |(tid, thread): (&u32, &Thread)| {
+    /// The seconds that its threads have run, and the sum of their shares, without those that only do housekeeping.
+    fn tasks_since(&self, before: &Self, seconds: f64) -> (f64, f64) {
+        let (mut time, mut share) = (0.0, 0.0);
+        for (tid, thread) in &self.threads {
             let then = before.threads.get(tid).copied().unwrap_or_default();
-            if thread.has_tasks_since(then) { thread.running - then.running } else { 0.0 }
-        };
-        self.threads.iter().map(time).sum()
+            if thread.has_tasks_since(then) {
+                time += thread.running - then.running;
+                share += thread.share_since(Some(&then), seconds);
+            }
+        }
+        (time, share)
     }
 
     /// `shares` has the ID and the share of each.
@@ -235,7 +241,6 @@ impl Process {
             running: self.threads[&tid].running,
             turns: self.threads[&tid].turns,
             sleeps: self.threads[&tid].sleeps,
-            has_light_work_beside: false,
             sleeps_of_siblings,
         })
     }
@@ -258,11 +263,6 @@ impl Thread {
             running,
             turns,
         })
-    }
-
-    /// The workers of a pool can each have a small share, and yet one of them is always at work.
-    fn share_of_tasks_since(self, before: Option<&Self>, seconds: f64) -> f64 {
-        if self.has_tasks_since(before.copied().unwrap_or_default()) { self.share_since(before, seconds) } else { 0.0 }
     }
 
     /// From one sleep to the next, since on a crowded processor a task takes many turns.

@@ -50,6 +50,8 @@ struct Measurement {
     fabrics: rdma::Fabrics,
     gpus: gpus::Gpus,
     profile: Option<Profile>,
+    /// In the period before the profile.
+    has_light_work_beside: bool,
     /// The last results for the processor, and for all else.
     on_processor: Option<Reading<Work>>,
     otherwise: Option<Reading<Work>>,
@@ -89,6 +91,7 @@ impl Measurement {
             fabrics,
             gpus,
             profile: None,
+            has_light_work_beside: false,
             on_processor: None,
             otherwise: None,
             details: WorkDetails::default(),
@@ -98,24 +101,27 @@ impl Measurement {
     fn advance(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
         // A verdict should not miss work that has begun since the last period.
         let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
-        let mut profiled = None;
+        let mut has_profiled = false;
         if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
-            let judged = processor::judge(subject, &profile.finish(), &mut self.loops);
+            let judged = processor::judge(subject, &profile.finish(), self.has_light_work_beside, &mut self.loops);
             self.details.process = judged.as_ref().ok().and_then(|(_, process)| process.clone());
             self.on_processor = Some(judged.map(|(work, _)| work).into());
-            profiled = self.on_processor.clone();
+            has_profiled = true;
         }
         let elapsed = os::now().since(self.period_started);
         if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
-            self.end_period(subject, listing, order, elapsed);
-        }
-        // The profile is all that shows a burst of work which has ended meanwhile.
-        if profiled.is_some() && self.on_processor == Some(ASLEEP) {
-            self.on_processor = profiled;
+            self.end_period(subject, listing, order, elapsed, has_profiled);
         }
     }
 
-    fn end_period(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder, elapsed: Duration) {
+    fn end_period(
+        &mut self,
+        subject: &Subject,
+        listing: &Listing,
+        order: WorkOrder,
+        elapsed: Duration,
+        has_profiled: bool,
+    ) {
         let (usage, files, traffic) =
             (Usage::of(subject, listing, &self.usage), OpenFiles::of(subject, listing), subject.tap.traffic());
         subject.tap.meter_traffic(traffic_limit(order));
@@ -123,17 +129,20 @@ impl Measurement {
             self.usage.forget_ended_processes(&usage);
         }
         self.period_started = os::now();
-        match usage.busy_since(&self.usage, elapsed) {
-            Busy::Nobody if subject.counts_light_work && usage.has_light_work_since(&self.usage, elapsed) => {
-                (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
+        let busy = usage.busy_since(&self.usage, elapsed);
+        let is_light_work = subject.counts_light_work && usage.has_light_work_since(&self.usage, elapsed);
+        let is_asleep = matches!(busy, Busy::Nobody) && !is_light_work;
+        match busy {
+            // The profile is all that shows a burst of work which has ended meanwhile, so its result stays.
+            Busy::Nobody if is_asleep && has_profiled => {}
+            Busy::Nobody | Busy::Diffuse => {
+                self.on_processor = Some(if is_asleep { ASLEEP } else { Reading::Known(Work::Computing) });
+                self.details.process = None;
             }
-            Busy::Nobody => (self.on_processor, self.details.process) = (Some(ASLEEP), None),
-            Busy::ShortLived => {
-                (self.on_processor, self.details.process) = (Some(Reading::Known(Work::Computing)), None)
-            }
-            Busy::Threads(threads) => match Profile::start(threads, order.period) {
+            Busy::Threads { threads, has_light_work_beside } => match Profile::start(threads, order.period) {
                 Ok(profile) => {
                     self.profile = Some(profile);
+                    self.has_light_work_beside = has_light_work_beside;
                     self.on_processor.take_if(|before| *before == ASLEEP);
                 }
                 Err(why) => self.on_processor = Some(Reading::Unknown(why)),
@@ -152,7 +161,7 @@ impl Measurement {
         let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);
         let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
         let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
-        let in_buffer = self.look_for_held_output(subject, listing, &usage, &files);
+        let in_buffer = self.look_for_held_output(subject, listing, &usage, &files, is_asleep);
         let least_traffic = if subject.counts_light_work { LIGHT_BYTES_PER_SECOND } else { TRANSFER_BYTES_PER_SECOND };
         let readings = [
             mapped(accelerators.is_working, Work::Computing),
@@ -180,9 +189,9 @@ impl Measurement {
         listing: &Listing,
         usage: &Usage,
         files: &OpenFiles,
+        is_asleep: bool,
     ) -> Result<Option<Buffer>> {
         let mut active = usage.active_since(&self.usage);
-        let is_asleep = self.on_processor == Some(ASLEEP);
         let mut written: Vec<(u32, String)> = files.written_since(&self.files).collect();
         written.retain(|(pid, _)| active.iter().any(|program| program.pid == *pid));
         if !is_asleep {
@@ -219,7 +228,7 @@ impl Measurement {
     }
 }
 
-/// Known work says the most, and then whatever may be work.
+/// Sort key: asleep < spinning < unknown < working.
 fn weight(reading: &Reading<Work>) -> (Work, bool) {
     reading.known().map_or((Work::Spinning, true), |work| (*work, false))
 }

@@ -17,7 +17,12 @@ const ANY_WORK_SHARE: f64 = 0.15;
 const YIELDING_SHARE: f64 = 0.03;
 
 /// `processes` has the sampled threads of each. Returns the result, and the name of a process that it is true of.
-pub fn judge(subject: &Subject, processes: &[Vec<SampledThread>], loops: &mut Loops) -> Result<(Work, Option<String>)> {
+pub fn judge(
+    subject: &Subject,
+    processes: &[Vec<SampledThread>],
+    has_light_work_beside: bool,
+    loops: &mut Loops,
+) -> Result<(Work, Option<String>)> {
     let samples = |threads: &Vec<SampledThread>| Samples {
         pid: threads[0].thread.pid,
         addresses_by_thread: threads.iter().map(|it| it.addresses.clone()).collect(),
@@ -39,10 +44,8 @@ pub fn judge(subject: &Subject, processes: &[Vec<SampledThread>], loops: &mut Lo
         }
         // Threads that yield at a barrier, or beside an idle one, can be working with very little memory.
         let yields = code.has_shared_memory && matches!(&code.threads[..], [counts] if yields_by_itself(counts));
-        if threads[0].thread.has_light_work_beside {
-            return Ok((Work::Computing, name(threads)));
-        }
-        if !yields && !threads.iter().all(|it| it.may_loop) {
+        let may_get_nowhere = yields || threads.iter().all(|it| it.may_loop);
+        if has_light_work_beside || !may_get_nowhere {
             return Ok((Work::Computing, name(threads)));
         }
         suspects.push(Suspect { threads, yields });
