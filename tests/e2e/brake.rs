@@ -7,7 +7,7 @@ use iostall_tests::*;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::compatibility::node_messages::sign;
+use crate::compatibility::versions::{sign, with_another_version_on};
 use crate::relay::Login;
 use crate::slurm_nodes::BOTH;
 use crate::slurm_site::Site;
@@ -109,27 +109,22 @@ fn the_cluster_is_disarmed_and_armed_and_those_who_did_not_obey_are_named() {
     wait_until("the doctor's finding", || login.node.cli(&["doctor", "--cluster"]).stdout.contains(fault));
 }
 
-mod with_release {
-    use super::*;
-
-    #[test]
-    fn the_doctor_names_a_blind_node_and_an_older_one() {
-        let sites @ [first, _] = &Site::mixed_pair([Version::Present, Version::Released], ["n1", "n2"], BOTH, || ());
-        first.node().kill();
-        first.node().start_on_kernel_without("btf_trace_io_uring_complete", &["--backend", "syscall"]);
-        let login = Login::to(sites);
-        let printed = login.node.cli(&["doctor", "--cluster"]).exits(1, "").stdout;
-        assert_has(&printed, "n2: it has an older release");
+#[test]
+fn the_doctor_names_a_blind_node_and_one_of_another_version() {
+    let sites @ [first, second] = &Site::pair(["n1", "n2"], BOTH, || ());
+    first.node().kill();
+    first.node().start_on_kernel_without("btf_trace_io_uring_complete", &["--backend", "syscall"]);
+    with_another_version_on(second, || {
+        let printed = Login::to(sites).node.cli(&["doctor", "--cluster"]).exits(1, "").stdout;
+        assert_has(&printed, "n2: it runs another version of iostall");
         assert_has(&printed, "FAIL  blind          n1: I/O by io-uring is not seen");
-        let printed = login.node.cli(&["disarm", "--cluster"]).exits(1, "").stdout;
-        assert_has(&printed, "n2 did not obey: it has an older release");
-    }
+    });
 }
 
 fn post(site: &Site, body: &str, signature: &str) -> Value {
     let (mut stream, mut answer) = (TcpStream::connect(site.address()).unwrap(), String::new());
     let head =
-        format!("POST /v1/question HTTP/1.1\r\niostall-signature: {signature}\r\ncontent-length: {}", body.len());
+        format!("POST /v2/question HTTP/1.1\r\niostall-signature: {signature}\r\ncontent-length: {}", body.len());
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
     stream.read_to_string(&mut answer).unwrap();
     let answer = answer.split_once("\r\n\r\n").unwrap().1;
@@ -139,7 +134,7 @@ fn post(site: &Site, body: &str, signature: &str) -> Value {
 #[test]
 fn an_order_that_is_forged_replayed_held_back_or_for_another_node_is_not_obeyed() {
     let [first, second] = &Site::pair(["n1", "n2"], BOTH, || ());
-    let signed = |site, body: &str| post(site, body, &sign(&["question", body]));
+    let signed = |site, body: &str| post(site, body, &sign(&["/v2/question", "question", body]));
     let prepare = |uid: u32, request: Value| {
         let order = json!({"request": {"uid": uid, "request": request}});
         let mut question = json!({"nonce": unique("nonce"), "node": "n1", "order": order});
@@ -150,7 +145,7 @@ fn an_order_that_is_forged_replayed_held_back_or_for_another_node_is_not_obeyed(
     let disarm_both = || [first, second].iter().for_each(|site| _ = site.node().cli(&["disarm"]).ok());
     disarm_both();
     let order = arm();
-    assert_has(&post(first, &order, &sign(&["question", "other"])).to_string(), "not signed");
+    assert_has(&post(first, &order, &sign(&["/v2/question", "question", "other"])).to_string(), "not signed");
     assert_has(&signed(second, &order).to_string(), "late, or for a second time");
     assert_has(&signed(first, &prepare(ANN, json!({"request": "arm"}))).to_string(), "only root");
     assert!(!is_armed(first.node()) && !is_armed(second.node()));

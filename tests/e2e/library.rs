@@ -4,11 +4,7 @@ use iostall_tests::*;
 
 /// Builds `./user` in a folder.
 pub fn build_user(dir: &Scratch) {
-    build_user_with(Version::Present, dir);
-}
-
-pub fn build_user_with(library: Version, dir: &Scratch) {
-    std::fs::copy(library.file("libio_watchdog.so"), dir.join("libio-watchdog.so.1")).unwrap();
+    std::fs::copy(built("libio_watchdog.so"), dir.join("libio-watchdog.so.1")).unwrap();
     let include = format!("-I{}", source("integrations/libio-watchdog/include").display());
     dir.compile(
         "gcc",

@@ -47,10 +47,10 @@ pub struct Site {
 
 impl Site {
     pub fn new(more_config: impl FnOnce(&Scratch) -> String) -> Self {
-        Self::named("n1", Version::Present, more_config)
+        Self::named("n1", more_config)
     }
 
-    pub fn named(name: &'static str, version: Version, more_config: impl FnOnce(&Scratch) -> String) -> Self {
+    pub fn named(name: &'static str, more_config: impl FnOnce(&Scratch) -> String) -> Self {
         let commands = Scratch::default();
         FIELDS.iter().for_each(|(field, value)| _ = commands.write(field, value));
         for (program, body) in [("squeue", SQUEUE), ("scontrol", SCONTROL), ("scancel", "")] {
@@ -63,7 +63,6 @@ impl Site {
             more_config(&commands)
         );
         let job = Job::on(&Node::down(&config));
-        job.node.install(version);
         job.node.start(&[]);
         commands.write("cgroup.conf", format!("CgroupSlice={}\n", job.cgroup.path.file_name().unwrap().display()));
         Self { job, commands, name }
@@ -71,18 +70,9 @@ impl Site {
 
     /// Two nodes that can ask each other. `before_second` runs between the starts of their daemons.
     pub fn pair(names: [&'static str; 2], node_list: &str, before_second: impl FnOnce()) -> [Self; 2] {
-        Self::mixed_pair([Version::Present; 2], names, node_list, before_second)
-    }
-
-    pub fn mixed_pair(
-        versions: [Version; 2],
-        names: [&'static str; 2],
-        node_list: &str,
-        before_second: impl FnOnce(),
-    ) -> [Self; 2] {
         let ports = [free_port(), free_port()];
         let start = |index: usize| {
-            let site = Self::named(names[index], versions[index], |dir| {
+            let site = Self::named(names[index], |dir| {
                 format!(
                     "[cluster]\nkey-file = '{}'\nnode = '{}'\nlisten = '127.0.0.1:{}'\naddresses.{} = '127.0.0.1:{}'",
                     dir.cluster_key(),

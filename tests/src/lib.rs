@@ -6,7 +6,6 @@ mod file_systems;
 mod job;
 mod node;
 mod process;
-mod version;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -16,7 +15,6 @@ pub use file_systems::{Fuse, Mounted, unshare_mounts};
 pub use job::Job;
 pub use node::{Node, free_port};
 pub use process::{Finished, Running, Scratch, become_user_in_this_thread, fdinfo, finish, is_alive, resident_kib};
-pub use version::Version;
 
 /// Two users without privilege. They need no account.
 pub const ANN: u32 = 61_001;

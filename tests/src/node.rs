@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::{Finished, Running, Scratch, Version, built, finish, span, wait_for, wait_until};
+use crate::{Finished, Running, Scratch, built, finish, span, wait_for, wait_until};
 
 /// A daemon with a socket and a state directory of its own.
 pub struct Node {
@@ -33,25 +33,10 @@ impl Node {
     pub fn down_at(socket: PathBuf, dir: Scratch, config: &str) -> Arc<Self> {
         dir.write("iostall.toml", config);
         fs::create_dir(dir.join("bin")).unwrap();
-        install_for_all_users(&built("workload"), &dir.join("bin/workload"));
-        let node = Arc::new(Self { daemon: Mutex::new(None), dir, socket });
-        node.install(Version::Present);
-        node
-    }
-
-    /// Replaces the node's programs, as a package manager does. A daemon that is running keeps its version.
-    pub fn install(&self, version: Version) {
-        for name in ["iostall", "io-watchdog"] {
-            let place = self.dir.join("bin").join(name);
-            let _ = fs::remove_file(&place);
-            install_for_all_users(&version.file(name), &place);
+        for name in ["iostall", "io-watchdog", "workload"] {
+            install_for_all_users(&built(name), &dir.join("bin").join(name));
         }
-    }
-
-    #[track_caller]
-    pub fn assert_daemon_is(&self, version: Version) {
-        let running = fs::read(format!("/proc/{}/exe", self.pid())).unwrap();
-        assert!(running == fs::read(version.file("iostall")).unwrap(), "the daemon is not {version:?}");
+        Arc::new(Self { daemon: Mutex::new(None), dir, socket })
     }
 
     pub fn with(config: &str) -> Arc<Self> {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::programs::{ALL_BUT_XTASK, Built};
 use crate::shell::{Run, as_root, cargo, fresh_dir, target_dir, workspace};
 use crate::vm::{self, Processor};
-use crate::{dist, ebpf, imports, packages, released};
+use crate::{dist, ebpf, imports, packages};
 
 /// The real programs that the tests run. Guests use this machine's copies.
 pub const TEST_PACKAGES: [&str; 15] = [
@@ -56,15 +56,8 @@ pub fn test(options: &Options) -> Result<()> {
     }
     let mut on_this_machine = as_root("env");
     on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display()));
-    let mut arguments: Vec<&str> = options.filters.iter().map(String::as_str).collect();
+    let arguments: Vec<&str> = options.filters.iter().map(String::as_str).collect();
     let selected = Command::new(&built.tests).args(["--list", "--skip", "guest::"]).args(&arguments).read()?;
-    if selected.contains(released::TESTS) {
-        if released::is_available()? {
-            on_this_machine.arg(format!("IOSTALL_TEST_RELEASED={}", released::programs()?.display()));
-        } else {
-            arguments.extend(["--skip", released::TESTS]);
-        }
-    }
     if selected.contains("python::") {
         on_this_machine.arg(format!("IOSTALL_TEST_WHEEL={}", dist::wheel::build()?.display()));
     }

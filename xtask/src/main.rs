@@ -8,7 +8,6 @@ mod ebpf;
 mod imports;
 mod packages;
 mod programs;
-mod released;
 mod score;
 mod shell;
 mod toolchain;

@@ -123,22 +123,17 @@ pub enum Request {
         /// Without it, the run is the whole job.
         #[serde(skip_serializing_if = "Option::is_none")]
         part: Option<Part>,
-    },
-    /// Adds to a run's history. It is apart from `Run` and `End`, which an older daemon would then refuse.
-    Describe {
-        job: String,
+        /// The command line, for the history.
         command: Option<String>,
-        exit_status: Option<u8>,
+        /// It is the trial of `iostall doctor`, which the counts of verdicts and kills leave out. Only root's word counts.
+        #[serde(default)]
+        trial: bool,
     },
     /// Moves the caller, or its parent, into the cgroup that `Run` made.
     Join {
         job: String,
         #[serde(default)]
         parent: bool,
-    },
-    /// Marks a run as `doctor`'s trial, which the counts of verdicts and kills leave out.
-    Trial {
-        job: String,
     },
     /// Subscribes to a run's notices again, after the daemon has restarted.
     Attach {
@@ -156,6 +151,8 @@ pub enum Request {
     End {
         job: String,
         release: bool,
+        /// The command's, for the history.
+        exit_status: Option<u8>,
     },
 
     /// A prolog or epilog has written or removed this job's file in the spool.

@@ -190,9 +190,7 @@ pub enum Helper {
     Detector {
         address: PathBuf,
     },
-    #[command(name = "keeper")]
     Reaper(ReaperArgs),
-    #[command(name = "witness")]
     SignalProbe {
         address: Option<PathBuf>,
         job: Option<String>,

@@ -66,6 +66,8 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         name: None,
         learn: false,
         part: None,
+        command: None,
+        trial: false,
     };
     let mut link = Link::open(&connection::socket_from_environment(), &request, notify)?;
     let Ticket { socket, job } = link.ticket().clone();
@@ -111,7 +113,7 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         link.send(&Request::Ping { job: Some(job.clone()) });
     }
     drop(signal_probe);
-    link.close(true);
+    link.close(true, None);
     Ok(())
 }
 

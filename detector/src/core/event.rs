@@ -73,10 +73,6 @@ pub enum JobEvent {
     TargetsAdded,
     /// More names match `target` than the probes can be told.
     TargetsOverflowed,
-    /// A reader of the job's status wants a sample and a node check that began at `since` or later.
-    ReadingsWanted {
-        since: MonotonicTime,
-    },
     /// The job's lead wants this node's vote.
     Asked(QuestionId),
 

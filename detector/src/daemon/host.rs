@@ -47,10 +47,19 @@ impl Host for Supervisor {
     }
 
     fn watch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal> {
-        let NewJob { name, uid, settings, scheduled, is_starting } = job;
+        let NewJob { name, uid, settings, scheduled, is_starting, command, is_trial } = job;
         let boot_id = self.resources.boot_id.clone();
         self.register(
-            Registration { name, uid, boot_id, settings, watched_since: Some(os::now()), ..Registration::default() },
+            Registration {
+                name,
+                uid,
+                boot_id,
+                settings,
+                command,
+                is_trial,
+                watched_since: Some(os::now()),
+                ..Registration::default()
+            },
             scheduled,
             reason,
             is_starting,
@@ -58,7 +67,7 @@ impl Host for Supervisor {
     }
 
     fn rewatch(&mut self, new: NewJob, reason: &str) -> Result<(), Refusal> {
-        let NewJob { name, uid, settings, scheduled, is_starting } = new;
+        let NewJob { name, uid, settings, scheduled, is_starting, .. } = new;
         let job = self.jobs.named(&name).ok_or_else(|| no_such_job(&name))?;
         let update = |registration: &mut Registration| {
             registration.uid = uid;
@@ -156,7 +165,10 @@ impl Supervisor {
                 }
             }
             HostCall::ProcessJoined(id) => self.dispatch_for(id, JobEvent::ProcessJoined),
-            HostCall::CommandEnded(id, reply) => {
+            HostCall::RunEnded { id, exit_status, reply } => {
+                if let Some(job) = self.jobs.get_mut(id) {
+                    job.registration.exit_status = exit_status;
+                }
                 let is_unkillable = self.core.job(id).is_some_and(|job| job.state() == State::Unkillable);
                 if !is_unkillable {
                     self.remove(id, "exited", "its command has ended");

@@ -24,8 +24,6 @@ pub struct Job {
     pub id: JobId,
     pub registration: Registration,
     pub scheduled: Box<dyn ScheduledJob>,
-    /// It is the trial of `iostall doctor`, which the metrics leave out.
-    pub is_trial: bool,
 
     /// Where the probes stamp its I/O.
     pub slot: SlotId,
@@ -89,7 +87,6 @@ impl Job {
             id,
             registration,
             scheduled,
-            is_trial: false,
             slot,
             content,
             filtering: Filtering::default(),

@@ -241,7 +241,7 @@ impl Resources {
         // A scheduler can remove the cgroup before the kill has reported back.
         if last.state == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
             let verdict = job.verdicts.last_reason();
-            self.counters.kills[verdict as usize] += u64::from(!job.is_trial);
+            self.counters.kills[verdict as usize] += u64::from(!job.registration.is_trial);
             self.journal.record(job.event(State::Killed.name(), verdict.name(), "its processes are gone".into()));
         }
         job.scheduled.unwatched(reason, &last);
@@ -249,7 +249,7 @@ impl Resources {
             job.retract_kill("the job ended before it was signalled");
         }
         job.registration.persisted = last.persisted;
-        let event = if job.is_trial {
+        let event = if job.registration.is_trial {
             job.event("ended", "trial", "it was the trial of `iostall doctor`".into())
         } else {
             let end = match last.state {

@@ -60,6 +60,9 @@ pub struct Registration {
     /// The daemon has restarted while it ran.
     #[serde(default)]
     pub interrupted: bool,
+    /// It is the trial of `iostall doctor`, which the metrics leave out.
+    #[serde(skip)]
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -119,10 +119,9 @@ impl Guard {
         };
         let is_interrupted = self.relay.is_interrupted;
         drop(self.relay);
-        self.link.describe(None, Some(exit.status()));
         // If the cgroup is not visible from here, leftovers cannot be waited for. Release them instead of killing them.
         let releases = cgroup.is_none() || self.kills_nothing || matches!(waited.end, WaitEnd::Spared(_));
-        let closed = self.link.close(releases);
+        let closed = self.link.close(releases, Some(exit.status()));
         let verdict = closed.verdict.map(|report| tell_verdict(report, self.notify)).or(self.verdict);
         if closed.was_killed && !waited.command_ended_by_itself {
             let is_gone = cgroup.as_ref().map_or(closed.leftovers == 0, |cgroup| !cgroup.is_populated());

@@ -78,7 +78,7 @@ impl Link {
         let open = || {
             let mut connection = Connection::open(&last.socket, START_TIMEOUT)?;
             // A daemon that stopped before the last attempt was closed still has that, under the ID that this one needs.
-            match connection.call(&Request::End { job: last.job.clone(), release: false }) {
+            match connection.call(&Request::End { job: last.job.clone(), release: false, exit_status: None }) {
                 Ok(_) | Err(ClientError::Refused(_)) => Self::start(connection, last.socket.clone(), run, notify, None),
                 Err(cause) => Err(cause.into()),
             }
@@ -105,7 +105,7 @@ impl Link {
         embedded: Option<Child>,
     ) -> Result<Self> {
         let Reply::Started { job, notes } = connection.call(run)? else {
-            bail!("the daemon's reply makes no sense: is it older than this program?");
+            bail!("the daemon's reply makes no sense");
         };
         notes.iter().for_each(|note| notify(note));
         connection.set_timeout(TIMEOUT)?;
@@ -153,11 +153,6 @@ impl Link {
             Reply::Leftovers(leftovers) => Some(leftovers),
             _ => None,
         }
-    }
-
-    /// For the history.
-    pub fn describe(&self, command: Option<String>, exit_status: Option<u8>) {
-        self.ask(&Request::Describe { job: self.ticket.job.clone(), command, exit_status });
     }
 
     /// Whether the detector has begun to kill the run, and has not called that off.
@@ -225,8 +220,8 @@ impl Link {
     }
 
     /// Ends the run, and waits until its cgroup is gone.
-    pub fn close(mut self, release: bool) -> Closed {
-        self.send(&Request::End { job: self.ticket.job.clone(), release });
+    pub fn close(mut self, release: bool, exit_status: Option<u8>) -> Closed {
+        self.send(&Request::End { job: self.ticket.job.clone(), release, exit_status });
         let (mut leftovers, mut verdict) = (0, None);
         while let Some(connection) = &mut self.connection {
             let _ = connection.set_timeout(TIMEOUT + self.killing.unwrap_or_default());

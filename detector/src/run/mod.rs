@@ -92,6 +92,8 @@ fn guard(socket: &Path, settings: Settings, options: &Options) -> Result<ExitCod
         name: options.name.clone(),
         learn: options.learn,
         part: (part != Part::Whole).then_some(part),
+        command: Some(command_line(&options.command)),
+        trial: false,
     };
     let mut attempts = Attempts::new(options.retries);
     // Once an attempt has run under the daemon, all later ones do.
@@ -114,7 +116,6 @@ fn guard(socket: &Path, settings: Settings, options: &Options) -> Result<ExitCod
                 socket.display()
             )));
         }
-        link.describe(Some(command_line(&options.command)), None);
         let relay = Relay::new(link.ticket())?;
         let (mut guard, started) =
             (Guard { relay, link, notify, verdict: None, kills_nothing: options.learn }, Instant::now());

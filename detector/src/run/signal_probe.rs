@@ -38,7 +38,7 @@ impl SignalProbe {
     /// With a ticket the probe joins the run's cgroup. Without one it stays in the caller's.
     pub fn start(ticket: Option<&Ticket>) -> Result<Self> {
         let (mut channel, theirs) = UnixStream::pair()?;
-        let mut command = os::helper("witness");
+        let mut command = os::helper("signal-probe");
         if let Some(ticket) = ticket {
             command.arg(&ticket.socket).arg(&ticket.job);
         }

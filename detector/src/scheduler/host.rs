@@ -83,6 +83,16 @@ pub struct NewJob {
     pub scheduled: Box<dyn ScheduledJob>,
     /// It is about to start here, so its owner is to be told if no cgroup appears.
     pub is_starting: bool,
+    /// The command line, for the history.
+    pub command: Option<String>,
+    /// It is the trial of `iostall doctor`, which the metrics leave out.
+    pub is_trial: bool,
+}
+
+impl NewJob {
+    pub fn new(name: String, uid: u32, settings: Settings, scheduled: Box<dyn ScheduledJob>) -> Self {
+        Self { name, uid, settings, scheduled, is_starting: false, command: None, is_trial: false }
+    }
 }
 
 pub struct WatchedJob<'a> {
@@ -116,7 +126,11 @@ pub enum HostCall {
     ProfileChanged(String),
     ProcessJoined(JobId),
     /// Unwatches a job whose command has ended, unless it is unkillable. Replies whether it is.
-    CommandEnded(JobId, oneshot::Sender<bool>),
+    RunEnded {
+        id: JobId,
+        exit_status: Option<u8>,
+        reply: oneshot::Sender<bool>,
+    },
 }
 
 impl Remote {

@@ -1,9 +1,8 @@
-//! What the last release sends, stores and expects still works. Most modules play back recordings from
-//! `tests/fixtures/release-0.1`; `with_release` runs the released programs themselves.
+//! What earlier releases stored still opens, and what their users' programs send is still answered. The recordings are
+//! in `tests/fixtures/release-*`.
 
 mod fields;
-pub mod node_messages;
 mod recordings;
 mod socket;
 mod stored;
-mod with_release;
+pub mod versions;

@@ -11,7 +11,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 use serde_json::Value;
 
 use super::fields::assert_kept;
-use super::recordings::{self, json};
+use super::recordings::{C274325, json};
 use crate::slurm_site::Site;
 
 struct Connection {
@@ -64,7 +64,7 @@ fn play(site: &Site, conversation: &str) -> Vec<(Value, Value)> {
     let (mut connections, mut replies) = (HashMap::new(), Vec::new());
     // The daemon chooses a run's name, which later requests repeat.
     let mut run_names: Option<[String; 2]> = None;
-    for line in recordings::read(site, &format!("socket/{conversation}.jsonl")).lines() {
+    for line in C274325.read(site, &format!("socket/{conversation}.jsonl")).lines() {
         let entry = json(line);
         let Some(number) = entry["connection"].as_u64() else {
             assert_eq!(entry["daemon"], "restarts");
@@ -134,7 +134,7 @@ fn a_run_across_a_restart() {
 #[test]
 fn the_prolog_and_the_plugin() {
     let site = site();
-    recordings::copy_spool(&site, "spool");
+    C274325.copy_spool(&site, "spool");
     for (recorded, reply) in play(&site, "slurm") {
         assert_eq!(recorded["job_option"], reply["job_option"]);
     }
@@ -143,7 +143,7 @@ fn the_prolog_and_the_plugin() {
 
 #[test]
 fn the_recordings_hold_every_released_request() {
-    let files = std::fs::read_dir(recordings::path("socket")).unwrap();
+    let files = std::fs::read_dir(C274325.path("socket")).unwrap();
     let text: String = files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
     let kinds = "watch unwatch arm disarm status events report metrics node ping set pause resume timeout \
                  run join attach actions-done end slurm-sync slurm-step";

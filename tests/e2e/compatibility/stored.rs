@@ -8,7 +8,7 @@ use nix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
 use super::fields::assert_kept;
-use super::recordings;
+use super::recordings::{self, C274325, R88F9974, Release};
 use crate::slurm_site::Site;
 
 fn site_without_daemon() -> Site {
@@ -26,7 +26,7 @@ fn assert_no_verdict(node: &Node, jobs: &[&str]) {
 fn the_spool_is_picked_up() {
     let site = site_without_daemon();
     let node = site.node();
-    recordings::copy_spool(&site, "spool");
+    C274325.copy_spool(&site, "spool");
     site.start_step(101, "batch", "exec workload write");
     site.job.start_in("slurmstepd.scope/s5K1KKYAYG5D00/step_batch/user/task_0", "exec workload write");
     site.start_step(103, "batch", "exec sleep 1000");
@@ -58,19 +58,19 @@ fn bring_to_life(site: &Site, registration: &mut Value, script: &str) {
 
     let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos() as u64;
     let started = registration["memory"]["first_process"].as_u64().unwrap();
-    for field in ["first_process", "paused_until"] {
-        if let Some(time) = registration["memory"][field].as_u64() {
-            registration["memory"][field] = (now + time - started).into();
+    for field in ["/memory/first_process", "/memory/paused_until", "/pauses/staging", "/watched_since"] {
+        if let Some(time) = registration.pointer_mut(field).filter(|time| !time.is_null()) {
+            *time = (now + time.as_u64().unwrap() - started).into();
         }
     }
 }
 
 /// Returns the names of the jobs that have processes.
-fn start_on_recorded_state(site: &Site) -> Vec<String> {
+fn start_on_recorded_state(release: Release, site: &Site) -> Vec<String> {
     let (dir, mut names) = (&site.node().dir, Vec::new());
     std::fs::remove_dir_all(dir.join("state")).unwrap();
-    recordings::copy_spool(site, "state-spool");
-    for file in recordings::copy(site, "state", "state").iter().filter(|file| file.starts_with("state/jobs/")) {
+    release.copy_spool(site, "state-spool");
+    for file in release.copy(site, "state", "state").iter().filter(|file| file.starts_with("state/jobs/")) {
         let mut registration = recordings::json(&dir.read(file));
         if !registration["cgroup"].is_null() {
             bring_to_life(site, &mut registration, "exec workload write");
@@ -82,10 +82,74 @@ fn start_on_recorded_state(site: &Site) -> Vec<String> {
     names
 }
 
+/// Returns the present events.
+#[track_caller]
+fn assert_events_and_report_are_kept(release: Release, site: &Site) -> Value {
+    let without_format = |text: &str| {
+        let mut record = recordings::json(text);
+        record.as_object_mut().unwrap().remove("format");
+        record
+    };
+    let events = site.node().ask(&json!({"request": "events"}));
+    for (index, line) in release.read(site, "state/events.jsonl").lines().enumerate() {
+        let (recorded, present) = (without_format(line), &events["events"][index]);
+        assert_kept(&recorded, present);
+        assert_eq!([&recorded["time"], &recorded["message"]], [&present["time"], &present["message"]]);
+    }
+    let report = without_format(&release.read(site, "state/reports/c4410f72e4467dfe7d9cd78edbb2f578.json"));
+    assert_kept(&report, &site.node().report("hung"));
+    assert_eq!(report["message"], site.node().report("hung")["message"]);
+    events
+}
+
+#[test]
+fn the_state_of_88f9974_opens_whole_and_its_jobs_die_only_when_they_hang() {
+    const RUN: &str = "run-0-13707";
+    let site = site_without_daemon();
+    let (node, live) = (site.node(), start_on_recorded_state(R88F9974, &site));
+    assert_eq!(node.metric("iostall_errors_total{kind=\"state\"}"), Some(0.0));
+    assert_events_and_report_are_kept(R88F9974, &site);
+    let history: Vec<_> = R88F9974.read(&site, "state/history/00000000.jsonl").lines().map(recordings::json).collect();
+    assert_eq!(node.history(0, &[]), history);
+    let timeouts = [("changed", 4.0), ("library", 5.0), ("paused", 3.0), ("spread", 3.0), ("301", 3.0), (RUN, 3.0)];
+    assert_eq!(live.len(), timeouts.len());
+    for (job, seconds) in timeouts {
+        assert_eq!(node.status(job)["timeout_seconds"], seconds, "{job}");
+    }
+    assert_has(node.status("changed")["report_only"].as_str().unwrap(), "storage work");
+    assert!(node.status("paused")["longest_gap_seconds"].as_f64().unwrap() >= 0.011);
+
+    node.cli(&["arm"]).ok();
+    std::thread::sleep(Duration::from_secs(8));
+    assert_no_verdict(node, &timeouts.map(|(job, _)| job));
+    site.job.dir.write("stop", "");
+    for job in live.iter().filter(|job| *job != "paused") {
+        node.wait_for_event(job, "killed");
+    }
+    assert_no_verdict(node, &["paused"]);
+    node.cli(&["resume", "--name", "staging", "--job", "paused"]).ok();
+    node.wait_for_event("paused", "killed");
+}
+
+/// Its guard tells of the exit status in a request of its own, and takes no notice of the refusal.
+#[test]
+fn a_run_that_88f9974_started_attaches_and_ends() {
+    const RUN: &str = "run-0-13707";
+    let site = site_without_daemon();
+    start_on_recorded_state(R88F9974, &site);
+    let ask = |request: Value| site.node().ask(&request);
+    assert_eq!(ask(json!({"request": "attach", "job": RUN}))["reply"], "done");
+    assert_eq!(ask(json!({"request": "describe", "job": RUN, "command": null, "exit_status": 0}))["reply"], "error");
+    assert_eq!(ask(json!({"request": "status", "job": RUN}))["jobs"][0]["name"], "sweep");
+    assert_eq!(ask(json!({"request": "end", "job": RUN, "release": true}))["reply"], "ended");
+    let record = &site.node().history(0, &[RUN])[0];
+    assert_eq!([&record["end"], &record["command"]], ["exited", "workload write"]);
+}
+
 #[test]
 fn the_state_opens_whole() {
     let site = site_without_daemon();
-    let (node, live) = (site.node(), start_on_recorded_state(&site));
+    let (node, live) = (site.node(), start_on_recorded_state(C274325, &site));
     assert_eq!(node.metric("iostall_errors_total{kind=\"state\"}"), Some(0.0));
     assert_eq!(node.metric("iostall_armed"), Some(0.0));
     assert_eq!(live.len(), 6);
@@ -95,31 +159,18 @@ fn the_state_opens_whole() {
     }
     assert_eq!(node.status("watched")["uid"], ANN);
 
-    let without_format = |text: &str| {
-        let mut record = recordings::json(text);
-        record.as_object_mut().unwrap().remove("format");
-        record
-    };
-    let events = node.ask(&json!({"request": "events"}));
-    for (index, line) in recordings::read(&site, "state/events.jsonl").lines().enumerate() {
-        let (recorded, present) = (without_format(line), &events["events"][index]);
-        assert_kept(&recorded, present);
-        assert_eq!([&recorded["time"], &recorded["message"]], [&present["time"], &present["message"]]);
-    }
+    let events = assert_events_and_report_are_kept(C274325, &site);
     let ended = events["events"].as_array().unwrap().iter().filter(|event| event["event"] == "ended");
     let figures = |it: &Value| json!([it["job"], it["uid"], it["longest_gap_seconds"]]);
     let (ended, history): (Vec<_>, Vec<_>) =
         (ended.map(figures).collect(), node.history(0, &[]).iter().map(figures).collect());
     assert!(!ended.is_empty() && history == ended, "{history:?} {ended:?}");
-    let report = without_format(&recordings::read(&site, "state/reports/c4410f72e4467dfe7d9cd78edbb2f578.json"));
-    assert_kept(&report, &node.report("hung"));
-    assert_eq!(report["message"], node.report("hung")["message"]);
 }
 
 #[test]
 fn stored_jobs_live_while_they_write_and_die_when_they_hang() {
     let site = site_without_daemon();
-    let (node, live) = (site.node(), start_on_recorded_state(&site));
+    let (node, live) = (site.node(), start_on_recorded_state(C274325, &site));
     let live: Vec<&str> = live.iter().map(String::as_str).collect();
     node.cli(&["arm"]).ok();
     std::thread::sleep(Duration::from_secs(8));
@@ -138,9 +189,9 @@ fn stored_jobs_live_while_they_write_and_die_when_they_hang() {
 
 /// Stores a copy of the recorded job `watched` with another name and settings, and starts `script` in it.
 fn store_watch(site: &Site, name: &str, settings: Value, script: &str) {
-    let files = std::fs::read_dir(recordings::path("state/jobs")).unwrap().map(|entry| entry.unwrap().file_name());
+    let files = std::fs::read_dir(C274325.path("state/jobs")).unwrap().map(|entry| entry.unwrap().file_name());
     let mut recorded =
-        files.map(|file| recordings::json(&recordings::read(site, &format!("state/jobs/{}", file.display()))));
+        files.map(|file| recordings::json(&C274325.read(site, &format!("state/jobs/{}", file.display()))));
     let mut registration = recorded.find(|it| it["name"] == "watched").unwrap();
     registration["name"] = name.into();
     registration["origin"]["path"] = json!(site.job.cgroup.path.join(name));
@@ -168,7 +219,7 @@ fn a_stored_duration_that_is_now_refused_keeps_its_length() {
     let site = site_without_daemon();
     let node = site.node();
     store_watch(&site, "stored", json!({"timeout": "25:61:61", "grace": "0.5:00:00"}), "exec sleep 1000");
-    let spooled = recordings::read(&site, "spool/101.json").replace("timeout=4s", "timeout=25:61:61");
+    let spooled = C274325.read(&site, "spool/101.json").replace("timeout=4s", "timeout=25:61:61");
     node.dir.write("socket.jobs/101.json", spooled);
     site.start_step(101, "batch", "exec sleep 1000");
     node.start(&[]);

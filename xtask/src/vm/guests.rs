@@ -149,7 +149,7 @@ const SLURM_V1: Guest = Guest {
     slurm: Some("22.05"),
     slowdown: 4,
     threads: 6,
-    tests: &["guest::slurm::one_node::", "guest::slurm::with_release::"],
+    tests: &["guest::slurm::one_node::"],
     full_only: &[
         "grace",
         "a_pause_or",

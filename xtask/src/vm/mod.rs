@@ -16,7 +16,7 @@ pub use qemu::{Machine, Processor};
 
 use crate::programs::Built;
 use crate::shell::on_path;
-use crate::{dist, packages, released};
+use crate::{dist, packages};
 
 /// Each runs one guest at a time, or two that mostly wait.
 const CORES: usize = 2;
@@ -41,15 +41,14 @@ pub fn test(options: &Options) -> Result<()> {
         false => options.guests.iter().any(|name| name == guest.name),
     };
     let chosen: Vec<&Guest> = GUESTS.iter().filter(|guest| is_asked_for(guest) && can_run(guest)).collect();
-    let has_release = chosen.iter().any(|guest| guest.slurm.is_some()) && released::is_available()?;
     // Everything is built first, so that no compiler starves a guest.
-    let machines = prepare(&chosen, has_release)?;
+    let machines = prepare(&chosen)?;
     // The guests of a group are mostly idle, and share a core.
     let groups = Mutex::new(machines.chunk_by(|first, second| second.guest.beside == Some(first.guest.name)));
     let next_group = || groups.lock().ok()?.next();
     let name_if_failed = |machine: &Machine| {
         let name = machine.guest.name;
-        let result = test_in(machine, options, has_release);
+        let result = test_in(machine, options);
         result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
     };
     let failures_on_core = |_core| {
@@ -72,11 +71,11 @@ fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl 
 }
 
 /// Making a root file system mostly waits for downloads, so a second thread does that while this one compiles.
-fn prepare(guests: &[&'static Guest], has_release: bool) -> Result<Vec<Machine>> {
+fn prepare(guests: &[&'static Guest]) -> Result<Vec<Machine>> {
     std::thread::scope(|scope| {
         let roots = scope.spawn(|| guests.iter().try_for_each(|guest| guest.root.prepare().map(drop)));
         // In reverse, because the guests that wait for such a root come first in the list.
-        let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest, has_release)?));
+        let machines = guests.iter().rev().map(|guest| Machine::prepare(guest, &files_for(guest)?));
         let machines = machines.collect::<Result<Vec<_>>>();
         roots.join().expect("it only runs programs")?;
         Ok(machines?.into_iter().rev().collect())
@@ -93,7 +92,7 @@ fn can_run(guest: &Guest) -> bool {
     !lacks_tool
 }
 
-fn files_for(guest: &Guest, has_release: bool) -> Result<Vec<PathBuf>> {
+fn files_for(guest: &Guest) -> Result<Vec<PathBuf>> {
     let packages = match guest.name {
         "systemd" => dist::build()?,
         "kubernetes" => kubernetes::files()?,
@@ -101,18 +100,15 @@ fn files_for(guest: &Guest, has_release: bool) -> Result<Vec<PathBuf>> {
         "slurm-admin" => packages::install(&["libmariadb3"]).map(|()| vec![DATABASE_CLIENT.into()])?,
         _ => Vec::new(),
     };
-    let released_plugin = guest.slurm.filter(|_| has_release).map(released::plugin).transpose()?;
-    Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages, Vec::from_iter(released_plugin)].concat())
+    Ok([Built::for_tests(guest.processor, guest.slurm)?.files(), packages].concat())
 }
 
-fn test_in(machine: &Machine, options: &Options, has_release: bool) -> Result<()> {
+fn test_in(machine: &Machine, options: &Options) -> Result<()> {
     let guest = machine.guest;
     let filters = if options.filters.is_empty() { guest.tests.join(" ") } else { options.filters.join(" ") };
     let runs_all = options.full || !options.filters.is_empty() || guest.is_full_only();
     let left_out = if runs_all { &[] } else { guest.full_only };
-    let cannot_run: &[&str] = if has_release { &[] } else { &[released::TESTS] };
-    let skips: String =
-        guest.skips.iter().chain(left_out).chain(cannot_run).map(|name| format!(" --skip {name}")).collect();
+    let skips: String = guest.skips.iter().chain(left_out).map(|name| format!(" --skip {name}")).collect();
     let script =
         format!("/opt/bin/e2e --include-ignored --nocapture --test-threads={} {filters}{skips}", guest.threads);
     let output = machine.boot(&script, guest.qemu_flags)?;

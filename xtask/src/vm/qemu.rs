@@ -121,7 +121,6 @@ impl Machine {
         let mut lines = vec![
             "export PATH=/opt/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root TMPDIR=/scratch".to_owned(),
             format!("export IOSTALL_TEST_GUEST={name} IOSTALL_TEST_BIN=/opt/bin IOSTALL_TEST_SLOWDOWN={slowdown}"),
-            "export IOSTALL_TEST_RELEASED=/opt/bin".to_owned(),
             "mkdir -p /opt/bin && cp /share/bin/* /opt/bin".to_owned(),
         ];
         lines.extend(backend.map(|backend| format!("export IOSTALL_TEST_BACKEND={backend}")));

@@ -105,6 +105,8 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
             name: None,
             learn: false,
             part: None,
+            command: None,
+            trial: true,
         };
         match Link::open(&socket, &trial, |_| {}) {
             Ok(link) => examine(link, &mut findings)?,
@@ -121,7 +123,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
 
 fn node_status(socket: &Path) -> Result<NodeStatus> {
     let Reply::Node(node) = connection::call(socket, REPLY_TIMEOUT, &Request::Node)? else {
-        bail!("it is too old: restart it")
+        bail!("its reply makes no sense")
     };
     Ok(node)
 }
@@ -168,15 +170,13 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
     node.scheduler_problem
         .iter()
         .for_each(|it| findings.note("scheduler", &format!("at the daemon's last call, {it}")));
-    link.close(false);
+    link.close(false, None);
     Ok(())
 }
 
 /// A scratch job writes a line, and hangs.
 fn trial(link: &Link) -> Result<String> {
     let ticket = link.ticket().clone();
-    // An older daemon refuses this, as any does for a user, and then counts the trial.
-    let _ = connection::call(&ticket.socket, REPLY_TIMEOUT, &Request::Trial { job: ticket.job.clone() });
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "echo trial; read never"]).stdin(Stdio::piped()).stdout(Stdio::null());
     // SAFETY: this process has one thread, so its child may allocate and use the socket before the exec.

@@ -30,10 +30,6 @@ impl Job {
             JobEvent::ProcessJoined => self.samples.is_wanted = true,
             JobEvent::TargetsAdded => self.may_have_missed_progress(now),
             JobEvent::TargetsOverflowed => self.samples.target_overflows = true,
-            JobEvent::ReadingsWanted { since } => {
-                self.samples.is_wanted |= self.samples.started < since;
-                self.request_node_check(since);
-            }
             JobEvent::Asked(question) => {
                 self.questions.push((question, now));
                 self.samples.is_wanted = true;

@@ -156,7 +156,7 @@ impl JobContext<'_> {
     }
 
     pub(super) fn ended(&mut self, result: EndResult) -> JobEvent {
-        let counts = result != EndResult::SchedulerFailed && !self.job.is_trial;
+        let counts = result != EndResult::SchedulerFailed && !self.job.registration.is_trial;
         self.resources.counters.kills[self.job.verdicts.last_reason() as usize] += u64::from(counts);
         self.set_may_be_frozen(false);
         JobEvent::Ended(result)

@@ -28,7 +28,7 @@ impl JobContext<'_> {
         self.close_verdict();
         let report = self.report(verdict);
         self.job.verdicts.last_reason = Some(verdict.reason);
-        self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.is_trial);
+        self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.registration.is_trial);
         self.note_unknown(verdict.restraint);
         let why_not = self.why_not(verdict, Self::explain_briefly);
         let brief = explain::brief_verdict(verdict, why_not.as_deref(), &self.brief_situation());
@@ -262,7 +262,7 @@ impl JobContext<'_> {
 
     fn note_unknown(&mut self, restraint: Option<Restraint>) {
         if let Some(restraint @ Restraint::Unknown(unknown)) = restraint {
-            self.resources.counters.unknowns[unknown as usize] += u64::from(!self.job.is_trial);
+            self.resources.counters.unknowns[unknown as usize] += u64::from(!self.job.registration.is_trial);
             self.record_private("unknown", unknown.name(), self.explain(restraint), &self.explain_briefly(restraint));
         }
     }

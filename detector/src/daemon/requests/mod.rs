@@ -13,19 +13,15 @@ pub use queries::snapshot;
 
 use super::metrics::Reader;
 use super::supervisor::Supervisor;
-use crate::caller::{Caller, Handled, Response, no_such_job};
+use crate::caller::{Caller, Handled, Response};
 use crate::os;
 use crate::scheduler::{Health, Notice};
-
-const MAX_COMMAND_CHARACTERS: usize = 256;
 
 pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request: Request) -> Handled {
     match request {
         Request::Unwatch { job } => unwatch(daemon, caller, &job),
         Request::Arm => arming::arm(daemon, caller),
         Request::Disarm { seconds, reason } => arming::disarm(daemon, caller, seconds, reason),
-        Request::Trial { job } => mark_as_trial(daemon, caller, &job),
-        Request::Describe { job, command, exit_status } => describe(daemon, caller, &job, command, exit_status),
         Request::Leftovers { job } => leftovers::judge(daemon, caller, &job),
         Request::ActionsDone { job, results } => actions_done(daemon, caller, &job, results),
 
@@ -76,30 +72,6 @@ fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
         scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
     }
     Ok(once_stored(daemon, Vec::new()))
-}
-
-fn mark_as_trial(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
-    caller.require_root()?;
-    let id = guarded(daemon, caller, name)?;
-    daemon.jobs.get_mut(id).into_iter().for_each(|job| job.is_trial = true);
-    Ok(Response::DONE)
-}
-
-fn describe(
-    daemon: &mut Supervisor,
-    caller: &Caller,
-    name: &str,
-    command: Option<String>,
-    status: Option<u8>,
-) -> Handled {
-    let id = guarded(daemon, caller, name)?;
-    let job = daemon.jobs.get_mut(id).ok_or_else(|| no_such_job(name))?;
-    job.registration.exit_status = status;
-    if let Some(command) = command {
-        job.registration.command = Some(command.chars().take(MAX_COMMAND_CHARACTERS).collect());
-        job.save(&daemon.resources.store);
-    }
-    Ok(Response::DONE)
 }
 
 fn actions_done(daemon: &mut Supervisor, caller: &Caller, name: &str, results: Vec<ActionResult>) -> Handled {

@@ -1,14 +1,13 @@
 //! Status, metrics, reports and stacks, of the jobs that the caller may see.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply, SlowStart};
 use detector_client::text::quoted;
 
-use super::names::{addressed, guarded, obvious, visible};
+use super::names::{addressed, obvious, visible};
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{JobEvent, MonotonicTime, Restraint, Role, Unknown};
+use crate::core::{MonotonicTime, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
 use crate::daemon::privacy::Owner;
@@ -18,15 +17,9 @@ use crate::evidence::Resource;
 use crate::scheduler::Health;
 use crate::{explain, os};
 
-const GUARDS_READINGS_STAY_FRESH: Duration = Duration::from_millis(800);
-
 pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
     refresh(daemon);
     let Some(name) = name else { return Ok(Response::Now(Reply::jobs(statuses(daemon, caller.uid)))) };
-    // A guard goes by this status to tell whether to give up on what its command left running.
-    if let Ok(id) = guarded(daemon, caller, name) {
-        daemon.dispatch_for(id, JobEvent::ReadingsWanted { since: os::now() - GUARDS_READINGS_STAY_FRESH });
-    }
     let status = status_of(daemon, visible(daemon, caller, name)?, caller.uid, os::now());
     Ok(Response::Now(Reply::jobs(status)))
 }

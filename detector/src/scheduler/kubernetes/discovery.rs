@@ -189,7 +189,7 @@ fn watch(
     if Policy::default().with(&settings).on_stall == Outcome::Requeue {
         remarks.push("requeue kills a pod: its Job's podFailurePolicy says whether it runs again".into());
     }
-    let job = NewJob { name, uid, settings, scheduled, is_starting: true };
+    let job = NewJob { is_starting: true, ..NewJob::new(name, uid, settings, scheduled) };
     if standing == Standing::Asked {
         host.site().check_request(&config.policy_for(&container.pod.namespace, false, host.site().policy()), &job)?;
     }

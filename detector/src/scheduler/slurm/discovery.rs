@@ -195,7 +195,7 @@ impl Discovery {
         let remarks = settings.remarks();
         let scheduled = Box::new(Allocation::new(job.clone(), self.shared.clone(), host.remote()));
         // On any other node, a job may well never have a step.
-        let new = NewJob { name: job.name(), uid: job.uid, settings, scheduled, is_starting: job.is_lead() };
+        let new = NewJob { is_starting: job.is_lead(), ..NewJob::new(job.name(), job.uid, settings, scheduled) };
         let granted =
             self.shared.lock().config.policy_for(&SlurmJob { asked: false, ..job.clone() }, host.site().policy());
         host.site().check_request(&granted, &new)?;

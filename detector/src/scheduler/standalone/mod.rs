@@ -39,13 +39,14 @@ impl Scheduler for Standalone {
                 let asked = watch::Asked { name: job, cgroup, wait: *wait, uid: *uid, nodes: nodes.as_deref(), hooks };
                 caller.require_root().and_then(|()| watch::start(host, asked, policy))
             }
-            Request::Run { policy, command_pid, name, learn, part } => {
+            Request::Run { policy, command_pid, name, learn, part, command, trial } => {
                 let purpose = run::Purpose { name: name.clone(), learn: *learn, part: part.unwrap_or_default() };
-                run::start(host, caller, policy, *command_pid, purpose)
+                let command = run::Command { pid: *command_pid, line: command.as_deref(), is_trial: *trial };
+                run::start(host, caller, policy, command, purpose)
             }
             Request::Join { job, parent } => run::join(host, caller, job, *parent),
             Request::Attach { job } => run::attach(host, caller, job),
-            Request::End { job, release } => run::end(host, caller, job, *release),
+            Request::End { job, release, exit_status } => run::end(host, caller, job, *release, *exit_status),
             _ => return None,
         })
     }

@@ -20,7 +20,7 @@ pub struct ReaperArgs {
 }
 
 pub fn command(cgroup: &Cgroup, guard: u32, release: bool, command_pid: Option<u32>) -> Command {
-    let mut command = os::helper("keeper");
+    let mut command = os::helper("reaper");
     command.arg(cgroup.path()).arg(cgroup.identity().id.to_string()).arg(guard.to_string());
     command.args(release.then_some("--release")).args(command_pid.map(|pid| format!("--command={pid}")));
     command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());

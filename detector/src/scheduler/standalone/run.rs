@@ -23,6 +23,7 @@ use crate::process::{credentials, process_name};
 use crate::scheduler::{Announcement, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, Stall, WatchedJob};
 
 const MAX_NAME_BYTES: usize = 256;
+const MAX_COMMAND_CHARACTERS: usize = 256;
 const DISPOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Tells apart the runs that one process starts.
@@ -35,6 +36,14 @@ pub struct Purpose {
     pub name: Option<String>,
     pub learn: bool,
     pub part: Part,
+}
+
+/// What the guard is about to start.
+pub struct Command<'a> {
+    /// Only io-watchdog gives it, since its command is not its child.
+    pub pid: Option<u32>,
+    pub line: Option<&'a str>,
+    pub is_trial: bool,
 }
 
 pub struct Run {
@@ -115,13 +124,7 @@ pub fn cgroup_name(job: &str) -> String {
     format!("iostall-{job}")
 }
 
-pub fn start(
-    host: &mut dyn Host,
-    caller: &Caller,
-    settings: &Settings,
-    command_pid: Option<u32>,
-    purpose: Purpose,
-) -> Handled {
+pub fn start(host: &mut dyn Host, caller: &Caller, settings: &Settings, command: Command, purpose: Purpose) -> Handled {
     if purpose.name.as_ref().is_some_and(|name| !(1..=MAX_NAME_BYTES).contains(&name.len())) {
         return Err(RefusalKind::Invalid.because(format!("a run's name has 1 to {MAX_NAME_BYTES} bytes")));
     }
@@ -136,16 +139,20 @@ pub fn start(
     let path = site.hierarchies.resolve(&parent.join(cgroup_name(&name)))?;
     let scheduled =
         Box::new(Run { guard: Some(caller.outbox.clone()).into(), ..Run::unguarded(path.clone(), purpose) });
-    let job = NewJob { name: name.clone(), uid: caller.uid, settings: settings.clone(), scheduled, is_starting: false };
+    let job = NewJob {
+        command: command.line.map(|line| line.chars().take(MAX_COMMAND_CHARACTERS).collect()),
+        is_trial: command.is_trial && caller.uid == 0,
+        ..NewJob::new(name.clone(), caller.uid, settings.clone(), scheduled)
+    };
     if caller.uid != 0 {
         check_room_for(host, caller.uid)?;
         site.check_request(&site.policy(), &job)?;
     }
-    // Only io-watchdog names its command, and it kills nothing.
-    let release = command_pid.is_some();
+    // io-watchdog kills nothing.
+    let release = command.pid.is_some();
     // A PID from another namespace names some other process here.
     let command_pid =
-        command_pid.filter(|&pid| own_cgroup(site.hierarchies, caller.uid, pid).is_ok_and(|it| it == parent));
+        command.pid.filter(|&pid| own_cgroup(site.hierarchies, caller.uid, pid).is_ok_and(|it| it == parent));
 
     let cgroup = Cgroup::create(&path)?;
     let reaper = tokio::process::Command::from(reaper::command(&cgroup, caller.pid, release, command_pid))
@@ -210,7 +217,7 @@ pub fn join(host: &dyn Host, caller: &Caller, name: &str, parent: bool) -> Handl
 }
 
 /// Kills what is left in the run's cgroup, or with `release` moves it out, and removes the cgroup.
-pub fn end(host: &dyn Host, caller: &Caller, name: &str, release: bool) -> Handled {
+pub fn end(host: &dyn Host, caller: &Caller, name: &str, release: bool, exit_status: Option<u8>) -> Handled {
     let (job, run) = own_run(host, caller, name)?;
     // A shell that dies of the first signal must not cut short the grace time of what it started.
     let (sender, kill_is_over) = oneshot::channel();
@@ -220,7 +227,7 @@ pub fn end(host: &dyn Host, caller: &Caller, name: &str, release: bool) -> Handl
     Ok(Response::later(async move {
         let _ = kill_is_over.await;
         // An unkillable run stays in sight until its reaper can remove its cgroup.
-        let is_unkillable = remote.ask(|reply| HostCall::CommandEnded(id, reply)).await;
+        let is_unkillable = remote.ask(|reply| HostCall::RunEnded { id, exit_status, reply }).await;
         let dispose = move || {
             let Some(cgroup) = cgroup.filter(|_| !is_unkillable) else { return (0, false) };
             let is_left =

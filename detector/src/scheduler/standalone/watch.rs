@@ -249,7 +249,7 @@ pub fn start(host: &mut dyn Host, asked: Asked, settings: &Settings) -> Handled 
         hooks: Hooks { notify: hooks.notify.or(before.hooks.notify), end: hooks.end.or(before.hooks.end) },
     };
     let (uid, scheduled) = (terms.uid, Box::new(Watch::new(terms, host)));
-    let job = NewJob { name: name.to_owned(), uid, settings: settings.clone(), scheduled, is_starting: false };
+    let job = NewJob::new(name.to_owned(), uid, settings.clone(), scheduled);
     if is_new { host.watch(job, "watch") } else { host.rewatch(job, "watch") }?;
     Ok(host.once_in_force(host.notes_on(name), Box::new(|notes| Reply::Done { notes })))
 }

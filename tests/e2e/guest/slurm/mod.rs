@@ -6,4 +6,3 @@ mod notices;
 mod one_node;
 mod runs;
 mod two_nodes;
-mod with_release;
