@@ -29,28 +29,18 @@ pub fn quoted(text: &str) -> String {
 
 /// The candidate that `word` is most likely a misspelling of. Case and punctuation count for nothing.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let letters = |text: &str| text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect::<Vec<_>>();
+    let letters = |text: &str| text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect::<String>();
     let word = letters(word);
     let near = candidates.into_iter().filter_map(|candidate| {
         let wanted = letters(candidate);
         // Two edits turn one short word into another: `account` is not a misspelt `count`.
         let allowed = if wanted.len() < 8 { 1 } else { 2 };
-        let edits = (word.len().abs_diff(wanted.len()) <= allowed).then(|| edits_between(&word, &wanted))?;
+        // This also spares the comparison of a word that is far too long.
+        let may_be_near = word.chars().count().abs_diff(wanted.len()) <= allowed;
+        let edits = may_be_near.then(|| strsim::osa_distance(&word, &wanted))?;
         (edits <= allowed).then_some((edits, candidate))
     });
     near.min().map(|(_, candidate)| candidate)
-}
-
-/// One edit adds, drops or changes a letter, or swaps two neighbours.
-fn edits_between(from: &[char], to: &[char]) -> usize {
-    let mut table: Vec<Vec<usize>> = (0..=from.len()).map(|row| (row..=row + to.len()).collect()).collect();
-    for (i, j) in (0..from.len()).flat_map(|i| (0..to.len()).map(move |j| (i, j))) {
-        let is_swap = i > 0 && j > 0 && from[i] == to[j - 1] && from[i - 1] == to[j];
-        let changed = table[i][j] + usize::from(from[i] != to[j]);
-        let swapped = if is_swap { table[i - 1][j - 1] + 1 } else { changed };
-        table[i + 1][j + 1] = changed.min(swapped).min(table[i][j + 1] + 1).min(table[i + 1][j] + 1);
-    }
-    table[from.len()][to.len()]
 }
 
 /// Decodes a text file with or without a byte-order mark, and gives every line a plain `\n`.

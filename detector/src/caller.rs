@@ -13,8 +13,6 @@ pub type Handled = Result<Response, Refusal>;
 pub struct Caller {
     pub uid: u32,
     pub pid: u32,
-    /// A relay or another node asks in the user's name.
-    pub is_remote: bool,
     pub outbox: Outbox,
 }
 
@@ -28,7 +26,7 @@ pub struct Outbox {
 impl Caller {
     /// A user on another machine. They are in no job here, and nothing can be pushed to them.
     pub fn remote(uid: u32) -> Self {
-        Self { uid, pid: 0, is_remote: true, outbox: Outbox::new(mpsc::channel(1).0, Arc::default()) }
+        Self { uid, pid: 0, outbox: Outbox::new(mpsc::channel(1).0, Arc::default()) }
     }
 
     pub fn require_root(&self) -> Result<(), Refusal> {

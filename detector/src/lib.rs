@@ -1,6 +1,6 @@
 //! iostall ends batch jobs that have stopped doing I/O.
 //!
-//! `probe` and `evidence` observe, `core` decides, and `daemon` performs what it decides, with the help of `scheduler`
+//! `probe` and `evidence` observe, `detector-core` decides, and `daemon` performs what it decides, with the help of `scheduler`
 //! and `cluster`. `cli`, `run` and `compat` are the daemon's clients. `docs/architecture.md` has the map.
 
 // The lint runs with the feature too, and then finds all that is really unused.
@@ -13,7 +13,6 @@ pub mod cli;
 mod cluster;
 pub mod compat;
 mod conventions;
-mod core;
 mod daemon;
 mod evidence;
 mod explain;
@@ -31,7 +30,10 @@ mod summary;
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]
 pub mod bench {
-    pub use crate::cluster::{Answer, Cluster, ClusterConfig, ClusterKey, Order, Peer, SIGNATURE_HEADER};
+    pub use crate::cluster::{
+        Answer, Cluster, ClusterConfig, ClusterKey, NodeAnswer, Order, Peer, PeerGroup, SIGNATURE_HEADER,
+    };
     pub use crate::probe::{Backend, Programs};
     pub use crate::stacks::{Merger, Movement};
+    pub use detector_core::Vote;
 }

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use detector_client::text::decode_file;
+use detector_core::MonotonicTime;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -16,8 +17,6 @@ use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{AccessFlags, access};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-
-use crate::core::MonotonicTime;
 
 /// The search path for what the daemon starts, whose environment is otherwise empty.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -128,7 +128,7 @@ fn post(site: &Site, body: &str, signature: &str) -> Value {
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
     stream.read_to_string(&mut answer).unwrap();
     let answer = answer.split_once("\r\n\r\n").unwrap().1;
-    serde_json::from_str(answer).unwrap_or(json!({"refusal": answer}))
+    serde_json::from_str::<Value>(answer).map_or(json!({"refusal": answer}), |mut it| it["answer"].take())
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn an_order_that_is_forged_replayed_held_back_or_for_another_node_is_not_obeyed(
     let signed = |site, body: &str| post(site, body, &sign(&["/v2/question", "question", body]));
     let prepare = |uid: u32, request: Value| {
         let order = json!({"request": {"uid": uid, "request": request}});
-        let mut question = json!({"nonce": unique("nonce"), "node": "n1", "order": order});
+        let mut question = json!({"nonce": unique("nonce"), "node": "n1", "order": order, "sent": 0});
         question["ticket"] = signed(first, &question.to_string())["ticket"].take();
         question.to_string()
     };

@@ -108,7 +108,6 @@ fn an_owners_set_on_a_follower_reaches_the_lead() {
     let set =
         |site: &Site, flags: &[&str]| site.node().cli_as(ANN, &[&["set", "--job", &id.to_string()], flags].concat());
     set(&follower, &["--signal", "USR1", "--grace", "1s", "-t", &seconds(timeout())]).ok();
-    set(&lead, &["-t", &seconds(timeout())]).ok();
     assert_has(lead.node().wait_for_event(&id.to_string(), "killing")["message"].as_str().unwrap(), "sending SIGUSR1");
 }
 

@@ -191,7 +191,9 @@ fn an_impostor_that_claims_silence_causes_no_kill() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (own, impostor) = (free_port(), listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        let body = r#"{"node":"n2","state":"running","silence_ms":999999,"timeout_ms":1,"last_io_ms_ago":null,"has_processes":true,"holds_off":false,"only_reports":false,"launched":true,"target_seen":true}"#;
+        let mut vote = serde_json::to_value(iostall::bench::Vote::abstention()).unwrap();
+        vote["has_processes"] = true.into();
+        let body = serde_json::json!({"node": "n2", "answer": {"vote": vote}}).to_string();
         for mut stream in listener.incoming().flatten().take(1000) {
             let response = format!(
                 "HTTP/1.1 200 OK\r\niostall-signature: {}\r\ncontent-length: {}\r\n\r\n{body}",

@@ -157,3 +157,32 @@ fn the_grace_time_starts_when_the_signal_has_been_delivered() {
     first.node().wait_for_event(&id.to_string(), "killed");
     assert!(first.job.dir.has("saved"));
 }
+
+#[test]
+fn a_node_that_knows_only_its_own_step_asks_slurm_who_leads_before_a_set() {
+    let (sites @ [first, second], id) = (&pair(), new_id());
+    let comment = ("SLURM_JOB_COMMENT", "iostall:1h");
+    first.prolog(id, &[comment, ("SLURM_NODELIST", BOTH), ("SLURM_JOB_NUM_NODES", "2")]);
+    second.prolog(id, &[comment, ("SLURM_NODELIST", "n2"), ("SLURM_JOB_NUM_NODES", "2")]);
+    let set = || second.node().cli(&["set", "--job", &id.to_string(), "-t", "2h"]);
+    let timeouts = || sites.each_ref().map(|site| site.node().status(&id.to_string())["timeout_seconds"].clone());
+    second.commands.write("instead", "exit 1");
+    set().exits(1, "nothing was changed");
+    assert_eq!(timeouts(), [3600.0; 2]);
+    std::fs::remove_file(second.commands.join("instead")).unwrap();
+    set().ok();
+    assert_eq!(timeouts(), [7200.0; 2]);
+}
+
+#[test]
+fn a_node_that_still_has_an_earlier_run_gives_the_next_none_of_its_changes() {
+    let (sites @ [first, second], id) = (&pair(), new_id());
+    allocate(sites, id, BOTH, "iostall:1h");
+    first.node().cli(&["set", "--job", &id.to_string(), "-t", "2h"]).ok();
+    first.commands.write("RestartCnt", "1");
+    let uid = (70_000 + id).to_string();
+    first.prolog(id, &[("SLURM_NODELIST", BOTH), ("SLURM_JOB_UID", &uid), ("SLURM_JOB_RESTART_COUNT", "1")]);
+    first.start_step(id, "batch", "exec sleep 1000");
+    first.node().wait_for_event(&id.to_string(), "killed");
+    assert_eq!(second.node().status(&id.to_string())["timeout_seconds"], 7200.0);
+}

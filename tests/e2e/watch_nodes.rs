@@ -83,40 +83,150 @@ fn a_first_signal_that_is_set_on_the_follower_takes_effect() {
         job.start("trap 'echo > saved' USR1; while :; do sleep 0.1; done").watch(&[&BOTH[..], &["-t", "1h"]].concat());
     }
     assert_eq!(follower.finish("iostall set --signal USR1 --grace 3s").exits(0, "").stderr, "");
-    jobs.iter().for_each(|job| _ = job.finish("iostall set -t $T").ok());
+    follower.finish("iostall set -t $T").ok();
     all_die(jobs);
     assert!(jobs.iter().all(|job| job.dir.has("saved")));
 }
 
-#[test]
-fn a_set_that_needs_every_node_says_so_and_works_when_each_runs_it() {
-    let jobs @ [lead, follower] = &pair();
-    for job in jobs {
-        job.start("exec sleep 1000").watch(&[&BOTH[..], &["-t", "1h"]].concat());
+fn timeouts(jobs: &[Job; 2]) -> [f64; 2] {
+    jobs.each_ref().map(|job| job.status()["timeout_seconds"].as_f64().unwrap())
+}
+
+fn silent_pair(flags: &[&str]) -> [Job; 2] {
+    let jobs = pair();
+    for job in &jobs {
+        job.start("exec sleep 1000").watch(&[&BOTH[..], flags].concat());
     }
-    assert_eq!(follower.finish("iostall set -t 2h --on-busy report").exits(0, "").stderr, "");
-    let set = "iostall set -t $T --ignore top --signal TERM";
-    lead.finish(set).exits(0, "timeout, ignore changed on this node only");
-    lead.lives_for(2.0);
-    follower.finish(set).exits(0, "timeout, ignore changed on this node only");
+    jobs
+}
+
+#[test]
+fn a_set_on_either_node_holds_on_both() {
+    for setter in [0, 1] {
+        let jobs = &silent_pair(&["-t", "1h"]);
+        assert_eq!(jobs[1 - setter].finish("iostall set -t 2h --on-busy report").exits(0, "").stderr, "");
+        assert_eq!(timeouts(jobs), [7200.0; 2]);
+        assert_eq!(jobs[setter].finish("iostall set -t $T --ignore top --signal TERM").exits(0, "").stderr, "");
+        all_die(jobs);
+    }
+}
+
+#[test]
+fn so_do_a_pattern_and_the_librarys_timeout() {
+    let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
+    crate::library::build_user(&follower.dir);
+    assert_eq!(follower.finish("./user set 5000 get").ok(), "set 0\nget 0 5000\n");
+    assert_eq!(timeouts(jobs), [5000.0; 2]);
+    lead.finish("iostall set -t $((20 * T)) --fatal 'lost rank'").ok();
+    follower.start("echo lost rank 3 > log; exec sleep 1000");
     all_die(jobs);
+    assert_eq!(lead.report()["reason"], "fatal-output");
 }
 
 #[test]
 fn a_set_that_cannot_reach_the_lead_is_refused() {
-    let jobs @ [lead, follower] = &pair();
-    for job in jobs {
-        job.start("exec sleep 1000").watch(&[&BOTH[..], &["-t", "1h"]].concat());
-    }
+    let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
     follower.finish("iostall set --action /bin/true").exits(1, "action must be set on the job's lead, n1");
     lead.finish("iostall set --action /bin/true").ok();
     follower.finish("iostall set --scope lead").ok();
-    follower
-        .finish("iostall set -t 2h")
-        .exits(1, "timeout must be set on the job's lead, n1, and the job has scope=lead");
-    assert_eq!(follower.status()["timeout_seconds"], 3600.0);
+    follower.finish("iostall set -t 2h").ok();
+    assert_eq!(timeouts(jobs), [7200.0; 2]);
     lead.node.kill();
-    follower.finish("iostall set --signal USR1").exits(1, "lead, n1, and it did not answer");
+    follower.finish("iostall set -t 3h --signal USR1").exits(1, "lead, n1, and it did not answer");
+    lead.node.start(&[]);
+    assert_eq!(timeouts(jobs), [7200.0; 2]);
+}
+
+#[test]
+fn a_node_that_was_down_or_joins_late_gets_the_changes() {
+    let jobs @ [lead, follower] = &pair();
+    let flags = [&BOTH[..], &["-t", "1h"]].concat();
+    lead.start("exec sleep 1000").watch(&flags).finish("iostall set -t 2h").ok();
+    follower.start("exec sleep 1000").watch(&flags);
+    wait_until("the late node to have the change", || timeouts(jobs) == [7200.0; 2]);
+
+    follower.node.kill();
+    lead.finish("iostall set -t 3h").exits(0, "n2 did not answer, and gets the change later");
+    follower.node.start(&[]);
+    wait_until("the restarted node to have the change", || timeouts(jobs) == [10_800.0; 2]);
+
+    // The follower cannot ask as it starts, so the lead gives it the change when they next vote.
+    follower.node.kill();
+    lead.finish("iostall set -t $T").ok();
+    lead.node.kill();
+    follower.node.start(&[]);
+    wait_timeouts(1.0);
+    lead.node.start(&[]);
+    all_die(jobs);
+}
+
+#[test]
+fn a_lead_that_is_replaced_takes_the_changes_from_the_others() {
+    let jobs @ [lead, follower] = &pair();
+    for job in [lead, follower] {
+        job.start("exec sleep 1000").watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat());
+    }
+    follower.finish("iostall set -t 1h").ok();
+    lead.node.cli(&["unwatch", &lead.name]).ok();
+    lead.watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat());
+    wait_until("the new lead to have the change", || timeouts(jobs) == [3600.0; 2]);
+    lead.lives_for(2.0);
+
+    // A change on a new lead adds to the others' and does not undo them.
+    lead.node.cli(&["unwatch", &lead.name]).ok();
+    lead.watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat()).finish("iostall set --grace 1s").ok();
+    assert_eq!(timeouts(jobs), [3600.0; 2]);
+    lead.finish("iostall set -t $T").ok();
+    all_die(jobs);
+}
+
+#[test]
+fn nodes_with_different_policies_only_report_until_the_key_is_set() {
+    let jobs @ [lead, follower] = &pair();
+    follower.start("exec sleep 1000").watch(&[&BOTH[..], &["--target", "sleep"]].concat());
+    lead.start("exec sleep 1000").watch(&BOTH).is_only_reported();
+    assert_eq!(lead.wait_for_event("unknown")["reason"], "policy");
+    assert_has(lead.report()["message"].as_str().unwrap(), "different policies");
+    follower.finish("iostall set --target none").ok();
+    all_die(jobs);
+}
+
+#[test]
+fn many_ranks_can_make_the_same_change_at_once() {
+    let jobs = &silent_pair(&["-t", "1h"]);
+    let script = "for rank in $(seq 32); do iostall set -t 2h || echo failed & done; wait";
+    let running = jobs.each_ref().map(|job| job.spawn(script));
+    assert_eq!(running.map(|ranks| ranks.finish().ok()), ["", ""]);
+    assert_eq!(timeouts(jobs), [7200.0; 2]);
+}
+
+#[test]
+fn a_leads_kill_does_not_reach_the_next_run_on_another_node() {
+    for is_watched_again in [true, false] {
+        let flags = ["--wait", "--signal", "TERM", "--grace", &seconds(3 * timeout())];
+        let [lead, follower] = &silent_pair(&flags);
+        lead.wait_for_event("killing");
+        wait_until("the first run to end", || follower.cgroup.processes().is_empty());
+        if !is_watched_again {
+            follower.wait_for_event("pending");
+        }
+        follower.start("exec workload write");
+        if is_watched_again {
+            follower.watch(&[&BOTH[..], &flags].concat());
+        }
+        let note = lead.wait_for_event("signal-missed");
+        assert_has(note["message"].as_str().unwrap(), "have started since the job was judged");
+        follower.assert_alive();
+    }
+}
+
+#[test]
+fn a_follower_records_the_leads_kill_and_does_not_count_it() {
+    let jobs @ [lead, follower] = &silent_pair(&[]);
+    all_die(jobs);
+    assert_eq!(follower.wait_for_event("killed")["reason"], "lead");
+    let kills = [lead, follower].map(|job| job.node.metric("iostall_kills_total{reason=\"no-io\"}"));
+    assert_eq!(kills, [Some(1.0), Some(0.0)]);
 }
 
 #[test]

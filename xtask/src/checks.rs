@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::programs::{ALL_BUT_XTASK, Built};
 use crate::shell::{Run, as_root, cargo, fresh_dir, target_dir, workspace};
 use crate::vm::{self, Processor};
-use crate::{dist, ebpf, imports, packages};
+use crate::{dist, ebpf, packages};
 
 /// The real programs that the tests run. Guests use this machine's copies.
 pub const TEST_PACKAGES: [&str; 15] = [
@@ -52,7 +52,6 @@ pub fn test(options: &Options) -> Result<()> {
     let built = Built::for_tests(Processor::X86, None)?;
     if options.filters.is_empty() {
         cargo().arg("test").args(ALL_BUT_XTASK).args(["--locked", "--lib"]).run()?;
-        cargo().args(["test", "--package", "xtask", "--locked"]).run()?;
     }
     let mut on_this_machine = as_root("env");
     on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display()));
@@ -83,8 +82,7 @@ pub fn lint() -> Result<()> {
     cargo().args(["clippy", "--package", "iostall", "--locked", "--", "-D", "warnings"]).run()?;
     ebpf::clippy()?;
     let ruff = packages::from_pypi(RUFF)?.join("bin/ruff");
-    Command::new(workspace().join("xtask/lint-other-languages")).arg(ruff).current_dir(workspace()).run()?;
-    imports::check()
+    Command::new(workspace().join("xtask/lint-other-languages")).arg(ruff).current_dir(workspace()).run()
 }
 
 /// Installs the committed tree as a user would, outside the checkout, and checks that it kills a hung command.

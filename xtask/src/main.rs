@@ -5,7 +5,6 @@ mod cache;
 mod checks;
 mod dist;
 mod ebpf;
-mod imports;
 mod packages;
 mod programs;
 mod score;
@@ -38,8 +37,6 @@ enum Task {
     Vm(vm::Options),
     /// Check the format, and run the linters on every language
     Lint,
-    /// Check the direction of imports between the daemon's modules, as `lint` also does
-    Imports,
     /// Check that `cargo install --git` of the last commit gives a working program
     InstallCheck,
     /// Rebuild the checked-in eBPF object
@@ -91,7 +88,6 @@ fn main() -> Result<()> {
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => vm::test(&options),
         Task::Lint => checks::lint(),
-        Task::Imports => imports::check(),
         Task::InstallCheck => checks::install_check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),

@@ -11,7 +11,7 @@ mod sources;
 use std::time::Duration;
 
 pub use key::Key;
-use nix::sys::signal::Signal;
+pub use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 pub use settings::{Settings, SettingsError, resembles_program};
 pub use sources::{Source, Sources};

@@ -82,6 +82,11 @@ pub struct VerdictRecord {
 impl JobRecord {
     pub const FORMAT: u32 = 1;
 
+    /// From totals: it ran inside another job, or is of a kind that the site does not watch.
+    pub fn is_left_out(&self) -> bool {
+        self.within.is_some() || self.end == "exempt"
+    }
+
     pub fn was_killed(&self) -> bool {
         matches!(self.end.as_str(), "killed" | "unkillable")
     }

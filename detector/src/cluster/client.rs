@@ -4,12 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
+use detector_core::{Reading, Vote};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::HOST;
 use hyper_util::rt::TokioIo;
-use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -17,8 +17,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::config::ClusterConfig;
 use super::key::ClusterKey;
-use super::wire::{Answer, JobKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER};
-use crate::core::{Reading, Vote};
+use super::wire::{Answer, JobKey, MAX_MESSAGE_BYTES, Order, QUESTION_PATH, Question, SIGNATURE_HEADER};
 
 /// For all of this node's jobs together.
 const MAX_CONNECTIONS: usize = 256;
@@ -27,7 +26,7 @@ const MAX_ORDER_CONNECTIONS: usize = 1024;
 /// Longer than the 3 s after which a node answers even if its readings are missing.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 
-const OLDER_RELEASE: &str = "it has an older release of iostall";
+const OTHER_VERSION: &str = "it runs another version of iostall";
 const TOO_SLOW: &str = "it did not answer in time";
 
 /// Another part of a job. It is a node, unless the scheduler puts several parts on one.
@@ -73,7 +72,11 @@ impl Cluster {
                     tokio::time::timeout(ANSWER_TIMEOUT, cluster.ask_node(&question, ip, MAX_MESSAGE_BYTES)).await;
                 drop(connection);
                 let answer = answer.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)));
-                (index, (node, answer.map(Answer::into_vote).into()))
+                let vote = answer.and_then(|answer| match answer {
+                    Answer::Vote(vote) => Ok(*vote),
+                    other => Err(other.into_error()),
+                });
+                (index, (node, vote.into()))
             });
         }
         let mut answers = asking.join_all().await;
@@ -81,58 +84,21 @@ impl Cluster {
         answers.into_iter().map(|(_, answer)| answer).collect()
     }
 
-    /// Gives the nodes an order, and passes on what comes of each by the deadline.
-    pub async fn order(
-        &self,
-        peers: Vec<Peer>,
-        order: &Order,
-        deadline: Instant,
-        mut take: impl FnMut(&str, Result<Outcome>),
-    ) {
-        let mut ordering = JoinSet::new();
-        for peer in peers {
-            let (cluster, order) = (self.clone(), order.clone());
-            ordering.spawn(async move {
-                let exchange = async {
-                    let _connection = cluster.order_connections.acquire().await;
-                    cluster.order_node(&peer, order, [Duration::MAX; 2]).await
-                };
-                let outcome = timeout_at(deadline, exchange).await;
-                (peer.name, outcome.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW))))
-            });
-        }
-        while let Some(done) = ordering.join_next().await {
-            let (node, outcome) = done.expect("a panic ends the daemon");
-            take(&node, outcome);
-        }
-    }
-
     /// `timeouts` are for getting a ticket, and for the order itself.
-    pub(super) async fn order_node(&self, peer: &Peer, order: Order, timeouts: [Duration; 2]) -> Result<Outcome> {
+    pub(super) async fn order_node(&self, peer: &Peer, order: Order, timeouts: [Duration; 2]) -> Result<Answer> {
         let send = async |ticket, within| {
             let question =
                 Question { order: Some(order.clone()), ticket, ..Question::new(peer.key.clone(), &peer.name) };
-            let outcome =
-                tokio::time::timeout(within, self.ask_node::<Outcome>(&question, peer.ip, order.max_outcome_bytes()));
-            outcome.await.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)))
+            let answer = tokio::time::timeout(within, self.ask_node(&question, peer.ip, order.max_answer_bytes()));
+            answer.await.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW)))
         };
-        let mut outcome = send(None, timeouts[0]).await?;
-        if let Some(ticket) = outcome.ticket.take() {
-            outcome = send(Some(ticket), timeouts[1]).await?;
+        match send(None, timeouts[0]).await? {
+            Answer::Ticket(ticket) => send(Some(ticket), timeouts[1]).await,
+            other => Ok(other),
         }
-        if let Some(refusal) = outcome.refusal {
-            bail!(refusal);
-        }
-        ensure!(outcome.stacks.is_some() || outcome.signalled.is_some() || outcome.reply.is_some(), OLDER_RELEASE);
-        Ok(outcome)
     }
 
-    async fn ask_node<T: DeserializeOwned>(
-        &self,
-        question: &Question,
-        ip: Option<IpAddr>,
-        max_bytes: usize,
-    ) -> Result<T> {
+    async fn ask_node(&self, question: &Question, ip: Option<IpAddr>, max_bytes: usize) -> Result<Answer> {
         let node = &question.node;
         let address = match ip {
             Some(ip) => SocketAddr::new(ip, self.config.listen.port()).to_string(),
@@ -147,7 +113,7 @@ impl Cluster {
         let exchange = async move {
             let (head, body) = sender.send_request(request).await?.into_parts();
             ensure!(head.status != hyper::StatusCode::FORBIDDEN, "it has another cluster key");
-            ensure!(head.status != hyper::StatusCode::BAD_REQUEST, OLDER_RELEASE);
+            ensure!(head.status != hyper::StatusCode::NOT_FOUND, OTHER_VERSION);
             ensure!(head.status.is_success(), "it answered {}", head.status);
             let body = Limited::new(body, max_bytes).collect().await.map_err(|cause| anyhow!(cause))?;
             self.key.open_answer(&question, node, &body.to_bytes(), head.headers.get(SIGNATURE_HEADER))
@@ -160,6 +126,37 @@ impl Cluster {
         tokio::select! {
             answer = exchange => answer,
             never = drive => never,
+        }
+    }
+}
+
+/// Some of a job's other nodes, and the means to reach them.
+#[derive(Clone)]
+pub struct PeerGroup {
+    /// `None` at a site without a `[cluster]` table.
+    pub cluster: Option<Cluster>,
+    pub peers: Vec<Peer>,
+}
+
+impl PeerGroup {
+    /// Gives each node the order, and passes on what comes of it by the deadline.
+    pub async fn order(&self, order: &Order, deadline: Instant, mut take: impl FnMut(&str, Result<Answer>)) {
+        let mut ordering = JoinSet::new();
+        for peer in self.peers.clone() {
+            let (cluster, order) = (self.cluster.clone(), order.clone());
+            ordering.spawn(async move {
+                let exchange = async {
+                    let cluster = cluster.context("this site has no [cluster] table")?;
+                    let _connection = cluster.order_connections.acquire().await;
+                    cluster.order_node(&peer, order, [Duration::MAX; 2]).await
+                };
+                let answer = timeout_at(deadline, exchange).await;
+                (peer.name, answer.unwrap_or_else(|_| Err(anyhow!(TOO_SLOW))))
+            });
+        }
+        while let Some(done) = ordering.join_next().await {
+            let (node, answer) = done.expect("a panic ends the daemon");
+            take(&node, answer);
         }
     }
 }

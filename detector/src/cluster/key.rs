@@ -11,18 +11,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hmac::{Hmac, KeyInit, Mac};
 use hyper::header::HeaderValue;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::Sha256;
 
-use super::wire::Question;
+use super::wire::{Answer, NodeAnswer, QUESTION_PATH, Question};
 
 const KEY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
-
-#[derive(Deserialize)]
-struct Sender {
-    node: String,
-}
 
 #[derive(Clone)]
 pub struct ClusterKey(Hmac<Sha256>);
@@ -53,7 +47,7 @@ impl ClusterKey {
 
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac = self.0.clone();
-        for part in parts {
+        for part in [QUESTION_PATH.as_bytes()].iter().chain(parts) {
             mac.update(&(part.len() as u64).to_be_bytes());
             mac.update(part);
         }
@@ -76,7 +70,7 @@ impl ClusterKey {
         self.seal(&[b"question"], question)
     }
 
-    /// `None` if the signature is wrong, and an error if the question is from a later release.
+    /// `None` if the signature is wrong.
     pub fn open_question(&self, body: &[u8], signature: Option<&HeaderValue>) -> Option<serde_json::Result<Question>> {
         self.vouches_for(&[b"question", body], signature).then(|| serde_json::from_slice(body))
     }
@@ -85,46 +79,45 @@ impl ClusterKey {
         self.seal(&[b"answer", question], answer)
     }
 
-    pub fn open_answer<T: DeserializeOwned>(
+    pub fn open_answer(
         &self,
         question: &[u8],
         node: &str,
         body: &[u8],
         signature: Option<&HeaderValue>,
-    ) -> Result<T> {
+    ) -> Result<Answer> {
         ensure!(
             self.vouches_for(&[b"answer", question, body], signature),
             "its answer is not signed for this question"
         );
-        let answer: Sender = serde_json::from_slice(body).context("its answer is malformed")?;
+        let answer: NodeAnswer = serde_json::from_slice(body).context("its answer is malformed")?;
         // Otherwise a silent node could be made to answer for a busy one.
         ensure!(answer.node == node, "{} answered in its place: set cluster.node or cluster.addresses", answer.node);
-        serde_json::from_slice(body).context("its answer is malformed")
+        Ok(answer.answer)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::Answer;
 
     #[test]
     fn only_this_nodes_answer_to_this_question_is_accepted() {
         let (key, wrong_key) = (ClusterKey::new(&[1; 32]).unwrap(), ClusterKey::new(&[2; 32]).unwrap());
         let ask = || key.seal_question(&Question::new(Default::default(), "n2"));
         let ((question, question_signature), (earlier_question, _)) = (ask(), ask());
-        let answer = Answer::abstention("n2".into());
-        let open = |(body, signature): (Vec<u8>, HeaderValue)| {
-            key.open_answer::<Answer>(&question, "n2", &body, Some(&signature))
-        };
+        let answer_of = |node: &str| NodeAnswer { node: node.into(), answer: Answer::Signalled(3) };
+        let answer = answer_of("n2");
+        let open =
+            |(body, signature): (Vec<u8>, HeaderValue)| key.open_answer(&question, "n2", &body, Some(&signature));
 
-        assert_eq!(open(key.seal_answer(&question, &answer)).unwrap(), answer);
+        assert!(matches!(open(key.seal_answer(&question, &answer)), Ok(Answer::Signalled(3))));
         let (mut altered, signature) = key.seal_answer(&question, &answer);
         altered.push(b' ');
         let rejected = [
             ("forged", wrong_key.seal_answer(&question, &answer)),
             ("replayed", key.seal_answer(&earlier_question, &answer)),
-            ("another node's", key.seal_answer(&question, &Answer::abstention("n3".into()))),
+            ("another node's", key.seal_answer(&question, &answer_of("n3"))),
             ("altered", (altered, signature)),
             ("malformed", key.seal(&[b"answer", &question], &"text")),
             ("reflected", (question.clone(), question_signature.clone())),

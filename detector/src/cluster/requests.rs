@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use detector_client::protocol::{JobRecord, Reply, Request};
 use detector_client::text::printable;
 use tokio::sync::mpsc;
@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::client::{ANSWER_TIMEOUT, Cluster, Peer};
 use super::hostlist;
-use super::wire::{JobKey, Order};
+use super::wire::{Answer, JobKey, Order};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
 /// Longer than any `stack-timeout`.
@@ -129,8 +129,10 @@ impl Cluster {
     async fn request(&self, node: &str, uid: u32, request: Request) -> Result<Reply> {
         let within = if matches!(request, Request::Stacks { .. }) { STACKS_TIMEOUT } else { REPLY_TIMEOUT };
         let order = Order::Request { uid, request: Box::new(request) };
-        let peer = Peer { name: node.to_owned(), key: JobKey::of_no_job(), ip: None };
-        let outcome = self.order_node(&peer, order, [ANSWER_TIMEOUT, within]).await?;
-        outcome.reply.map(|reply| *reply).context("its reply makes no sense")
+        let peer = Peer { name: node.to_owned(), key: JobKey::default(), ip: None };
+        match self.order_node(&peer, order, [ANSWER_TIMEOUT, within]).await? {
+            Answer::Reply(reply) => Ok(*reply),
+            other => Err(other.into_error()),
+        }
     }
 }

@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::core::MonotonicTime;
+use detector_core::MonotonicTime;
+
 use crate::os;
 
 const LIFETIME: Duration = Duration::from_secs(10);

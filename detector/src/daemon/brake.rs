@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use detector_client::text::printable;
+use detector_core::{MonotonicTime, Restraint};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::core::{MonotonicTime, Restraint};
 use crate::os;
 
 /// The file is also checked before every verdict.

@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use detector_client::policy::{Policy, SHORTEST_TIMEOUT, Settings, glob};
 use detector_client::text::{printable, quoted};
 use detector_client::{connection, duration};
+use detector_core::Route;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use toml::de::{DeTable, ValueDeserializer};
 
 use crate::actions::{self, RunAs};
 use crate::cluster::{ClusterConfig, hostlist};
-use crate::core::Route;
 use crate::limits::{Limits, Span};
 use crate::probe::{self, Backend};
 use crate::scheduler::{self, Directory, Scheduler, Task};

@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use anyhow::Result;
 use detector_client::protocol::{RefusalKind, Reply, Request};
 use detector_client::text::printable;
+use detector_core::{Event, JobId, MonotonicTime, Reading, Vote};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
@@ -17,8 +18,7 @@ use super::resources::Parts;
 use super::store::Saved;
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled, Response};
-use crate::cluster::{Answer, Order, Outcome, Question};
-use crate::core::{Event, MonotonicTime, Vote};
+use crate::cluster::{Answer, NodeAnswer, Order, Question};
 use crate::os;
 use crate::scheduler::{Health, PeerJob, Scheduler, Task};
 
@@ -74,7 +74,8 @@ impl Engine {
             Message::Order { question, order: Order::Request { uid, request }, issued, reply } => {
                 _ = reply.send(self.request_from_afar(&question, uid, *request, issued));
             }
-            Message::Order { question, order, reply, .. } => _ = reply.send(self.order(&question, order)),
+            Message::Order { question, order, issued, reply } => _ = reply.send(self.order(&question, order, issued)),
+            Message::Call(step) => step(&mut self.supervisor),
             Message::Metrics(reply) => {
                 let health = self.health();
                 _ = reply.send(requests::snapshot(&mut self.supervisor, health, 0));
@@ -116,7 +117,7 @@ impl Engine {
         uid: u32,
         request: Request,
         issued: MonotonicTime,
-    ) -> Task<Outcome> {
+    ) -> Task<NodeAnswer> {
         let node = self.supervisor.resources.node_name();
         let handled = if node != question.node || !requests::may_come_from_afar(&request) {
             Err(RefusalKind::Denied.because("this node takes no such request from another machine"))
@@ -133,38 +134,36 @@ impl Engine {
                 Ok(Response::Later(reply)) => reply.await.unwrap_or_else(Reply::Error),
                 Err(refusal) => Reply::Error(refusal),
             };
-            Outcome { node, reply: Some(Box::new(reply)), ..Outcome::default() }
+            NodeAnswer { node, answer: Answer::Reply(Box::new(reply)) }
         })
     }
 
-    fn question(&mut self, question: &Question) -> oneshot::Receiver<Answer> {
-        let (reply, answer) = oneshot::channel();
-        let Some(job) = self.find_for_peer(question) else {
-            let vote = Vote::abstention().not_knowing("this release of iostall does not know the job's scheduler");
-            _ = reply.send(Answer::new(self.supervisor.resources.node_name(), vote));
-            return answer;
-        };
-        match job.watched_as.and_then(|name| Some(self.supervisor.jobs.named(&name)?.id)) {
+    fn question(&mut self, question: &Question) -> Task<NodeAnswer> {
+        let (reply, vote) = oneshot::channel();
+        let job = self.find_for_peer(question);
+        match self.id_of(&job) {
             Some(id) => self.supervisor.ask_for_vote(id, reply),
-            None => {
-                tokio::task::spawn_blocking(move || {
-                    _ = reply.send(Answer::new(job.node, Vote::on_unwatched(&(job.search)())));
-                });
-            }
+            None => _ = tokio::task::spawn_blocking(move || _ = reply.send(Vote::on_unwatched(&(job.search)()))),
         }
-        answer
+        Box::pin(async {
+            let answer = vote.await.map_or(Answer::NotWatched, |vote| Answer::Vote(Box::new(vote)));
+            NodeAnswer { node: job.node, answer }
+        })
     }
 
-    fn order(&mut self, question: &Question, order: Order) -> Task<Outcome> {
-        let found = self.find_for_peer(question);
-        let id = found.as_ref().and_then(|job| Some(self.supervisor.jobs.named(job.watched_as.as_ref()?)?.id));
-        let node = found.map_or_else(|| question.node.clone(), |job| job.node);
-        id.into_iter().for_each(|id| self.supervisor.track(id, false));
-        let outcome = match id.filter(|_| node == question.node).and_then(|id| self.supervisor.context(id, os::now())) {
-            Some(mut job) => job.obey(order),
-            None => Box::pin(async { Outcome::refused("it does not watch the job") }),
+    /// `issued` is when the order's ticket was.
+    fn order(&mut self, question: &Question, order: Order, issued: MonotonicTime) -> Task<NodeAnswer> {
+        let job = self.find_for_peer(question);
+        let answer = match self.id_of(&job).filter(|_| job.node == question.node) {
+            // The sender made the question after it had the ticket, so this errs only on the early side.
+            Some(id) => requests::obey(&mut self.supervisor, id, order, |time| issued - question.sent.since(time)),
+            None => Box::pin(async { Answer::NotWatched }),
         };
-        Box::pin(async { Outcome { node, ..outcome.await } })
+        Box::pin(async { NodeAnswer { node: job.node, answer: answer.await } })
+    }
+
+    fn id_of(&self, job: &PeerJob) -> Option<JobId> {
+        Some(self.supervisor.jobs.named(job.watched_as.as_ref()?)?.id)
     }
 
     /// `None` unless the site has set one.
@@ -172,8 +171,14 @@ impl Engine {
         self.supervisor.resources.config.cluster.as_ref()?.node.as_deref()
     }
 
-    fn find_for_peer(&self, question: &Question) -> Option<PeerJob> {
-        self.schedulers.iter().find_map(|it| it.find_for_peer(&question.job, self.node_name(), &self.supervisor))
+    fn find_for_peer(&self, question: &Question) -> PeerJob {
+        let found =
+            self.schedulers.iter().find_map(|it| it.find_for_peer(&question.job, self.node_name(), &self.supervisor));
+        found.unwrap_or_else(|| PeerJob {
+            watched_as: None,
+            node: self.supervisor.resources.node_name(),
+            search: Box::new(|| Reading::Unknown("its build of iostall does not know the job's scheduler".into())),
+        })
     }
 
     fn reload(&mut self, mut config: Config) {

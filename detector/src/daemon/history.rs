@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use detector_client::protocol::{JobRecord, State};
+use detector_core::{Closing, EndCause, Silences, Totals};
 
 use super::message::Message;
-use super::registration::{CommandEnded, Registration};
+use super::registration::Registration;
 use super::resources::Resources;
-use crate::core::{Closing, Silences, Totals};
-use crate::scheduler::{Accounting, ScheduledJob};
+use crate::scheduler::{Accounting, Description, ScheduledJob};
 use crate::{explain, os};
 
 /// A shorter final silence is below any timeout that a site would try, and not worth a call to the scheduler.
@@ -19,51 +19,46 @@ fn seconds(time: Duration) -> f64 {
 }
 
 impl Resources {
-    /// `closing` is `None` if the daemon did not see the end.
+    /// `killed` is its last state, if it was killed. `closing` is `None` if the daemon did not see the end.
     pub fn keep_record(
         &mut self,
         job: &Registration,
         scheduled: &dyn ScheduledJob,
-        end: &str,
-        mut closing: Option<Closing>,
+        cause: EndCause,
+        killed: Option<State>,
+        closing: Option<Closing>,
     ) {
-        let mut job = job.clone();
-        // The record is the command's, so it leaves out how its leftovers were judged.
-        if let Some(CommandEnded { verdicts }) = job.command_ended.take() {
-            if let Some(closing) = &mut closing {
-                closing.timeout = job.policy_as_set(scheduled, self.config.site_policy()).timeout;
-                closing.if_hung.totals.verdicts.clone_from(&verdicts);
-                closing.if_healthy.totals.verdicts.clone_from(&verdicts);
-            }
-            job.persisted.totals.verdicts = verdicts;
-        }
         // A daemon that has restarted since the kill finds only an empty cgroup.
         let kill = job.persisted.totals.verdicts.last().filter(|it| it.killed && job.persisted.first_process.is_none());
-        let end = if kill.is_some() && end != State::Unkillable.name() { State::Killed.name() } else { end };
-        let mut record = self.describe_end(&job, scheduled, end);
-        let Some(closing) = closing else {
-            let Totals { longest_gap, .. } = job.persisted.totals;
-            let totals =
-                Totals { longest_gap: longest_gap.max(job.persisted.longest_gap), ..job.persisted.totals.clone() };
-            return self.settle_record(&with_totals(JobRecord { interrupted: true, ..record }, &totals));
+        let killed = killed.or(kill.map(|_| State::Killed));
+        let mut record = self.describe_end(job, scheduled, killed.map_or(cause.name(), State::name));
+        let Some(mut closing) = closing else {
+            return self.settle_record(&with_totals(JobRecord { interrupted: true, ..record }, &job.persisted.totals));
         };
+        // The record is the command's.
+        if job.has_leftovers() {
+            closing.timeout = job.layers.policy(scheduled, &self.config).timeout;
+        }
         record.run_seconds = job.watched_since.map(|since| seconds(os::now().since(since)));
         (record.timeout_seconds, record.counted) = (Some(seconds(closing.timeout)), Some(closing.counted.into()));
         record.activity = kill.map_or(closing.activity, |verdict| verdict.activity);
 
         let is_notable = closing.if_hung.final_silence >= closing.timeout.min(NOTABLE_SILENCE);
-        let is_in_doubt = record.leads && record.succeeded.is_none() && end != "unwatched" && end != "exempt";
-        let Some(fate) = (is_notable && is_in_doubt).then(|| scheduled.fate()).flatten() else {
+        let runs_on = matches!(cause, EndCause::Unwatched | EndCause::Exempt);
+        let is_in_doubt = record.leads && record.succeeded.is_none() && !runs_on;
+        let Some(status) = (is_notable && is_in_doubt).then(|| scheduled.final_status()).flatten() else {
             return self.settle_record(&with_silences(record, &closing));
         };
         // It is stored at once, so that it outlasts a daemon that stops before the answer comes.
         self.store.append_record(&with_silences(record.clone(), &closing));
         let mailbox = self.mailbox.clone();
         tokio::spawn(async move {
-            let fate = fate.await;
-            (record.succeeded, record.alias, record.amends) = (fate.succeeded, fate.alias.or(record.alias), true);
-            if fate.is_exempt {
-                record.end = "exempt".into();
+            let status = status.await;
+            record.succeeded = status.succeeded;
+            record.alias = status.alias.or(record.alias);
+            record.amends = true;
+            if status.is_exempt {
+                record.end = EndCause::Exempt.name().into();
             }
             mailbox.send(Message::RecordSettled(Box::new(with_silences(record, &closing))));
         });
@@ -71,26 +66,27 @@ impl Resources {
 
     pub fn settle_record(&mut self, record: &JobRecord) {
         self.store.append_record(record);
-        if record.leads && record.within.is_none() && record.end != "exempt" {
+        if record.leads && !record.is_left_out() {
             self.counters.partition(record.partition.clone()).add(record);
         }
     }
 
     fn describe_end(&self, job: &Registration, scheduled: &dyn ScheduledJob, end: &str) -> JobRecord {
         let Accounting { run, user, account, qos, reservation, nodes, node_count, time_left } = scheduled.accounting();
-        let (node, time) = (scheduled.node_name().unwrap_or_else(|| self.node_name()), os::timestamp());
+        let Description { node_name, alias, title, partition, .. } = scheduled.describe();
+        let (node, time) = (node_name.unwrap_or_else(|| self.node_name()), os::timestamp());
         let mut record = JobRecord {
             format: JobRecord::FORMAT,
             job: job.name.clone(),
-            alias: scheduled.alias(),
-            name: scheduled.title(),
+            alias,
+            name: title,
             run: run.unwrap_or_else(|| format!("{node}:{}:{time}", job.name)),
             leads: scheduled.profile().placement.is_none_or(|it| it.leads),
             within: job.within.clone(),
             uid: job.uid,
             user,
             account,
-            partition: scheduled.partition(),
+            partition,
             qos,
             reservation,
             nodes: nodes.or_else(|| Some(node.clone())),
@@ -122,7 +118,7 @@ fn with_totals(record: JobRecord, totals: &Totals) -> JobRecord {
 }
 
 /// In doubt the job is taken to have been healthy, so that a timeout that is chosen from its record spares it. A
-/// follower never learns the job's fate, and its figures can only lower the lead's.
+/// follower never learns how the job ended, and its figures can only lower the lead's.
 fn with_silences(record: JobRecord, closing: &Closing) -> JobRecord {
     let has_failed = record.succeeded == Some(false);
     let Silences { totals, final_silence, final_idle } =

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, Refusal, Reply, State};
 use detector_client::text::printable;
+use detector_core::{EndCause, JobEvent, PersistedState, Restraint, Role, Unknown};
 use tracing::error;
 
 use super::job::Job;
 use super::lifecycle::waits_for_cgroup;
 use super::message::Message;
 use super::metrics::ErrorKind;
+use super::policy::Layers;
 use super::registration::Registration;
 use super::requests::not_stored;
 use super::supervisor::Supervisor;
 use crate::caller::{Response, no_such_job};
-use crate::core::{JobEvent, PersistedState, Restraint, Role, Unknown};
 use crate::os;
-use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Requester, Site, WatchedJob};
+use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
 
 impl Host for Supervisor {
     fn site(&self) -> Site<'_> {
@@ -54,7 +55,7 @@ impl Host for Supervisor {
                 name,
                 uid,
                 boot_id,
-                settings,
+                layers: Layers::new(settings),
                 command,
                 is_trial,
                 watched_since: Some(os::now()),
@@ -71,7 +72,7 @@ impl Host for Supervisor {
         let job = self.jobs.named(&name).ok_or_else(|| no_such_job(&name))?;
         let update = |registration: &mut Registration| {
             registration.uid = uid;
-            registration.update_settings(&settings, scheduled.requester() == Requester::Root, &*scheduled);
+            registration.layers.register_again(&settings, &*scheduled);
         };
         let (id, candidates) = (job.id, scheduled.cgroup_candidates(&self.resources.hierarchies));
         // It may be the job's next run, which must not get the rest of this kill.
@@ -83,21 +84,22 @@ impl Host for Supervisor {
             self.jobs.get_mut(id).ok_or_else(|| no_such_job(&name))?.scheduled = scheduled;
             self.apply_policy(id)?;
             self.dispatch_for(id, JobEvent::ProfileChanged(profile));
+            self.dispatch_for(id, JobEvent::WatchedAgain);
             return Ok(());
         }
 
         self.locate(&name, &*scheduled)?;
         let why = if stays { "it is watched afresh" } else { "it is watched in another cgroup from now on" };
-        let (old, was_scheduled) = self.remove(id, "moved", why).ok_or_else(|| no_such_job(&name))?;
+        let (old, was_scheduled) = self.remove(id, EndCause::Moved, why).ok_or_else(|| no_such_job(&name))?;
         let mut moved =
             Registration { persisted: PersistedState::default(), pauses: Default::default(), ..old.clone() };
         update(&mut moved);
         self.register(moved, scheduled, reason, is_starting).inspect_err(|_| self.restore(old, was_scheduled))
     }
 
-    fn unwatch(&mut self, name: &str, reason: &str, why: &str) {
+    fn unwatch(&mut self, name: &str, cause: EndCause, why: &str) {
         if let Some(job) = self.jobs.named(name) {
-            self.remove(job.id, reason, why);
+            self.remove(job.id, cause, why);
         }
     }
 
@@ -115,14 +117,18 @@ impl Host for Supervisor {
         let is_worth_a_note = |restraint: &Restraint| match restraint {
             // A scheduler can write the note to the job's output only when the outage is over.
             Restraint::Unknown(Unknown::Mount) => decided.role() == Role::Alone,
-            Restraint::Policy | Restraint::TargetUnmatched | Restraint::PatternUnmatched => false,
+            Restraint::TargetUnmatched | Restraint::PatternUnmatched => false,
             _ => decided.role() != Role::Follower,
         };
-        if let Some(restraint) = decided.restraint(Reason::NoIo, &node).filter(is_worth_a_note) {
+        let would_end_job = decided.policy().on_stall != Outcome::Report;
+        if let Some(restraint) =
+            decided.restraint(Reason::NoIo, &node).filter(|it| would_end_job && is_worth_a_note(it))
+        {
             let why = self.resources.brake.annotate(restraint, decided.explain(restraint, &node));
             notes.push(format!("a stall will only be reported, because {why}"));
         }
-        let asked = job.scheduled.site_policy(self.resources.config.site_policy()).with(&job.registration.settings);
+        let asked =
+            job.scheduled.site_policy(self.resources.config.site_policy()).with(&job.registration.layers.settings());
         if asked.on_stall == Outcome::Requeue && !decided.profile().can_requeue {
             notes.push("only a scheduler's batch job can be requeued, so a stall will kill this one".into());
         }
@@ -171,7 +177,7 @@ impl Supervisor {
                 }
                 let is_unkillable = self.core.job(id).is_some_and(|job| job.state() == State::Unkillable);
                 if !is_unkillable {
-                    self.remove(id, "exited", "its command has ended");
+                    self.remove(id, EndCause::Exited, "its command has ended");
                 }
                 _ = reply.send(is_unkillable);
             }

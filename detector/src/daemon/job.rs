@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use detector_client::policy::{Key, Policy};
 use detector_client::protocol::{ActionResult, Event, LastIo, Reason, Refusal, Report};
+use detector_core::{JobId, MonotonicTime, QuestionId, Stamps, Vote};
 use tokio::sync::oneshot;
 
 use super::registration::{Registration, StoredJob};
 use super::store::Store;
 use super::tracker::DirectoryWatch;
 use crate::cgroup::Cgroup;
-use crate::cluster::Answer;
-use crate::core::{JobId, MonotonicTime, QuestionId, Stamps};
 use crate::evidence::content::Content;
 use crate::evidence::{Details, Resource, Sampler};
 use crate::os;
@@ -44,7 +43,9 @@ pub struct Job {
     pub verdicts: Verdicts,
     pub stack_readers: Readers,
     /// Other nodes' questions that the core has yet to answer.
-    pub questions: Vec<(QuestionId, oneshot::Sender<Answer>)>,
+    pub questions: Vec<(QuestionId, oneshot::Sender<Vote>)>,
+    /// The revision of its changes that this node last gave to the others.
+    pub shared_revision: Option<u64>,
 }
 
 /// What the daemon keeps of a job's verdicts.
@@ -52,6 +53,8 @@ pub struct Job {
 pub struct Verdicts {
     pub open: Option<Box<OpenVerdict>>,
     pub last_reason: Option<Reason>,
+    /// The last kill was ordered by the job's lead.
+    pub is_leads_kill: bool,
     /// For the report of a verdict that does not run the actions again.
     pub last_actions: Vec<ActionResult>,
 }
@@ -71,6 +74,11 @@ pub struct OpenVerdict {
 impl Verdicts {
     pub fn last_reason(&self) -> Reason {
         self.last_reason.unwrap_or(Reason::NoIo)
+    }
+
+    /// For the events of a kill.
+    pub fn cause_of_kill(&self) -> &'static str {
+        if self.is_leads_kill { "lead" } else { self.last_reason().name() }
     }
 }
 
@@ -100,6 +108,7 @@ impl Job {
             verdicts: Verdicts::default(),
             stack_readers: Readers::default(),
             questions: Vec::new(),
+            shared_revision: None,
         }
     }
 
@@ -108,11 +117,21 @@ impl Job {
     }
 
     pub fn has_guard(&self) -> bool {
-        self.scheduled.requester() == Requester::Guard
+        self.scheduled.describe().requester == Requester::Guard
+    }
+
+    /// A kill counts in the metrics once, on the node that gave the verdict, and only if the job itself had stalled.
+    pub fn counts_kill(&self) -> bool {
+        !self.registration.is_trial && !self.registration.has_leftovers() && !self.verdicts.is_leads_kill
+    }
+
+    /// `None` on the lead itself.
+    pub fn lead_name(&self) -> Option<String> {
+        Some(self.scheduled.peers()?.lead?.name)
     }
 
     pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
-        Event { name: self.scheduled.title(), ..self.registration.event(event, reason, message) }
+        Event { name: self.scheduled.describe().title, ..self.registration.event(event, reason, message) }
     }
 
     pub fn save(&self, store: &Store) {
@@ -121,11 +140,12 @@ impl Job {
 
     /// Tells the probes which of the job's I/O is progress. On an error they count as before.
     pub fn set_filter(&mut self, policy: &Policy, table: &mut Table) -> Result<(), Refusal> {
-        let Registration { uid, settings, .. } = &self.registration;
+        let (uid, settings) = (&self.registration.uid, self.registration.layers.settings());
+        let description = self.scheduled.describe();
         let has_users_globs = *uid != 0
-            && self.scheduled.requester() != Requester::Root
+            && description.requester != Requester::Root
             && (settings.has(Key::Ignore) || settings.has(Key::Target));
-        let (pid_namespace, user) = (self.scheduled.pid_namespace(), has_users_globs.then_some(*uid));
+        let (pid_namespace, user) = (description.pid_namespace, has_users_globs.then_some(*uid));
         self.filtering = table.configure(self.slot, policy, &self.more_targets, pid_namespace, user)?;
         self.scheduled.take_policy(policy);
         if let Some(reader) = table.take_queue_reader(self.slot) {

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use detector_client::duration::{self, LONGEST};
-use detector_client::policy::SHORTEST_TIMEOUT;
+use detector_client::duration;
 use detector_client::protocol::{self, Refusal, RefusalKind, State};
 use detector_client::text::printable;
+use detector_core::{
+    CgroupLifetime, Effect, EndCause, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence,
+};
 use nix::sys::inotify::InotifyEvent;
 use tracing::error;
 
@@ -16,9 +18,6 @@ use super::registration::Registration;
 use super::resources::Resources;
 use super::supervisor::Supervisor;
 use crate::cgroup::{Cgroup, CgroupError};
-use crate::core::{
-    CgroupLifetime, Effect, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, PersistedState, Presence,
-};
 use crate::evidence::content::Content;
 use crate::os;
 use crate::probe::TableError;
@@ -55,9 +54,9 @@ impl Supervisor {
         registration.within = outer.map(|job| job.name().to_owned()).or(registration.within);
         let (resources, now) = (&mut self.resources, os::now());
         // Prometheus sees no increase in a series whose first sample is above zero.
-        resources.counters.partition(scheduled.partition());
+        resources.counters.partition(scheduled.describe().partition);
         let spec = JobSpec {
-            policy: registration.policy(&*scheduled, resources.config.site_policy()),
+            policy: registration.policy(&*scheduled, &resources.config),
             profile: scheduled.profile(),
             persisted: registration.persisted.clone(),
             presence: if found.as_ref().is_some_and(Cgroup::is_populated) { Presence::Active } else { Presence::Empty },
@@ -96,36 +95,32 @@ impl Supervisor {
     }
 
     pub fn restore(&mut self, mut registration: Registration, scheduled: Box<dyn ScheduledJob>) {
-        // No stored figure may overflow a deadline, or the daemon would abort at every start.
-        registration.library_timeout = registration.library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
-        let PersistedState { longest_gap, totals, first_process, .. } = &mut registration.persisted;
-        for time in [longest_gap, &mut totals.longest_gap, &mut totals.longest_idle] {
-            *time = LONGEST.min(*time);
-        }
-        registration.interrupted |= first_process.is_some();
+        registration.persisted.repair();
+        registration.interrupted |= registration.persisted.first_process.is_some();
         let found =
             self.resources.find_cgroup(&scheduled.cgroup_candidates(&self.resources.hierarchies)).ok().flatten();
         let same_cgroup = found.filter(|found| Some(found.identity()) == registration.cgroup);
-        let (reason, why) = if registration.boot_id != self.resources.boot_id {
-            ("node-rebooted", "the node has rebooted")
+        let (cause, why) = if registration.boot_id != self.resources.boot_id {
+            (EndCause::NodeRebooted, "the node has rebooted")
         } else if same_cgroup.is_none() && !waits_for_cgroup(&*scheduled) {
-            ("cgroup-removed", "its cgroup went while the daemon was down")
+            (EndCause::CgroupRemoved, "its cgroup went while the daemon was down")
         } else {
             if let (true, Some(cgroup)) = (std::mem::take(&mut registration.may_be_frozen), same_cgroup) {
                 scheduled.victims()(&Arc::new(cgroup)).iter().for_each(|it| it.set_frozen(false));
             }
             if let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) {
                 self.resources.counters.error(ErrorKind::State);
-                self.forget(&registration, "not-restored", &format!("it cannot be watched again: {refusal}"));
+                self.forget(&registration, EndCause::NotRestored, &format!("it cannot be watched again: {refusal}"));
             }
             return;
         };
-        self.resources.keep_record(&registration, &*scheduled, reason, None);
-        self.forget(&registration, reason, why);
+        self.resources.keep_record(&registration, &*scheduled, cause, None, None);
+        self.forget(&registration, cause, why);
     }
 
-    fn forget(&mut self, registration: &Registration, reason: &str, why: &str) {
-        self.resources.journal.record(registration.ended(reason, reason, why, None));
+    fn forget(&mut self, registration: &Registration, cause: EndCause, why: &str) {
+        let gap = registration.persisted.totals.longest_gap;
+        self.resources.journal.record(registration.ended(cause.name(), cause, why, gap, None));
         self.resources.store.remove_job(&registration.name);
     }
 
@@ -158,7 +153,7 @@ impl Supervisor {
     /// Works out the job's policy anew, and puts it into force. On an error the old policy stays.
     pub fn apply_policy(&mut self, id: JobId) -> Result<(), Refusal> {
         let Some((job, decided)) = self.jobs.get_mut(id).zip(self.core.job(id)) else { return Ok(()) };
-        let policy = job.registration.policy(&*job.scheduled, self.resources.config.site_policy());
+        let policy = job.registration.policy(&*job.scheduled, &self.resources.config);
         let outdated = (policy.target != decided.policy().target).then(|| std::mem::take(&mut job.more_targets));
         if let Err(refusal) = job.set_filter(&policy, &mut self.resources.table) {
             job.more_targets.extend(outdated.into_iter().flatten());
@@ -168,13 +163,13 @@ impl Supervisor {
         Ok(())
     }
 
-    /// `reason` and `why` go into the job's last event.
-    pub fn remove(&mut self, id: JobId, reason: &str, why: &str) -> Option<(Registration, Box<dyn ScheduledJob>)> {
+    /// `cause` and `why` go into the job's last event.
+    pub fn remove(&mut self, id: JobId, cause: EndCause, why: &str) -> Option<(Registration, Box<dyn ScheduledJob>)> {
         let (mut job, now) = (self.jobs.remove(id)?, os::now());
         let stamps = job.stamps(&mut self.resources.table, now);
         for effect in self.decide(Event::Unwatch { job: id, stamps }, now) {
             if let Effect::Job(_, JobEffect::Unwatched(last)) = effect {
-                self.resources.record_end(&mut job, *last, reason, why);
+                self.resources.record_end(&mut job, *last, cause, why);
             }
         }
         self.resources.unbind(&mut job);
@@ -203,7 +198,7 @@ impl Supervisor {
             return;
         }
         if decided.ends_without_cgroup(os::now()) {
-            self.remove(id, "cgroup-removed", "its cgroup is gone");
+            self.remove(id, EndCause::CgroupRemoved, "its cgroup is gone");
             return;
         }
 
@@ -233,18 +228,14 @@ impl Resources {
         }
     }
 
-    fn record_end(&mut self, job: &mut Job, mut last: FinalState, reason: &str, why: &str) {
-        // Whatever became of its leftovers, the command itself was not killed.
-        if job.registration.has_leftovers() {
-            last.state = State::Running;
-        }
+    fn record_end(&mut self, job: &mut Job, last: FinalState, cause: EndCause, why: &str) {
         // A scheduler can remove the cgroup before the kill has reported back.
         if last.state == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
-            let verdict = job.verdicts.last_reason();
-            self.counters.kills[verdict as usize] += u64::from(!job.registration.is_trial);
-            self.journal.record(job.event(State::Killed.name(), verdict.name(), "its processes are gone".into()));
+            self.counters.kills[job.verdicts.last_reason() as usize] += u64::from(job.counts_kill());
+            let message = "its processes are gone".into();
+            self.journal.record(job.event(State::Killed.name(), job.verdicts.cause_of_kill(), message));
         }
-        job.scheduled.unwatched(reason, &last);
+        job.scheduled.unwatched(cause, &last);
         if last.state == State::Stalled {
             job.retract_kill("the job ended before it was signalled");
         }
@@ -252,15 +243,17 @@ impl Resources {
         let event = if job.registration.is_trial {
             job.event("ended", "trial", "it was the trial of `iostall doctor`".into())
         } else {
-            let end = match last.state {
-                State::Killing | State::Killed => State::Killed.name(),
-                State::Unkillable => State::Unkillable.name(),
-                _ => reason,
+            let killed = match last.state {
+                State::Killing | State::Killed => Some(State::Killed),
+                State::Unkillable => Some(State::Unkillable),
+                _ => None,
             };
-            if reason != "moved" {
-                self.keep_record(&job.registration, &*job.scheduled, end, Some(last.closing));
+            if cause != EndCause::Moved {
+                self.keep_record(&job.registration, &*job.scheduled, cause, killed, Some(last.closing));
             }
-            protocol::Event { name: job.scheduled.title(), ..job.registration.ended(end, reason, why, Some(os::now())) }
+            let end = killed.map_or(cause.name(), State::name);
+            let event = job.registration.ended(end, cause, why, last.longest_gap, Some(os::now()));
+            protocol::Event { name: job.scheduled.describe().title, ..event }
         };
         self.journal.record(event);
     }

@@ -6,14 +6,15 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use detector_client::protocol::{ActionResult, JobRecord, Request, Stacks};
+use detector_core::{EndCheck, EndResult, JobId, MonotonicTime, Reading, RunStatus, Vote};
 use nix::sys::inotify::InotifyEvent;
 use tokio::sync::oneshot;
 
 use super::config::Config;
 use super::metrics::{ErrorKind, Snapshot};
+use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled};
-use crate::cluster::{Answer, Order, Outcome, Question};
-use crate::core::{EndCheck, EndResult, JobId, MonotonicTime, Reading, RunStatus, Vote};
+use crate::cluster::{NodeAnswer, Order, Question};
 use crate::evidence::{Findings, Sampler};
 use crate::probe::Coverage;
 use crate::scheduler::{HostCall, Task};
@@ -27,14 +28,14 @@ pub enum Message {
     /// The reply comes at once, and the answer when the job has fresh readings.
     Question {
         question: Question,
-        reply: oneshot::Sender<oneshot::Receiver<Answer>>,
+        reply: oneshot::Sender<Task<NodeAnswer>>,
     },
     Order {
         question: Question,
         order: Order,
         /// When its ticket was issued.
         issued: MonotonicTime,
-        reply: oneshot::Sender<Task<Outcome>>,
+        reply: oneshot::Sender<Task<NodeAnswer>>,
     },
     Metrics(oneshot::Sender<Snapshot>),
     Reload(Box<Config>, oneshot::Sender<()>),
@@ -50,6 +51,8 @@ pub enum Message {
     },
     /// A job's record, now that its scheduler has been asked how it ended.
     RecordSettled(Box<JobRecord>),
+    /// The next step of a task that needs the jobs.
+    Call(Box<dyn FnOnce(&mut Supervisor) + Send>),
     Node(NodeResult),
     Job(JobId, JobResult),
 }
@@ -94,9 +97,6 @@ pub enum JobResult {
     SignalSent,
     LastCheck(EndCheck),
     Ended(EndResult),
-    EndedForLead {
-        all_dead: bool,
-    },
 }
 
 #[derive(Clone)]
@@ -117,6 +117,11 @@ impl Mailbox {
         let (reply, answer) = oneshot::channel();
         self.send(message(reply));
         answer.await.expect("the engine outlives its clients")
+    }
+
+    /// Runs `step` on the engine's thread, so it must not wait.
+    pub async fn call<T: Send + 'static>(&self, step: impl FnOnce(&mut Supervisor) -> T + Send + 'static) -> T {
+        self.ask(|reply| Message::Call(Box::new(|daemon| _ = reply.send(step(daemon))))).await
     }
 
     pub fn ask_blocking(&self, message: impl FnOnce(oneshot::Sender<()>) -> Message) {

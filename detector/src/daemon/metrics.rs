@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use detector_client::protocol::{Activity, JobRecord, JobStatus, NodeStatus, Reason, State};
 use detector_client::text::printable;
+use detector_core::Unknown;
 
 use super::privacy::SiteMounts;
-use crate::core::Unknown;
 
 /// The label of a mount that only the job's owner is told the path of.
 const USERS_MOUNT: &str = "(the job's own)";

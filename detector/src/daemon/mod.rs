@@ -15,6 +15,7 @@ mod lifecycle;
 mod message;
 mod metrics;
 mod pauses;
+mod policy;
 mod privacy;
 mod probes;
 mod registration;

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use detector_core::MonotonicTime;
 use serde::{Deserialize, Serialize};
-
-use crate::core::MonotonicTime;
 
 const MAX_PAUSES: usize = 1024;
 const MAX_NAME_BYTES: usize = 64;

@@ -3,11 +3,11 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use detector_core::{MonotonicTime, ProbeMode};
 use tokio::sync::{oneshot, watch};
 use tracing::warn;
 
 use super::message::{Mailbox, Message, NodeResult, Proof};
-use crate::core::{MonotonicTime, ProbeMode};
 use crate::os;
 use crate::probe::Programs;
 

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Policy, Settings};
-use detector_client::protocol::{Ending, Event, VerdictRecord};
+use detector_client::policy::Policy;
+use detector_client::protocol::{Ending, Event};
+use detector_core::{EndCause, MonotonicTime, PersistedState, policy_for_leftovers};
 use serde::{Deserialize, Serialize};
 
+use super::config::Config;
 use super::pauses::Pauses;
+use super::policy::Layers;
 use crate::cgroup::Identity;
-use crate::core::{MonotonicTime, PersistedState, effective_policy, policy_for_leftovers};
-use crate::scheduler::{Requester, ScheduledJob};
+use crate::scheduler::ScheduledJob;
 use crate::{explain, os};
 
 #[derive(Serialize, Deserialize)]
@@ -26,13 +28,8 @@ pub struct Registration {
     pub uid: u32,
     /// Cgroup IDs and monotonic times mean nothing after a reboot.
     pub boot_id: String,
-    #[serde(deserialize_with = "Settings::deserialize_lenient")]
-    pub settings: Settings,
-    /// Those of `settings` that root has given, as it gave them. `None` until the first `set`.
-    #[serde(default)]
-    pub roots_settings: Option<RootsSettings>,
-    /// What the program asked for through the C library.
-    pub library_timeout: Option<Duration>,
+    #[serde(flatten)]
+    pub layers: Layers,
     /// The cgroup that the job was last found in.
     pub cgroup: Option<Identity>,
     #[serde(rename = "memory")]
@@ -51,9 +48,6 @@ pub struct Registration {
     pub command: Option<String>,
     #[serde(default)]
     pub exit_status: Option<u8>,
-    /// Set once a run's command has ended, and only the processes that it has left are judged.
-    #[serde(default)]
-    pub command_ended: Option<CommandEnded>,
     /// The watched job whose cgroup is above this one's.
     #[serde(default)]
     pub within: Option<String>,
@@ -65,60 +59,15 @@ pub struct Registration {
     pub is_trial: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct RootsSettings(#[serde(deserialize_with = "Settings::deserialize_lenient")] pub Settings);
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CommandEnded {
-    /// The command's own. Those on its leftovers are kept out of the job's record.
-    pub verdicts: Vec<VerdictRecord>,
-}
-
 impl Registration {
-    /// The policy in force. `site` is the site's policy for all jobs.
-    pub fn policy(&self, scheduled: &dyn ScheduledJob, site: Policy) -> Policy {
-        let policy = self.policy_as_set(scheduled, site);
+    /// The policy in force.
+    pub fn policy(&self, scheduled: &dyn ScheduledJob, config: &Config) -> Policy {
+        let policy = self.layers.policy(scheduled, config);
         if self.has_leftovers() { policy_for_leftovers(policy) } else { policy }
     }
 
-    /// The policy that the job would have if its owner had asked for nothing.
-    pub fn granted_policy(&self, scheduled: &dyn ScheduledJob, site: Policy) -> Policy {
-        let settings = self.settings_from_root(scheduled);
-        Self { settings, ..Self::default() }.policy_as_set(scheduled, site)
-    }
-
-    fn settings_from_root(&self, scheduled: &dyn ScheduledJob) -> Settings {
-        match &self.roots_settings {
-            Some(RootsSettings(settings)) => settings.clone(),
-            None if scheduled.requester() == Requester::Root => self.settings.clone(),
-            None => Settings::default(),
-        }
-    }
-
-    /// Lays `newer` over the job's settings.
-    pub fn update_settings(&mut self, newer: &Settings, is_from_root: bool, scheduled: &dyn ScheduledJob) {
-        let mut from_root = self.settings_from_root(scheduled);
-        if is_from_root {
-            from_root.update(newer);
-        }
-        self.roots_settings = Some(RootsSettings(from_root));
-        self.settings.update(newer);
-    }
-
     pub fn has_leftovers(&self) -> bool {
-        self.command_ended.is_some()
-    }
-
-    /// The policy that the site and the owner have set, which for a run is its command's.
-    pub fn policy_as_set(&self, scheduled: &dyn ScheduledJob, site: Policy) -> Policy {
-        let (site, profile) = (scheduled.site_policy(site), scheduled.profile());
-        let mut policy = effective_policy(site, &self.settings, self.library_timeout, profile.can_requeue);
-        if profile.learns {
-            policy.only_report();
-            // Repeats must count as they will by default.
-            policy.on_repeat = OnRepeat::Notify;
-        }
-        policy
+        self.persisted.command_ended
     }
 
     pub fn event(&self, event: &str, reason: &str, message: String) -> Event {
@@ -137,16 +86,16 @@ impl Registration {
         }
     }
 
-    /// `end` is how it has ended, and `reason` why it is no longer watched.
-    pub fn ended(&self, end: &str, reason: &str, why: &str, now: Option<MonotonicTime>) -> Event {
-        let (gap, suggested) = (self.persisted.longest_gap, explain::suggested_timeout(self.persisted.longest_gap));
+    /// `end` is how it has ended, and `gap` its longest. `now` is `None` if the daemon did not see the end.
+    pub fn ended(&self, end: &str, cause: EndCause, why: &str, gap: Duration, now: Option<MonotonicTime>) -> Event {
+        let suggested = explain::suggested_timeout(gap);
         let run_seconds = now.zip(self.watched_since).map(|(now, since)| now.since(since).as_secs_f64());
         let (command, exit_status) = (self.command.clone(), self.exit_status);
         Event {
             ending: Some(Box::new(Ending { end: end.into(), command, run_seconds, exit_status })),
             longest_gap_seconds: Some(gap.as_secs_f64()),
             suggested_timeout_seconds: Some(suggested.as_secs_f64()),
-            ..self.event("ended", reason, explain::ending(why, gap, suggested))
+            ..self.event("ended", cause.name(), explain::ending(why, gap, suggested))
         }
     }
 }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use detector_client::protocol::{Refusal, RefusalKind};
 use detector_client::text::{printable, quoted};
+use detector_core::JobId;
 
 use super::job::Job;
-use crate::core::JobId;
 
 #[derive(Default)]
 pub struct Registry {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use detector_core::NodeConfig;
 use tokio::sync::Semaphore;
 use tracing::warn;
 
@@ -17,7 +18,6 @@ use super::store::{Saved, Store};
 use super::tracker::Tracker;
 use crate::cgroup::Hierarchies;
 use crate::cluster::{Cluster, short_host_name};
-use crate::core::NodeConfig;
 use crate::evidence::content::Listener;
 use crate::evidence::mounts::MountChecker;
 use crate::inspect::Queue;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use detector_core::Route;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::io::Interest;
@@ -22,7 +23,6 @@ use super::store::{self, Saved, Store};
 use super::{engine, relay, server};
 use crate::cgroup::Hierarchies;
 use crate::cluster::Cluster;
-use crate::core::Route;
 use crate::os;
 use crate::probe::{self, KernelLog, LoadedBackend};
 

@@ -4,6 +4,9 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use detector_core::{
+    Core, Effect, Event, JobEffect, JobEvent, JobId, MonotonicTime, Presence, QuestionId, Reading, Vote,
+};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::{trace, warn};
@@ -11,10 +14,9 @@ use tracing::{trace, warn};
 use super::effects::JobContext;
 use super::message::{JobResult, Mailbox, NodeResult};
 use super::registry::Registry;
+use super::requests;
 use super::resources::{Parts, Resources};
 use super::store::Saved;
-use crate::cluster::Answer;
-use crate::core::{Core, Effect, Event, JobEffect, JobEvent, JobId, MonotonicTime, Presence, QuestionId, Reading};
 use crate::os;
 
 pub struct Supervisor {
@@ -110,7 +112,7 @@ impl Supervisor {
     }
 
     /// `reply` is dropped if the job ends first.
-    pub fn ask_for_vote(&mut self, id: JobId, reply: oneshot::Sender<Answer>) {
+    pub fn ask_for_vote(&mut self, id: JobId, reply: oneshot::Sender<Vote>) {
         self.track(id, false);
         let question = QuestionId(self.resources.next_number());
         if let Some(job) = self.jobs.get_mut(id) {
@@ -130,7 +132,7 @@ impl Supervisor {
         self.core.handle(event, now)
     }
 
-    fn decide_for(&mut self, id: JobId, event: JobEvent, now: MonotonicTime) -> Vec<Effect> {
+    pub fn decide_for(&mut self, id: JobId, event: JobEvent, now: MonotonicTime) -> Vec<Effect> {
         let Some(job) = self.jobs.get_mut(id) else { return Vec::new() };
         let stamps = job.stamps(&mut self.resources.table, now);
         self.decide(Event::Job { job: id, stamps, event }, now)
@@ -146,7 +148,8 @@ impl Supervisor {
                 Effect::CheckNode { not_before } => self.resources.check_node(not_before),
                 Effect::SyncSchedulers => self.resources.wants_sync = true,
                 Effect::Log(change) => self.resources.log(change),
-                Effect::Job(id, JobEffect::Unwatch { reason, why }) => _ = self.remove(id, reason, why),
+                Effect::Job(id, JobEffect::Unwatch { cause, why }) => _ = self.remove(id, cause, why),
+                Effect::Job(id, JobEffect::SharePolicy(nodes)) => requests::share_policy(self, id, nodes.as_deref()),
                 Effect::Job(id, effect) => {
                     if let Some(result) = self.context(id, now).and_then(|mut context| context.perform(effect)) {
                         effects.extend(self.decide_for(id, result, os::now()));

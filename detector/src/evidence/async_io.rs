@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use detector_core::{AsyncIo, Reading};
+
 use super::interface::{Evidence, Findings, Listing, Subject};
-use crate::core::{AsyncIo, Reading};
 use crate::process::{descriptors, maps_contain};
 
 pub struct AsyncRings;

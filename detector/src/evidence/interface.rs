@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use detector_client::protocol::{Gpu, ThreadGroup};
+use detector_core::{MonotonicTime, Reading, Sample, WorkOrder};
 
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
-use crate::core::{MonotonicTime, Reading, Sample, WorkOrder};
 use crate::inspect::Queue;
 use crate::probe::{Filtering, Skips, Tap};
 

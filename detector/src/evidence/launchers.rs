@@ -1,8 +1,9 @@
 //! Processes that start work outside the job's cgroup.
 
+use detector_core::{Launchers, Reading};
+
 use super::interface::{Evidence, Findings, Listing, Subject};
 use crate::conventions::Conventions;
-use crate::core::{Launchers, Reading};
 use crate::process::{credentials, process_name};
 
 const REMOTE_SHELLS: [&str; 4] = ["ssh", "rsh", "pdsh", "clush"];

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+use detector_core::Reading;
 use procfs_core::process::StatM;
 
 use super::interface::{Evidence, Findings, Listing, Subject};
-use crate::core::Reading;
 use crate::process::try_parse;
 
 /// Reading a process's stacks, and telling its owner of the verdict, can map up to this many pages into it.

@@ -19,7 +19,8 @@ mod work;
 pub use interface::{Buffer, Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
 pub use work::print_gpu_readings;
 
-use crate::core::{MonotonicTime, Sample};
+use detector_core::{MonotonicTime, Sample};
+
 use crate::os;
 
 /// The kinds of evidence for one job, with what each keeps from one sample to the next.

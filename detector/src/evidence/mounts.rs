@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use detector_client::policy::glob;
+use detector_core::Reading;
 use nix::errno::Errno;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout_at;
 
 use crate::cgroup::{Mount, read_mounts};
-use crate::core::Reading;
 use crate::os::lock;
 
 /// Any other type may have a server.

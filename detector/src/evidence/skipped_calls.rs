@@ -3,10 +3,10 @@
 
 use std::collections::HashMap;
 
+use detector_core::{MonotonicTime, Reading};
 use procfs_core::process::Io;
 
 use super::interface::{Evidence, Findings, Listing, Subject};
-use crate::core::{MonotonicTime, Reading};
 use crate::os;
 use crate::probe::Misses;
 use crate::process::parse;

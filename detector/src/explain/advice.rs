@@ -4,9 +4,9 @@ use detector_client::duration::format;
 use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::{Activity, Reason};
 use detector_client::text::printable;
+use detector_core::Verdict;
 
 use super::suggested_timeout;
-use crate::core::Verdict;
 use crate::evidence::{Buffer, Resource, WorkDetails};
 
 const SOURCES_NAMED: usize = 4;

@@ -11,8 +11,8 @@ use detector_client::policy::Outcome;
 use detector_client::protocol::{Activity, Failure, LastIo, NodeSilence, Output, Reason, Report, ThreadGroup};
 use detector_client::text::printable;
 
-use crate::core::Verdict;
 use crate::evidence::Resource;
+use detector_core::Verdict;
 
 /// A verdict names this many nodes. The report has them all.
 const NODES_NAMED: usize = 8;

@@ -1,11 +1,11 @@
 //! The list of probes: which program attaches where in the kernel, and which I/O route depends on it.
 
 use detector_common::Arguments;
+use detector_core::Route;
 
 use super::Backend;
 use super::btf::Btf;
 use super::layout::IO_URING_MEMBERS;
-use crate::core::Route;
 
 #[derive(Clone, Debug)]
 pub enum Target {

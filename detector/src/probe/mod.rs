@@ -32,7 +32,7 @@ pub use tap::{Ring, Rings, Tap, name_in};
 use tracing::{info, warn};
 
 use crate::cgroup::{Hierarchies, Version};
-use crate::core::{ProbeCoverage, Route};
+use detector_core::{ProbeCoverage, Route};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]

@@ -10,6 +10,7 @@ use aya_log::EbpfLogger;
 use detector_client::protocol::HookStatus;
 use detector_common::queue::QUEUES_PER_JOB;
 use detector_common::{Arguments, FEXIT_PROGRAMS};
+use detector_core::{ProbeMode, Route};
 use tracing::{debug, info};
 
 use super::btf::Btf;
@@ -19,7 +20,6 @@ use super::proof::Prover;
 use super::skips::Skips;
 use super::table::{self, Table};
 use super::{Backend, calls, cast, layout};
-use crate::core::{ProbeMode, Route};
 
 static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use aya::maps::{HashOfMaps, Map, MapData, MapError, Queue, RingBuf};
 use detector_common::queue::{Cell, QUEUES_PER_JOB, Queues};
+use detector_core::MonotonicTime;
 
 use super::plain::Plain;
 use super::slots::Slots;
-use crate::core::MonotonicTime;
 
 /// How many jobs may have queues of how many cells. A cell takes 80 bytes of the kernel's memory, used or not. A job gets
 /// the largest size that is left. The first two hold a write of 4 MiB, and the last one of 64 KiB. All of them take

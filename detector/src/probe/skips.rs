@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use aya::Ebpf;
+use detector_core::Route;
 
 use super::catalog::{ProbeSpec, SYS_EXIT};
-use crate::core::Route;
 use crate::os::lock;
 use crate::process::read_text;
 

@@ -10,6 +10,7 @@ use aya::maps::{Array, MapData, MapError};
 use detector_client::policy::{Policy, Source};
 use detector_client::protocol::{Failure, LastIo};
 use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, name_class, slot_flag};
+use detector_core::{MonotonicTime, Stamps};
 use nix::errno::Errno;
 
 use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
@@ -18,7 +19,6 @@ use super::queues::{Doorbell, QueueReader, QueueTable};
 use super::slots::Slots;
 use super::tap::{Ring, Rings, Tap, name_in};
 use crate::cgroup::{Identity, Version};
-use crate::core::{MonotonicTime, Stamps};
 
 /// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
 pub const MAX_FILTERS: u32 = 256;

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use aya::maps::{MapData, RingBuf};
 use detector_common::tap::{self, Header};
+use detector_core::MonotonicTime;
 
 use super::queues::{self, Doorbell};
 use super::slots::Slots;
-use crate::core::MonotonicTime;
 
 /// Any thread may use it. It must not be used once its slot has gone to another job.
 #[derive(Clone)]

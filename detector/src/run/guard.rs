@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use detector_client::protocol::{Reply, Report, Request, State};
 use detector_client::text::printable;
+use detector_core::LEFTOVERS_TIMEOUT;
 use nix::unistd::Pid;
 
 use super::leftovers::{self, Leftover};
@@ -13,7 +14,6 @@ use super::say;
 use super::signals::{Exit, Relay};
 use crate::actions::{self, RunAs};
 use crate::cgroup::Cgroup;
-use crate::core::LEFTOVERS_TIMEOUT;
 use crate::{explain, os};
 
 const POLL_RANGE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use detector_client::policy::{Policy, Settings};
 use detector_client::protocol::{Refusal, Reply, State};
+use detector_core::{EndCause, JobId, effective_policy};
 use tokio::sync::oneshot;
 
 use super::ScheduledJob;
 use crate::caller::Response;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::conventions::Conventions;
-use crate::core::{JobId, effective_policy};
 use crate::limits::Limits;
 
 pub trait Host {
@@ -33,8 +33,8 @@ pub trait Host {
     /// cgroup, it starts afresh there. On an error it is watched as before.
     fn rewatch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal>;
 
-    /// `reason` and `why` go into its last event.
-    fn unwatch(&mut self, name: &str, reason: &str, why: &str);
+    /// `cause` and `why` go into its last event.
+    fn unwatch(&mut self, name: &str, cause: EndCause, why: &str);
 
     /// Looks for a job's cgroup again, and unwatches the job if it has ended with that.
     fn refresh_cgroup(&mut self, name: &str);

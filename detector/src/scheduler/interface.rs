@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use detector_client::policy::Policy;
 use detector_client::protocol::Request;
+use detector_core::{Reading, UnwatchedJob};
 use serde_json::Value;
 
 use super::directory::Directory;
@@ -12,7 +13,6 @@ use super::host::Host;
 use super::job::ScheduledJob;
 use crate::caller::{Caller, Handled};
 use crate::cluster::{ClusterConfig, JobKey};
-use crate::core::{Reading, UnwatchedJob};
 
 /// Finds the jobs on this node, and hands each to the [`Host`] as a [`ScheduledJob`].
 pub trait Scheduler: Send {

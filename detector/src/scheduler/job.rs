@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::Report;
+use detector_core::{EndCause, EndCheck, FinalState, Profile, RunStatus};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::Peer;
-use crate::core::{EndCheck, FinalState, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
 
@@ -30,15 +30,7 @@ pub type FindVictims = Box<dyn Fn(&Arc<Cgroup>) -> Vec<Arc<Cgroup>> + Send>;
 pub trait ScheduledJob: Any + Send {
     // What it knows.
 
-    /// What its users type before a policy key.
-    fn key_prefix(&self) -> &'static str {
-        "--"
-    }
-
-    /// The scheduler's name in messages.
-    fn scheduler_name(&self) -> &'static str {
-        "the scheduler"
-    }
+    fn describe(&self) -> Description;
 
     /// What `Scheduler::restore` needs, as an object with a field `kind`. It is stored, so old forms must stay readable.
     fn origin(&self) -> Value;
@@ -47,8 +39,6 @@ pub trait ScheduledJob: Any + Send {
 
     /// Every path at which its cgroup may appear.
     fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf>;
-
-    fn requester(&self) -> Requester;
 
     /// Whether it would be watched even if its owner had not asked.
     fn is_imposed(&self, limits: &Limits) -> bool;
@@ -60,11 +50,6 @@ pub trait ScheduledJob: Any + Send {
 
     /// The policy that is in force, from the start and after each change.
     fn take_policy(&mut self, _policy: &Policy) {}
-
-    /// The inode of a PID namespace whose first process is the job. What enters its cgroup from outside is not.
-    fn pid_namespace(&self) -> Option<u32> {
-        None
-    }
 
     /// Returns whether the cgroup has shown something that changes its `profile` or `origin`.
     fn learn_from_cgroup(&mut self, _cgroup: &Cgroup) -> bool {
@@ -80,37 +65,13 @@ pub trait ScheduledJob: Any + Send {
         None
     }
 
-    /// The scheduler's name for this node.
-    fn node_name(&self) -> Option<String> {
-        None
-    }
-
-    /// The name of the node that decides.
-    fn lead(&self) -> Option<String> {
-        None
-    }
-
-    /// What its owner calls it. Other jobs may be called the same.
-    fn title(&self) -> Option<String> {
-        None
-    }
-
-    /// Another name by which its owner may ask for its report.
-    fn alias(&self) -> Option<String> {
-        None
-    }
-
-    fn partition(&self) -> Option<String> {
-        None
-    }
-
     /// What goes into its record.
     fn accounting(&self) -> Accounting {
         Accounting::default()
     }
 
     /// Asks how it has ended. Called only on its lead, and only if its final silence was long enough to matter.
-    fn fate(&self) -> Option<Task<Fate>> {
+    fn final_status(&self) -> Option<Task<FinalStatus>> {
         None
     }
 
@@ -160,13 +121,45 @@ pub trait ScheduledJob: Any + Send {
         Box::pin(async { false })
     }
 
-    /// Whether the job gets `kill-timeout` to go after `end`, before what is left of it here is killed.
-    fn ends_slowly(&self) -> bool {
-        false
-    }
+    /// The daemon has stopped watching it.
+    fn unwatched(&mut self, _cause: EndCause, _last: &FinalState) {}
+}
 
-    /// The daemon has stopped watching it, for the `reason` in its last event.
-    fn unwatched(&mut self, _reason: &str, _last: &FinalState) {}
+/// What a scheduler says of a job, for messages and requests.
+pub struct Description {
+    pub requester: Requester,
+    /// The scheduler's name in messages.
+    pub scheduler_name: &'static str,
+    /// What its users type before a policy key.
+    pub key_prefix: &'static str,
+    /// What its owner calls it. Other jobs may be called the same.
+    pub title: Option<String>,
+    /// Another name by which its owner may ask for its report.
+    pub alias: Option<String>,
+    pub partition: Option<String>,
+    /// The scheduler's name for this node.
+    pub node_name: Option<String>,
+    /// The inode of a PID namespace whose first process is the job. What enters its cgroup from outside is not.
+    pub pid_namespace: Option<u32>,
+    /// The job gets `kill-timeout` to go after `end`, before what is left of it here is killed.
+    pub ends_slowly: bool,
+}
+
+impl Description {
+    /// Of a job that no scheduler has started.
+    pub const fn requested_by(requester: Requester) -> Self {
+        Self {
+            requester,
+            scheduler_name: "the scheduler",
+            key_prefix: "--",
+            title: None,
+            alias: None,
+            partition: None,
+            node_name: None,
+            pid_namespace: None,
+            ends_slowly: false,
+        }
+    }
 }
 
 /// Who gave a job its own settings.
@@ -194,16 +187,19 @@ pub struct Accounting {
 }
 
 #[derive(Default)]
-pub struct Fate {
+pub struct FinalStatus {
     pub succeeded: Option<bool>,
     pub alias: Option<String>,
     /// It turns out to be a kind of job that the site does not watch.
     pub is_exempt: bool,
 }
 
+#[derive(Default)]
 pub struct Peers {
-    /// The job's other nodes.
+    /// The job's other nodes. A follower may know only its lead.
     pub nodes: Vec<Peer>,
+    /// The one that decides. `None` if that is this node, or is not known.
+    pub lead: Option<Peer>,
     /// Whether `ScheduledJob::signal` and `end` reach them. Otherwise their daemons are given an order.
     pub scheduler_signals: bool,
     pub scheduler_ends: bool,

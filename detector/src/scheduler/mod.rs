@@ -17,7 +17,7 @@ pub use directory::{Directory, Located, USUAL_DAYS};
 pub use host::{Host, HostCall, NewJob, Remote, Site, WatchedJob};
 pub use interface::{Checklist, Health, PeerJob, Scheduler};
 pub use job::{
-    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob, Stall, Task,
-    membership,
+    Accounting, Announcement, Description, FinalStatus, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob,
+    Stall, Task, membership,
 };
 pub use wiring::{CONVENTIONS, all};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::core::MonotonicTime;
+use detector_core::MonotonicTime;
+
 use crate::os;
 
 const MINUTE: Duration = Duration::from_mins(1);

@@ -1,7 +1,8 @@
 //! For a part of a job that should have processes on this node. If none can be found, they may be running elsewhere on
 //! it, and the node must not pass for one on which the job is silent.
 
-use crate::core::Reading;
+use detector_core::Reading;
+
 use crate::evidence::{Evidence, Findings, Listing, Subject};
 
 /// With the explanation for when the job's cgroup is missing or empty.

@@ -70,7 +70,7 @@ impl Part {
             amends: record.amends,
             group,
             leads: record.leads,
-            is_left_out: record.within.is_some() || record.end == "exempt",
+            is_left_out: record.is_left_out(),
             is_scheduled: record.partition.is_some() || record.run.starts_with("slurm:"),
             node_count: record.node_count.max(1),
             run_time: record.run_seconds.unwrap_or(0.0) as f32,

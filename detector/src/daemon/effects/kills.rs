@@ -6,6 +6,7 @@ use std::time::Duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::State;
 use detector_client::text::printable;
+use detector_core::{EndCheck, EndResult, JobEvent, MonotonicTime};
 use nix::sys::signal::Signal;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
@@ -13,8 +14,7 @@ use tracing::error;
 
 use super::JobContext;
 use crate::cgroup::{Cgroup, Version};
-use crate::cluster::{self, Order};
-use crate::core::{EndCheck, EndResult, JobEvent};
+use crate::cluster::{Answer, Order};
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
 use crate::scheduler::{LastCheck, Task};
@@ -24,7 +24,7 @@ const ORDER_SPACING: Duration = Duration::from_secs(1);
 
 impl JobContext<'_> {
     /// Whether process 1 or this daemon has come into the job's cgroup since it was registered.
-    pub(super) fn is_protected(&mut self) -> bool {
+    pub fn is_protected(&mut self) -> bool {
         let check = self.job.cgroup.as_ref().map(|cgroup| self.resources.hierarchies.check_unprotected(cgroup.path()));
         let Some(Err(cause)) = check else { return false };
         error!("job {} is not killed: {cause}", printable(self.job.name()));
@@ -32,11 +32,11 @@ impl JobContext<'_> {
         true
     }
 
-    pub(super) fn send_signal(&mut self, signal: Signal) {
+    pub(super) fn send_signal(&mut self, signal: Signal, judged: MonotonicTime) {
         let is_up_to_daemons =
             self.job.scheduled.peers().is_some_and(|it| !it.scheduler_signals && !it.nodes.is_empty());
         if is_up_to_daemons || !self.decided.policy().signal_to.is_empty() {
-            let send = self.signal_all_nodes(signal, false);
+            let send = self.signal_all_nodes(signal, false, judged);
             return self.spawn(async {
                 send.await;
                 JobResult::SignalSent
@@ -70,10 +70,10 @@ impl JobContext<'_> {
         JobEvent::EndPrepared(if self.is_protected() { EndCheck::Protected } else { check })
     }
 
-    pub(super) fn end(&mut self, outcome: Outcome, through_scheduler: bool) {
+    pub(super) fn end(&mut self, outcome: Outcome, through_scheduler: bool, judged: MonotonicTime) {
         let command = through_scheduler.then(|| self.job.scheduled.end(outcome));
-        let (here, elsewhere) = (self.kill_here(), self.end_on_other_nodes());
-        let ending = self.job.cgroup.clone().filter(|_| through_scheduler && self.job.scheduled.ends_slowly());
+        let (here, elsewhere) = (self.kill_here(), self.end_on_other_nodes(judged));
+        let ending = self.job.cgroup.clone().filter(|_| through_scheduler && self.job.scheduled.describe().ends_slowly);
         let timeout = self.resources.config.kill_timeout.0;
         self.spawn(async move {
             if let Some(command) = command
@@ -108,55 +108,51 @@ impl JobContext<'_> {
     }
 
     /// Does nothing if that is the scheduler's work.
-    fn end_on_other_nodes(&self) -> Task<()> {
-        let peers = self.job.scheduled.peers().filter(|peers| !peers.scheduler_ends);
-        let (mut left, cluster) = (peers.map(|peers| peers.nodes).unwrap_or_default(), self.resources.cluster.clone());
+    fn end_on_other_nodes(&self, judged: MonotonicTime) -> Task<()> {
+        if self.job.scheduled.peers().is_none_or(|peers| peers.scheduler_ends) {
+            return Box::pin(async {});
+        }
+        let mut left = self.other_nodes();
         let (timeout, report) = (self.resources.config.kill_timeout.0, self.reporter());
         Box::pin(async move {
-            let (deadline, mut why) = (Instant::now() + timeout, "this site has no [cluster] table".to_owned());
-            while let Some(cluster) = cluster.as_ref().filter(|_| !left.is_empty() && Instant::now() < deadline) {
+            let deadline = Instant::now() + timeout;
+            loop {
                 let mut failed = BTreeMap::new();
-                let take = |node: &str, outcome: anyhow::Result<_>| {
-                    failed.extend(outcome.err().map(|it| (node.to_owned(), it)))
+                let take = |node: &str, answer: anyhow::Result<Answer>| {
+                    if let Err(cause) = answer.and_then(Answer::into_signalled) {
+                        failed.insert(node.to_owned(), cause);
+                    }
                 };
-                cluster.order(left.clone(), &Order::End, deadline + ORDER_SPACING, take).await;
-                left.retain(|peer| failed.contains_key(&peer.name));
-                if let Some(first) = left.first() {
-                    why = format!("{:#}", failed[&first.name]);
-                    tokio::time::sleep(ORDER_SPACING).await;
+                left.order(&Order::End { judged }, deadline + ORDER_SPACING, take).await;
+                left.peers.retain(|peer| failed.contains_key(&peer.name));
+                let Some((node, cause)) = failed.first_key_value() else { return };
+                if left.cluster.is_none() || Instant::now() + ORDER_SPACING >= deadline {
+                    let note =
+                        format!("it is not ended on {} of its nodes, such as {node}, because {cause:#}", failed.len());
+                    return report(JobResult::SignalNote(printable(&note)));
                 }
-            }
-            if let Some(first) = left.first() {
-                let note =
-                    format!("it is not ended on {} of its nodes, such as {}, because {why}", left.len(), first.name);
-                report(JobResult::SignalNote(printable(&note)));
+                tokio::time::sleep(ORDER_SPACING).await;
             }
         })
     }
 
-    /// The lead gets its answer before the processes are gone, since they may be stuck.
-    pub(super) fn end_for_lead(&mut self) -> Task<cluster::Outcome> {
-        let policy = self.decided.policy();
-        let only_reports = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] == [Outcome::Report; 3];
-        if only_reports || !self.may_obey() {
-            return Box::pin(async { cluster::Outcome::refused("it is disarmed, or may only report the job") });
-        }
-        let lead = printable(&self.job.scheduled.lead().unwrap_or_else(|| "its lead".into()));
-        self.record(State::Killing.name(), "lead", format!("ending it now, by the verdict of {lead}"));
-        let (kill, signalled) = (self.kill_here(), Some(self.job.cgroup.as_ref().map_or(0, |it| it.processes().len())));
-        self.spawn(async { JobResult::EndedForLead { all_dead: kill.await } });
-        Box::pin(async move { cluster::Outcome { signalled, ..cluster::Outcome::default() } })
-    }
-
-    pub(super) fn ended_for_lead(&mut self, all_dead: bool) {
-        self.set_may_be_frozen(false);
-        if !all_dead {
-            self.record(State::Unkillable.name(), "lead", "processes outlived SIGKILL".into());
-        }
+    /// Returns how many processes there are. It does not wait until they are gone, since they may be stuck.
+    pub fn kill_for_lead(&mut self) -> usize {
+        self.job.verdicts.is_leads_kill = true;
+        let lead = printable(&self.job.lead_name().unwrap_or_else(|| "its lead".into()));
+        self.record(
+            State::Killing.name(),
+            self.job.verdicts.cause_of_kill(),
+            format!("ending it now, by the verdict of {lead}"),
+        );
+        let count = self.job.cgroup.as_ref().map_or(0, |it| it.processes().len());
+        let kill = self.kill_here();
+        self.spawn(async { JobResult::Ended(if kill.await { EndResult::AllDead } else { EndResult::Survivors }) });
+        count
     }
 
     pub(super) fn ended(&mut self, result: EndResult) -> JobEvent {
-        let counts = result != EndResult::SchedulerFailed && !self.job.registration.is_trial;
+        let counts = result != EndResult::SchedulerFailed && self.job.counts_kill();
         self.resources.counters.kills[self.job.verdicts.last_reason() as usize] += u64::from(counts);
         self.set_may_be_frozen(false);
         JobEvent::Ended(result)

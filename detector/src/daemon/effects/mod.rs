@@ -1,7 +1,6 @@
 //! Performs the core's effects, and turns what comes of them into events.
 
 mod kills;
-mod leftovers;
 mod node;
 mod notices;
 mod peers;
@@ -11,12 +10,13 @@ mod stacks;
 mod verdicts;
 
 use detector_client::protocol::{Activity, Event, Reason};
+use detector_core::{Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown};
 
 use super::job::Job;
 use super::message::{JobResult, Message};
 use super::privacy::SiteMounts;
 use super::resources::Resources;
-use crate::core::{self, Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown};
+use crate::cluster::PeerGroup;
 use crate::evidence::Resource;
 use crate::explain::Situation;
 
@@ -24,7 +24,7 @@ use crate::explain::Situation;
 pub struct JobContext<'a> {
     pub job: &'a mut Job,
     /// The core's side of the job.
-    pub decided: &'a core::Job,
+    pub decided: &'a detector_core::Job,
     pub core: &'a Core,
     pub resources: &'a mut Resources,
     pub now: MonotonicTime,
@@ -34,10 +34,6 @@ impl JobContext<'_> {
     /// Returns the result if it is there at once. Otherwise it comes to `events_for`.
     pub fn perform(&mut self, effect: JobEffect) -> Option<JobEvent> {
         match effect {
-            JobEffect::Verdict(verdict) if self.has_leftovers() => return Some(self.verdict_on_leftovers(&verdict)),
-            JobEffect::Entered(state) if self.has_leftovers() => self.leftovers_entered(state),
-            JobEffect::Recovered if self.has_leftovers() => {}
-
             JobEffect::Sample { for_report, is_urgent, search_outside } => {
                 self.take_sample(for_report, is_urgent, search_outside);
             }
@@ -56,15 +52,20 @@ impl JobContext<'_> {
             JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
             JobEffect::ActAtWarning { verdict, left, signal } => self.act_at_warning(&verdict, left, signal),
             JobEffect::Verdict(verdict) => self.open_verdict(&verdict),
+            JobEffect::LeftoversStalled(verdict) => self.job.verdicts.last_reason = Some(verdict.reason),
             JobEffect::Withdrawn(restraint) => self.withdraw(restraint),
 
             JobEffect::PrepareSignal => return Some(JobEvent::SignalPrepared { is_protected: self.is_protected() }),
-            JobEffect::Signal(signal) => self.send_signal(signal),
+            JobEffect::Signal { signal, judged } => self.send_signal(signal, judged),
             JobEffect::PrepareEnd { outcome, after_grace } => return self.prepare_end(outcome, after_grace),
-            JobEffect::End { outcome, through_scheduler } => self.end(outcome, through_scheduler),
+            JobEffect::End { outcome, through_scheduler, judged } => self.end(outcome, through_scheduler, judged),
 
-            // These change the registry, so the supervisor performs them.
-            JobEffect::Unwatch { .. } | JobEffect::Unwatched(_) => {}
+            // These change the registry or answer a caller, so the supervisor and `requests` perform them.
+            JobEffect::Unwatch { .. }
+            | JobEffect::Unwatched(_)
+            | JobEffect::SharePolicy(_)
+            | JobEffect::Obey(_)
+            | JobEffect::Decline(_) => {}
         }
         None
     }
@@ -87,12 +88,7 @@ impl JobContext<'_> {
             JobResult::GuardTimedOut { verdict } => Vec::from_iter(self.guard_timed_out(verdict)),
             JobResult::SignalSent => vec![self.signal_sent()],
             JobResult::LastCheck(check) => vec![self.last_check_done(check)],
-            JobResult::Ended(result) if self.has_leftovers() => vec![self.leftovers_ended(result)],
             JobResult::Ended(result) => vec![self.ended(result)],
-            JobResult::EndedForLead { all_dead } => {
-                self.ended_for_lead(all_dead);
-                Vec::new()
-            }
         }
     }
 
@@ -105,6 +101,13 @@ impl JobContext<'_> {
     fn spawn(&self, task: impl Future<Output = JobResult> + Send + 'static) {
         let report = self.reporter();
         tokio::spawn(async move { report(task.await) });
+    }
+
+    fn other_nodes(&self) -> PeerGroup {
+        PeerGroup {
+            cluster: self.resources.cluster.clone(),
+            peers: self.job.scheduled.peers().unwrap_or_default().nodes,
+        }
     }
 
     fn save(&mut self) {
@@ -131,7 +134,7 @@ impl JobContext<'_> {
     fn situation(&self) -> Situation<'_> {
         Situation {
             policy: self.decided.policy(),
-            key_prefix: self.job.scheduled.key_prefix(),
+            key_prefix: self.job.scheduled.describe().key_prefix,
             waits_for: self.job.details.waits_for.as_ref(),
             work: &self.job.details.work,
             why_unknown: self.decided.why_work_is_unknown(),

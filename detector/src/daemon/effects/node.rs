@@ -2,9 +2,9 @@
 
 use detector_client::duration;
 use detector_client::text::printable;
+use detector_core::{Event, MonotonicTime, NodeChange, NodeCheck, Reading};
 use tracing::{error, info, warn};
 
-use crate::core::{Event, MonotonicTime, NodeChange, NodeCheck, Reading};
 use crate::daemon::message::{Message, NodeResult, Proof};
 use crate::daemon::metrics::ErrorKind;
 use crate::daemon::resources::Resources;

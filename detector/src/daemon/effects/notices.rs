@@ -6,11 +6,11 @@ use detector_client::duration;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Activity, Reason, State};
 use detector_client::text::printable;
+use detector_core::{Restraint, Role, Verdict};
 use tracing::warn;
 
 use super::JobContext;
 use crate::cluster::short_host_name;
-use crate::core::{Restraint, Role, Verdict};
 use crate::daemon::metrics::ErrorKind;
 use crate::evidence::Resource;
 use crate::explain;
@@ -18,7 +18,8 @@ use crate::scheduler::Notice;
 
 impl JobContext<'_> {
     pub(super) fn entered(&mut self, state: State) {
-        let verdict = self.job.verdicts.last_reason().name();
+        let verdict = self.job.verdicts.cause_of_kill();
+        let is_for_leftovers = self.job.registration.has_leftovers();
         let (reason, message) = match state {
             // These come with the warning and the verdict, which say more.
             State::Questionable | State::Stalled => return,
@@ -30,6 +31,12 @@ impl JobContext<'_> {
                 ("blocked-in-storage", "it is waiting".into())
             }
             State::Blocked => ("blocked-in-storage", "it is waiting inside storage I/O".into()),
+            State::Killing if is_for_leftovers => {
+                self.kill_begins();
+                let message = "its command has ended, and the processes that it left have stalled: ending them now";
+                return self.record("leftovers", verdict, message.into());
+            }
+            State::Killed if is_for_leftovers => return self.tell(Notice::KillFinished),
             State::Killing => (verdict, self.kill_begins()),
             State::Killed => (verdict, "its processes are gone".into()),
             State::Unkillable => (verdict, "processes outlived SIGKILL".into()),
@@ -109,12 +116,12 @@ impl JobContext<'_> {
         if self.decided.role() == Role::Follower {
             return;
         }
-        let node = printable(&self.job.scheduled.node_name().unwrap_or_else(short_host_name));
+        let node = printable(&self.job.scheduled.describe().node_name.unwrap_or_else(short_host_name));
         let text = format!(
             "no cgroup of this job has appeared on {node}, so anything that runs there is not watched: \
              `iostall doctor` checks the node"
         );
-        warn!("{} job {}: {text}", self.job.scheduled.scheduler_name(), printable(self.job.name()));
+        warn!("{} job {}: {text}", self.job.scheduled.describe().scheduler_name, printable(self.job.name()));
         self.resources.counters.error(ErrorKind::Cgroup);
         self.tell(Notice::CgroupMissing { text });
     }

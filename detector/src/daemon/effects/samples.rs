@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use detector_client::policy::Source;
+use detector_core::{JobEvent, Route, Sample};
 use tokio::time::timeout;
 
 use super::JobContext;
-use crate::core::{JobEvent, Route, Sample};
 use crate::daemon::message::JobResult;
 use crate::evidence::{Details, Findings, Sampler, Subject};
 use crate::scheduler::CONVENTIONS;

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use detector_client::policy;
 use detector_client::text::printable;
+use detector_core::{MonotonicTime, Verdict};
 use nix::sys::signal::Signal;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::JobContext;
 use crate::cgroup::{Cgroup, Recipients};
-use crate::cluster::{Order, Outcome};
-use crate::core::Verdict;
+use crate::cluster::{Answer, Order};
 use crate::daemon::message::JobResult;
 use crate::scheduler::{Notice, Task};
 
@@ -21,15 +21,15 @@ const PEERS_TIMEOUT: Duration = Duration::from_secs(8);
 impl JobContext<'_> {
     pub(super) fn act_at_warning(&mut self, verdict: &Verdict, left: Duration, signal: Option<Signal>) {
         if let Some(signal) = signal.filter(|_| !self.is_protected()) {
-            tokio::spawn(self.signal_all_nodes(signal, true));
+            tokio::spawn(self.signal_all_nodes(signal, true, verdict.given));
         }
         self.run_warning_actions(verdict, left);
     }
 
-    pub(super) fn signal_all_nodes(&self, signal: Signal, is_warning: bool) -> Task<()> {
+    pub(super) fn signal_all_nodes(&self, signal: Signal, is_warning: bool, judged: MonotonicTime) -> Task<()> {
         let recipients = Recipients { named: self.decided.policy().signal_to.clone(), is_warning };
         let (here, report) = (self.signal_here(signal, recipients.clone()), self.reporter());
-        let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
+        let others = self.other_nodes();
         Box::pin(async move {
             let (mut count, mut unreached) = (here.await, Vec::new());
             let nobody = match (recipients.named.is_empty(), is_warning) {
@@ -40,21 +40,12 @@ impl JobContext<'_> {
                 (false, true) => "no process that matches signal-to handles it",
                 (false, false) => "no process matches signal-to",
             };
-            let order = Order::Signal { signal: signal as i32, recipients };
-            match (peers, cluster) {
-                (Some(peers), Some(cluster)) => {
-                    let take = |node: &str, outcome: anyhow::Result<Outcome>| match outcome {
-                        Ok(outcome) => count += outcome.signalled.unwrap_or(0),
-                        Err(cause) => unreached.push(format!("{node}, because {cause:#}")),
-                    };
-                    cluster.order(peers.nodes, &order, Instant::now() + PEERS_TIMEOUT, take).await;
-                }
-                (peers, _) => {
-                    let nodes = peers.into_iter().flat_map(|peers| peers.nodes);
-                    unreached
-                        .extend(nodes.map(|node| format!("{}, because this site has no [cluster] table", node.name)));
-                }
-            }
+            let order = Order::Signal { signal: signal as i32, recipients, judged };
+            let take = |node: &str, answer: anyhow::Result<Answer>| match answer.and_then(Answer::into_signalled) {
+                Ok(there) => count += there,
+                Err(cause) => unreached.push(format!("{node}, because {cause:#}")),
+            };
+            others.order(&order, Instant::now() + PEERS_TIMEOUT, take).await;
             let note = match unreached.first() {
                 Some(first) => format!("{signal} did not reach {} of its nodes, such as {first}", unreached.len()),
                 None if count == 0 => format!("{signal} was not sent, because {nobody}"),
@@ -69,17 +60,7 @@ impl JobContext<'_> {
         self.tell(Notice::Warning { brief: text.clone(), text, outcome: policy::Outcome::Kill, is_unknown: false });
     }
 
-    pub(super) fn signal_for_peer(&mut self, signal: i32, recipients: Recipients) -> Task<Outcome> {
-        match Signal::try_from(signal) {
-            Ok(signal) if self.may_obey() => {
-                let count = self.signal_here(signal, recipients);
-                Box::pin(async { Outcome { signalled: Some(count.await), ..Outcome::default() } })
-            }
-            _ => Box::pin(async { Outcome::refused("it is disarmed, or may not signal the job") }),
-        }
-    }
-
-    fn signal_here(&self, signal: Signal, recipients: Recipients) -> Task<usize> {
+    pub fn signal_here(&self, signal: Signal, recipients: Recipients) -> Task<usize> {
         let (cgroup, find_victims) = (self.job.cgroup.clone(), self.job.scheduled.victims());
         let send =
             move || cgroup.map_or(0, |cgroup| Cgroup::signal_chosen(&find_victims(&cgroup), signal, &recipients));

@@ -6,7 +6,7 @@ use detector_client::protocol::{Activity, Stacks};
 use tokio::time::Instant;
 
 use super::JobContext;
-use crate::cluster::{Order, short_host_name};
+use crate::cluster::{Answer, Order, short_host_name};
 use crate::inspect::Queue;
 use crate::scheduler::{CONVENTIONS, Task};
 use crate::stacks::{Merger, Movement, NodeStacks, ReadOrder};
@@ -18,34 +18,25 @@ impl JobContext<'_> {
     pub fn gather_stacks(&self, queue: Queue) -> Task<Stacks> {
         let within = self.resources.config.stack_timeout.0;
         let (deadline, here) = (Instant::now() + within, self.read_stacks_here(within, queue));
-        let node = self.job.scheduled.node_name().unwrap_or_else(short_host_name);
-        let (cluster, peers) = (self.resources.cluster.clone(), self.job.scheduled.peers());
+        let node = self.job.scheduled.describe().node_name.unwrap_or_else(short_host_name);
+        let others = self.other_nodes();
         let placement = self.decided.profile().placement;
-        let asked = peers.as_ref().map(|peers| peers.nodes.len() + 1);
+        let asked = Some(others.peers.len() + 1);
         let has_all_nodes =
             placement.is_some_and(|it| it.node_count == asked && !it.is_component && !it.nodes_in_doubt);
         let movement = self.movement();
         Box::pin(async move {
             let (mut merger, here) = (Merger::default(), tokio::spawn(here));
-            let unread = |why: &str| NodeStacks::unread(format!("all stacks, because {why}"));
-            match (peers, cluster) {
-                (Some(peers), Some(cluster)) => {
-                    let order = Order::ReadStacks { within_ms: within.mul_f32(PEERS_SHARE).as_millis() as u64 };
-                    let take = |node: &str, outcome: anyhow::Result<crate::cluster::Outcome>| {
-                        // Without the node's address, so that all nodes with one fault make one note.
-                        let why = |cause: anyhow::Error| unread(&cause.root_cause().to_string());
-                        merger.add(node, outcome.map_or_else(why, |it| it.stacks.unwrap_or_default()));
-                    };
-                    cluster.order(peers.nodes, &order, deadline, take).await;
-                }
-                (Some(peers), None) => {
-                    peers
-                        .nodes
-                        .iter()
-                        .for_each(|node| merger.add(&node.name, unread("this site has no [cluster] table")));
-                }
-                (None, _) => {}
-            }
+            let order = Order::ReadStacks { within_ms: within.mul_f32(PEERS_SHARE).as_millis() as u64 };
+            // Without the node's address, so that all nodes with one fault make one note.
+            let unread =
+                |cause: anyhow::Error| NodeStacks::unread(format!("all stacks, because {}", cause.root_cause()));
+            let take = |node: &str, answer| match answer {
+                Ok(Answer::Stacks(stacks)) => merger.add(node, stacks),
+                Ok(other) => merger.add(node, unread(other.into_error())),
+                Err(cause) => merger.add(node, unread(cause)),
+            };
+            others.order(&order, deadline, take).await;
             merger.add(&node, here.await.expect("a panic ends the daemon"));
             merger.finish(has_all_nodes, movement)
         })
@@ -57,7 +48,7 @@ impl JobContext<'_> {
         if is_idle || self.decided.has_lethal_verdict() { Movement::GetsNowhere } else { Movement::MayBeWork }
     }
 
-    pub(super) fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {
+    pub fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {
         let within = within.min(self.resources.config.stack_timeout.0);
         self.read_stacks_here(within, self.resources.stacks_for_verdicts.clone())
     }

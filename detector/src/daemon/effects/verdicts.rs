@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use detector_client::policy::Policy;
 use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, Stacks, State};
+use detector_core::{JobEvent, Restraint, Verdict};
 use tokio::time::{Instant, sleep_until};
 
 use super::JobContext;
 use crate::actions::{self, RunAs};
-use crate::core::{JobEvent, Restraint, Verdict};
 use crate::daemon::job::OpenVerdict;
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
@@ -28,13 +28,14 @@ impl JobContext<'_> {
         self.close_verdict();
         let report = self.report(verdict);
         self.job.verdicts.last_reason = Some(verdict.reason);
+        self.job.verdicts.is_leads_kill = false;
         self.resources.counters.verdicts[verdict.reason as usize] += u64::from(!self.job.registration.is_trial);
         self.note_unknown(verdict.restraint);
         let why_not = self.why_not(verdict, Self::explain_briefly);
         let brief = explain::brief_verdict(verdict, why_not.as_deref(), &self.brief_situation());
         let message = report.message.clone();
         self.record_with_activity(State::Stalled.name(), verdict.reason, verdict.activity, message, &brief);
-        self.resources.reports.keep(report.clone(), self.job.scheduled.alias());
+        self.resources.reports.keep(report.clone(), self.job.scheduled.describe().alias);
 
         let number = self.resources.next_number();
         self.job.verdicts.open = Some(Box::new(OpenVerdict {
@@ -60,7 +61,7 @@ impl JobContext<'_> {
         let Some(mut open) = self.job.verdicts.open.take_if(|open| open.number == number) else { return };
         if stacks != Stacks::default() {
             open.report.stacks = stacks;
-            self.resources.reports.keep(open.report.clone(), self.job.scheduled.alias());
+            self.resources.reports.keep(open.report.clone(), self.job.scheduled.describe().alias);
         }
         let (daemon_actions, guard_actions) =
             if open.runs_actions { self.actions(|policy| &policy.action) } else { Default::default() };
@@ -147,7 +148,7 @@ impl JobContext<'_> {
         Report {
             time: os::timestamp(),
             job: job.name().to_owned(),
-            name: job.scheduled.title(),
+            name: job.scheduled.describe().title,
             uid: job.registration.uid,
             cgroup: job.cgroup_name(),
             reason: verdict.reason,
@@ -179,14 +180,14 @@ impl JobContext<'_> {
 
     /// Why the outcome is not the one that the policy asks for.
     fn why_not(&self, verdict: &Verdict, explain: fn(&Self, Restraint) -> String) -> Option<String> {
-        let obstacle = self.decided.requeue_obstacle(self.job.scheduled.scheduler_name());
+        let obstacle = self.decided.requeue_obstacle(self.job.scheduled.describe().scheduler_name);
         verdict.restraint.map(|it| explain(self, it)).or(obstacle.filter(|_| verdict.kills_instead_of_requeue))
     }
 
     /// This node and the job's others. Empty if it has no others.
     fn nodes(&self, last_io: Option<&LastIo>) -> Vec<NodeSilence> {
         let others = self.decided.silences_elsewhere();
-        let own = self.job.scheduled.node_name().filter(|_| !others.is_empty()).map(|node| NodeSilence {
+        let own = self.job.scheduled.describe().node_name.filter(|_| !others.is_empty()).map(|node| NodeSilence {
             node,
             state: self.decided.state().name().into(),
             last_io_seconds_ago: last_io.map(|io| io.seconds_ago),
@@ -227,7 +228,7 @@ impl JobContext<'_> {
         let debugger_ran = any_ran && report.actions.iter().any(|it| it.action == actions::STACKS);
         if any_ran {
             self.job.verdicts.last_actions = report.actions.clone();
-            self.resources.reports.keep(report, self.job.scheduled.alias());
+            self.resources.reports.keep(report, self.job.scheduled.describe().alias);
         }
         Some(JobEvent::ActionsDone { any_ran, debugger_ran })
     }

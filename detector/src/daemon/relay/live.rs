@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use detector_client::protocol::{Activity, JobStatus, Refusal, RefusalKind, Reply, Request, State};
 use detector_client::text::{printable, quoted};
+use detector_core::most_active;
 
 use super::search::Search;
 use super::{Relay, Replies};
-use crate::core::most_active;
 
 const JOBS_LISTED: usize = 8;
 
@@ -42,7 +42,7 @@ impl Relay {
         }
     }
 
-    /// Passes a request for one job to all of its nodes.
+    /// Passes a request for one job to its nodes.
     pub(super) async fn change(&self, uid: u32, name: &str, request: &Request) -> Result<Reply, Refusal> {
         if let Request::Set { policy, .. } = request {
             policy.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
@@ -60,7 +60,11 @@ impl Relay {
         {
             *job = Some(views[0].1.job.clone());
         }
-        let nodes: Vec<String> = views.iter().map(|(node, _)| node.clone()).collect();
+        let mut nodes: Vec<String> = views.iter().map(|(node, _)| node.clone()).collect();
+        // The lead gives a change of the policy to the others.
+        if matches!(request, Request::Set { .. }) {
+            nodes.truncate(1);
+        }
         let mut replies = self.ask_each(uid, &nodes, &request).await;
         if replies.answered.is_empty() {
             return Err(replies.refused.pop().map_or_else(|| replies.nothing("the job has just ended"), |it| it.1));

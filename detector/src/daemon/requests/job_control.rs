@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use detector_client::duration;
-use detector_client::policy::{Key, SHORTEST_TIMEOUT, Settings, Source};
+use detector_client::policy::{Settings, Source};
 use detector_client::protocol::{LastIo, Length, Refusal, RefusalKind, Reply, State};
 use detector_client::text::quoted;
+use detector_core::{JobEvent, JobId, MonotonicTime};
 
-use super::names::{addressed, both_sides, relatives};
-use super::{not_stored, once_stored, other_nodes};
+use super::names::{addressed, both_sides, changeable, relatives};
+use super::once_stored;
+use super::policy_changes::{self, ChangeRequest};
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{JobEvent, JobId, MonotonicTime};
+use crate::cluster::Change;
 use crate::daemon::pauses::name_for_relatives;
-use crate::daemon::registration::Registration;
 use crate::daemon::supervisor::Supervisor;
-use crate::scheduler::Host;
 use crate::{os, process};
 
 /// Any process in a job may ping it, since it could as well do I/O.
@@ -39,32 +39,9 @@ pub fn ping(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Han
 
 pub fn set(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, settings: &Settings) -> Handled {
     let id = changeable(daemon, caller, addressed(daemon, caller, name)?)?[0];
-    let (job, _) = both_sides(daemon, id);
-    if !job.has_guard() && caller.uid != 0 {
-        settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
-    }
-    let mut changed = job.registration.clone();
-    changed.update_settings(settings, caller.uid == 0, &*job.scheduled);
-    if settings.has(Key::Timeout) {
-        changed.library_timeout = None;
-    }
-    let name = job.name().to_owned();
-    let plan = other_nodes::plan(daemon, caller, id, settings, &changed)?;
-    amend_within_limits(daemon, caller, id, |registration| {
-        registration.settings = changed.settings.clone();
-        registration.roots_settings = changed.roots_settings.clone();
-        registration.library_timeout = changed.library_timeout;
-    })?;
-    let mut notes = daemon.notes_on(&name);
-    notes.extend(plan.note);
-    let store = daemon.resources.store.clone();
-    Ok(Response::later(async move {
-        if let Some(for_lead) = plan.for_lead {
-            notes.extend(for_lead.send().await?);
-        }
-        notes.extend(store.flush().await.err().map(not_stored));
-        Ok(Reply::Done { notes })
-    }))
+    let request = ChangeRequest { id, uid: caller.uid, change: Change::Set(settings.clone()), hops: 0 };
+    let notes = policy_changes::change(daemon, request);
+    Ok(Response::later(async { Ok(Reply::Done { notes: notes.await? }) }))
 }
 
 pub fn pause(
@@ -141,45 +118,17 @@ pub fn library_timeout(daemon: &mut Supervisor, caller: &Caller, seconds: Option
     let invalid = || RefusalKind::Invalid.because("a timeout lasts from 100ms to 365 days");
     let parse = |seconds| duration::from_seconds(seconds).filter(|it| !it.is_zero()).ok_or_else(invalid);
     let asked: Option<Duration> = seconds.map(parse).transpose()?;
-    let mut jobs = addressed(daemon, caller, None)?;
-    if let Some(asked) = asked {
-        jobs = changeable(daemon, caller, jobs)?;
-        amend_within_limits(daemon, caller, jobs[0], |it| it.library_timeout = Some(asked.max(SHORTEST_TIMEOUT)))?;
-    }
-    Ok(Response::Now(Reply::Timeout { seconds: both_sides(daemon, jobs[0]).1.policy().timeout.as_secs_f64() }))
-}
-
-/// The caller's own among `jobs`. Never empty.
-fn changeable(daemon: &Supervisor, caller: &Caller, mut jobs: Vec<JobId>) -> Result<Vec<JobId>, Refusal> {
-    jobs.retain(|&id| caller.may_see(both_sides(daemon, id).0.registration.uid));
-    if jobs.is_empty() {
-        return Err(
-            RefusalKind::Denied.because("this job belongs to another user: root names the owner with `watch --uid`")
-        );
-    }
-    if jobs.iter().any(|&id| both_sides(daemon, id).1.state() == State::Killing) {
-        return Err(
-            RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why")
-        );
-    }
-    Ok(jobs)
-}
-
-fn amend_within_limits(
-    daemon: &mut Supervisor,
-    caller: &Caller,
-    id: JobId,
-    change: impl Fn(&mut Registration),
-) -> Result<(), Refusal> {
-    if caller.uid != 0 {
-        let (job, _) = both_sides(daemon, id);
-        let (scheduled, config) = (&*job.scheduled, &daemon.resources.config);
-        let mut changed = job.registration.clone();
-        change(&mut changed);
-        let granted = job.registration.granted_policy(scheduled, config.site_policy());
-        let present = job.registration.policy_as_set(scheduled, config.site_policy());
-        let wanted = changed.policy_as_set(scheduled, config.site_policy());
-        config.limits.check_policy(&[&granted, &present], &wanted, scheduled.is_imposed(&config.limits))?;
-    }
-    daemon.amend(id, change)
+    let jobs = addressed(daemon, caller, None)?;
+    let timeout_of = |daemon: &Supervisor, id| {
+        let timeout = daemon.core.job(id).map(|job| job.policy().timeout).unwrap_or_default();
+        Reply::Timeout { seconds: timeout.as_secs_f64() }
+    };
+    let Some(asked) = asked else { return Ok(Response::Now(timeout_of(daemon, jobs[0]))) };
+    let id = changeable(daemon, caller, jobs)?[0];
+    let request = ChangeRequest { id, uid: caller.uid, change: Change::LibraryTimeout(asked), hops: 0 };
+    let (changed, mailbox) = (policy_changes::change(daemon, request), daemon.resources.mailbox.clone());
+    Ok(Response::later(async move {
+        changed.await?;
+        Ok(mailbox.call(move |daemon| timeout_of(daemon, id)).await)
+    }))
 }

@@ -1,11 +1,10 @@
 //! A guard's request about the processes that its command has left running.
 
 use detector_client::protocol::{Activity, Leftovers, Reply, State};
+use detector_core::{JobEvent, JobId};
 
 use super::names::{both_sides, guarded};
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{JobEvent, JobId};
-use crate::daemon::registration::CommandEnded;
 use crate::daemon::supervisor::Supervisor;
 use crate::os;
 
@@ -17,10 +16,8 @@ pub fn judge(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
     let command_was_killed =
         is_first_request && matches!(decided.state(), State::Killing | State::Killed | State::Unkillable);
     if is_first_request && !command_was_killed {
-        let verdicts = decided.persisted().totals.verdicts.clone();
-        // The command's last silence is not theirs.
-        daemon.dispatch_for(id, JobEvent::Pinged);
-        daemon.amend(id, |registration| registration.command_ended = Some(CommandEnded { verdicts }))?;
+        daemon.dispatch_for(id, JobEvent::CommandEnded);
+        daemon.apply_policy(id)?;
     }
     let state = both_sides(daemon, id).1.state();
     let spared_because = why_spared(daemon, id);

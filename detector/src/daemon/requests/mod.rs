@@ -1,14 +1,17 @@
-//! The requests of the control socket that are the same under every scheduler.
+//! The requests of the control socket that are the same under every scheduler, and the orders of other nodes.
 
 mod arming;
 mod job_control;
 mod leftovers;
 mod names;
-mod other_nodes;
+mod orders;
+mod policy_changes;
 mod queries;
 
 use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
 use names::guarded;
+pub use orders::obey;
+pub use policy_changes::share_policy;
 pub use queries::snapshot;
 
 use super::metrics::Reader;
@@ -16,6 +19,7 @@ use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled, Response};
 use crate::os;
 use crate::scheduler::{Health, Notice};
+use detector_core::EndCause;
 
 pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request: Request) -> Handled {
     match request {
@@ -68,7 +72,9 @@ pub fn may_come_from_afar(request: &Request) -> bool {
 fn unwatch(daemon: &mut Supervisor, caller: &Caller, name: &str) -> Handled {
     caller.require_root()?;
     let id = daemon.jobs.named(name).map(|job| job.id);
-    if let Some((_, mut scheduled)) = id.and_then(|id| daemon.remove(id, "unwatched", "root has stopped the watch")) {
+    if let Some((_, mut scheduled)) =
+        id.and_then(|id| daemon.remove(id, EndCause::Unwatched, "root has stopped the watch"))
+    {
         scheduled.tell(Notice::UnwatchedByRoot, daemon.core.node().has_outage());
     }
     Ok(once_stored(daemon, Vec::new()))

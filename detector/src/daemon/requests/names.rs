@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use detector_client::protocol::{Refusal, RefusalKind};
+use detector_client::protocol::{Refusal, RefusalKind, State};
 use detector_client::text::{printable, quoted};
+use detector_core::JobId;
 
 use crate::caller::{Caller, no_such_job};
-use crate::core::{self, JobId};
 use crate::daemon::job::Job;
 use crate::daemon::supervisor::Supervisor;
 
@@ -17,7 +17,7 @@ pub fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Resul
     if let Some(job) = daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid)) {
         return Ok(job);
     }
-    let has_title = |job: &Job| job.scheduled.title().as_deref() == Some(name);
+    let has_title = |job: &Job| job.scheduled.describe().title.as_deref() == Some(name);
     the_one(daemon, caller, has_title, &format!("several jobs are called {}", quoted(name)))?
         .ok_or_else(|| no_such_job(name))
 }
@@ -79,6 +79,22 @@ pub fn relatives(daemon: &Supervisor, caller: &Caller, id: JobId, inside: bool) 
 }
 
 /// The daemon's side of a job that a request has just found, and the core's.
-pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, &core::Job) {
+pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, &detector_core::Job) {
     daemon.jobs.get(id).zip(daemon.core.job(id)).expect("none of these requests removes a job")
+}
+
+/// The caller's own among `jobs`. Never empty.
+pub fn changeable(daemon: &Supervisor, caller: &Caller, mut jobs: Vec<JobId>) -> Result<Vec<JobId>, Refusal> {
+    jobs.retain(|&id| caller.may_see(both_sides(daemon, id).0.registration.uid));
+    if jobs.is_empty() {
+        return Err(
+            RefusalKind::Denied.because("this job belongs to another user: root names the owner with `watch --uid`")
+        );
+    }
+    if jobs.iter().any(|&id| both_sides(daemon, id).1.state() == State::Killing) {
+        return Err(
+            RefusalKind::Denied.because("it is too late: the job is being ended, and `iostall report` says why")
+        );
+    }
+    Ok(jobs)
 }

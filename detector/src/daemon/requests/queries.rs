@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 
 use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply, SlowStart};
 use detector_client::text::quoted;
+use detector_core::{MonotonicTime, Restraint, Role, Unknown};
 
 use super::names::{addressed, obvious, visible};
 use crate::caller::{Caller, Handled, Response};
-use crate::core::{MonotonicTime, Restraint, Role, Unknown};
 use crate::daemon::job::Job;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
 use crate::daemon::privacy::Owner;
 use crate::daemon::store::Selection;
 use crate::daemon::supervisor::Supervisor;
 use crate::evidence::Resource;
-use crate::scheduler::Health;
+use crate::scheduler::{Description, Health};
 use crate::{explain, os};
 
 pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
@@ -78,19 +78,20 @@ fn statuses(daemon: &Supervisor, uid: u32) -> Vec<JobStatus> {
 
 fn status_of(daemon: &Supervisor, job: &Job, reader: u32, now: MonotonicTime) -> Option<JobStatus> {
     let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
-    let (longest_gap, is_follower) = (decided.persisted().longest_gap, decided.role() == Role::Follower);
+    let (longest_gap, is_follower) = (decided.longest_gap(), decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.
     let restraint =
         decided.restraint_of_verdict(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
     // A job that is making progress counts as busy only for want of a measurement.
     let restraint = restraint.filter(|it| *it != Restraint::Busy || decided.work_order(now).is_some());
     let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
+    let Description { title, alias, partition, .. } = job.scheduled.describe();
     Some(JobStatus {
         job: job.name().to_owned(),
-        name: job.scheduled.title(),
-        alias: job.scheduled.alias(),
-        partition: job.scheduled.partition(),
-        slow_start: decided.slow_start(now).map(|(start, later)| SlowStart {
+        name: title,
+        alias,
+        partition,
+        slow_start: decided.slow_start().map(|(start, later)| SlowStart {
             seconds: start.as_secs_f64(),
             longest_gap_since_seconds: later.as_secs_f64(),
         }),
@@ -101,13 +102,13 @@ fn status_of(daemon: &Supervisor, job: &Job, reader: u32, now: MonotonicTime) ->
         timeout_seconds: decided.timeout().as_secs_f64(),
         idle_seconds: decided.idle(now).as_secs_f64(),
         longest_gap_seconds: longest_gap.as_secs_f64(),
-        suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap(now))).as_secs_f64(),
+        suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap())).as_secs_f64(),
         last_io: job.last_io(&daemon.resources.table, now).map(|io| Owner(reader).view_of_io(io)),
         report_only: restraint.map(|it| daemon.resources.brake.annotate(it, decided.explain(it, &node))),
         mount: job.mount().filter(|_| decided.is_blocked()),
         waits_for_memory: decided.is_blocked() && job.details.waits_for == Some(Resource::Memory),
         unknown: unknown.map(|it| it.name().into()),
-        decided_by: is_follower.then(|| job.scheduled.lead()).flatten(),
+        decided_by: is_follower.then(|| job.lead_name()).flatten(),
     })
 }
 

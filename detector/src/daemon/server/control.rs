@@ -115,7 +115,7 @@ impl Session {
     ) -> Option<()> {
         let (replies, mut pushed) = mpsc::channel(OUTBOX_REPLIES);
         let overflow = Arc::new(Notify::new());
-        let caller = Caller { uid, pid, is_remote: false, outbox: Outbox::new(replies, overflow.clone()) };
+        let caller = Caller { uid, pid, outbox: Outbox::new(replies, overflow.clone()) };
         let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_REQUEST_BYTES);
         let mut session = Self { stream, unread: BytesMut::new(), codec, caller, rate_limit, engine };
         loop {

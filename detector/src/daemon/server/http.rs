@@ -22,7 +22,7 @@ use tokio::time::timeout;
 
 use super::rate_limit::RateLimit;
 use crate::cluster::{
-    ClusterKey, MAX_MESSAGE_BYTES, Order, Outcome, QUESTION_PATH, Question, SIGNATURE_HEADER, Tickets,
+    Answer, ClusterKey, MAX_MESSAGE_BYTES, NodeAnswer, Order, QUESTION_PATH, Question, SIGNATURE_HEADER, Tickets,
 };
 use crate::daemon::message::{Mailbox, Message};
 use crate::daemon::metrics::{ErrorKind, Reader};
@@ -103,7 +103,7 @@ impl Peers {
     async fn respond(&self, request: Request<Incoming>) -> Response {
         let (head, body) = request.into_parts();
         if head.uri.path() != QUESTION_PATH || head.method != Method::POST {
-            return refuse(StatusCode::NOT_FOUND, "this listener is for other iostall daemons\n");
+            return refuse(StatusCode::NOT_FOUND, "this listener is for other iostall daemons of its version\n");
         }
         let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map(|body| body.to_bytes()) else {
             return refuse(StatusCode::PAYLOAD_TOO_LARGE, "the question is too long\n");
@@ -112,31 +112,29 @@ impl Peers {
         let Some(Ok(mut question)) = opened else {
             self.engine.count_error(ErrorKind::Peer);
             return match opened {
-                Some(_) => refuse(StatusCode::BAD_REQUEST, "this release does not understand the question\n"),
+                Some(_) => refuse(StatusCode::BAD_REQUEST, "the question is malformed\n"),
                 None => refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n"),
             };
         };
-        let (answer, signature) = if let Some(order) = question.order.take() {
-            self.key.seal_answer(&body, &self.obey(question, order, head.extensions.get()).await)
-        } else {
-            match self.rate_limit.spend(self.engine.ask(|reply| Message::Question { question, reply })).await.await {
-                Ok(answer) => self.key.seal_answer(&body, &answer),
-                Err(_) => return refuse(StatusCode::SERVICE_UNAVAILABLE, "the job has just ended\n"),
-            }
+        let answer = match question.order.take() {
+            Some(order) => self.obey(question, order, head.extensions.get()).await,
+            None => self.rate_limit.spend(self.engine.ask(|reply| Message::Question { question, reply })).await.await,
         };
+        let (answer, signature) = self.key.seal_answer(&body, &answer);
         let mut response = respond(StatusCode::OK, "application/json", answer);
         response.headers_mut().insert(SIGNATURE_HEADER, signature);
         response
     }
 
-    async fn obey(&self, question: Question, order: Order, trust: Option<&Trust>) -> Outcome {
+    async fn obey(&self, question: Question, order: Order, trust: Option<&Trust>) -> NodeAnswer {
         let Some(ticket) = &question.ticket else {
-            let ticket = Some(self.tickets.lock().await.issue(os::now()));
-            return Outcome { node: question.node, ticket, ..Outcome::default() };
+            let ticket = self.tickets.lock().await.issue(os::now());
+            return NodeAnswer { node: question.node, answer: Answer::Ticket(ticket) };
         };
         let Some(issued) = self.tickets.lock().await.redeem(ticket, os::now()) else {
             self.engine.count_error(ErrorKind::Peer);
-            return Outcome { node: question.node, ..Outcome::refused("the order came late, or for a second time") };
+            let answer = Answer::Refusal("the order came late, or for a second time".into());
+            return NodeAnswer { node: question.node, answer };
         };
         trust.inspect(|trust| trust.0.store(true, Ordering::Relaxed));
         self.rate_limit.spend(self.engine.ask(|reply| Message::Order { question, order, issued, reply })).await.await

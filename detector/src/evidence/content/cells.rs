@@ -2,9 +2,9 @@
 
 use detector_common::queue::{CELL_TEXT_BYTES, Cell, cell_flag};
 use detector_common::tap::{Audience, Header, record_kind};
+use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, MAX_LINE_BYTES, Write, last_line_end};
-use crate::core::MonotonicTime;
 
 /// This much of a long write is passed on at a time. With one more cell it is still within the longest line.
 const PART_BYTES: usize = MAX_LINE_BYTES - CELL_TEXT_BYTES;

@@ -3,9 +3,10 @@
 
 use std::hash::Hash;
 
+use detector_core::MonotonicTime;
+
 use super::mask::{Figure, Kind};
 use super::memory::Memory;
-use crate::core::MonotonicTime;
 
 /// The seconds that may pass between a program's look at its clock and its write.
 const DELAY: f64 = 0.5;

@@ -4,13 +4,13 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use detector_common::tap::{Header, PATH_BYTES, record_kind};
+use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, Write, is_text};
 use super::mask::strip_escapes;
 use super::noise::Noise;
 use super::novelty::Novelty;
 use crate::conventions::Conventions;
-use crate::core::MonotonicTime;
 use crate::evidence::launchers::reaches_other_jobs;
 use crate::os::lock;
 use crate::probe::{Filtering, name_in};

@@ -6,8 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use detector_common::tap::{Header, record_kind};
-
-use crate::core::MonotonicTime;
+use detector_core::MonotonicTime;
 
 /// A line without its end is judged as it stands after this long. A bar has none until it is drawn again.
 pub const UNFINISHED_AFTER: Duration = Duration::from_millis(200);

@@ -5,11 +5,12 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use detector_core::MonotonicTime;
+
 use super::judge::SharedJudge;
 use super::lines::UNFINISHED_AFTER;
 use super::matcher::Matcher;
 use crate::conventions::Conventions;
-use crate::core::MonotonicTime;
 use crate::os::{self, lock};
 use crate::probe::{Ring, Rings, Tap};
 

@@ -27,8 +27,8 @@ use judge::SharedJudge;
 pub use listener::Listener;
 use text::JobText;
 
-use crate::core::{MonotonicTime, Stamps};
 use crate::probe::{Filtering, QueueReader, Tap};
+use detector_core::{MonotonicTime, Stamps};
 
 /// A job that has proved its I/O new is left alone for this share of its timeout.
 const CLOSINGS_PER_TIMEOUT: u32 = 5;

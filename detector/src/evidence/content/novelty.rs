@@ -2,11 +2,12 @@
 
 use std::hash::Hash;
 
+use detector_core::MonotonicTime;
+
 use super::clocks::Clocks;
 use super::lines::Line;
 use super::mask::{mask_figures, measurements, other_days};
 use super::memory::Memory;
-use crate::core::MonotonicTime;
 
 #[derive(Default)]
 pub struct Novelty {

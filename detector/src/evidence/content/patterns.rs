@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use detector_client::policy::{Policy, pattern};
 use detector_client::protocol::Output;
+use detector_core::MonotonicTime;
 use regex::bytes::Regex;
 
 use super::lines::Line;
 use super::mask::strip_escapes;
 use super::novelty::Novelty;
-use crate::core::MonotonicTime;
 
 const LINES_KEPT: usize = 5;
 const BYTES_KEPT: usize = 300;

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use detector_client::policy::Policy;
 use detector_client::protocol::Output;
 use detector_common::queue::QUEUES_PER_JOB;
+use detector_core::MonotonicTime;
 use nix::time::{ClockId, clock_gettime};
 
 use super::cells::Cells;
 use super::lines::UNFINISHED_AFTER;
 use super::patterns::{Matches, Patterns};
-use crate::core::MonotonicTime;
 use crate::os::{self, lock};
 use crate::probe::{Popped, QueueReader};
 

@@ -7,13 +7,13 @@ mod waits;
 
 use std::collections::HashMap;
 
+use detector_core::{MonotonicTime, Presence, Reading, StorageWait};
 use files::Files;
 use task::{Counters, Thread};
 use waits::Wait;
 
 use super::interface::{Evidence, Findings, Listing, Resource, Subject, ThreadReport};
 use crate::cgroup::Mount;
-use crate::core::{MonotonicTime, Presence, Reading, StorageWait};
 use crate::os;
 
 /// Bounds the time that a sample takes.

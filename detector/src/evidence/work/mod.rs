@@ -26,8 +26,8 @@ use profile::Profile;
 
 use super::interface::{Buffer, Evidence, Findings, Listing, Subject, Unflushed, WorkDetails};
 use super::launchers::reaches_other_jobs;
-use crate::core::{MonotonicTime, Reading, Work, WorkOrder};
 use crate::os;
+use detector_core::{MonotonicTime, Reading, Work, WorkOrder};
 
 /// Well above the heartbeats of an idle dask or Ray cluster, and well below a slow download.
 const TRANSFER_BYTES_PER_SECOND: f64 = 32_000.0;

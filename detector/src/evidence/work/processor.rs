@@ -1,11 +1,11 @@
 //! Tells from a profile whether a busy job is computing or spinning.
 
 use anyhow::{Context, Result};
+use detector_core::Work;
 
 use super::inspection::ask_about;
 use super::loops::{Loops, Suspect};
 use super::profile::{FEWEST_SAMPLES, SampledThread};
-use crate::core::Work;
 use crate::evidence::interface::Subject;
 use crate::inspect::Task;
 use crate::inspect::code::{ProcessCode, SampleCounts, Samples};

@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::time::SystemTime;
 
 use detector_common::activity::{IPC_RECEIVE, IPC_SEND, META, NET_RECEIVE, NET_SEND, READ, STDERR, STDOUT, WRITE};
+use detector_core::Route::{self, Aio, Copy, IoUring, Listing, Meta, Mmap, Net, ReadWrite, Sync};
 use nix::errno::Errno;
 use nix::fcntl::{self, FallocateFlags, SpliceFFlags};
 use nix::sys::mman::{MsFlags, msync};
@@ -19,7 +20,6 @@ use rustix::fs::ioctl_ficlone;
 
 use super::asynchronous::{self, AIO_READ, AIO_WRITE};
 use super::fixture::{Fixture, unsupported};
-use crate::core::Route::{self, Aio, Copy, IoUring, Listing, Meta, Mmap, Net, ReadWrite, Sync};
 
 type Perform = fn(&Fixture) -> io::Result<()>;
 

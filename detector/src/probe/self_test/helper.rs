@@ -6,11 +6,11 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use detector_core::Route;
 use serde::{Deserialize, Serialize};
 
 use super::exercises::{EXERCISES, Exercise};
 use super::fixture::Fixture;
-use crate::core::Route;
 use crate::{os, process};
 
 const ANSWER_SECONDS: u32 = 60;

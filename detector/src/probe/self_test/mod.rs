@@ -19,9 +19,9 @@ use tracing::{debug, info, warn};
 use super::programs::KernelTypes;
 use super::{Programs, SlotId, Table};
 use crate::cgroup::{Cgroup, Hierarchies};
-use crate::core::ProbeMode;
-use crate::core::Route;
 use crate::os;
+use detector_core::ProbeMode;
+use detector_core::Route;
 
 /// One miss proves nothing: the kernel skips a program on a core where a preempted task is still inside it.
 const ROUNDS: usize = 3;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use detector_client::policy::{Outcome, Policy, Settings};
 use detector_client::protocol::{Refusal, RefusalKind, State};
 use detector_client::text::printable;
+use detector_core::EndCause;
 use k8s_openapi::api::core::v1::Pod;
 use tracing::{error, warn};
 
@@ -63,12 +64,12 @@ impl Discovery {
                 _ if state == State::Killing => {}
                 Some(_) => {
                     self.handled.remove(&terms.container.id);
-                    host.unwatch(&name, "moved", "its annotations or the site's rules have changed");
+                    host.unwatch(&name, EndCause::Moved, "its annotations or the site's rules have changed");
                 }
                 None if self.is_running(&terms.container) == Some(true) || api.config().is_none() => {
-                    host.unwatch(&name, "exempt", "neither its pod nor the site asks for that any longer");
+                    host.unwatch(&name, EndCause::Exempt, "neither its pod nor the site asks for that any longer");
                 }
-                None => host.unwatch(&name, "exited", "its container has ended"),
+                None => host.unwatch(&name, EndCause::Exited, "its container has ended"),
             }
         }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use detector_client::policy::{Policy, Scope};
+use detector_core::{CgroupLifetime, LiveRun, Placement, Profile, RunStatus};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -16,7 +17,6 @@ use super::events::{Reason, Teller};
 use super::log::Log;
 use super::request::Request;
 use super::survey::{Roster, Survey};
-use crate::core::{CgroupLifetime, LiveRun, Placement, Profile, RunStatus};
 use crate::os::lock;
 use crate::scheduler::HostCall;
 use crate::scheduler::rate_limit::jittered;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::{Reason as Why, Report};
+use detector_core::{EndCheck, Profile, RunStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Notify;
@@ -23,14 +24,14 @@ use super::request::Request;
 use super::survey::Roster;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::{JobKey, Peer};
-use crate::core::{EndCheck, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
 use crate::os::lock;
 use crate::scheduler::rate_limit::BackOff;
 use crate::scheduler::unseen::MustHaveProcesses;
 use crate::scheduler::{
-    Accounting, Announcement, Host, HostCall, LastCheck, Notice, Peers, Requester, ScheduledJob, Stall, Task,
+    Accounting, Announcement, Description, Host, HostCall, LastCheck, Notice, Peers, Requester, ScheduledJob, Stall,
+    Task,
 };
 use crate::{explain, os};
 
@@ -123,12 +124,18 @@ impl Drop for Member {
 }
 
 impl ScheduledJob for Member {
-    fn key_prefix(&self) -> &'static str {
-        ""
-    }
-
-    fn scheduler_name(&self) -> &'static str {
-        "Kubernetes"
+    fn describe(&self) -> Description {
+        let Container { pod, label, .. } = self.container();
+        Description {
+            scheduler_name: "Kubernetes",
+            key_prefix: "",
+            title: Some(pod.name.clone()),
+            alias: Some(format!("{}/{}", pod.namespace, pod.name)),
+            partition: Some(pod.namespace.clone()),
+            node_name: Some(label.clone()),
+            pid_namespace: self.terms.pid_namespace,
+            ..Description::requested_by(Requester::Owner)
+        }
     }
 
     fn origin(&self) -> Value {
@@ -145,10 +152,6 @@ impl ScheduledJob for Member {
             &self.link.teller.api.config().unwrap_or_default().cgroup_root,
             hierarchies,
         )
-    }
-
-    fn requester(&self) -> Requester {
-        Requester::Owner
     }
 
     fn is_imposed(&self, _: &Limits) -> bool {
@@ -172,10 +175,6 @@ impl ScheduledJob for Member {
         self.surveys.get_or_insert_with(|| tokio::spawn(self.link.clone().keep_surveying()).abort_handle());
     }
 
-    fn pid_namespace(&self) -> Option<u32> {
-        self.terms.pid_namespace
-    }
-
     fn learn_from_cgroup(&mut self, cgroup: &Cgroup) -> bool {
         lock(&self.link.known).cgroup.get_or_insert_with(|| cgroup.path().to_owned());
         false
@@ -186,33 +185,19 @@ impl ScheduledJob for Member {
     }
 
     fn peers(&self) -> Option<Peers> {
-        let others = self.roster()?.members.into_iter().filter(|member| member.id != self.container().id);
+        let Roster { members, lead, .. } = self.roster()?;
+        let is_other = |member: &Container| member.id != self.container().id;
         let peer = |container: Container| Peer {
             name: container.label.clone(),
             ip: container.node_ip,
             key: JobKey::new(&Key { container }),
         };
-        Some(Peers { nodes: others.map(peer).collect(), scheduler_signals: false, scheduler_ends: false })
-    }
-
-    fn node_name(&self) -> Option<String> {
-        Some(self.container().label.clone())
-    }
-
-    fn lead(&self) -> Option<String> {
-        Some(self.roster()?.lead?.label)
-    }
-
-    fn title(&self) -> Option<String> {
-        Some(self.container().pod.name.clone())
-    }
-
-    fn alias(&self) -> Option<String> {
-        Some(format!("{}/{}", self.container().pod.namespace, self.container().pod.name))
-    }
-
-    fn partition(&self) -> Option<String> {
-        Some(self.container().pod.namespace.clone())
+        Some(Peers {
+            nodes: members.into_iter().filter(is_other).map(peer).collect(),
+            lead: lead.filter(is_other).map(peer),
+            scheduler_signals: false,
+            scheduler_ends: false,
+        })
     }
 
     fn accounting(&self) -> Accounting {
@@ -220,7 +205,7 @@ impl ScheduledJob for Member {
         let nodes: BTreeSet<_> = roster.members.iter().map(|member| member.node_ip).collect();
         Accounting {
             run: Some(roster.gang).filter(|gang| !gang.is_empty()),
-            account: self.partition(),
+            account: Some(self.container().pod.namespace.clone()),
             node_count: Some(nodes.len().max(1) as u32),
             ..Accounting::default()
         }

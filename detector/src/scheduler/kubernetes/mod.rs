@@ -26,6 +26,7 @@ use api::Api;
 use config::Config;
 use container::{Container, Key};
 use detector_client::policy::Policy;
+use detector_core::{Reading, UnwatchedJob};
 use discovery::Discovery;
 use member::{Member, Origin};
 use serde::Deserialize;
@@ -33,7 +34,6 @@ use serde_json::Value;
 
 use super::{Checklist, Health, Host, PeerJob, ScheduledJob, Scheduler};
 use crate::cluster::{ClusterConfig, JobKey};
-use crate::core::{Reading, UnwatchedJob};
 
 #[derive(Default)]
 pub struct Kubernetes {

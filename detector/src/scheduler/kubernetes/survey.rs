@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use detector_client::policy::{Policy, Scope};
+use detector_core::Placement;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
@@ -19,7 +20,6 @@ use super::config::Config;
 use super::container::{Container, ended_at, has_finished, has_started, is_terminating};
 use super::gang::{self, Gang, JOBSET_LABEL, KUBEFLOW_LABEL, controller, is_kind};
 use super::request::{self, GANG, Request};
-use crate::core::Placement;
 use crate::scheduler::membership;
 
 const FIRST_PAGE: u32 = 8;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use detector_client::policy::{Outcome, Policy};
+use detector_core::{EndCause, EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::task::AbortHandle;
@@ -16,13 +17,13 @@ use super::record::Record;
 use super::strays::Strays;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::Peer;
-use crate::core::{EndCheck, FinalState, LiveRun, MonotonicTime, Profile, RunStatus};
 use crate::evidence::Evidence;
 use crate::limits::Limits;
 use crate::os::lock;
 use crate::scheduler::rate_limit::{BackOff, jittered};
 use crate::scheduler::{
-    Accounting, Announcement, Fate, FindVictims, LastCheck, Notice, Peers, Remote, Requester, ScheduledJob, Stall, Task,
+    Accounting, Announcement, Description, FinalStatus, FindVictims, LastCheck, Notice, Peers, Remote, Requester,
+    ScheduledJob, Stall, Task,
 };
 use crate::stacks::suspect_node;
 use crate::{explain, os};
@@ -174,12 +175,17 @@ impl Allocation {
 }
 
 impl ScheduledJob for Allocation {
-    fn key_prefix(&self) -> &'static str {
-        ""
-    }
-
-    fn scheduler_name(&self) -> &'static str {
-        "Slurm"
+    fn describe(&self) -> Description {
+        let Known { job, record, .. } = &*self.known();
+        Description {
+            scheduler_name: "Slurm",
+            key_prefix: "",
+            title: job.title.clone().filter(|_| job.step.is_none()),
+            alias: record.as_ref().and_then(|record| record.alias_of(job)),
+            partition: Some(job.partition.clone()).filter(|it| !it.is_empty()),
+            node_name: Some(job.node.clone()),
+            ..Description::requested_by(Requester::Owner)
+        }
     }
 
     fn origin(&self) -> Value {
@@ -192,10 +198,6 @@ impl ScheduledJob for Allocation {
 
     fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
         self.known().job.cgroup_candidates(hierarchies)
-    }
-
-    fn requester(&self) -> Requester {
-        Requester::Owner
     }
 
     fn is_imposed(&self, limits: &Limits) -> bool {
@@ -219,29 +221,9 @@ impl ScheduledJob for Allocation {
 
     fn peers(&self) -> Option<Peers> {
         let job = &self.known().job;
-        Some(Peers { nodes: Peer::all(&job.key(), job.other_nodes()), scheduler_signals: true, scheduler_ends: true })
-    }
-
-    fn node_name(&self) -> Option<String> {
-        Some(self.known().job.node.clone())
-    }
-
-    fn lead(&self) -> Option<String> {
-        self.known().job.lead()
-    }
-
-    fn title(&self) -> Option<String> {
-        let job = &self.known().job;
-        job.title.clone().filter(|_| job.step.is_none())
-    }
-
-    fn alias(&self) -> Option<String> {
-        let Known { job, record, .. } = &*self.known();
-        record.as_ref()?.alias_of(job)
-    }
-
-    fn partition(&self) -> Option<String> {
-        Some(self.known().job.partition.clone()).filter(|it| !it.is_empty())
+        let nodes = Peer::all(&job.key(), job.other_nodes());
+        let lead = job.lead().and_then(|lead| nodes.iter().find(|peer| peer.name == lead).cloned());
+        Some(Peers { nodes, lead, scheduler_signals: true, scheduler_ends: true })
     }
 
     fn accounting(&self) -> Accounting {
@@ -260,9 +242,9 @@ impl ScheduledJob for Allocation {
         }
     }
 
-    fn fate(&self) -> Option<Task<Fate>> {
+    fn final_status(&self) -> Option<Task<FinalStatus>> {
         let commands = Some(self.commands().optional()).filter(|commands| commands.job.step.is_none())?;
-        Some(Box::pin(async move { commands.fate().await }))
+        Some(Box::pin(async move { commands.final_status().await }))
     }
 
     fn confirm(&mut self, before_kill: bool) -> Task<RunStatus> {
@@ -367,13 +349,13 @@ impl ScheduledJob for Allocation {
         })
     }
 
-    fn unwatched(&mut self, reason: &str, last: &FinalState) {
+    fn unwatched(&mut self, cause: EndCause, last: &FinalState) {
         let job = self.job();
         if self.known().is_passed_over {
             self.shared.lock().passed_over.insert(job.id, job.run);
         }
         // The job has written its checkpoint and exited within the grace time.
-        if last.awaits_requeue && reason == "epilog" {
+        if last.awaits_requeue && cause == EndCause::Epilog {
             let (commands, suspect) = (self.commands(), self.suspect_node.take());
             let is_counted = self.known().kill_is_noted;
             tokio::spawn(async move {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use detector_client::policy::{Outcome, Settings};
 use detector_client::protocol::{Refusal, RefusalKind, Reply};
+use detector_core::{EndCause, Unknown};
 use tracing::{error, warn};
 
 use super::allocation::Allocation;
@@ -11,7 +12,6 @@ use super::commands::{Commands, Shared};
 use super::comment::Asked;
 use super::job::SlurmJob;
 use super::spool::Spool;
-use crate::core::Unknown;
 use crate::scheduler::{Host, HostCall, NewJob};
 
 #[derive(Default)]
@@ -48,9 +48,9 @@ impl Discovery {
         let name = id.to_string();
         for known in [watched(host, &format!("{id}.")), watched_as(host, &name).into_iter().collect()].concat() {
             if spooled.as_ref().is_none_or(|job| job.run != known.run) {
-                host.unwatch(&known.name(), "epilog", "Slurm has ended it");
+                host.unwatch(&known.name(), EndCause::Epilog, "Slurm has ended it");
             } else if !known.asked && !self.site_watches(host, &known) {
-                host.unwatch(&known.name(), "exempt", "the site no longer watches it");
+                host.unwatch(&known.name(), EndCause::Exempt, "the site no longer watches it");
             }
         }
         match spooled {

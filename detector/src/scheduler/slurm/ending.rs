@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use detector_core::EndCheck;
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
@@ -12,14 +13,13 @@ use super::commands::{Commands, Controller};
 use super::job::{MAX_COMPONENTS, StepKind};
 use super::record::Record;
 use crate::cgroup::Cgroup;
-use crate::core::EndCheck;
-use crate::scheduler::Fate;
+use crate::scheduler::FinalStatus;
 use crate::scheduler::rate_limit::jittered;
 
 /// Seconds between queries while a job is completing. Until it is done, Slurm does not show why it has ended.
 pub const COMPLETION_POLLS: [u64; 11] = [1, 1, 2, 2, 4, 4, 8, 8, 15, 15, 30];
 /// The same for a record, which can wait. Slurm forgets a job five minutes after its end.
-const FATE_POLLS: [u64; 4] = [4, 15, 60, 180];
+const FINAL_STATUS_POLLS: [u64; 4] = [4, 15, 60, 180];
 const COMPONENT_EXIT: Duration = Duration::from_secs(2);
 /// The restarts beyond `max-requeues` that are taken for preemptions. A site that overwrites the `AdminComment` at each
 /// start erases our count, and would otherwise have a job requeued for ever.
@@ -76,20 +76,20 @@ impl Commands {
     }
 
     /// How the run has ended. Slurm shows that once all of its epilogs have run.
-    pub async fn fate(&self) -> Fate {
-        for seconds in FATE_POLLS {
+    pub async fn final_status(&self) -> FinalStatus {
+        for seconds in FINAL_STATUS_POLLS {
             sleep(jittered(Duration::from_secs(seconds))).await;
             let Controller::Says(record) = self.query().await else { break };
             if record.state != "COMPLETING" {
                 let is_requeued = record.is_another_run_than(&self.job);
-                return Fate {
+                return FinalStatus {
                     succeeded: (is_requeued || record.has_ended()).then(|| !is_requeued && record.state == "COMPLETED"),
                     alias: record.alias_of(&self.job),
                     is_exempt: !self.job.asked && !record.is_batch,
                 };
             }
         }
-        Fate::default()
+        FinalStatus::default()
     }
 
     pub fn obstacle_to_requeue(&self, record: &Record) -> Option<String> {

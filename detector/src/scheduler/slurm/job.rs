@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use detector_client::protocol::Part;
+use detector_core::{CgroupLifetime, Nesting, Placement, Profile};
 use serde::{Deserialize, Serialize};
 
 use super::comment::{self, Asked};
 use super::conventions::is_own_process;
 use crate::cgroup::{Cgroup, Hierarchies, Version};
 use crate::cluster::{JobKey, hostlist};
-use crate::core::{CgroupLifetime, Nesting, Placement, Profile};
 
 /// The components of a heterogeneous step whose cgroups are looked for.
 pub const MAX_COMPONENTS: u32 = 16;
@@ -81,6 +81,8 @@ pub enum Origin {
 pub struct Key {
     job: u32,
     step: Option<u32>,
+    /// Tells the runs of a requeued job apart.
+    restarts: u32,
     /// With these three, a node that does not know the job can still find its cgroup.
     uid: u32,
     sluid: Option<String>,
@@ -89,8 +91,8 @@ pub struct Key {
 
 impl Key {
     pub fn job_on(self, node: String) -> SlurmJob {
-        let Self { job, step, uid, sluid, slice } = self;
-        SlurmJob { id: job, step, uid, sluid, slice, node, ..SlurmJob::default() }
+        let Self { job, step, restarts, uid, sluid, slice } = self;
+        SlurmJob { id: job, step, restarts, uid, sluid, slice, node, ..SlurmJob::default() }
     }
 }
 
@@ -191,8 +193,8 @@ impl SlurmJob {
     }
 
     pub fn key(&self) -> JobKey {
-        let Self { id, step, uid, sluid, slice, .. } = self.clone();
-        JobKey::new(&Key { job: id, step, uid, sluid, slice })
+        let Self { id, step, restarts, uid, sluid, slice, .. } = self.clone();
+        JobKey::new(&Key { job: id, step, restarts, uid, sluid, slice })
     }
 
     /// Every path at which some release or build of Slurm would put the cgroup.
@@ -255,7 +257,7 @@ mod tests {
     use detector_client::policy::Scope;
 
     use super::*;
-    use crate::core::Role;
+    use detector_core::Role;
 
     #[test]
     fn only_a_first_node_that_can_see_the_whole_job_decides() {

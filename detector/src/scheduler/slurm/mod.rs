@@ -93,7 +93,8 @@ impl Scheduler for Slurm {
     fn find_for_peer(&self, key: &JobKey, node: Option<&str>, host: &dyn Host) -> Option<PeerJob> {
         let node = node.map(String::from).or_else(|| self.0.node.clone()).unwrap_or_else(short_host_name);
         let job = key.parse::<Key>()?.job_on(node.clone());
-        let is_watched = host.job(&job.name()).is_some_and(|it| it.scheduled_as::<Allocation>().is_some());
+        let watched = host.job(&job.name()).and_then(|it| it.scheduled_as::<Allocation>());
+        let is_watched = watched.is_some_and(|it| it.job().restarts == job.restarts);
         let (watched_as, hierarchies) = (is_watched.then(|| job.name()), host.site().hierarchies.clone());
         Some(PeerJob { watched_as, node, search: Box::new(move || strays::find_unwatched(&job, &hierarchies)) })
     }

@@ -3,10 +3,11 @@
 
 use std::fs;
 
+use detector_core::{Reading, UnwatchedJob};
+
 use super::conventions::STEP_DAEMON;
 use super::job::SlurmJob;
 use crate::cgroup::Hierarchies;
-use crate::core::{Reading, UnwatchedJob};
 use crate::evidence::{Evidence, Findings, Listing, Subject};
 use crate::process::{credentials, process_name, program};
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use detector_client::policy::Settings;
 use detector_client::protocol::{Part, Refusal, RefusalKind, Reply, State};
+use detector_core::Profile;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Child;
@@ -17,10 +18,11 @@ use tokio::task::spawn_blocking;
 use super::reaper;
 use crate::caller::{Caller, Handled, Outbox, Response, no_such_job};
 use crate::cgroup::{Cgroup, Hierarchies};
-use crate::core::Profile;
 use crate::limits::Limits;
 use crate::process::{credentials, process_name};
-use crate::scheduler::{Announcement, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, Stall, WatchedJob};
+use crate::scheduler::{
+    Announcement, Description, Host, HostCall, NewJob, Notice, Requester, ScheduledJob, Stall, WatchedJob,
+};
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_COMMAND_CHARACTERS: usize = 256;
@@ -68,6 +70,10 @@ impl Run {
 }
 
 impl ScheduledJob for Run {
+    fn describe(&self) -> Description {
+        Description { title: self.purpose.name.clone(), ..Description::requested_by(Requester::Guard) }
+    }
+
     fn origin(&self) -> Value {
         let Purpose { name, learn, part } = &self.purpose;
         json!({ "kind": "run", "path": self.path, "name": name, "learn": learn, "part": part })
@@ -79,14 +85,6 @@ impl ScheduledJob for Run {
 
     fn cgroup_candidates(&self, _: &Hierarchies) -> Vec<PathBuf> {
         vec![self.path.clone()]
-    }
-
-    fn title(&self) -> Option<String> {
-        self.purpose.name.clone()
-    }
-
-    fn requester(&self) -> Requester {
-        Requester::Guard
     }
 
     fn is_imposed(&self, _: &Limits) -> bool {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use detector_client::policy::{Outcome, Settings};
 use detector_client::protocol::{RefusalKind, Reply};
 use detector_client::text::quoted;
+use detector_core::{CgroupLifetime, EndCheck, LiveRun, Placement, Profile, Reading, RunStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -14,19 +15,19 @@ use super::nodes::{Key, Nodes};
 use crate::caller::Handled;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::hostlist;
-use crate::core::{CgroupLifetime, EndCheck, LiveRun, Placement, Profile, Reading, RunStatus};
 use crate::evidence::Evidence;
 use crate::explain;
 use crate::limits::Limits;
 use crate::scheduler::rate_limit::BackOff;
 use crate::scheduler::unseen::MustHaveProcesses;
 use crate::scheduler::{
-    Accounting, Announcement, Host, LastCheck, NewJob, Notice, PeerJob, Peers, Requester, ScheduledJob, Stall, Task,
+    Accounting, Announcement, Description, Host, LastCheck, NewJob, Notice, PeerJob, Peers, Requester, ScheduledJob,
+    Stall, Task,
 };
 
 const MAX_NAME_BYTES: usize = 256;
 
-/// What root has said of the job. The first release stored only `path` and `wait`.
+/// What root has said of the job. A stored one may have only `path` and `wait`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Terms {
@@ -100,6 +101,11 @@ impl Message {
 }
 
 impl ScheduledJob for Watch {
+    fn describe(&self) -> Description {
+        let node_name = self.terms.nodes.as_ref().map(|nodes| nodes.own.clone());
+        Description { node_name, ends_slowly: true, ..Description::requested_by(Requester::Root) }
+    }
+
     fn origin(&self) -> Value {
         let mut origin = json!(self.terms);
         origin["kind"] = "watch".into();
@@ -127,10 +133,6 @@ impl ScheduledJob for Watch {
         vec![self.terms.path.clone()]
     }
 
-    fn requester(&self) -> Requester {
-        Requester::Root
-    }
-
     fn is_imposed(&self, _: &Limits) -> bool {
         true
     }
@@ -145,21 +147,14 @@ impl ScheduledJob for Watch {
 
     fn peers(&self) -> Option<Peers> {
         let nodes = self.terms.nodes.as_ref()?.peers(&self.terms.name);
-        Some(Peers { nodes, scheduler_signals: false, scheduler_ends: self.terms.hooks.end.is_some() })
-    }
-
-    fn node_name(&self) -> Option<String> {
-        Some(self.terms.nodes.as_ref()?.own.clone())
-    }
-
-    fn lead(&self) -> Option<String> {
-        self.terms.nodes.as_ref()?.lead().cloned()
+        let lead = nodes.first().filter(|_| !self.leads()).cloned();
+        Some(Peers { nodes, lead, scheduler_signals: false, scheduler_ends: self.terms.hooks.end.is_some() })
     }
 
     fn accounting(&self) -> Accounting {
         let Some(Nodes { names, .. }) = &self.terms.nodes else { return Accounting::default() };
         Accounting {
-            run: Some(format!("watch:{}:{}", self.lead().unwrap_or_default(), self.terms.name)),
+            run: Some(format!("watch:{}:{}", names[0], self.terms.name)),
             nodes: Some(hostlist::compress(names.iter().map(String::as_str))),
             node_count: Some(names.len() as u32),
             ..Accounting::default()
@@ -201,10 +196,6 @@ impl ScheduledJob for Watch {
             Some(program) => self.run(program, "end", outcome, Message::for_anyone(self.verdict.clone())),
             None => Box::pin(async { false }),
         }
-    }
-
-    fn ends_slowly(&self) -> bool {
-        true
     }
 }
 

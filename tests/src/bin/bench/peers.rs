@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, Peer, SIGNATURE_HEADER};
+use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, NodeAnswer, Peer, SIGNATURE_HEADER, Vote};
 use iostall_tests::Scratch;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -71,7 +71,8 @@ pub fn with_a_thousand(respond: Respond, measure: impl AsyncFnOnce(Cluster, Vec<
 }
 
 pub fn ask_a_thousand() {
-    let abstain = |node, _: &_| serde_json::json!(Answer::abstention(node));
+    let abstain =
+        |node, _: &_| serde_json::json!(NodeAnswer { node, answer: Answer::Vote(Box::new(Vote::abstention())) });
     let most = with_a_thousand(abstain, async |cluster, nodes| {
         let start = Instant::now();
         let answers = cluster.ask(Peer::all(&Default::default(), nodes)).await;

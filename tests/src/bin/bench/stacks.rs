@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use iostall::bench::{Merger, Movement, Order, Peer};
+use iostall::bench::{Answer, Merger, Movement, Order, Peer, PeerGroup};
 use iostall_tests::*;
 use serde_json::{Value, json};
 
@@ -59,7 +59,7 @@ fn simulated_node(node: String) -> Value {
     let mut ranks: Vec<usize> = (number * RANKS..(number + 1) * RANKS).collect();
     let mut groups = Vec::from_iter((number == 777).then(|| group(ranks.split_off(RANKS - 1), 9)));
     groups.extend(ranks.chunks(RANKS / 4).enumerate().map(|(place, ranks)| group(ranks.into(), place)));
-    json!({"node": node, "stacks": {"groups": groups, "numbering": {"world_size": 1000 * RANKS}}})
+    json!({"node": node, "answer": {"stacks": {"groups": groups, "numbering": {"world_size": 1000 * RANKS}}}})
 }
 
 fn merge() {
@@ -68,11 +68,12 @@ fn merge() {
         async |cluster, nodes| {
             let (start, mut merger) = (tokio::time::Instant::now(), Merger::default());
             let (order, deadline) = (Order::ReadStacks { within_ms: 9000 }, start + Duration::from_secs(60));
-            cluster
-                .order(Peer::all(&Default::default(), nodes), &order, deadline, |node, it| {
-                    merger.add(node, it.unwrap().stacks.unwrap())
-                })
-                .await;
+            let group = PeerGroup { cluster: Some(cluster), peers: Peer::all(&Default::default(), nodes) };
+            let take = |node: &str, answer| match answer {
+                Ok(Answer::Stacks(stacks)) => merger.add(node, stacks),
+                other => panic!("{other:?}"),
+            };
+            group.order(&order, deadline, take).await;
             let stacks = merger.finish(true, Movement::GetsNowhere);
             let (first, message) = (&stacks.groups[0], simulated_node("n777".into()).to_string());
             println!(

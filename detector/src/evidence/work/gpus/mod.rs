@@ -19,7 +19,7 @@ pub use nvml::print_readings;
 use period::Period;
 
 use crate::cgroup::Cgroup;
-use crate::core::Reading;
+use detector_core::Reading;
 
 /// How the paths of accelerators that cannot be read begin.
 const UNREADABLE: [&str; 16] = [

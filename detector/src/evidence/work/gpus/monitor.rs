@@ -5,13 +5,13 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use detector_core::Reading;
 
 use super::helper::Helper;
 use super::history::{History, Interval};
 use super::owners::{are_clients, owner};
 use super::period::Period;
 use crate::cgroup::Cgroup;
-use crate::core::Reading;
 use crate::os::lock;
 
 /// The driver keeps about 12 s of samples, so two readings in a row can fail without leaving a gap.

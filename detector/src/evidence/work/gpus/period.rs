@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use detector_client::protocol::Gpu;
+use detector_core::Reading;
 
 use super::history::Interval;
 use super::owners::Owner;
-use crate::core::Reading;
 
 /// By minor number. It leaves out what other jobs did.
 #[derive(Default)]

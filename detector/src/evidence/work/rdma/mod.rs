@@ -15,9 +15,8 @@ use std::path::{Path, PathBuf};
 
 use adapter::{Adapter, Counters};
 use anyhow::{Context, Result, anyhow};
+use detector_core::Reading;
 use queue_pairs::QueuePairs;
-
-use crate::core::Reading;
 
 /// One job's fabrics, for as long as its work is measured.
 pub struct Fabrics {

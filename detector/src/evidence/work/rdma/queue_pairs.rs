@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::Context;
+use detector_core::Reading;
 
 use super::netlink::{self, Creator, QueuePair};
-use crate::core::Reading;
 use crate::process;
 
 /// Sequence numbers have 24 bits.

@@ -1,0 +1,105 @@
+//! A job's policy, from the site's and its owner's.
+
+use std::time::Duration;
+
+use detector_client::policy::{BlockedTimeout, OnRepeat, Outcome, Policy, Settings, Sources};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// How long the processes that a run's command has left may do nothing.
+pub const LEFTOVERS_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Names a policy, so that nodes can tell whether they judge a job by the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyId(u64);
+
+impl PolicyId {
+    pub fn of(policy: &Policy) -> Self {
+        // Programs stay on the node where they were given, and only the lead need be able to requeue.
+        let mut shared = Policy { action: Vec::new(), on_warn: Vec::new(), ..policy.clone() };
+        kill_instead_of_requeue(&mut shared);
+        let hash = Sha256::digest(format!("{shared:?}"));
+        Self(u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes")))
+    }
+}
+
+fn kill_instead_of_requeue(policy: &mut Policy) {
+    let on_repeat = if let OnRepeat::Verdict(outcome) = &mut policy.on_repeat { Some(outcome) } else { None };
+    for outcome in [&mut policy.on_stall, &mut policy.on_blocked, &mut policy.on_busy].into_iter().chain(on_repeat) {
+        if *outcome == Outcome::Requeue {
+            *outcome = Outcome::Kill;
+        }
+    }
+}
+
+/// `library_timeout` is what the program has asked for through the C library. The site's actions are left out: they
+/// run as root, and a job cannot replace them.
+pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Duration>, can_requeue: bool) -> Policy {
+    let mut policy = Policy { action: Vec::new(), on_warn: Vec::new(), ..site }.with(own);
+    if !can_requeue {
+        kill_instead_of_requeue(&mut policy);
+    }
+    if let Some(asked) = library_timeout {
+        // A program written for io-watchdog expects no kill, so its call may not bring one nearer.
+        let kills = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] != [Outcome::Report; 3];
+        policy.timeout = if kills { policy.timeout.max(asked) } else { asked };
+    }
+    policy
+}
+
+/// The policy for what a run's command has left running, from the command's own.
+pub fn policy_for_leftovers(mut policy: Policy) -> Policy {
+    // These are about the command. A filter such as `tee` may yet pass on its fatal line, and must finish its output.
+    policy.fatal = None;
+    policy.launch_timeout = None;
+    policy.warn_at = None;
+    if policy.on_repeat == OnRepeat::Notify {
+        policy.on_repeat = OnRepeat::Ignore;
+    }
+    // The timeout is cut short only if any ordinary I/O and any work would still save them.
+    let counts_all_io = policy.count.includes(Sources::DEFAULT)
+        && policy.target.is_empty()
+        && policy.progress.is_none()
+        && policy.on_repeat == OnRepeat::Ignore;
+    if counts_all_io && policy.busy_outcome() == Outcome::Report {
+        policy.blocked_timeout = BlockedTimeout::Fixed(policy.blocked_limit());
+        policy.timeout = policy.timeout.min(LEFTOVERS_TIMEOUT);
+        policy.startup = None;
+    }
+    policy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(own: &str, library_seconds: Option<u64>, can_requeue: bool) -> Policy {
+        let own = Settings::parse(own).unwrap();
+        effective_policy(Policy::default(), &own, library_seconds.map(Duration::from_secs), can_requeue)
+    }
+
+    #[test]
+    fn the_library_can_shorten_only_a_timeout_that_kills_nothing() {
+        let timeout = |own, asked| policy(own, Some(asked), false).timeout.as_secs();
+        assert_eq!(timeout("timeout=60", 5), 60);
+        assert_eq!(timeout("timeout=60", 90), 90);
+        assert_eq!(timeout("timeout=60,on-stall=report,on-blocked=kill", 5), 60);
+        assert_eq!(timeout("timeout=60,on-stall=report", 5), 5);
+    }
+
+    #[test]
+    fn leftovers_get_a_short_timeout_only_if_all_io_and_work_would_save_them() {
+        let left = |own| policy_for_leftovers(policy(own, None, false));
+        assert_eq!(["", "count=default:net", "timeout=2"].map(|own| left(own).timeout.as_secs()), [5, 5, 2]);
+        for own in ["on-busy=kill", "target=solver", "progress=step", "count=stdout", "on-repeat=kill"] {
+            assert_eq!(left(own).timeout, Duration::from_hours(1), "{own}");
+        }
+        assert_eq!(left("on-blocked=kill").blocked_limit(), Duration::from_hours(4));
+    }
+
+    #[test]
+    fn a_job_that_cannot_be_requeued_is_killed() {
+        let outcomes = [true, false].map(|can_requeue| policy("on-stall=requeue", None, can_requeue).on_stall);
+        assert_eq!(outcomes, [Outcome::Requeue, Outcome::Kill]);
+    }
+}
