@@ -1,7 +1,7 @@
 //! Every decision that the daemon makes. Nothing here does I/O or reads a clock.
 //!
 //! [`Core::handle`] takes an [`Event`] and the time, and returns the [`Effect`]s that the daemon is to perform. Their
-//! results come back as further events. `job/safeguards.rs` lists every condition that allows or holds off a kill.
+//! results come back as further events. `job/` has the decisions about one job, and `node/` those about the node.
 
 mod effect;
 mod event;
@@ -25,9 +25,9 @@ use std::time::Duration;
 use detector_client::protocol::State;
 pub use effect::{Effect, EndCause, FinalState, JobEffect, NodeChange};
 pub use event::{EndCheck, EndResult, Event, JobEvent, JobId, JobSpec, NodeConfig, QuestionId};
-use job::Output;
 pub use job::{Closing, Silences, Totals};
-pub use job::{Job, most_active};
+use job::{Job, Output};
+pub use job::{JobView, most_active};
 use node::Demand;
 pub use node::{Node, NodeView};
 pub use policy::{LEFTOVERS_TIMEOUT, PolicyId, effective_policy, policy_for_leftovers};
@@ -63,14 +63,17 @@ impl Core {
             Event::NodeChecked(check) => self.node.checked(check, now, &mut effects),
             Event::StuckMountAnswered => self.node.request_check(now, now, &mut effects),
             Event::Watch { job, spec, stamps } => {
-                self.jobs.insert(job, Box::new(Job::new(*spec, &self.view(now), now)));
-                self.handle_for_job(job, &stamps, JobEvent::Refresh, now, &mut effects);
+                let node = self.node.view(self.jobs.len() + 1, now);
+                let (started, output) = Job::start(*spec, &stamps, &node, now);
+                self.jobs.insert(job, Box::new(started));
+                self.pass_on(job, output, now, &mut effects);
             }
             Event::Job { job, stamps, event } => self.handle_for_job(job, &stamps, event, now, &mut effects),
             Event::Unwatch { job, stamps } => {
                 let view = self.node.view(self.jobs.len(), now);
-                let last = self.jobs.remove(&job).map(|removed| Box::new(removed.finish(&stamps, &view, now)));
-                effects.extend(last.map(|last| Effect::Job(job, JobEffect::Unwatched(last))));
+                if let Some(removed) = self.jobs.remove(&job) {
+                    effects.push(Effect::Job(job, JobEffect::Unwatched(Box::new(removed.finish(&stamps, &view, now)))));
+                }
                 if self.jobs.is_empty() {
                     self.node.scan_by(now, now);
                 }
@@ -88,8 +91,8 @@ impl Core {
         self.node.view(self.jobs.len(), now)
     }
 
-    pub fn job(&self, job: JobId) -> Option<&Job> {
-        self.jobs.get(&job).map(|job| &**job)
+    pub fn job(&self, job: JobId) -> Option<JobView<'_>> {
+        self.jobs.get(&job).map(|job| job.view())
     }
 
     fn handle_for_job(
@@ -120,15 +123,19 @@ impl Core {
         let (mut demand, mut next_step, mut outputs) = (Demand::default(), MonotonicTime::NEVER, Vec::new());
         for (id, stamps) in stamps {
             let Some(job) = self.jobs.get_mut(id) else { continue };
-            if let Some(Nesting::Job(key)) = &job.profile().nesting {
+            if let Some(Nesting::Job(key)) = &job.view().profile().nesting {
                 job.set_step_allowance(allowances.get(key).copied().unwrap_or_default(), now);
             }
             let mut output = job.handle(JobEvent::Refresh, stamps, &view, now);
-            job.add_to(&mut demand);
+            job.view().add_to(&mut demand);
             next_step = next_step.min(output.next_step.take().unwrap_or(MonotonicTime::NEVER));
-            outputs.extend((!output.is_empty()).then_some((*id, output)));
+            if !output.is_empty() {
+                outputs.push((*id, output));
+            }
         }
-        outputs.into_iter().for_each(|(id, output)| self.pass_on(id, output, now, effects));
+        for (id, output) in outputs {
+            self.pass_on(id, output, now, effects);
+        }
         self.node.scanned(demand, now, effects);
         self.node.scan_by(next_step, now);
     }
@@ -136,7 +143,7 @@ impl Core {
     /// For each job that has steps with a policy of their own, the longest silence that one of them is allowed.
     fn step_allowances(&self) -> HashMap<String, Duration> {
         let mut allowances = HashMap::<String, Duration>::new();
-        for (key, allowance) in self.jobs.values().filter_map(|job| job.allowance_as_step()) {
+        for (key, allowance) in self.jobs.values().filter_map(|job| job.view().allowance_as_step()) {
             let longest = allowances.entry(key.clone()).or_default();
             *longest = allowance.max(*longest);
         }

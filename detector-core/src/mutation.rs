@@ -1,4 +1,4 @@
-//! Names the conditions in `job/safeguards.rs`, so that the simulation can switch each one off and show that it
+//! Names the conditions that allow or hold off a kill, so that the simulation can switch each one off and show that it
 //! notices. Outside tests they are always on, and this costs nothing.
 
 macro_rules! safeguards {
@@ -20,7 +20,7 @@ safeguards! {
     Pause Suspension NoProcess DetachedProbes Lapse NodeRecovery SlowMount RestraintEnd
     PolicyChange RoleChange Replacement MissedProgress StepEnd
     StorageWait StuckSample Startup StampSlack StepTimeout PeerTimeout
-    FreshNodeCheck FreshConsultation FreshSample FreshVotes
+    FreshNodeCheck FreshRound FreshSample FreshVotes
     PeerProgress PeerExcuse RunNotRunning RunOver NodesInDoubt
     LostPeer PeerUnknown SchedulerUnknown Component PeerRestraint
     DownMount BlindProbes UnseenRoute UnseenProcesses RemoteShell

@@ -47,6 +47,24 @@ pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Du
     policy
 }
 
+/// Whether the new policy could bring a verdict sooner, or counts other I/O than the stamps so far show.
+pub(crate) fn outdates_silence(old: &Policy, new: &Policy) -> bool {
+    let launch_limit = |policy: &Policy| policy.launch_timeout.unwrap_or(Duration::MAX);
+    let counts_other_io = new.count != old.count
+        || new.ignore != old.ignore
+        || new.default_ignore != old.default_ignore
+        || new.target != old.target
+        || new.scope != old.scope
+        || new.on_repeat != old.on_repeat
+        || new.progress != old.progress;
+    let is_stricter = new.timeout < old.timeout
+        || new.blocked_limit() < old.blocked_limit()
+        || new.startup < old.startup
+        || launch_limit(new) < launch_limit(old)
+        || (old.busy_outcome() == Outcome::Report && new.busy_outcome() != Outcome::Report);
+    counts_other_io || is_stricter
+}
+
 /// The policy for what a run's command has left running, from the command's own.
 pub fn policy_for_leftovers(mut policy: Policy) -> Policy {
     // These are about the command. A filter such as `tee` may yet pass on its fatal line, and must finish its output.

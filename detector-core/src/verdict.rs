@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use detector_client::policy::Outcome;
-use detector_client::protocol::{Activity, Reason};
+use detector_client::protocol::{Activity, Reason, VerdictRecord};
 
 use super::{MonotonicTime, Unknown};
 
@@ -12,13 +12,30 @@ pub struct Verdict {
     pub activity: Activity,
     /// Why the outcome is only a report.
     pub restraint: Option<Restraint>,
-    /// The policy is to requeue the job, which is not possible. `Job::requeue_obstacle` says why.
+    /// The policy is to requeue the job, which is not possible. `JobView::requeue_obstacle` says why.
     pub kills_instead_of_requeue: bool,
     pub given: MonotonicTime,
     pub silence: Duration,
     pub limit: Duration,
     /// False if the actions ran for the previous verdict, and their own I/O may be what withdrew it.
     pub runs_actions: bool,
+}
+
+impl Verdict {
+    /// `started` is when the job did.
+    pub(crate) fn record(&self, started: MonotonicTime) -> VerdictRecord {
+        let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
+        VerdictRecord {
+            reason: self.reason,
+            outcome: self.outcome,
+            activity: self.activity,
+            after_seconds: seconds(self.given.since(started)),
+            silence_seconds: seconds(self.silence),
+            unknown: self.restraint.and_then(Restraint::unknown).map(|it| it.name().into()),
+            killed: false,
+            recovered: false,
+        }
+    }
 }
 
 /// A reason to report a job instead of ending it.

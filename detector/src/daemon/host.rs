@@ -122,7 +122,7 @@ impl Host for Supervisor {
         };
         let would_end_job = decided.policy().on_stall != Outcome::Report;
         if let Some(restraint) =
-            decided.restraint(Reason::NoIo, &node).filter(|it| would_end_job && is_worth_a_note(it))
+            decided.lasting_restraint(Reason::NoIo, &node).filter(|it| would_end_job && is_worth_a_note(it))
         {
             let why = self.resources.brake.annotate(restraint, decided.explain(restraint, &node));
             notes.push(format!("a stall will only be reported, because {why}"));

@@ -23,11 +23,7 @@ fn what_is_unknown_gives_one_report_that_names_it_and_a_whole_timeout_afterwards
         }),
         (Unknown::RemoteProcesses, |world, on| {
             world.has_remote_shell = on;
-            world.finding = Some(Finding::Heard(Box::new(Others {
-                vote: Vote::abstention(),
-                one_has_no_process: true,
-                restraint: None,
-            })));
+            world.finding = Some(heard(Vote::abstention(), Some(Restraint::Unknown(Unknown::RemoteProcesses))));
         }),
     ];
     for (unknown, switch) in kinds {
@@ -40,7 +36,7 @@ fn what_is_unknown_gives_one_report_that_names_it_and_a_whole_timeout_afterwards
         world.pass(seconds(10) - TICK);
         assert_eq!(world.verdicts().len(), 1, "{unknown:?}");
         world.pass(seconds(7));
-        assert_eq!(world.job.state(), State::Killed, "{unknown:?}");
+        assert_eq!(world.job.view().state(), State::Killed, "{unknown:?}");
     }
 }
 
@@ -52,7 +48,7 @@ fn no_verdict_comes_before_the_node_has_been_checked() {
     assert!(world.verdicts().is_empty());
     world.checks_finish = true;
     world.pass(TICK);
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
@@ -73,7 +69,7 @@ fn a_followers_silence_begins_when_its_outage_ends() {
     assert!(world.vote().only_reports);
     (world.node.outage, world.node.recovered_at) = (None, world.now);
     world.pass(seconds(1));
-    assert_eq!(world.job.idle(world.now), seconds(1));
+    assert_eq!(world.job.view().idle(world.now), seconds(1));
 }
 
 #[test]
@@ -142,7 +138,7 @@ fn only_output_withdraws_a_failure_to_start() {
         sign(&mut world);
         world.finish_actions();
         world.pass(seconds(1));
-        assert_eq!(world.job.state(), state);
+        assert_eq!(world.job.view().state(), state);
     }
 }
 
@@ -155,7 +151,7 @@ fn an_outage_in_the_grace_time_holds_off_sigkill() {
     assert_eq!(world.count(|effect| matches!(effect, JobEffect::End { .. })), 0);
     world.set_unknown(None);
     world.pass(seconds(16));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
@@ -163,7 +159,7 @@ fn the_last_silence_of_a_reported_job_is_a_gap() {
     let mut world = World::new("timeout=20,on-stall=report", Role::Alone);
     world.write();
     world.pass(seconds(75));
-    assert_eq!(world.job.open_gap(), seconds(75));
+    assert_eq!(world.job.view().open_gap(), seconds(75));
     assert_eq!(world.job.finish(&world.stamps, &NodeView::default(), world.now).longest_gap, seconds(75));
 }
 
@@ -179,7 +175,7 @@ fn a_rest_rounds_a_gap_up_and_a_pause_is_no_gap() {
     world.pass(seconds(501));
     world.write();
     world.pass(TICK);
-    assert_eq!(world.job.longest_gap(), seconds(75));
+    assert_eq!(world.job.view().longest_gap(), seconds(75));
 }
 
 #[test]
@@ -193,7 +189,7 @@ fn a_gap_begins_as_early_as_the_sampled_progress_before_it_can_have_been() {
     world.pass(seconds(30));
     world.write();
     world.pass(TICK);
-    assert!(world.job.longest_gap() >= seconds(40));
+    assert!(world.job.view().longest_gap() >= seconds(40));
 }
 
 #[test]
@@ -201,7 +197,7 @@ fn the_end_of_a_stuck_sample_restarts_the_clock() {
     let mut world = World::new("timeout=10", Role::Alone);
     world.pass(seconds(9));
     world.tell(JobEvent::SampleStuck);
-    assert_eq!(world.job.state(), State::Blocked);
+    assert_eq!(world.job.view().state(), State::Blocked);
     world.is_killed_after(seconds(11));
 }
 
@@ -225,7 +221,7 @@ fn a_wait_that_ends_while_the_actions_of_its_report_run_is_over() {
     world.write();
     world.finish_actions();
     world.pass(seconds(13));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]

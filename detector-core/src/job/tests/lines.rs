@@ -200,7 +200,7 @@ fn asking_for_fatal_lines_does_not_put_off_asking_the_scheduler_again() {
 fn a_wait_for_storage_does_not_put_off_a_fatal_line() {
     let mut world = World { in_storage: true, ..World::new("timeout=60,progress=step,fatal=abort", Role::Alone) };
     world.pass(seconds(10));
-    assert_eq!(world.job.state(), State::Blocked);
+    assert_eq!(world.job.view().state(), State::Blocked);
     world.write_fatal_line();
     assert!(world.is_killed());
 }

@@ -16,7 +16,8 @@ use detector_client::policy::{Outcome, Policy, Settings};
 use detector_client::protocol::{Activity, Reason, State};
 
 use super::Job;
-use super::consultation::{Finding, Others};
+use super::step::Step;
+use super::members::{Finding, Others};
 use crate::node::{Demand, RestPlanner, SlowAnswer};
 use crate::{
     AsyncIo, EndCheck, EndResult, JobEffect, JobEvent, JobSpec, Launchers, LiveRun, MonotonicTime, NodeView,
@@ -44,13 +45,23 @@ fn new_job(policy: Policy, role: Role, persisted: PersistedState, presence: Pres
     });
     let profile = Profile { placement, ..Profile::default() };
     let spec = JobSpec { policy, profile, persisted, presence, has_cgroup: true, had_cgroup: true, is_starting: false };
-    let job = Job::new(spec, &NodeView { can_ask_peers: true, ..NodeView::default() }, now);
-    assert_eq!(job.role(), role);
+    let job = Job::new(spec, &mut Step::new(&NodeView { can_ask_peers: true, ..NodeView::default() }, now));
+    assert_eq!(job.view().role(), role);
     job
 }
 
-fn heard(vote: Vote, restraint: Option<Restraint>) -> Finding {
-    Finding::Heard(Box::new(Others { vote, one_has_no_process: false, restraint }))
+/// A round whose answers give this restraint.
+fn heard(mut vote: Vote, restraint: Option<Restraint>) -> Finding {
+    let is_unknown = |what| restraint == Some(Restraint::Unknown(what));
+    vote.unknown = is_unknown(Unknown::OtherNode).then(|| "blind".into());
+    Finding::Heard(Box::new(Others {
+        one_has_no_process: is_unknown(Unknown::RemoteProcesses),
+        one_is_lost: is_unknown(Unknown::NodeLost),
+        one_has_other_policy: is_unknown(Unknown::Policy),
+        scheduler_is_unknown: is_unknown(Unknown::Scheduler),
+        is_component: false,
+        vote,
+    }))
 }
 
 /// One job, and a world that answers its questions at once.
@@ -134,7 +145,7 @@ impl World {
     /// Does `action` at the start of each of the next `count` seconds.
     fn each_second(&mut self, count: u64, action: impl Fn(&mut Self)) {
         for _ in 0..count {
-            if self.job.state() != State::Killed {
+            if self.job.view().state() != State::Killed {
                 action(self);
             }
             self.pass(seconds(1));
@@ -187,7 +198,7 @@ impl World {
             self.now = self.now + TICK;
             self.tell(JobEvent::Refresh);
             let mut demand = Demand::default();
-            [&self.job].into_iter().chain(&self.neighbour).for_each(|it| it.add_to(&mut demand));
+            [&self.job].into_iter().chain(&self.neighbour).for_each(|it| it.view().add_to(&mut demand));
             let (mode, _) = self.planner.plan(
                 demand,
                 demand.shortest_timeout.unwrap(),
@@ -229,8 +240,8 @@ impl World {
                 })
             }
             JobEffect::AskPeers | JobEffect::AskScheduler { .. } => {
-                self.job.apply_finding(self.finding.clone()?, self.now, self.now);
-                (self.job.consultation.round, self.job.consultation.scheduler_tried) = (None, self.now);
+                self.job.take_finding(self.finding.clone()?, self.now, &self.node, self.now);
+                self.job.facts.members.drop_round(self.now);
                 JobEvent::Refresh
             }
             JobEffect::Verdict(_) if self.actions_finish => {
@@ -261,7 +272,7 @@ impl World {
             } else {
                 Reading::Known(AsyncIo::default())
             },
-            work: self.job.work_order(self.now).and(self.work.clone()),
+            work: self.job.view().work_order(self.now).and(self.work.clone()),
             ..Sample::empty(self.now)
         }
     }
@@ -291,6 +302,6 @@ impl World {
         self.pass(time - TICK);
         assert_eq!(self.verdicts().len(), before, "too early");
         self.pass(seconds(2));
-        assert_eq!(self.job.state(), State::Killed);
+        assert_eq!(self.job.view().state(), State::Killed);
     }
 }

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::job::restraints::{self, BRAKES};
 
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(25);
 const OPTIONS: [&str; 7] = [
@@ -112,7 +113,7 @@ impl Model {
                     other => panic!("these jobs give no cause for {other:?}"),
                 };
                 assert!(at.since(since) >= limit, "{verdict:?} after {:?} of {limit:?}", at.since(since));
-                assert!(self.world.job.brake(&self.world.node).is_none() && !peer_excuses);
+                assert!(restraints::from(BRAKES, &self.world.job.facts, &self.world.node).is_none() && !peer_excuses);
                 assert!(verdict.reason != Reason::FailedToStart || !self.has_launched);
                 assert!(verdict.reason != Reason::BlockedInStorage || self.world.in_storage);
             }
@@ -123,7 +124,7 @@ impl Model {
     fn play(&mut self, happening: &Happening) {
         let (now, world) = (self.world.now, &mut self.world);
         let is_lead = self.role == Role::Lead;
-        let is_over = matches!(world.job.state(), State::Killing | State::Killed);
+        let is_over = matches!(world.job.view().state(), State::Killing | State::Killed);
         match *happening {
             Happening::Wait(time) => self.pass(time, false, false),
             _ if is_over => {}
@@ -158,7 +159,7 @@ impl Model {
                 (self.innocent_at, self.excused_at) = (world.now, world.now);
             }
             Happening::DaemonRestarts => {
-                let (policy, persisted) = (world.job.policy().clone(), world.job.persisted().clone());
+                let (policy, persisted) = (world.job.view().policy().clone(), world.job.view().persisted().clone());
                 world.job = new_job(policy, self.role, persisted, world.presence, now);
                 world.stamps = Stamps::default();
                 (self.innocent_at, self.excused_at) = (now, now);
@@ -231,7 +232,7 @@ proptest! {
         // Time for the longest timeout, twice for a lead that learns late of progress elsewhere, a rest and the grace.
         model.pass(220, false, false);
         let ends = !model.world.node.disarmed && !options.contains("report");
-        let state = model.world.job.state();
+        let state = model.world.job.view().state();
         prop_assert!(state == State::Killed || (!ends && state == State::Stalled), "{state:?}");
     }
 
@@ -246,7 +247,7 @@ proptest! {
         world.neighbour = None;
         let rest = seconds(timeout) / 10;
         world.pass((wrote + seconds(timeout) + rest + TICK * 2).since(world.now));
-        prop_assert_eq!(world.job.state(), State::Killed);
+        prop_assert_eq!(world.job.view().state(), State::Killed);
     }
 
     #[test]
@@ -264,6 +265,6 @@ proptest! {
         }
         prop_assert!(world.verdicts().is_empty());
         world.pass(seconds(timeout) / 10 + seconds(2));
-        prop_assert_eq!(world.job.state(), State::Killed);
+        prop_assert_eq!(world.job.view().state(), State::Killed);
     }
 }

@@ -104,7 +104,7 @@ fn a_follower_leaves_the_notice_to_its_lead_even_when_it_is_blocked() {
         let mut world = World { in_storage: true, ..World::new("timeout=10,on-repeat=kill,blocked-timeout=10x", role) };
         world.work = Some(Reading::Known(Work::Delegating));
         world.each_second(30, World::repeat);
-        assert_eq!((world.job.state(), world.notices()), (State::Blocked, notices));
+        assert_eq!((world.job.view().state(), world.notices()), (State::Blocked, notices));
     }
 }
 

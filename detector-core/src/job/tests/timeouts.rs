@@ -6,7 +6,7 @@ use super::*;
 fn one_warning_comes_first_and_does_not_move_the_deadline() {
     let mut world = World::new("timeout=10", Role::Alone);
     world.pass(seconds(9));
-    assert_eq!(world.job.state(), State::Questionable);
+    assert_eq!(world.job.view().state(), State::Questionable);
     world.is_killed_after(seconds(1));
     assert_eq!(world.count(|effect| matches!(effect, JobEffect::Warn { .. })), 1);
 }
@@ -18,14 +18,14 @@ fn progress_clears_a_warning_and_its_gap_is_remembered() {
     world.write();
     world.is_killed_after(seconds(10));
     assert_eq!(world.count(|effect| *effect == JobEffect::Recovered), 1);
-    assert_eq!(world.job.longest_gap(), seconds(9));
+    assert_eq!(world.job.view().longest_gap(), seconds(9));
 }
 
 #[test]
 fn a_reported_job_recovers_and_stalls_again() {
     let mut world = World::new("timeout=10,on-stall=report", Role::Alone);
     world.pass(seconds(50));
-    assert_eq!((world.verdicts().len(), world.job.state()), (1, State::Stalled));
+    assert_eq!((world.verdicts().len(), world.job.view().state()), (1, State::Stalled));
     world.write();
     world.pass(seconds(50));
     assert_eq!(world.verdicts().len(), 2);
@@ -47,7 +47,7 @@ fn disarming_stops_a_kill_in_its_grace_time_and_writing_does_not() {
     for disarm in [true, false] {
         let mut world = World::new("timeout=10,signal=TERM,grace=5", Role::Alone);
         world.pass(seconds(12));
-        assert_eq!(world.job.state(), State::Killing);
+        assert_eq!(world.job.view().state(), State::Killing);
         world.write();
         world.node.disarmed = disarm;
         world.pass(seconds(4));
@@ -97,7 +97,7 @@ fn a_blocked_job_is_reported_late_and_starts_afresh() {
     let mut world = World::new("timeout=10", Role::Alone);
     world.in_storage = true;
     world.pass(seconds(39));
-    assert_eq!(world.job.state(), State::Blocked);
+    assert_eq!(world.job.view().state(), State::Blocked);
     world.pass(seconds(60));
     let verdicts: Vec<_> = world.verdicts().iter().map(|verdict| (verdict.reason, verdict.outcome)).collect();
     assert_eq!(verdicts, [(Reason::BlockedInStorage, Outcome::Report)]);
@@ -125,7 +125,7 @@ fn the_lead_goes_by_the_least_silent_node_and_the_longest_timeout() {
     world.pass(seconds(40));
     assert!(world.verdicts().is_empty());
     world.pass(seconds(11));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
@@ -136,17 +136,17 @@ fn a_lost_node_means_a_report_until_it_answers_again() {
     assert!(world.verdicts().is_empty());
     world.finding = Some(heard(Vote::abstention(), Some(Restraint::Unknown(Unknown::NodeLost))));
     world.pass(seconds(30));
-    assert_eq!((world.verdicts().len(), world.job.state()), (1, State::Stalled));
+    assert_eq!((world.verdicts().len(), world.job.view().state()), (1, State::Stalled));
     world.finding = Some(heard(Vote::abstention(), None));
     world.pass(seconds(16));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
 fn a_follower_never_decides() {
     let mut world = World::new("timeout=10", Role::Follower);
     world.pass(seconds(100));
-    assert_eq!((world.job.state(), world.job.idle(world.now)), (State::Running, seconds(100)));
+    assert_eq!((world.job.view().state(), world.job.view().idle(world.now)), (State::Running, seconds(100)));
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn probes_rest_for_a_busy_job_and_delay_its_verdict_by_one_rest_at_most() {
     world.pass(seconds(599));
     assert!(world.verdicts().is_empty());
     world.pass(seconds(62));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
@@ -226,7 +226,7 @@ fn the_lead_learns_that_a_long_step_on_another_node_has_ended() {
     assert!(world.verdicts().is_empty());
     world.finding = Some(heard(Vote { timeout: seconds(10), has_processes: true, ..Vote::abstention() }, None));
     world.pass(seconds(11));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }
 
 #[test]
@@ -287,5 +287,5 @@ fn the_wait_of_a_process_that_does_not_count_only_stops_the_clock() {
     world.pass(seconds(19));
     assert!(world.verdicts().is_empty());
     world.pass(seconds(11));
-    assert_eq!(world.job.state(), State::Killed);
+    assert_eq!(world.job.view().state(), State::Killed);
 }

@@ -24,7 +24,7 @@ use crate::explain::Situation;
 pub struct JobContext<'a> {
     pub job: &'a mut Job,
     /// The core's side of the job.
-    pub decided: &'a detector_core::Job,
+    pub decided: detector_core::JobView<'a>,
     pub core: &'a Core,
     pub resources: &'a mut Resources,
     pub now: MonotonicTime,

@@ -37,6 +37,6 @@ fn why_spared(daemon: &Supervisor, id: JobId) -> Option<String> {
         return None;
     }
     let node = daemon.core.view(now);
-    let restraint = decided.restraint_of_verdict(job.verdicts.last_reason(), &node)?;
+    let restraint = decided.restraint(job.verdicts.last_reason(), &node)?;
     Some(daemon.resources.brake.annotate(restraint, decided.explain(restraint, &node)))
 }

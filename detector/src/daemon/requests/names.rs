@@ -79,7 +79,7 @@ pub fn relatives(daemon: &Supervisor, caller: &Caller, id: JobId, inside: bool) 
 }
 
 /// The daemon's side of a job that a request has just found, and the core's.
-pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, &detector_core::Job) {
+pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, detector_core::JobView<'_>) {
     daemon.jobs.get(id).zip(daemon.core.job(id)).expect("none of these requests removes a job")
 }
 

@@ -80,8 +80,7 @@ fn status_of(daemon: &Supervisor, job: &Job, reader: u32, now: MonotonicTime) ->
     let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
     let (longest_gap, is_follower) = (decided.longest_gap(), decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.
-    let restraint =
-        decided.restraint_of_verdict(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
+    let restraint = decided.restraint(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
     // A job that is making progress counts as busy only for want of a measurement.
     let restraint = restraint.filter(|it| *it != Restraint::Busy || decided.work_order(now).is_some());
     let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
