@@ -37,9 +37,9 @@ impl Default for Tap {
 /// An event's activity bits, and above them the slots of up to three nested jobs that want to know more of it.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
-pub struct Audience(pub u64);
+pub struct Subscribers(pub u64);
 
-impl Audience {
+impl Subscribers {
     pub const fn activity(self) -> u32 {
         self.0 as u16 as u32
     }
@@ -68,7 +68,7 @@ impl Audience {
 #[repr(C)]
 pub struct Header {
     pub ns: u64,
-    pub audience: Audience,
+    pub subscribers: Subscribers,
     /// A hash of what was done, and to what. For text, of the file's name.
     pub identity: u64,
     /// Tells apart the files that a process writes text to.

@@ -1,7 +1,7 @@
 //! What a probe found out, and the shortcuts by which most events cost almost nothing.
 
 use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_get_current_comm};
-use detector_common::tap::Audience;
+use detector_common::tap::Subscribers;
 use detector_common::{Verb, activity, slot_flag};
 
 use crate::jobs::stamp_task;
@@ -58,7 +58,7 @@ pub fn is_error(result: i64) -> bool {
 }
 
 /// The common body of every probe. Most events end at its first comparison, before `describe` is called. `examine`
-/// is called if a job wants to know more, with an `Audience` to pass to `tap`.
+/// is called if a job wants to know more, with a `Subscribers` to pass to `tap`.
 #[inline(always)]
 pub fn observe(result: i64, describe: impl FnOnce() -> Event, examine: impl FnOnce(u64) -> u64) {
     observe_in(current_cgroup_id, result, describe, examine);
@@ -111,9 +111,9 @@ fn observe_in(
     let event = describe();
     let is_unwanted = wanted >> ACTIVITY_BITS == 0 && wanted as u32 & event.activity == 0 && event.failure == 0;
     if event.activity != 0 && !is_unwanted {
-        let audience = Audience(record(cgroups, event.activity, event.failure));
-        if !audience.is_empty() {
-            examine(audience.0);
+        let subscribers = Subscribers(record(cgroups, event.activity, event.failure));
+        if !subscribers.is_empty() {
+            examine(subscribers.0);
         }
     }
 }
@@ -154,7 +154,7 @@ fn handled_token(tick_token: u64, pid: u32, activity: u32, failure: u32) -> u64 
     ])
 }
 
-/// Returns an `Audience`.
+/// Returns a `Subscribers`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn record(cgroups: u64, activity: u32, failure: u32) -> u64 {

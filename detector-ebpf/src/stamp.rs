@@ -2,7 +2,7 @@
 
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::info;
-use detector_common::tap::Audience;
+use detector_common::tap::Subscribers;
 use detector_common::{Comm, Slot, Verb, activity, name_class, slot_flag};
 
 use crate::kernel::{current_pid, now_ns, process_name, tick};
@@ -31,7 +31,7 @@ struct Record {
     failure: u32,
 }
 
-/// Adds to `wanted` the activities that could still matter to the job in this tick. Its upper bits are an `Audience`,
+/// Adds to `wanted` the activities that could still matter to the job in this tick. Its upper bits are a `Subscribers`,
 /// which the job joins if it wants to know more of the event.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -70,20 +70,20 @@ pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64
 
 /// The jobs that have joined in `stamp`.
 #[inline(always)]
-pub fn audience_of(wanted: u64, activity: u32) -> Audience {
-    Audience((wanted >> 16 << 16) | u64::from(activity))
+pub fn audience_of(wanted: u64, activity: u32) -> Subscribers {
+    Subscribers((wanted >> 16 << 16) | u64::from(activity))
 }
 
 #[inline(always)]
 fn join(index: u32, activity: u32, wanted: u64) -> u64 {
-    if Audience(wanted).is_full() {
+    if Subscribers(wanted).is_full() {
         miss_in(index, activity);
         if slot_at(index).is_some_and(|slot| activity & matched(slot) != 0) {
             mark_unread(index);
         }
         return wanted;
     }
-    Audience(wanted).with(index).0
+    Subscribers(wanted).with(index).0
 }
 
 /// A short program reads its libraries and writes its result within one tick, and people want to be told of the write.

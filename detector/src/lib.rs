@@ -18,6 +18,7 @@ mod evidence;
 mod explain;
 mod inspect;
 mod limits;
+mod mapping;
 mod os;
 mod probe;
 mod process;
@@ -36,4 +37,14 @@ pub mod bench {
     pub use crate::probe::{Backend, Programs};
     pub use crate::stacks::{Merger, Movement};
     pub use detector_core::Vote;
+}
+
+/// For the fuzz targets.
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::cluster::hostlist;
+    pub use crate::compat::rcfile::Files;
+    pub use crate::evidence::content::mask;
+    pub use crate::inspect::stacks::fuzz::unwind_damaged_tables;
+    pub use crate::scheduler::slurm::comment::{Asked, request_in};
 }

@@ -112,17 +112,6 @@ pub fn lines(path: &str) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>
     Ok(std::iter::from_fn(move || next_line().transpose()))
 }
 
-/// Which of these texts are in some line of the process's `maps`.
-pub fn maps_contain(pid: u32, texts: &[&str]) -> io::Result<Vec<bool>> {
-    let mut found = vec![false; texts.len()];
-    for line in lines(&format!("/proc/{pid}/maps"))? {
-        let line = line?;
-        let line = String::from_utf8_lossy(&line);
-        found.iter_mut().zip(texts).for_each(|(is_found, text)| *is_found |= line.contains(text));
-    }
-    Ok(found)
-}
-
 #[cfg(test)]
 mod tests {
     use procfs_core::process::Stat;

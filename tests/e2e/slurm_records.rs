@@ -15,14 +15,14 @@ fn slurm_tells_a_hang_from_a_job_that_succeeded_in_silence() {
         ("SLURM_JOB_USER", "ann"),
         ("SLURM_JOB_QOS", "long"),
     ];
-    for (id, fate) in [(1, "TIMEOUT"), (2, "COMPLETED")] {
+    for (id, end_state) in [(1, "TIMEOUT"), (2, "COMPLETED")] {
         site.prolog(id, &[&facts[..], &[("SLURM_JOB_COMMENT", "")]].concat());
         site.start_step(id, "batch", "exec sleep 1000");
         let comment = wait_for("the note", || {
             Some(site.commands.read(&format!("admin_comment-{id}"))).filter(|it| it.ends_with('\n'))
         });
         assert_has(&comment, " outcome=report reason=no-io activity=asleep silence=");
-        site.commands.write(&format!("State-{id}"), fate);
+        site.commands.write(&format!("State-{id}"), end_state);
         hook(site.node(), "epilog", id, &[]);
     }
     let records = wait_for("their fates", || {

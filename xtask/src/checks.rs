@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::programs::{ALL_BUT_XTASK, Built};
+use crate::programs::{ALL_BUT_TOOLS, Built};
 use crate::shell::{Run, as_root, cargo, fresh_dir, target_dir, workspace};
 use crate::vm::{self, Processor};
 use crate::{dist, ebpf, packages};
@@ -51,7 +51,7 @@ pub fn test(options: &Options) -> Result<()> {
     packages::install(&[&TEST_PACKAGES[..], &HOST_PACKAGES].concat())?;
     let built = Built::for_tests(Processor::X86, None)?;
     if options.filters.is_empty() {
-        cargo().arg("test").args(ALL_BUT_XTASK).args(["--locked", "--lib"]).run()?;
+        cargo().arg("test").args(ALL_BUT_TOOLS).args(["--locked", "--lib"]).run()?;
     }
     let mut on_this_machine = as_root("env");
     on_this_machine.arg(format!("IOSTALL_TEST_BIN={}", built.dir.display()));

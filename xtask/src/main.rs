@@ -5,6 +5,7 @@ mod cache;
 mod checks;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod packages;
 mod programs;
 mod score;
@@ -37,6 +38,8 @@ enum Task {
     Vm(vm::Options),
     /// Check the format, and run the linters on every language
     Lint,
+    /// Feed made-up input to the parsers
+    Fuzz(fuzz::Options),
     /// Check that `cargo install --git` of the last commit gives a working program
     InstallCheck,
     /// Rebuild the checked-in eBPF object
@@ -88,6 +91,7 @@ fn main() -> Result<()> {
         Task::Test(options) => checks::test(&options),
         Task::Vm(options) => vm::test(&options),
         Task::Lint => checks::lint(),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::InstallCheck => checks::install_check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
@@ -116,5 +120,7 @@ fn main() -> Result<()> {
 }
 
 fn list(packages: Vec<std::path::PathBuf>) {
-    packages.iter().for_each(|package| println!("{}", package.display()));
+    for package in packages {
+        println!("{}", package.display());
+    }
 }

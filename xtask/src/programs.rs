@@ -13,7 +13,7 @@ use crate::vm::Processor;
 const ARM64: &str = "aarch64-unknown-linux-gnu";
 
 /// Built together with the rest, xtask would switch on more features of their shared dependencies.
-pub const ALL_BUT_XTASK: [&str; 3] = ["--workspace", "--exclude", "xtask"];
+pub const ALL_BUT_TOOLS: [&str; 5] = ["--workspace", "--exclude", "xtask", "--exclude", "iostall-fuzz"];
 
 const PROGRAMS: [&str; 3] = ["iostall", "io-watchdog", "workload"];
 pub const MEASURING: [&str; 5] = ["iostall", "io-watchdog", "workload", "bench", "soak"];
@@ -33,7 +33,7 @@ impl Built {
             Processor::X86 => {
                 packages::install(&["libslurm-dev"])?;
                 let mut command = cargo();
-                command.arg("build").args(ALL_BUT_XTASK).args(["--bins", "--lib"]);
+                command.arg("build").args(ALL_BUT_TOOLS).args(["--bins", "--lib"]);
                 command.envs(slurm.map(|release| ("SLURM_RELEASE", release)));
                 (command, target_dir().join("debug"))
             }

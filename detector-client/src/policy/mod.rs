@@ -169,7 +169,9 @@ impl Policy {
     /// Leaves nothing that could end a job.
     pub fn only_report(&mut self) {
         self.set_on_stall(Outcome::Report);
-        (self.on_blocked, self.on_busy, self.warn_signal) = (Outcome::Report, Outcome::Report, None);
+        self.on_blocked = Outcome::Report;
+        self.on_busy = Outcome::Report;
+        self.warn_signal = None;
     }
 
     /// Patterns are not checked here, since compiling one takes too long to do for each layer. Nor are a duration's

@@ -108,3 +108,11 @@ pub struct ActionResult {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub output: String,
 }
+
+impl ActionResult {
+    pub const OK: &str = "ok";
+
+    pub fn has_failed(&self) -> bool {
+        self.result != Self::OK
+    }
+}

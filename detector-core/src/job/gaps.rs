@@ -109,7 +109,8 @@ impl Gaps {
             self.settle(totals);
             self.comeback = Some(Comeback { at: first, gap, idle });
         }
-        (self.gap_start, self.idle_start) = (self.gap_start.max(last), self.idle_start.max(last));
+        self.gap_start = self.gap_start.max(last);
+        self.idle_start = self.idle_start.max(last);
         self.idle_limit = None;
     }
 
@@ -186,12 +187,13 @@ impl Gaps {
 
     fn settle(&mut self, totals: &mut Totals) {
         let Some(Comeback { gap, idle, .. }) = self.comeback.take() else { return };
-        (totals.longest_gap, totals.longest_idle) = (totals.longest_gap.max(gap), totals.longest_idle.max(idle));
+        totals.longest_gap = totals.longest_gap.max(gap);
+        totals.longest_idle = totals.longest_idle.max(idle);
         // A job that has printed a fatal line may well print more.
         let since_last_kill = totals.verdicts.iter_mut().rev().take_while(|verdict| !verdict.killed);
-        since_last_kill
-            .filter(|verdict| verdict.reason != Reason::FatalOutput)
-            .for_each(|verdict| verdict.recovered = true);
+        for verdict in since_last_kill.filter(|verdict| verdict.reason != Reason::FatalOutput) {
+            verdict.recovered = true;
+        }
     }
 }
 

@@ -53,7 +53,8 @@ impl Checks {
             }
             self.mounts.insert(point, answers);
         }
-        (self.checked, self.running_since) = (check.started, None);
+        self.checked = check.started;
+        self.running_since = None;
         self.request(self.wanted_after, now, effects);
     }
 

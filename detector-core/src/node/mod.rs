@@ -185,7 +185,9 @@ impl Node {
         self.checks.finish(check, now, effects);
         let down: Vec<_> = self.checks.mounts_down().take(MOUNTS_NAMED).map(|it| it.to_string_lossy()).collect();
         self.outage = (!down.is_empty()).then(|| down.join(", "));
-        proof.inspect(|proof| self.probes.proved(proof, effects));
+        if let Some(proof) = &proof {
+            self.probes.proved(proof, effects);
+        }
         if new_coverage.is_some() || (had_fault && !self.has_fault()) {
             self.recovered_at = now;
         }
@@ -210,7 +212,8 @@ impl Node {
         };
         self.probes.want(mode, now, effects);
 
-        (self.last_scan, self.next_scan) = (now, now + demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, scan_spacing));
+        self.last_scan = now;
+        self.next_scan = now + demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, scan_spacing);
         self.scan_by(plan_again.unwrap_or(MonotonicTime::NEVER), now);
         if lapse > TOLERATED_LAPSE {
             effects.push(Effect::SyncSchedulers);

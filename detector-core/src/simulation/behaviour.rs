@@ -128,7 +128,9 @@ impl Cluster {
         if std::mem::replace(&mut run.is_over, true) {
             return;
         }
-        self.live_runs[run.job].take_if(|live| *live == id);
+        if self.live_runs[run.job] == Some(id) {
+            self.live_runs[run.job] = None;
+        }
         // The lead's orders should find the job still there.
         let wait = if run.is_ended_by_orders { Duration::from_secs(1) } else { Duration::ZERO };
         for node in run.parts.iter().map(|part| part.node).collect::<Vec<_>>() {

@@ -86,7 +86,9 @@ impl Cluster {
             old_kernel: random.below(NODES),
         };
         let mut agenda = Agenda::new();
-        (0..NODES).for_each(|node| agenda.add(START, Task::Boot(node)));
+        for node in 0..NODES {
+            agenda.add(START, Task::Boot(node));
+        }
         agenda.add(START, Task::Submit);
         agenda.add(START + timeout, Task::NodeIncident);
         Self {

@@ -25,7 +25,8 @@ impl Cluster {
     /// Detaching takes effect at once and attaching takes time, which is the worst case for both.
     pub fn order_probes(&mut self, node: usize, request: u64, mode: ProbeMode) {
         let daemon = &mut self.daemons[node];
-        (daemon.probes_are_on, daemon.probe_request) = (false, request);
+        daemon.probes_are_on = false;
+        daemon.probe_request = request;
         if mode == ProbeMode::Resting {
             self.tally.count("rests");
         }
@@ -78,7 +79,9 @@ impl Cluster {
         if falls_back {
             self.tally.count("changes of back end");
             let copies = self.runs.iter_mut().map(|run| &mut run.facts);
-            copies.chain([&mut self.conditions]).for_each(|it| it.end_early(Kind::BlindProbes, node, self.now));
+            for it in copies.chain([&mut self.conditions]) {
+                it.end_early(Kind::BlindProbes, node, self.now);
+            }
         }
         self.tell(node, Event::NodeChecked(check));
     }
@@ -130,7 +133,7 @@ impl Cluster {
         }
         let delay = self.random.share(self.site.timeout, 10, 400);
         self.record(id, Kind::SlowAnswer, None, delay);
-        self.tempt_fate(id, delay / 2);
+        self.maybe_add_incident(id, delay / 2);
         delay
     }
 

@@ -176,7 +176,9 @@ impl Facts {
 
     pub fn end_early(&mut self, kind: Kind, node: usize, now: MonotonicTime) {
         let is_meant = |fact: &&mut Fact| fact.kind == kind && fact.node == Some(node) && fact.holds_at(now);
-        self.0.iter_mut().filter(is_meant).for_each(|fact| fact.to = now);
+        for fact in self.0.iter_mut().filter(is_meant) {
+            fact.to = now;
+        }
     }
 }
 

@@ -33,7 +33,7 @@ impl Cluster {
     }
 
     /// The steps from a verdict to the kill are short, so incidents at random times would seldom fall between them.
-    pub fn tempt_fate(&mut self, id: RunId, within: Duration) {
+    pub fn maybe_add_incident(&mut self, id: RunId, within: Duration) {
         if self.random.percent(15) {
             let delay = self.random.up_to(within);
             self.after(delay, Task::BadTiming(id));
@@ -93,7 +93,9 @@ impl Cluster {
     fn add_condition(&mut self, kind: Kind, node: Option<usize>, length: Duration) {
         let fact = Fact { kind, node, from: self.now, to: self.now + length };
         self.conditions.add(fact);
-        (0..self.runs.len()).for_each(|id| self.apply_condition(id, fact));
+        for id in 0..self.runs.len() {
+            self.apply_condition(id, fact);
+        }
     }
 
     pub fn apply_condition(&mut self, id: RunId, fact: Fact) {
@@ -165,7 +167,9 @@ impl Cluster {
     fn replace(&mut self, id: RunId) {
         self.record(id, Kind::Replaced, None, Duration::MAX);
         self.requeue(id);
-        (1..self.runs[id].parts.len()).for_each(|index| self.release(id, index));
+        for index in 1..self.runs[id].parts.len() {
+            self.release(id, index);
+        }
         self.runs[id].parts[0].gets_processes = true;
     }
 

@@ -51,7 +51,9 @@ impl Cluster {
         }
         self.enforce(id, harm, ruling);
         self.tally.count_one_of("verdict", verdict.reason);
-        verdict.restraint.inspect(|restraint| self.tally.count_one_of("report", restraint));
+        if let Some(restraint) = &verdict.restraint {
+            self.tally.count_one_of("report", restraint);
+        }
 
         let Some(watched) = self.daemons[node].watched.get_mut(&id) else { return };
         watched.verdict = Some(OpenVerdict { given: now, accusation, runs_actions, signalled: None });
@@ -64,7 +66,7 @@ impl Cluster {
         let took =
             if open.runs_actions { self.random.share(self.runs[id].timeout, 1, 50) } else { self.random.delay() };
         self.spawn(node, took, Work::FinishActions { run: id, verdict: open.given });
-        self.tempt_fate(id, took);
+        self.maybe_add_incident(id, took);
     }
 
     pub fn finish_actions(&mut self, node: usize, id: RunId, given: MonotonicTime) {
@@ -110,7 +112,7 @@ impl Cluster {
         self.tally.count("signals");
         let delay = self.random.delay();
         self.spawn(node, delay, Work::FinishSignal { run: id, verdict: open.given });
-        self.tempt_fate(id, grace / 2);
+        self.maybe_add_incident(id, grace / 2);
         if self.random.percent(25) {
             let delay = self.random.up_to(grace);
             self.after(delay, Task::Finish(id));
@@ -129,7 +131,7 @@ impl Cluster {
         let needs_scheduler = self.runs[id].needs_cancelling || outcome == Outcome::Requeue;
         if needs_scheduler && after_grace {
             let delay = self.scheduler_delay(id);
-            self.tempt_fate(id, delay);
+            self.maybe_add_incident(id, delay);
             return self.spawn(node, delay, Work::FinishLastCheck { run: id, verdict: open.given });
         }
         self.report_last_check(

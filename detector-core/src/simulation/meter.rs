@@ -27,7 +27,9 @@ impl Meter {
         node: usize,
         now: MonotonicTime,
     ) -> Option<Reading<Work>> {
-        meter.take_if(|it| order.is_none_or(|order| it.period_started < order.quiet_since));
+        if meter.as_ref().is_some_and(|it| order.is_none_or(|order| it.period_started < order.quiet_since)) {
+            *meter = None;
+        }
         let period = order?.period;
         let meter = meter.get_or_insert(Self {
             period_started: now,
@@ -50,7 +52,9 @@ impl Meter {
             if fills(Kind::Computing, since) || fills(Kind::Spinning, since) {
                 meter.profile_started = Some(now);
                 meter.has_spun = fills(Kind::Spinning, since);
-                meter.on_processor.take_if(|before| *before == Work::Asleep);
+                if meter.on_processor == Some(Work::Asleep) {
+                    meter.on_processor = None;
+                }
             } else if finished_profile.is_none() {
                 meter.on_processor = Some(Work::Asleep);
             }

@@ -194,7 +194,8 @@ impl Cluster {
             }
             let (mut profile, starts) = (run.profile(node), run.starts);
             if let Some(placement) = profile.placement.as_mut().filter(|_| run.quirk == Quirk::NodesInDoubt) {
-                (placement.node_count, placement.nodes_in_doubt) = (Some(1), true);
+                placement.node_count = Some(1);
+                placement.nodes_in_doubt = true;
                 placement.leads |= self.random.percent(30);
             }
             self.daemons[node].store.insert(id, Stored { profile, persisted: Default::default() });
@@ -239,6 +240,8 @@ impl Cluster {
             }
             _ => None,
         });
-        facts.into_iter().for_each(|fact| self.add_fact(id, fact));
+        for fact in facts {
+            self.add_fact(id, fact);
+        }
     }
 }

@@ -35,8 +35,12 @@ impl Tally {
     pub fn add(&mut self, other: Self) {
         self.jobs += other.jobs;
         self.events += other.events;
-        self.facts.iter_mut().zip(other.facts).for_each(|(sum, count)| *sum += count);
-        other.others.into_iter().for_each(|(what, count)| *self.others.entry(what).or_default() += count);
+        for (sum, count) in self.facts.iter_mut().zip(other.facts) {
+            *sum += count;
+        }
+        for (what, count) in other.others {
+            *self.others.entry(what).or_default() += count;
+        }
     }
 }
 

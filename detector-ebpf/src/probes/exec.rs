@@ -12,8 +12,8 @@ use crate::tap;
 
 #[raw_tracepoint]
 fn program_started(_context: RawTracePointContext) {
-    let audience = audience_of(stamp_task(pointer(at!(current_task(), task_cgroups)), EXEC, 0), EXEC);
-    if !audience.is_empty() {
-        tap::exec(audience.0);
+    let subscribers = audience_of(stamp_task(pointer(at!(current_task(), task_cgroups)), EXEC, 0), EXEC);
+    if !subscribers.is_empty() {
+        tap::exec(subscribers.0);
     }
 }

@@ -72,7 +72,7 @@ fn io_uring_complete(context: RawTracePointContext) {
     observe(
         result,
         || describe(request, File::at(file()), result),
-        |audience| tap::opaque(audience, file(), result as u64, MAY_BE_TEXT),
+        |subscribers| tap::opaque(subscribers, file(), result as u64, MAY_BE_TEXT),
     );
 }
 
@@ -91,11 +91,11 @@ fn io_uring_submit(context: RawTracePointContext) {
         (_, true) => Event::done(WRITE),
         (_, false) => describe(request, File::numbered(u64::from(read::<u32>(at!(request, request_descriptor)))), 1),
     };
-    observe(0, describe_submission, |audience| tap::opaque(audience, 0, 0, MAY_BE_TEXT));
+    observe(0, describe_submission, |subscribers| tap::opaque(subscribers, 0, 0, MAY_BE_TEXT));
 }
 
 /// Before Linux 6.0 the tracepoints do not say what a request works on, so each could be any kind of I/O.
 #[raw_tracepoint]
 fn io_uring_any(_context: RawTracePointContext) {
-    observe(0, || Event::done(ALL), |audience| tap::opaque(audience, 0, 0, MAY_BE_TEXT));
+    observe(0, || Event::done(ALL), |subscribers| tap::opaque(subscribers, 0, 0, MAY_BE_TEXT));
 }

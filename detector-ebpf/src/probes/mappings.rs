@@ -18,7 +18,7 @@ fn page_dirtied(context: RawTracePointContext) {
         let mapped_for_writing = read::<i32>(at!(mapping, mapping_writable_areas)) > 0;
         Event::done(if mapped_for_writing && !is_jvm_counters(mapping) { WRITE } else { 0 })
     };
-    observe(0, describe, |audience| tap::opaque(audience, 0, 0, NOT_TEXT));
+    observe(0, describe, |subscribers| tap::opaque(subscribers, 0, 0, NOT_TEXT));
 }
 
 #[raw_tracepoint]
@@ -28,7 +28,7 @@ fn page_loaded(context: RawTracePointContext) {
         let mapped = pointer(at!(mapping, mapping_areas)) != 0;
         Event::done(if mapped && !is_jvm_counters(mapping) { READ } else { 0 })
     };
-    observe(0, describe, |audience| tap::opaque(audience, 0, 0, NOT_TEXT));
+    observe(0, describe, |subscribers| tap::opaque(subscribers, 0, 0, NOT_TEXT));
 }
 
 /// A JVM updates `/tmp/hsperfdata_USER/PID` many times a second, also when it is deadlocked.

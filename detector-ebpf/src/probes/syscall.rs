@@ -16,7 +16,7 @@ fn typed_sys_exit(context: BtfTracePointContext) {
     // Read through the helper, the same address is a plain number.
     let describe_slowly = || call.describe(pointer(context.as_ptr() as u64), result);
     let task = typed_current_task();
-    let examine = |audience| tap::system_call(audience, pointer(context.as_ptr() as u64), result);
+    let examine = |subscribers| tap::system_call(subscribers, pointer(context.as_ptr() as u64), result);
     observe_task(
         task,
         result,
@@ -29,7 +29,7 @@ fn typed_sys_exit(context: BtfTracePointContext) {
 fn sys_exit(context: RawTracePointContext) {
     let (registers, result) = (context.arg(0), context.arg(1));
     let describe = || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result));
-    observe(result, describe, |audience| tap::system_call(audience, registers, result));
+    observe(result, describe, |subscribers| tap::system_call(subscribers, registers, result));
 }
 
 /// Does nothing. The benchmark attaches it to measure what the tracepoint itself costs.

@@ -7,7 +7,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::fexit;
 use aya_ebpf::programs::FExitContext;
 use detector_common::activity::{META, WRITE};
-use detector_common::tap::Audience;
+use detector_common::tap::Subscribers;
 use detector_common::{Arguments, Call, FEXIT_PROGRAMS, Verb};
 
 use crate::calls::{Meanings, Registers, copied, describe};
@@ -79,30 +79,30 @@ impl Return {
     }
 
     #[inline(always)]
-    fn examine_opaque(&self, audience: u64, file: File) -> u64 {
-        tap::opaque(audience, file.address(), self.result as u64, MAY_BE_TEXT)
+    fn examine_opaque(&self, subscribers: u64, file: File) -> u64 {
+        tap::opaque(subscribers, file.address(), self.result as u64, MAY_BE_TEXT)
     }
 
     /// The entry follows the directory in each function that changes one. `way` tells those functions apart.
     #[inline(always)]
-    fn examine_entry(&self, audience: u64, way: u64) -> u64 {
-        tap::change(audience, way, self.argument(supplied(&self.arguments.subject) + 1), 0)
+    fn examine_entry(&self, subscribers: u64, way: u64) -> u64 {
+        tap::change(subscribers, way, self.argument(supplied(&self.arguments.subject) + 1), 0)
     }
 
     #[inline(always)]
-    fn examine_rename(&self, audience: u64, way: u64) -> u64 {
+    fn examine_rename(&self, subscribers: u64, way: u64) -> u64 {
         let entry = |index: usize| match supplied(&LAYOUT.rename_entries[index]) {
             0 => self.argument(2 * index as u32 + 1),
             offset => pointer(self.subject() + u64::from(offset)),
         };
-        tap::change(audience, way, entry(0), entry(1))
+        tap::change(subscribers, way, entry(0), entry(1))
     }
 }
 
 /// `position` points to where the read has ended. It is null for a file that has no positions.
 #[inline(always)]
-fn examine_read(audience: u64, file: u64, position: u64, length: i64) -> u64 {
-    tap::read(audience, file, read(position), length as u64)
+fn examine_read(subscribers: u64, file: u64, position: u64, length: i64) -> u64 {
+    tap::read(subscribers, file, read(position), length as u64)
 }
 
 /// `vfs_read` and `vfs_write` fire most, and have always had four arguments, so theirs are read directly.
@@ -112,9 +112,9 @@ const RESULT_AFTER_FOUR: usize = 4;
 fn vfs_read(context: FExitContext) -> i32 {
     let result = context.arg(RESULT_AFTER_FOUR);
     let describe = || Event::moved(result, Verb::Read, || Kind::of::<Typed>(context.arg(0)).reading());
-    observe_return(result, describe, |audience| {
+    observe_return(result, describe, |subscribers| {
         let [file, _, _, position]: [u64; 4] = read(context.as_ptr() as u64);
-        examine_read(audience, file, position, result)
+        examine_read(subscribers, file, position, result)
     });
     0
 }
@@ -124,9 +124,9 @@ fn vfs_write(context: FExitContext) -> i32 {
     let result = context.arg(RESULT_AFTER_FOUR);
     let descriptor = || standard_descriptor(context.arg(0), true);
     let describe = || Event::moved(result, Verb::Write, || Kind::of::<Typed>(context.arg(0)).writing(descriptor));
-    observe_return(result, describe, |audience| {
+    observe_return(result, describe, |subscribers| {
         let [file, buffer]: [u64; 2] = read(context.as_ptr() as u64);
-        tap::write(audience, file, buffer, result as u64, 0)
+        tap::write(subscribers, file, buffer, result as u64, 0)
     });
     0
 }
@@ -140,14 +140,14 @@ fn empty_fexit(_context: FExitContext) -> i32 {
 /// Defines programs that share one body. Each has its own name and index in `ARGUMENTS`, to be attached separately.
 /// The first expression sorts the event, and the second describes it to a tap.
 macro_rules! programs {
-    (|$call:ident, $audience:ident, $way:ident| $($($name:ident $index:literal)+ => $event:expr, $examine:expr;)+) => {
+    (|$call:ident, $subscribers:ident, $way:ident| $($($name:ident $index:literal)+ => $event:expr, $examine:expr;)+) => {
         $($(
             #[fexit]
             fn $name(context: FExitContext) -> i32 {
                 let $call = Return::new(context.as_ptr(), &ARGUMENTS[$index]);
                 #[allow(unused_variables, reason = "only changes to files are told apart by their program")]
                 let $way: u64 = $index;
-                observe(if is_error($call.result) { -1 } else { 0 }, || $event, |$audience| $examine);
+                observe(if is_error($call.result) { -1 } else { 0 }, || $event, |$subscribers| $examine);
                 0
             }
         )+)+
@@ -155,43 +155,43 @@ macro_rules! programs {
 }
 
 programs! {
-    |call, audience, way|
+    |call, subscribers, way|
     read_0 0 => Event::moved(call.result, Verb::Read, || call.file().reading()),
-        examine_read(audience, call.subject(), call.argument(3), call.result);
+        examine_read(subscribers, call.subject(), call.argument(3), call.result);
     write_1 1 => Event::moved(call.result, Verb::Write, || call.file().writing()),
-        tap::write(audience, call.subject(), call.argument(1), call.result as u64, call.argument(2));
+        tap::write(subscribers, call.subject(), call.argument(1), call.result as u64, call.argument(2));
     sendfile_2 2 => copied(call.result, || (File::numbered(call.argument(1)), File::numbered(call.subject()))),
-        tap::copy(audience, file_of(call.argument(1) as u32), file_of(call.subject() as u32), call.result as u64);
+        tap::copy(subscribers, file_of(call.argument(1) as u32), file_of(call.subject() as u32), call.result as u64);
     copy_3 3 copy_4 4 copy_5 5 => copied(call.result, || (call.file(), File::at(call.argument(2)))),
-        tap::copy(audience, call.subject(), call.argument(2), call.result as u64);
+        tap::copy(subscribers, call.subject(), call.argument(2), call.result as u64);
     sync_6 6 sync_7 7 => Event::finished(call.result, Verb::Sync, || call.file().syncing()),
-        tap::sync(audience, call.subject());
+        tap::sync(subscribers, call.subject());
     syncfs_8 8 => call.if_it_worked(|| if is_pseudo::<Probed>(call.subject()) { 0 } else { WRITE }),
-        tap::sync(audience, 0);
+        tap::sync(subscribers, 0);
     list_9 9 => call.if_it_worked(|| call.file().reading()),
-        tap::read(audience, call.subject(), read(at!(call.subject(), file_position)), 0);
+        tap::read(subscribers, call.subject(), read(at!(call.subject(), file_position)), 0);
     entry_10 10 entry_11 11 entry_12 12 entry_13 13 entry_14 14 entry_15 15 => call.changed(call.subject()),
-        call.examine_entry(audience, way);
-    rename_16 16 => call.if_it_worked(|| META), call.examine_rename(audience, way);
+        call.examine_entry(subscribers, way);
+    rename_16 16 => call.if_it_worked(|| META), call.examine_rename(subscribers, way);
     attributes_17 17 => call.changed(pointer(at!(call.subject(), dentry_inode))),
-        tap::change(audience, way, call.subject(), 0);
+        tap::change(subscribers, way, call.subject(), 0);
     open_18 18 => call.if_it_worked(|| File::at(call.result as u64).opening(false)),
-        tap::change(audience, way, pointer(at!(call.result as u64, file_dentry)), 0);
+        tap::change(subscribers, way, pointer(at!(call.result as u64, file_dentry)), 0);
     allocate_19 19 => call.if_it_worked(|| call.file().changing()),
-        tap::change(audience, way, pointer(at!(call.subject(), file_dentry)), 0);
+        tap::change(subscribers, way, pointer(at!(call.subject(), file_dentry)), 0);
     sendto_20 20 => Event::moved(call.result, Verb::Write, || File::numbered(call.subject()).writing()),
-        tap::write(audience, file_of(call.subject() as u32), call.argument(1), call.result as u64, 0);
+        tap::write(subscribers, file_of(call.subject() as u32), call.argument(1), call.result as u64, 0);
     recvfrom_21 21 => Event::moved(call.result, Verb::Read, || File::numbered(call.subject()).reading()),
-        call.examine_opaque(audience, File::numbered(call.subject()));
+        call.examine_opaque(subscribers, File::numbered(call.subject()));
     sendmsg_22 22 => Event::moved(call.result, Verb::Write, || call.socket().writing()),
-        call.examine_opaque(audience, call.socket());
+        call.examine_opaque(subscribers, call.socket());
     recvmsg_23 23 => Event::moved(call.result, Verb::Read, || call.socket().reading()),
-        call.examine_opaque(audience, call.socket());
+        call.examine_opaque(subscribers, call.socket());
     fsync_24 24 fsync_25 25 fsync_26 26 fsync_27 27 => call.system_call(Call::Sync),
-        tap::sync(audience, call.first_file().address());
-    aio_28 28 aio_29 29 => call.system_call(Call::IoSubmit), call.examine_opaque(audience, call.first_file());
-    vmsplice_30 30 vmsplice_31 31 => call.system_call(Call::Write), call.examine_opaque(audience, call.first_file());
-    tee_32 32 tee_33 33 => call.system_call(Call::Tee), call.examine_opaque(audience, call.first_file());
+        tap::sync(subscribers, call.first_file().address());
+    aio_28 28 aio_29 29 => call.system_call(Call::IoSubmit), call.examine_opaque(subscribers, call.first_file());
+    vmsplice_30 30 vmsplice_31 31 => call.system_call(Call::Write), call.examine_opaque(subscribers, call.first_file());
+    tee_32 32 tee_33 33 => call.system_call(Call::Tee), call.examine_opaque(subscribers, call.first_file());
 }
 
 /// Defines the programs for the entries of calls that the self-test finds unseen. Each serves any call.
@@ -200,9 +200,9 @@ macro_rules! spares {
         $(#[fexit]
         fn $name(context: FExitContext) -> i32 {
             let [registers, result]: [u64; 2] = read(context.as_ptr() as u64);
-            let audience = call_returned(registers, result as i64);
-            if !Audience(audience).is_empty() {
-                tap::system_call(audience, registers, result as i64);
+            let subscribers = call_returned(registers, result as i64);
+            if !Subscribers(subscribers).is_empty() {
+                tap::system_call(subscribers, registers, result as i64);
             }
             0
         })+
@@ -211,12 +211,12 @@ macro_rules! spares {
 
 spares!(spare_a spare_b spare_c spare_d spare_e spare_f spare_g spare_h spare_i spare_j spare_k spare_l);
 
-/// Returns the `Audience`. To call the tap from here would nest deeper than the eight frames that the verifier allows.
+/// Returns the `Subscribers`. To call the tap from here would nest deeper than the eight frames that the verifier allows.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn call_returned(registers: u64, result: i64) -> u64 {
     let describe = || Meanings::of::<Probed>(registers).map_or(Event::NOTHING, |it| it.describe(registers, result));
-    let mut audience = 0;
-    observe(result, describe, |found| core::mem::replace(&mut audience, found));
-    audience
+    let mut subscribers = 0;
+    observe(result, describe, |found| core::mem::replace(&mut subscribers, found));
+    subscribers
 }

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
 use detector_common::activity::{CONSOLE, EXEC, OUTPUT, RECEIVED, SENT};
-use detector_common::tap::{Audience, RING_BYTES};
+use detector_common::tap::{RING_BYTES, Subscribers};
 use detector_common::{Slot, slot_flag};
 
 use crate::kernel::{at, current_pid, now_ns, pointer, read, read_name};
@@ -56,17 +56,17 @@ pub fn has_name(file: u64) -> bool {
     matches!(file_type(file), 0o100_000 | 0o040_000)
 }
 
-/// Notes the file and the bytes for each job, and returns the audience of those that want the event described.
+/// Notes the file and the bytes for each job, and returns the subscribers of those that want the event described.
 /// `file` is zero if there is none, and `entry` then the dentry that has changed.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn admit(audience: u64, file: u64, entry: u64, bytes: u64) -> u64 {
+pub extern "C" fn admit(subscribers: u64, file: u64, entry: u64, bytes: u64) -> u64 {
     let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { entry };
     // `/dev/null` and `/dev/zero` are no one to talk to.
     let bytes = if file_type(file) == 0o020_000 { 0 } else { bytes };
-    let (activity, name) = (Audience(audience).activity(), pointer(at!(entry, dentry_name)));
-    let mut admitted = Audience(u64::from(activity));
-    for index in Audience(audience).slots() {
+    let (activity, name) = (Subscribers(subscribers).activity(), pointer(at!(entry, dentry_name)));
+    let mut admitted = Subscribers(u64::from(activity));
+    for index in Subscribers(subscribers).slots() {
         if index != 0 && admit_one(index, activity, name, bytes) != 0 {
             admitted = admitted.with(index);
         }
@@ -99,22 +99,22 @@ extern "C" fn admit_one(index: u32, activity: u32, name: u64, bytes: u64) -> u32
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn charge(audience: u64, bytes: u32) -> u64 {
-    for index in Audience(audience).slots() {
+pub extern "C" fn charge(subscribers: u64, bytes: u32) -> u64 {
+    for index in Subscribers(subscribers).slots() {
         if let Some(slot) = slot_at(index).filter(|_| index != 0) {
-            *budget_for(slot, Audience(audience).activity()) += bytes;
+            *budget_for(slot, Subscribers(subscribers).activity()) += bytes;
         }
     }
-    audience
+    subscribers
 }
 
 /// Marks an event that is not described. Returns zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn miss(audience: u64) -> u64 {
-    for index in Audience(audience).slots() {
+pub extern "C" fn miss(subscribers: u64) -> u64 {
+    for index in Subscribers(subscribers).slots() {
         if index != 0 {
-            miss_in(index, Audience(audience).activity());
+            miss_in(index, Subscribers(subscribers).activity());
         }
     }
     0

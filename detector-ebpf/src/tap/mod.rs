@@ -1,4 +1,4 @@
-//! Describes an event to the daemon, for the jobs that have their tap open. Each function takes an `Audience` as a
+//! Describes an event to the daemon, for the jobs that have their tap open. Each function takes a `Subscribers` as a
 //! number, and its result means nothing.
 //!
 //! Whatever cannot be described is marked as opaque in the job's slot, and so counts as new. Patterns do not depend on

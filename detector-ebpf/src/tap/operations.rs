@@ -1,6 +1,6 @@
 //! Reads, syncs, changes to files and runs of programs. Each gets an identity that is the same when it is repeated.
 
-use detector_common::tap::{Audience, record_kind};
+use detector_common::tap::{Subscribers, record_kind};
 
 use super::budget::{MAY_BE_TEXT, admit, has_name, miss};
 use super::queue;
@@ -51,79 +51,81 @@ pub fn current_directory() -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_operation(audience: u64, identity: u64, entry: u64) -> u64 {
-    send::<0>(audience, Subject { kind: record_kind::OPERATION, identity, stream: 0, entry }, |_| Some(0))
+extern "C" fn send_operation(subscribers: u64, identity: u64, entry: u64) -> u64 {
+    send::<0>(subscribers, Subject { kind: record_kind::OPERATION, identity, stream: 0, entry }, |_| Some(0))
 }
 
 /// `kind` is `NOT_TEXT` or `MAY_BE_TEXT`.
 #[unsafe(export_name = "tap_opaque")]
 #[inline(never)]
-pub extern "C" fn opaque(audience: u64, file: u64, bytes: u64, kind: u32) -> u64 {
+pub extern "C" fn opaque(subscribers: u64, file: u64, bytes: u64, kind: u32) -> u64 {
     if kind == MAY_BE_TEXT {
-        queue::skip(audience, file);
+        queue::skip(subscribers, file);
     }
-    miss(admit(audience, file, 0, bytes))
+    miss(admit(subscribers, file, 0, bytes))
 }
 
 #[unsafe(export_name = "tap_read")]
 #[inline(never)]
-pub extern "C" fn read(audience: u64, file: u64, position: u64, length: u64) -> u64 {
-    let audience = admit(audience, file, 0, length);
-    if Audience(audience).is_empty() || !has_name(file) || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0
+pub extern "C" fn read(subscribers: u64, file: u64, position: u64, length: u64) -> u64 {
+    let subscribers = admit(subscribers, file, 0, length);
+    if Subscribers(subscribers).is_empty()
+        || !has_name(file)
+        || kernel::read::<u32>(at!(file, file_mode)) & FMODE_STREAM != 0
     {
-        return miss(audience);
+        return miss(subscribers);
     }
-    send_operation(audience, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))
+    send_operation(subscribers, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))
 }
 
 /// The probes do not know where in its files a copy began, so only one of a whole file can be a repeat.
 #[unsafe(export_name = "tap_copy")]
 #[inline(never)]
-pub extern "C" fn copy(audience: u64, from: u64, to: u64, length: u64) -> u64 {
-    queue::skip(audience, to);
+pub extern "C" fn copy(subscribers: u64, from: u64, to: u64, length: u64) -> u64 {
+    queue::skip(subscribers, to);
     let named = if has_name(to) { to } else { from };
-    let audience = admit(audience, named, 0, length);
+    let subscribers = admit(subscribers, named, 0, length);
     let is_whole = has_name(from) && size_of_inode(pointer(at!(from, file_inode))) == length;
-    if Audience(audience).is_empty() || !is_whole {
-        return miss(audience);
+    if Subscribers(subscribers).is_empty() || !is_whole {
+        return miss(subscribers);
     }
     let entry = pointer(at!(named, file_dentry));
-    send_operation(audience, hash([content_identity(from), name_identity(entry)]), entry)
+    send_operation(subscribers, hash([content_identity(from), name_identity(entry)]), entry)
 }
 
 /// A sync adds nothing to the writes before it.
 #[unsafe(export_name = "tap_sync")]
 #[inline(never)]
-pub extern "C" fn sync(audience: u64, file: u64) -> u64 {
-    change(audience, SYNC, pointer(at!(file, file_dentry)), 0)
+pub extern "C" fn sync(subscribers: u64, file: u64) -> u64 {
+    change(subscribers, SYNC, pointer(at!(file, file_dentry)), 0)
 }
 
 /// `way` is any number that tells this kind of change from the others. `other_entry` may be zero.
 #[unsafe(export_name = "tap_change")]
 #[inline(never)]
-pub extern "C" fn change(audience: u64, way: u64, entry: u64, other_entry: u64) -> u64 {
-    let audience = admit(audience, 0, entry, 0);
-    if Audience(audience).is_empty() {
-        return audience;
+pub extern "C" fn change(subscribers: u64, way: u64, entry: u64, other_entry: u64) -> u64 {
+    let subscribers = admit(subscribers, 0, entry, 0);
+    if Subscribers(subscribers).is_empty() {
+        return subscribers;
     }
     // A file that `ftruncate` or `fallocate` keeps growing is not changed in the same way.
     let size = if way == SYNC { 0 } else { size_of_inode(pointer(at!(entry, dentry_inode))) };
-    send_operation(audience, hash([way, name_identity(entry), name_identity(other_entry), size]), entry)
+    send_operation(subscribers, hash([way, name_identity(entry), name_identity(other_entry), size]), entry)
 }
 
 /// The same arguments in another directory may well be other work.
 #[unsafe(export_name = "tap_exec")]
 #[inline(never)]
-pub extern "C" fn exec(audience: u64) -> u64 {
-    let (audience, memory) = (admit(audience, 0, 0, 0), pointer(at!(current_task(), task_memory)));
+pub extern "C" fn exec(subscribers: u64) -> u64 {
+    let (subscribers, memory) = (admit(subscribers, 0, 0, 0), pointer(at!(current_task(), task_memory)));
     let start = pointer(at!(memory, memory_arguments));
     let length = pointer(at!(memory, memory_arguments_end)).wrapping_sub(start);
     let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, entry: 0 };
-    if Audience(audience).is_empty() || length > LONG_ARGUMENTS as u64 {
-        miss(audience)
+    if Subscribers(subscribers).is_empty() || length > LONG_ARGUMENTS as u64 {
+        miss(subscribers)
     } else if length > SHORT_ARGUMENTS as u64 {
-        send::<LONG_ARGUMENTS>(audience, subject, |payload| copy_from_user(payload, start, length))
+        send::<LONG_ARGUMENTS>(subscribers, subject, |payload| copy_from_user(payload, start, length))
     } else {
-        send::<SHORT_ARGUMENTS>(audience, subject, |payload| copy_from_user(payload, start, length))
+        send::<SHORT_ARGUMENTS>(subscribers, subject, |payload| copy_from_user(payload, start, length))
     }
 }

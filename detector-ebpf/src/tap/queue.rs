@@ -12,7 +12,7 @@ use detector_common::activity::{CONSOLE, OUTPUT, STDERR};
 use detector_common::queue::cell_flag::{DISCARDED, FIRST, FRESH, GAP, LAST, STARTS_LINE};
 use detector_common::queue::{CELL_TEXT_BYTES, Cell, QueueState};
 use detector_common::slot_flag::MATCHES_LINES;
-use detector_common::tap::Audience;
+use detector_common::tap::Subscribers;
 
 use super::budget::{file_type, has_name};
 use super::operations::{name_identity, size_of_inode};
@@ -87,15 +87,15 @@ impl Target {
 
 /// With `segments`, the buffer is an array of that many `iovec`.
 #[inline(always)]
-pub fn write(audience: u64, file: u64, buffer: u64, length: u64, segments: u64) {
-    for_jobs_with_patterns(audience, |target| queue_write(target.0, file, buffer, length, segments));
+pub fn write(subscribers: u64, file: u64, buffer: u64, length: u64, segments: u64) {
+    for_jobs_with_patterns(subscribers, |target| queue_write(target.0, file, buffer, length, segments));
 }
 
 /// Marks output whose text the probes cannot get at. `file` is zero if it is not known.
 #[unsafe(export_name = "queue_skip")]
 #[inline(never)]
-pub extern "C" fn skip(audience: u64, file: u64) -> u64 {
-    for_jobs_with_patterns(audience, |target| {
+pub extern "C" fn skip(subscribers: u64, file: u64) -> u64 {
+    for_jobs_with_patterns(subscribers, |target| {
         mark_unread(target.slot());
         if file == 0 {
             return 0;
@@ -108,12 +108,12 @@ pub extern "C" fn skip(audience: u64, file: u64) -> u64 {
 }
 
 #[inline(always)]
-fn for_jobs_with_patterns(audience: u64, take: impl Fn(Target) -> u64) {
-    let activity = Audience(audience).activity();
+fn for_jobs_with_patterns(subscribers: u64, take: impl Fn(Target) -> u64) {
+    let activity = Subscribers(subscribers).activity();
     if activity & OUTPUT == 0 {
         return;
     }
-    for index in Audience(audience).slots() {
+    for index in Subscribers(subscribers).slots() {
         if index != 0 && slot_at(index).is_some_and(|slot| slot.flags & MATCHES_LINES != 0) {
             take(Target::new(index, activity));
         }

@@ -1,7 +1,7 @@
 //! Writes a record into the ring.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
-use detector_common::tap::{Audience, Header};
+use detector_common::tap::{Header, Subscribers};
 
 use super::budget::{charge, miss};
 use crate::kernel::{at, current_pid, now_ns, pointer, process_name, read_name};
@@ -25,22 +25,22 @@ pub struct Subject {
 
 /// `fill` returns how much of the payload it has used, or `None` if it has failed. Returns whether the record was sent.
 #[inline(always)]
-pub fn send<const N: usize>(audience: u64, subject: Subject, fill: impl FnOnce(&mut [u8; N]) -> Option<u16>) -> u64 {
-    let Some(mut reserved) = RING.reserve::<Record<N>>(0) else { return miss(audience) };
+pub fn send<const N: usize>(subscribers: u64, subject: Subject, fill: impl FnOnce(&mut [u8; N]) -> Option<u16>) -> u64 {
+    let Some(mut reserved) = RING.reserve::<Record<N>>(0) else { return miss(subscribers) };
     // SAFETY: the record holds only integers, and the ring's memory is initialised.
     let Record { header, payload } = unsafe { &mut *reserved.as_mut_ptr() };
     let Some(length) = fill(payload) else {
         reserved.discard(0);
-        return miss(audience);
+        return miss(subscribers);
     };
-    (header.ns, header.audience, header.pid) = (now_ns(), Audience(audience), current_pid());
+    (header.ns, header.subscribers, header.pid) = (now_ns(), Subscribers(subscribers), current_pid());
     (header.kind, header.identity, header.stream, header.length) =
         (subject.kind, subject.identity, subject.stream, length);
     header.comm = [0; 16];
     process_name(&mut header.comm);
     read_name(&mut header.name, pointer(at!(subject.entry, dentry_name)));
     reserved.submit(0);
-    charge(audience, size_of::<Record<N>>() as u32)
+    charge(subscribers, size_of::<Record<N>>() as u32)
 }
 
 /// Copies up to `N` bytes from the process. Returns how many.

@@ -2,7 +2,7 @@
 
 use detector_common::activity::OUTPUT;
 use detector_common::slot_flag::HIDES_TEXT;
-use detector_common::tap::{Audience, MAX_WRITE_BYTES, record_kind};
+use detector_common::tap::{MAX_WRITE_BYTES, Subscribers, record_kind};
 
 use super::budget::{admit, file_type, has_name, miss};
 use super::operations::{name_identity, size_of_inode};
@@ -21,18 +21,18 @@ pub const SAMPLE_BYTES: u64 = 96;
 /// With `segments`, the buffer is an array of that many `iovec`.
 #[unsafe(export_name = "tap_write")]
 #[inline(never)]
-pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
-    queue::write(audience, file, buffer, length, segments);
-    let audience = Audience(admit(audience, file, 0, length));
-    let is_hidden = SLOTS.get(audience.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0);
-    if audience.is_empty() || is_hidden || audience.activity() & OUTPUT == 0 {
-        return miss(audience.0);
+pub extern "C" fn write(subscribers: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
+    queue::write(subscribers, file, buffer, length, segments);
+    let subscribers = Subscribers(admit(subscribers, file, 0, length));
+    let is_hidden = SLOTS.get(subscribers.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0);
+    if subscribers.is_empty() || is_hidden || subscribers.activity() & OUTPUT == 0 {
+        return miss(subscribers.0);
     }
     if segments == 0 {
-        return send_buffer(audience.0, file, buffer, length, u64::from(first_kind(file, length)));
+        return send_buffer(subscribers.0, file, buffer, length, u64::from(first_kind(file, length)));
     }
     if segments > MAX_SEGMENTS || length > MAX_WRITE_BYTES || is_compat::<Probed>(current_task()) {
-        return miss(audience.0);
+        return miss(subscribers.0);
     }
     let mut left = length;
     // Ended by `left`, since Linux 5.10's verifier loses the bound on `segments`.
@@ -40,7 +40,7 @@ pub extern "C" fn write(audience: u64, file: u64, buffer: u64, length: u64, segm
         if left == 0 {
             break;
         }
-        left = send_segment(audience.0, file, buffer + index * 16, left, length);
+        left = send_segment(subscribers.0, file, buffer + index * 16, left, length);
     }
     left
 }
@@ -54,43 +54,43 @@ fn first_kind(file: u64, length: u64) -> u16 {
 /// `left` is how much of the `length` that was written has not been sent. Returns the same after this segment.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_segment(audience: u64, file: u64, segment: u64, left: u64, length: u64) -> u64 {
+extern "C" fn send_segment(subscribers: u64, file: u64, segment: u64, left: u64, length: u64) -> u64 {
     let [start, size]: [u64; 2] = read_user(segment);
     let (size, kind) = (size.min(left), if left == length { first_kind(file, length) } else { record_kind::MORE_TEXT });
-    if size == 0 || send_buffer(audience, file, start, size, u64::from(kind)) != 0 { left - size } else { 0 }
+    if size == 0 || send_buffer(subscribers, file, start, size, u64::from(kind)) != 0 { left - size } else { 0 }
 }
 
 /// Returns zero unless all of it was sent.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_buffer(audience: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
+extern "C" fn send_buffer(subscribers: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
     if length > MAX_WRITE_BYTES || looks_binary(buffer, length) != 0 {
-        return miss(audience);
+        return miss(subscribers);
     }
     for chunk in 0..MAX_WRITE_BYTES / LONG_CHUNK as u64 {
         let (offset, kind) =
             (chunk * LONG_CHUNK as u64, if chunk == 0 { kind } else { u64::from(record_kind::MORE_TEXT) });
         if offset >= length {
-            return audience;
+            return subscribers;
         }
-        if send_chunk(audience, file, buffer + offset, length - offset, kind) == 0 {
+        if send_chunk(subscribers, file, buffer + offset, length - offset, kind) == 0 {
             return 0;
         }
     }
-    audience
+    subscribers
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_chunk(audience: u64, file: u64, start: u64, left: u64, kind: u64) -> u64 {
+extern "C" fn send_chunk(subscribers: u64, file: u64, start: u64, left: u64, kind: u64) -> u64 {
     // The name of a character device tells `/dev/null` from a terminal.
     let entry = if has_name(file) || file_type(file) == 0o020_000 { pointer(at!(file, file_dentry)) } else { 0 };
     let subject =
         Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
     if left > SHORT_CHUNK as u64 {
-        send::<LONG_CHUNK>(audience, subject, |payload| copy_from_user(payload, start, left))
+        send::<LONG_CHUNK>(subscribers, subject, |payload| copy_from_user(payload, start, left))
     } else {
-        send::<SHORT_CHUNK>(audience, subject, |payload| copy_from_user(payload, start, left))
+        send::<SHORT_CHUNK>(subscribers, subject, |payload| copy_from_user(payload, start, left))
     }
 }
 

@@ -44,12 +44,33 @@ pub enum RunAs {
     User(Vec<(&'static str, String)>),
 }
 
-/// `event` is `warning` or `verdict`.
-pub fn run(actions: &[String], event: &str, report: &Report, run_as: &RunAs, timeout: Duration) -> Vec<ActionResult> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Warning,
+    Verdict,
+}
+
+impl Occasion {
+    /// The value of `IOSTALL_EVENT`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Warning => "warning",
+            Self::Verdict => "verdict",
+        }
+    }
+}
+
+pub fn run(
+    actions: &[String],
+    occasion: Occasion,
+    report: &Report,
+    run_as: &RunAs,
+    timeout: Duration,
+) -> Vec<ActionResult> {
     let deadline = Instant::now() + timeout;
     let run = |action: &String| {
         let mut output = Vec::new();
-        let result = run_one(action, event, report, run_as, deadline, &mut output);
+        let result = run_one(action, occasion, report, run_as, deadline, &mut output);
         result_of(action, run_as, result, &output)
     };
     actions.iter().map(run).collect()
@@ -57,7 +78,7 @@ pub fn run(actions: &[String], event: &str, report: &Report, run_as: &RunAs, tim
 
 fn run_one(
     action: &str,
-    event: &str,
+    occasion: Occasion,
     report: &Report,
     run_as: &RunAs,
     deadline: Instant,
@@ -71,7 +92,7 @@ fn run_one(
     serde_json::to_writer(io::BufWriter::new(&report_file), report)?;
 
     let variables = [
-        ("IOSTALL_EVENT", event.to_owned()),
+        ("IOSTALL_EVENT", occasion.name().to_owned()),
         ("IOSTALL_JOB", report.job.clone()),
         ("IOSTALL_REASON", report.reason.name().to_owned()),
         ("IOSTALL_MESSAGE", report.message.clone()),
@@ -103,15 +124,17 @@ fn result_of(action: &str, run_as: &RunAs, result: io::Result<String>, output: &
 /// whether it worked.
 pub fn log(job: &str, result: &mut ActionResult) -> bool {
     let line = printable(&format!("job {job}: the action {}: {}", result.action, result.result));
-    if result.result == "ok" {
-        info!("{line}")
-    } else {
+    if result.has_failed() {
         warn!("{line}")
+    } else {
+        info!("{line}")
     }
     if result.action != STACKS {
-        std::mem::take(&mut result.output).lines().take(20).for_each(|line| info!("  {}", printable(line)));
+        for line in std::mem::take(&mut result.output).lines().take(20) {
+            info!("  {}", printable(line));
+        }
     }
-    result.result == "ok"
+    !result.has_failed()
 }
 
 fn command_for(action: &str, run_as: &RunAs) -> Command {
@@ -152,7 +175,7 @@ fn execute(
 
     if wait_and_capture(child.id(), captured, deadline, output)? {
         let status = child.wait()?;
-        return Ok(if status.success() { "ok".into() } else { format!("failed with {status}") });
+        return Ok(if status.success() { ActionResult::OK.into() } else { format!("failed with {status}") });
     }
     killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL)?;
     if !os::wait_until(Duration::from_millis(200), || !matches!(child.try_wait(), Ok(None))) {

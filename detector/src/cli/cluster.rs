@@ -68,7 +68,9 @@ impl Nodes {
         let ((replies, failed), mut noted) = (self.ask(request), NodesByRemark::default());
         for (node, reply) in &replies {
             let Reply::Done { notes } = reply else { continue };
-            notes.iter().for_each(|note| noted.add(node, note));
+            for note in notes.iter() {
+                noted.add(node, note);
+            }
         }
         let count = format!("{} of {} nodes {done}", replies.len(), self.names.len());
         let lines = [vec![count], noted.lines(""), failed.lines(" did not obey")].concat();

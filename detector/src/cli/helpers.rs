@@ -7,7 +7,7 @@ use clap_complete::Shell;
 
 use super::args::Helper;
 use super::help;
-use crate::run::link::Ticket;
+use crate::run::link::RunAddress;
 use crate::run::{reaper, signal_probe};
 use crate::scheduler::CONVENTIONS;
 use crate::{actions, compat, daemon, evidence, inspect, os, probe};
@@ -23,7 +23,7 @@ pub fn run(helper: Helper) -> Result<()> {
         }
         Helper::Reaper(args) => reaper::run(&args),
         Helper::SignalProbe { address, job } => {
-            signal_probe::serve(address.zip(job).map(|(socket, job)| Ticket { socket, job }))
+            signal_probe::serve(address.zip(job).map(|(socket, job)| RunAddress { socket, job }))
         }
         Helper::Gpus => evidence::print_gpu_readings(),
         Helper::SelfTest => probe::exercise_routes(),

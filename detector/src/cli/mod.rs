@@ -147,6 +147,8 @@ fn start_log() {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
     // That crate logs each failed call without its cause, which the caller gives.
     let targets = Targets::new().with_default(level).with_target("kube_", LevelFilter::OFF);
+    // This one writes thousands of lines about each object that it links.
+    let targets = targets.with_target("aya_obj", level.min(LevelFilter::INFO));
     log.log_internal_errors(false).finish().with(targets).init();
     end_process_on_panic();
 }

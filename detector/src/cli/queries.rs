@@ -34,7 +34,9 @@ pub fn json_line(value: &impl Serialize) -> Result<String> {
 }
 
 pub fn say_notes(notes: &[String]) {
-    notes.iter().for_each(|note| crate::os::say("iostall", &detector_client::text::printable(note)));
+    for note in notes.iter() {
+        crate::os::say("iostall", &detector_client::text::printable(note));
+    }
 }
 
 pub fn print(text: &str) -> Result<()> {

@@ -65,7 +65,9 @@ fn read_cluster(
     let take = |node: &str, fetched| {
         match fetched {
             Fetched::Page { records, notes } => {
-                notes.iter().for_each(|note| noted.add(node, note));
+                for note in notes.iter() {
+                    noted.add(node, note);
+                }
                 let added = records.into_iter().try_for_each(|record| collector.add(record));
                 return added.with_context(|| format!("a record of {node}"));
             }

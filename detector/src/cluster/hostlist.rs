@@ -53,7 +53,8 @@ pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
                 Some((low, high, last))
                     if number - *last == 1 && digits == format!("{number:0width$}", width = low.len()) =>
                 {
-                    (*high, *last) = (digits, number);
+                    *high = digits;
+                    *last = number;
                 }
                 _ => ranges.push((digits, digits, number)),
             }

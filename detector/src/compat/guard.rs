@@ -16,10 +16,10 @@ use nix::unistd::{ForkResult, dup2_stdin, dup2_stdout, fork, setsid};
 
 use super::plan::Plan;
 use super::say;
-use crate::actions::{self, RunAs};
+use crate::actions::{self, Occasion, RunAs};
 use crate::os;
 use crate::process::{has_program_named, process_name, program};
-use crate::run::link::{Link, Ticket};
+use crate::run::link::{DaemonLink, RunAddress};
 use crate::run::signal_probe::SignalProbe;
 use crate::run::signals;
 
@@ -28,7 +28,7 @@ const ACTION_TIMEOUT: Duration = detector_client::duration::LONGEST;
 const ACTION_POLL: Duration = Duration::from_millis(20);
 
 /// Starts the guard as a grandchild, so that the command finds no child that it did not start.
-pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
+pub fn start(plan: &Plan, command_pid: u32) -> Result<RunAddress> {
     let (reader, mut writer) = io::pipe()?;
     // SAFETY: this process has one thread, so its copies can run any code.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
@@ -47,7 +47,7 @@ pub fn start(plan: &Plan, command_pid: u32) -> Result<Ticket> {
     let _ = waitpid(child, None);
     let line = BufReader::new(reader).lines().next().context("the guard process did not start")??;
     match serde_json::from_str::<Result<_, String>>(&line)? {
-        Ok((socket, job)) => Ok(Ticket { socket, job }),
+        Ok((socket, job)) => Ok(RunAddress { socket, job }),
         Err(cause) => bail!(cause),
     }
 }
@@ -69,9 +69,9 @@ fn guard(plan: &Plan, command_pid: u32, starter: &mut io::PipeWriter) -> Result<
         command: None,
         trial: false,
     };
-    let mut link = Link::open(&connection::socket_from_environment(), &request, notify)?;
-    let Ticket { socket, job } = link.ticket().clone();
-    let mut signal_probe = SignalProbe::start(Some(link.ticket()))?;
+    let mut link = DaemonLink::open(&connection::socket_from_environment(), &request, notify)?;
+    let RunAddress { socket, job } = link.run_address().clone();
+    let mut signal_probe = SignalProbe::start(Some(link.run_address()))?;
     if plan.verbosity > 0 {
         let timeout = detector_client::duration::format(Policy::default().with(&plan.settings).timeout);
         say(&printable(&format!(
@@ -145,8 +145,8 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         ("IO_WATCHDOG_TARGET", name),
         ("IO_WATCHDOG_PID", pid.to_string()),
     ];
-    for ran in actions::run(&plan.actions, "verdict", report, &RunAs::User(variables), ACTION_TIMEOUT) {
-        if plan.verbosity > 0 || (ran.result != "ok" && plan.verbosity == 0) {
+    for ran in actions::run(&plan.actions, Occasion::Verdict, report, &RunAs::User(variables), ACTION_TIMEOUT) {
+        if plan.verbosity > 0 || (ran.has_failed() && plan.verbosity == 0) {
             say(&printable(&format!("the action {}: {}", ran.action, ran.result)));
         }
     }

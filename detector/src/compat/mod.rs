@@ -3,7 +3,7 @@
 mod guard;
 mod options;
 mod plan;
-mod rcfile;
+pub(crate) mod rcfile;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -57,16 +57,18 @@ fn run(options: &Options) -> Result<ExitCode> {
     let mut variables = Vec::new();
     if plan.watches_this_rank {
         let command_pid = if options.for_parent { std::os::unix::process::parent_id() } else { std::process::id() };
-        let ticket = guard::start(&plan, command_pid)?;
-        ticket.join(options.for_parent)?;
-        variables.push((SOCKET_VARIABLE, ticket.socket.to_string_lossy().into_owned()));
+        let run_address = guard::start(&plan, command_pid)?;
+        run_address.join(options.for_parent)?;
+        variables.push((SOCKET_VARIABLE, run_address.socket.to_string_lossy().into_owned()));
         match unbuffer::line_buffering(std::env::var("LD_PRELOAD").ok().as_deref()) {
             Some(more) => variables.extend(more),
             None => say("libstdbuf.so is missing, so output counts only when the program flushes it"),
         }
     }
     if options.for_parent {
-        variables.iter().for_each(|(name, value)| println!("{name}={value}"));
+        for (name, value) in variables.iter() {
+            println!("{name}={value}");
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let cause = Command::new(program).args(&options.command[1..]).envs(variables).exec();

@@ -16,7 +16,6 @@ use crate::os;
 
 /// The file is also checked before every verdict.
 const FILE_POLL: Duration = Duration::from_secs(5);
-const UNCHECKED: &str = "cannot be checked";
 
 /// An order to disarm, as it is stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,13 +27,30 @@ pub struct Disarmament {
     reason: Option<String>,
 }
 
+/// Why the brake file holds the node.
+#[derive(Clone, PartialEq)]
+pub struct FileHold {
+    pub why: String,
+    /// The check has failed, so it may be that nobody has asked for this.
+    is_fault: bool,
+}
+
+impl FileHold {
+    fn new(path: &Path, finding: &str) -> Self {
+        Self { why: format!("the brake file {} {finding}", path.display()), is_fault: false }
+    }
+
+    fn by_fault(path: &Path, cause: &str) -> Self {
+        Self { is_fault: true, ..Self::new(path, &format!("cannot be checked: {cause}")) }
+    }
+}
+
 pub struct Brake {
     order: Option<Disarmament>,
     order_ends: MonotonicTime,
     /// When root last armed or disarmed the node.
     pub ordered_at: MonotonicTime,
-    /// Why the file holds the node.
-    pub file: Option<String>,
+    pub file: Option<FileHold>,
     next_poll: MonotonicTime,
     /// A check that is stuck on a dead mount keeps its thread, so no second one is started.
     checking: Arc<Semaphore>,
@@ -66,12 +82,14 @@ impl Brake {
         }
         let until = length.map(|length| format!("{:.3}", Timestamp::now() + length));
         let reason = reason.or(self.order.take().and_then(|earlier| earlier.reason));
-        (self.order, self.order_ends) = (Some(Disarmament { since: os::timestamp(), until, reason }), ends);
+        self.order = Some(Disarmament { since: os::timestamp(), until, reason });
+        self.order_ends = ends;
         true
     }
 
     pub fn arm(&mut self, now: MonotonicTime) {
-        (self.order, self.ordered_at) = (None, now);
+        self.order = None;
+        self.ordered_at = now;
     }
 
     /// Returns whether the order has just run out.
@@ -89,7 +107,8 @@ impl Brake {
     }
 
     pub fn use_another_file(&mut self, path: Option<&Path>, now: MonotonicTime) {
-        (self.file, self.next_poll) = (path.map(|path| describe_file(path, "has not been checked yet")), now);
+        self.file = path.map(|path| FileHold::new(path, "has not been checked yet"));
+        self.next_poll = now;
     }
 
     /// When `expire` or `poll` next has something to say.
@@ -98,26 +117,25 @@ impl Brake {
     }
 
     /// Gives why the file holds the node, if it does.
-    pub fn check_file(&self, path: PathBuf, timeout: Duration) -> impl Future<Output = Option<String>> + use<> {
+    pub fn check_file(&self, path: PathBuf, timeout: Duration) -> impl Future<Output = Option<FileHold>> + use<> {
         let checking = self.checking.clone();
         async move {
             let check = async {
                 let (turn, path) = (checking.acquire_owned().await, path.clone());
                 tokio::task::spawn_blocking(move || (exists(&path), turn)).await.expect("a panic ends the daemon").0
             };
-            let finding = match tokio::time::timeout(timeout, check).await {
-                Ok(Ok(false)) => return None,
-                Ok(Ok(true)) => "exists".into(),
-                Ok(Err(cause)) => format!("{UNCHECKED}: {cause}"),
-                Err(_) => format!("{UNCHECKED}: its file system does not answer"),
-            };
-            Some(describe_file(&path, &finding))
+            match tokio::time::timeout(timeout, check).await {
+                Ok(Ok(false)) => None,
+                Ok(Ok(true)) => Some(FileHold::new(&path, "exists")),
+                Ok(Err(cause)) => Some(FileHold::by_fault(&path, &cause.to_string())),
+                Err(_) => Some(FileHold::by_fault(&path, "its file system does not answer")),
+            }
         }
     }
 
     /// A file that cannot be checked holds the node without anybody having asked for that.
     pub fn problem(&self) -> Option<String> {
-        self.file.as_deref().filter(|why| why.contains(UNCHECKED)).map(printable)
+        self.file.as_ref().filter(|hold| hold.is_fault).map(|hold| printable(&hold.why))
     }
 
     /// `None` if the brake is off.
@@ -137,13 +155,10 @@ impl Brake {
         let Disarmament { until, reason, .. } = self.order.clone().unwrap_or_default();
         let until = until.and_then(|it| it.parse::<Timestamp>().ok());
         let until = until.map(|it| format!("until {}", it.strftime("%Y-%m-%d %H:%M UTC")));
-        let parts: Vec<String> = [reason, until, self.file.clone()].into_iter().flatten().collect();
+        let parts: Vec<String> =
+            [reason, until, self.file.clone().map(|hold| hold.why)].into_iter().flatten().collect();
         (!parts.is_empty()).then(|| printable(&parts.join(", ")))
     }
-}
-
-fn describe_file(path: &Path, finding: &str) -> String {
-    format!("the brake file {} {finding}", path.display())
 }
 
 /// A missing folder is an error: its file system may not be mounted.

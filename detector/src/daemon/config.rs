@@ -218,7 +218,9 @@ impl Config {
         let mut keys: toml::Table = toml::from_str(&self.text).unwrap_or_default();
         keys.retain(|key, _| !["socket", "state-dir", "listen", "cluster"].contains(&key));
         let tables = keys.iter_mut().filter_map(|(_, value)| value.as_table_mut());
-        tables.for_each(|table| _ = table.remove("bin-dir"));
+        for table in tables {
+            table.remove("bin-dir");
+        }
         // A flag, or the need for a restart, can make these differ from the file.
         keys.insert("dry-run".into(), self.dry_run.into());
         keys.insert("read-output".into(), self.read_output.into());

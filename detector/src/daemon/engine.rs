@@ -211,12 +211,16 @@ impl Engine {
     }
 
     fn sync_schedulers(&mut self) {
-        self.schedulers.iter_mut().for_each(|scheduler| scheduler.sync(&mut self.supervisor));
+        for scheduler in &mut self.schedulers {
+            scheduler.sync(&mut self.supervisor);
+        }
     }
 
     fn health(&self) -> Health {
         let mut health = Health::default();
-        self.schedulers.iter().for_each(|scheduler| scheduler.add_health(&mut health));
+        for scheduler in &self.schedulers {
+            scheduler.add_health(&mut health);
+        }
         health
     }
 }

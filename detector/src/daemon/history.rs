@@ -40,7 +40,8 @@ impl Resources {
             closing.timeout = job.layers.policy(scheduled, &self.config).timeout;
         }
         record.run_seconds = job.watched_since.map(|since| seconds(os::now().since(since)));
-        (record.timeout_seconds, record.counted) = (Some(seconds(closing.timeout)), Some(closing.counted.into()));
+        record.timeout_seconds = Some(seconds(closing.timeout));
+        record.counted = Some(closing.counted.into());
         record.activity = kill.map_or(closing.activity, |verdict| verdict.activity);
 
         let is_notable = closing.if_hung.final_silence >= closing.timeout.min(NOTABLE_SILENCE);
@@ -101,7 +102,8 @@ impl Resources {
             ..JobRecord::default()
         };
         if record.was_killed() {
-            (record.succeeded, record.time_left_seconds) = (Some(false), time_left.map(seconds));
+            record.succeeded = Some(false);
+            record.time_left_seconds = time_left.map(seconds);
         }
         record
     }
@@ -135,10 +137,13 @@ fn with_silences(record: JobRecord, closing: &Closing) -> JobRecord {
         .last()
         .filter(|it| it.killed && record.was_killed() && seconds(*final_silence) < it.silence_seconds / 2.0)
     {
-        (record.final_silence_seconds, record.final_idle_seconds) = (Some(kill.silence_seconds), None);
+        record.final_silence_seconds = Some(kill.silence_seconds);
+        record.final_idle_seconds = None;
     }
     if record.succeeded == Some(true) {
-        record.verdicts.iter_mut().for_each(|verdict| verdict.recovered |= !verdict.killed);
+        for verdict in &mut record.verdicts {
+            verdict.recovered |= !verdict.killed;
+        }
         record.recovered = record.verdicts.iter().any(|it| it.is_stall() && it.recovered);
     }
     if !has_failed && !record.ended_hung() {

@@ -8,7 +8,7 @@ use detector_client::text::printable;
 use detector_core::{EndCause, JobEvent, PersistedState, Restraint, Role, Unknown};
 use tracing::error;
 
-use super::job::Job;
+use super::job::RegisteredJob;
 use super::lifecycle::waits_for_cgroup;
 use super::message::Message;
 use super::metrics::ErrorKind;
@@ -184,7 +184,7 @@ impl Supervisor {
         }
     }
 
-    fn describe<'a>(&'a self, job: &'a Job) -> Option<WatchedJob<'a>> {
+    fn describe<'a>(&'a self, job: &'a RegisteredJob) -> Option<WatchedJob<'a>> {
         let decided = self.core.job(job.id)?;
         Some(WatchedJob {
             id: job.id,

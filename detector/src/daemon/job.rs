@@ -19,7 +19,7 @@ use crate::probe::{Filtering, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
 use crate::stacks::Readers;
 
-pub struct Job {
+pub struct RegisteredJob {
     pub id: JobId,
     pub registration: Registration,
     pub scheduled: Box<dyn ScheduledJob>,
@@ -82,7 +82,7 @@ impl Verdicts {
     }
 }
 
-impl Job {
+impl RegisteredJob {
     pub fn new(
         id: JobId,
         registration: Registration,

@@ -12,7 +12,7 @@ use detector_core::{
 use nix::sys::inotify::InotifyEvent;
 use tracing::error;
 
-use super::job::Job;
+use super::job::RegisteredJob;
 use super::metrics::ErrorKind;
 use super::registration::Registration;
 use super::resources::Resources;
@@ -67,7 +67,7 @@ impl Supervisor {
         let (id, table) = (JobId(resources.next_number()), &mut resources.table);
         let slot = table.allocate()?;
         let content = Content::new(table.tap(slot), &resources.listener, now);
-        let mut job = Job::new(id, registration, scheduled, slot, content, candidates);
+        let mut job = RegisteredJob::new(id, registration, scheduled, slot, content, candidates);
         let is_counted =
             job.set_filter(&spec.policy, table).and_then(|()| found.map_or(Ok(()), |it| job.bind(it, table)));
         is_counted.inspect_err(|_| table.release(job.slot))?;
@@ -106,7 +106,9 @@ impl Supervisor {
             (EndCause::CgroupRemoved, "its cgroup went while the daemon was down")
         } else {
             if let (true, Some(cgroup)) = (std::mem::take(&mut registration.may_be_frozen), same_cgroup) {
-                scheduled.victims()(&Arc::new(cgroup)).iter().for_each(|it| it.set_frozen(false));
+                for it in scheduled.victims()(&Arc::new(cgroup)).iter() {
+                    it.set_frozen(false);
+                }
             }
             if let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) {
                 self.resources.counters.error(ErrorKind::State);
@@ -181,7 +183,9 @@ impl Supervisor {
     pub fn cgroups_changed(&mut self, changes: &[InotifyEvent]) {
         for change in changes {
             let affected = self.resources.tracker.changed_path(change).map(|path| self.jobs.below(&path));
-            affected.into_iter().flatten().for_each(|id| self.track(id, true));
+            for id in affected.into_iter().flatten() {
+                self.track(id, true);
+            }
         }
     }
 
@@ -221,14 +225,14 @@ impl Resources {
         Ok(opened.find(|opened| !matches!(opened, Err(CgroupError::Missing(_)))).transpose()?)
     }
 
-    fn unbind(&mut self, job: &mut Job) {
+    fn unbind(&mut self, job: &mut RegisteredJob) {
         if let Some(Err(cause)) = job.cgroup.take().map(|cgroup| self.table.unbind(cgroup.identity())) {
             error!("{cause}");
             self.counters.error(ErrorKind::Probes);
         }
     }
 
-    fn record_end(&mut self, job: &mut Job, last: FinalState, cause: EndCause, why: &str) {
+    fn record_end(&mut self, job: &mut RegisteredJob, last: FinalState, cause: EndCause, why: &str) {
         // A scheduler can remove the cgroup before the kill has reported back.
         if last.state == State::Killing && !job.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_populated()) {
             self.counters.kills[job.verdicts.last_reason() as usize] += u64::from(job.counts_kill());

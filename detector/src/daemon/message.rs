@@ -47,7 +47,7 @@ pub enum Message {
     CgroupsChanged(Vec<InotifyEvent>, oneshot::Sender<()>),
     BrakeFile {
         path: PathBuf,
-        holds: Option<String>,
+        holds: Option<super::brake::FileHold>,
     },
     /// A job's record, now that its scheduler has been asked how it ended.
     RecordSettled(Box<JobRecord>),

@@ -67,7 +67,9 @@ const TIME_KINDS: [&str; 3] = ["watched", "wasted", "saved"];
 impl Usage {
     pub fn add(&mut self, record: &JobRecord) {
         let kinds = [true, record.has_stalled(), record.recovered, record.was_killed()];
-        self.jobs.iter_mut().zip(kinds).for_each(|(count, is_one)| *count += u64::from(is_one));
+        for (count, is_one) in self.jobs.iter_mut().zip(kinds) {
+            *count += u64::from(is_one);
+        }
         let wasted = record.final_silence_seconds.filter(|_| record.ended_hung());
         for (total, time) in self.node_seconds.iter_mut().zip([record.run_seconds, wasted, record.time_left_seconds]) {
             *total += time.unwrap_or(0.0) * f64::from(record.node_count);
@@ -115,7 +117,9 @@ impl Page {
     }
 
     fn by<'a, V: Display>(&mut self, label: &str, samples: impl IntoIterator<Item = (&'a str, V)>) {
-        samples.into_iter().for_each(|(name, value)| self.sample(&[(label, name)], value));
+        for (name, value) in samples {
+            self.sample(&[(label, name)], value);
+        }
     }
 }
 
@@ -206,9 +210,9 @@ impl Snapshot {
     fn render_jobs(&self, page: &mut Page) {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
-        let doing = |activity| self.jobs.iter().filter(|job| job.activity == activity).count();
+        let jobs_with = |activity| self.jobs.iter().filter(|job| job.activity == activity).count();
         page.family("jobs_by_activity", "Watched jobs, by what they are doing.")
-            .by("activity", Activity::ALL.map(|it| (it.name(), doing(it))));
+            .by("activity", Activity::ALL.map(|it| (it.name(), jobs_with(it))));
         let affected = |unknown: Unknown| match unknown {
             Unknown::Spool => self.unreadable_jobs,
             _ => self.jobs.iter().filter(|job| job.unknown.as_deref() == Some(unknown.name())).count(),

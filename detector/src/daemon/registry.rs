@@ -8,11 +8,11 @@ use detector_client::protocol::{Refusal, RefusalKind};
 use detector_client::text::{printable, quoted};
 use detector_core::JobId;
 
-use super::job::Job;
+use super::job::RegisteredJob;
 
 #[derive(Default)]
 pub struct Registry {
-    jobs: BTreeMap<JobId, Box<Job>>,
+    jobs: BTreeMap<JobId, Box<RegisteredJob>>,
     by_name: BTreeMap<String, JobId>,
     /// Has every path at which a job's cgroup is or may appear.
     by_cgroup: BTreeMap<PathBuf, JobId>,
@@ -20,47 +20,49 @@ pub struct Registry {
 
 impl Registry {
     /// Its name and its cgroups must be free.
-    pub fn insert(&mut self, job: Job) {
+    pub fn insert(&mut self, job: RegisteredJob) {
         self.by_name.insert(job.name().to_owned(), job.id);
         self.by_cgroup.extend(job.cgroup_candidates.iter().map(|path| (path.clone(), job.id)));
         self.jobs.insert(job.id, Box::new(job));
     }
 
-    pub fn remove(&mut self, id: JobId) -> Option<Job> {
+    pub fn remove(&mut self, id: JobId) -> Option<RegisteredJob> {
         let job = self.jobs.remove(&id)?;
         self.by_name.remove(job.name());
-        job.cgroup_candidates.iter().for_each(|path| _ = self.by_cgroup.remove(path));
+        for path in &job.cgroup_candidates {
+            self.by_cgroup.remove(path);
+        }
         Some(*job)
     }
 
-    pub fn get(&self, id: JobId) -> Option<&Job> {
+    pub fn get(&self, id: JobId) -> Option<&RegisteredJob> {
         self.jobs.get(&id).map(|job| &**job)
     }
 
-    pub fn get_mut(&mut self, id: JobId) -> Option<&mut Job> {
+    pub fn get_mut(&mut self, id: JobId) -> Option<&mut RegisteredJob> {
         self.jobs.get_mut(&id).map(|job| &mut **job)
     }
 
-    pub fn named(&self, name: &str) -> Option<&Job> {
+    pub fn named(&self, name: &str) -> Option<&RegisteredJob> {
         self.get(*self.by_name.get(name)?)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Job> {
+    pub fn iter(&self) -> impl Iterator<Item = &RegisteredJob> {
         self.jobs.values().map(|job| &**job)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut RegisteredJob> {
         self.jobs.values_mut().map(|job| &mut **job)
     }
 
     /// In the order of their names.
-    pub fn with_prefix<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Job> {
+    pub fn with_prefix<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a RegisteredJob> {
         let named = self.by_name.range::<str, _>((Included(prefix), Unbounded));
         named.take_while(move |(name, _)| name.starts_with(prefix)).filter_map(|(_, id)| self.get(*id))
     }
 
     /// The jobs whose cgroup is this one or above it, innermost first.
-    pub fn around<'a>(&'a self, cgroup: &'a Path) -> impl Iterator<Item = &'a Job> {
+    pub fn around<'a>(&'a self, cgroup: &'a Path) -> impl Iterator<Item = &'a RegisteredJob> {
         cgroup.ancestors().filter_map(|path| self.get(*self.by_cgroup.get(path)?))
     }
 

@@ -22,7 +22,9 @@ impl Reports {
 
     /// `alias` is a second name by which it can be found.
     pub fn keep(&mut self, report: Report, alias: Option<String>) {
-        alias.iter().chain([&report.job]).for_each(|name| self.store.save_report(name, &report));
+        for name in alias.iter().chain([&report.job]) {
+            self.store.save_report(name, &report);
+        }
         self.newest.retain(|kept| kept.job != report.job);
         self.newest.truncate(IN_MEMORY - 1);
         self.newest.push_front(report);

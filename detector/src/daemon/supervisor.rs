@@ -32,7 +32,9 @@ impl Supervisor {
         if let Some(path) = resources.config.brake_file.clone() {
             resources.brake.file = tasks.block_on(resources.brake.check_file(path, resources.config.mount_timeout.0));
         }
-        resources.brake.describe().inspect(|why| warn!("the daemon is disarmed, and kills nothing: {why}"));
+        if let Some(why) = resources.brake.describe() {
+            warn!("the daemon is disarmed, and kills nothing: {why}");
+        }
         let disarmed = resources.brake.is_on();
         let core = Core::new(resources.node_config(), resources.coverage.summary(), disarmed, os::now());
         Ok(Self { core, jobs: Registry::default(), resources })
@@ -45,7 +47,9 @@ impl Supervisor {
         let effects = self.decide(Event::Scan(stamps), now);
         self.perform(effects, now);
         for id in self.jobs.iter().filter(|job| job.scheduled.holds_notice()).map(|job| job.id).collect::<Vec<_>>() {
-            self.context(id, now).iter_mut().for_each(JobContext::release_held_notice);
+            if let Some(mut context) = self.context(id, now) {
+                context.release_held_notice();
+            }
         }
         self.resources.counters.scans += 1;
         self.resources.counters.scan_time += os::now().since(now);
@@ -66,7 +70,7 @@ impl Supervisor {
         self.brake_changed(news);
     }
 
-    pub fn brake_file_checked(&mut self, holds: Option<String>) {
+    pub fn brake_file_checked(&mut self, holds: Option<super::brake::FileHold>) {
         if std::mem::replace(&mut self.resources.brake.file, holds.clone()) != holds {
             self.brake_changed(if holds.is_some() { "the brake is on" } else { "the brake file is gone" });
         }
@@ -105,7 +109,9 @@ impl Supervisor {
             result => matches!(result, JobResult::Votes(_) | JobResult::Run(_)),
         };
         let events = self.context(id, os::now()).map(|mut context| context.events_for(result));
-        events.into_iter().flatten().for_each(|event| self.dispatch_for(id, event));
+        for event in events.into_iter().flatten() {
+            self.dispatch_for(id, event);
+        }
         if may_have_ended {
             self.track(id, false);
         }

@@ -6,7 +6,10 @@ use std::path::Path;
 use detector_core::{AsyncIo, Reading};
 
 use super::interface::{Evidence, Findings, Listing, Subject};
-use crate::process::{descriptors, maps_contain};
+use crate::mapping::mappings;
+use crate::process::descriptors;
+
+const RING: &str = "anon_inode:[io_uring]";
 
 pub struct AsyncRings;
 
@@ -23,11 +26,20 @@ impl Evidence for AsyncRings {
 
 /// A process that cannot be read is taken to have both, which holds off the kill.
 fn rings_of(pid: u32) -> AsyncIo {
-    const RING: &str = "anon_inode:[io_uring]";
     let is_ring = |it| fs::read_link(format!("/proc/{pid}/fd/{it}")).is_ok_and(|it| it == Path::new(RING));
-    match maps_contain(pid, &["/[aio]", RING]) {
-        Ok(found) => AsyncIo { aio: found[0], io_uring: found[1] || descriptors(pid).any(is_ring) },
+    match mapped_rings(pid) {
+        Ok(found) => AsyncIo { io_uring: found.io_uring || descriptors(pid).any(is_ring), ..found },
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => AsyncIo::default(),
         Err(_) => AsyncIo { aio: true, io_uring: true },
     }
+}
+
+fn mapped_rings(pid: u32) -> std::io::Result<AsyncIo> {
+    let mut found = AsyncIo::default();
+    for mapping in mappings(pid)? {
+        let path = mapping?.path;
+        found.aio |= path.starts_with("/[aio]");
+        found.io_uring |= path == RING;
+    }
+    Ok(found)
 }

@@ -52,10 +52,14 @@ impl Sampler {
         let started = os::now();
         let listing = processes::list(subject);
         let mut findings = Findings { sample: Sample::empty(ordered), details: Details::default() };
-        self.0.iter_mut().for_each(|kind| kind.read(subject, &listing, &mut findings));
+        for kind in &mut self.0 {
+            kind.read(subject, &listing, &mut findings);
+        }
         // The cost spaces out the routine samples, which read no extra evidence.
         findings.sample.cost = os::now().since(started);
-        extra.iter_mut().for_each(|kind| kind.read(subject, &listing, &mut findings));
+        for kind in extra.iter_mut() {
+            kind.read(subject, &listing, &mut findings);
+        }
         findings
     }
 }

@@ -45,7 +45,8 @@ impl Listing {
         for process in &mut self.processes {
             let mut line = successors(Some(process.pid), |pid| parents.get(pid).copied()).take(parents.len());
             if line.any(|pid| entered.contains(&pid)) {
-                (process.counts, process.is_new_target) = (false, false);
+                process.counts = false;
+                process.is_new_target = false;
             }
         }
     }
@@ -57,7 +58,10 @@ impl Listing {
         }
         let Some(name) = self.noting(try_process_name(pid)).flatten() else { return };
         if subject.conventions.is_bystander(cgroup.path(), &name) {
-            return self.output_writers.extend(subject.conventions.writes_output(&name).then_some(pid));
+            if subject.conventions.writes_output(&name) {
+                self.output_writers.push(pid);
+            }
+            return;
         }
         let (is_ignored, probes_count) = (subject.filtering.is_ignored(&name), subject.filtering.counts(&name));
         let is_new_target = !probes_count && !is_ignored && has_program_named(pid, &subject.targets);

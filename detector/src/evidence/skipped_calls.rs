@@ -38,7 +38,9 @@ struct Done {
 impl Evidence for SkippedCalls {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let (Some(order), now) = (subject.work, os::now()) else { return };
-        self.before.take_if(|before| before.at < order.quiet_since);
+        if self.before.as_ref().is_some_and(|before| before.at < order.quiet_since) {
+            self.before = None;
+        }
         if subject.for_report || self.before.as_ref().is_none_or(|before| now >= before.at + order.period) {
             let counts = Counts::of(subject, listing, now);
             let doubt = self.before.as_ref().and_then(|before| counts.doubt_since(before, subject.counts_reads));

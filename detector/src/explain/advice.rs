@@ -31,7 +31,9 @@ fn plain(name: &str) -> String {
 impl Situation<'_> {
     pub(super) fn noise(&self) -> String {
         let mut named: Vec<String> = self.noise.iter().take(SOURCES_NAMED).map(|source| plain(source)).collect();
-        named.extend((self.noise.len() > SOURCES_NAMED).then(|| "and more".into()));
+        if self.noise.len() > SOURCES_NAMED {
+            named.push("and more".into());
+        }
         if named.is_empty() { String::new() } else { format!(": {}", named.join(", ")) }
     }
 
@@ -51,7 +53,7 @@ impl Situation<'_> {
         !matches!(verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput) && is_measured
     }
 
-    pub(super) fn doing(&self, activity: Activity) -> String {
+    pub(super) fn describe_activity(&self, activity: Activity) -> String {
         let who = self.work.process.as_deref().map_or("it".into(), plain);
         match (activity, &self.work.unflushed) {
             (Activity::Computing, Some(it)) => {
@@ -75,7 +77,7 @@ impl Situation<'_> {
     }
 
     pub(super) fn advice(&self, verdict: &Verdict) -> Option<String> {
-        let now = self.has_activity(verdict).then(|| format!("Now {}", self.doing(verdict.activity)));
+        let now = self.has_activity(verdict).then(|| format!("Now {}", self.describe_activity(verdict.activity)));
         let cure = (verdict.outcome != Outcome::Report).then(|| format!("If it is healthy, {}", self.cure(verdict)));
         Some([now, cure].into_iter().flatten().collect::<Vec<_>>().join(". ")).filter(|text| !text.is_empty())
     }

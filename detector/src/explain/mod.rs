@@ -76,12 +76,12 @@ fn warning_with(
     if let Some(unknown) = unknown {
         return format!("{finding}. It is not killed while {unknown}.");
     }
-    let fate = match verdict.outcome {
+    let consequence = match verdict.outcome {
         Outcome::Kill => "killed",
         Outcome::Requeue => "requeued",
         Outcome::Report => "reported as stalled",
     };
-    let sentences = [Some(finding), Some(format!("The job will be {fate} in {}", format(left))), advice];
+    let sentences = [Some(finding), Some(format!("The job will be {consequence} in {}", format(left))), advice];
     sentences.into_iter().flatten().collect::<Vec<_>>().join(". ") + "."
 }
 
@@ -94,7 +94,7 @@ pub fn repeats(activity: Activity, duration: Duration, situation: &Situation) ->
                 situation.key_prefix
             )
         }
-        _ => format!("It lives on, since {}", situation.doing(activity)),
+        _ => format!("It lives on, since {}", situation.describe_activity(activity)),
     };
     format!("nothing but repeated I/O for {}{}. {advice}.", format(duration), situation.noise())
 }
@@ -109,26 +109,29 @@ pub fn verdict(
     nodes: &[NodeSilence],
 ) -> String {
     let mut sentences = vec![finding(verdict, situation, &situation.noise())];
-    sentences
-        .extend(situation.has_activity(verdict).then(|| format!("Activity: {}", situation.doing(verdict.activity))));
+    if situation.has_activity(verdict) {
+        sentences.push(format!("Activity: {}", situation.describe_activity(verdict.activity)));
+    }
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {
         let mut named: Vec<String> = nodes.iter().take(NODES_NAMED).map(describe_node).collect();
-        named.extend((nodes.len() > NODES_NAMED).then(|| format!("and {} more", nodes.len() - NODES_NAMED)));
+        if nodes.len() > NODES_NAMED {
+            named.push(format!("and {} more", nodes.len() - NODES_NAMED));
+        }
         sentences.push(format!("Nodes: {}", named.join(", ")));
     }
-    sentences.push(fate(verdict, why_not));
+    sentences.push(consequence(verdict, why_not));
     sentences.join(". ") + "."
 }
 
 /// Without the job's own text, for where others than its owner can read it.
 pub fn brief_verdict(verdict: &Verdict, why_not: Option<&str>, situation: &Situation) -> String {
     let activity = situation.has_activity(verdict).then(|| format!(" Activity: {}.", verdict.activity.name()));
-    format!("{}.{} {}.", finding(verdict, situation, ""), activity.unwrap_or_default(), fate(verdict, why_not))
+    format!("{}.{} {}.", finding(verdict, situation, ""), activity.unwrap_or_default(), consequence(verdict, why_not))
 }
 
-fn fate(verdict: &Verdict, why_not: Option<&str>) -> String {
+fn consequence(verdict: &Verdict, why_not: Option<&str>) -> String {
     match (why_not, verdict.outcome) {
         (Some(why), Outcome::Report) => format!("Only reported, because {why}"),
         (Some(why), _) => format!("Not requeued, because {why}. Killing it"),
@@ -172,7 +175,9 @@ pub fn describe_output(output: &Output) -> Vec<String> {
     let mut lines =
         vec![output.last_match.as_ref().map_or("no line has matched".into(), |line| format!("last match: {line}"))];
     let left_out = output.lines_since.saturating_sub(output.since.len() as u64);
-    lines.extend((left_out > 0).then(|| format!("then {left_out} more, not shown")));
+    if left_out > 0 {
+        lines.push(format!("then {left_out} more, not shown"));
+    }
     lines.extend(output.since.iter().map(|line| format!("then: {line}")));
     lines.iter().map(|line| printable(line)).collect()
 }

@@ -49,7 +49,9 @@ pub fn summary(stacks: &Stacks) -> Vec<String> {
     }
     lines.extend(table(&rows));
     let more = stacks.groups.len().saturating_sub(GROUPS_IN_SUMMARY);
-    lines.extend((more > 0).then(|| format!("and {more} more groups")));
+    if more > 0 {
+        lines.push(format!("and {more} more groups"));
+    }
     let (ranks, places) = (ranked(|_| true), stacks.groups.iter().filter(|it| !it.ranks.is_empty()).count());
     if ranks > 1 && stacks.missing_ranks.is_empty() && ranked(|group| group.suspect) == 0 {
         lines.push(if places == 1 {
@@ -92,8 +94,9 @@ pub fn details(stacks: &Stacks) -> Vec<String> {
             lines.extend(frames(helper, "    "));
         }
         let idle = group.idle_helpers;
-        lines
-            .extend((idle > 0).then(|| format!("  not shown: {idle} helper processes and threads, outside your code")));
+        if idle > 0 {
+            lines.push(format!("  not shown: {idle} helper processes and threads, outside your code"));
+        }
     }
     lines.extend(stacks.left_out.iter().skip(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
     lines.iter().map(|line| printable(line)).collect()
@@ -120,7 +123,9 @@ fn whereabouts(group: &StackGroup) -> String {
     let mut text = format!("{example}pid {} on {first}", group.pid);
     if !others.is_empty() {
         text += &format!("; also on {}", others[..others.len().min(NODES_NAMED)].join(", "));
-        text.extend((others.len() > NODES_NAMED).then(|| format!(" and {} more", others.len() - NODES_NAMED)));
+        if others.len() > NODES_NAMED {
+            text += &format!(" and {} more", others.len() - NODES_NAMED);
+        }
     }
     text
 }
@@ -142,14 +147,14 @@ fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
     let frame = stack.frames.first().or_else(with_line);
     let place = frame.map_or(String::new(), |frame| source(frame, |file| file.rsplit('/').next().unwrap_or(file)));
     let function = frame.map(|frame| &frame.function).filter(|name| *name != "?");
-    let doing = match (&stack.call, function) {
+    let call = match (&stack.call, function) {
         (_, Some(function)) if stack.moving => format!("running in {function}"),
         (_, None) if stack.moving => "running".into(),
         (Some(call), _) => call.clone(),
         (None, Some(function)) => format!("in {function}"),
         (None, None) => String::new(),
     };
-    [who, place, without_parameters(&doing).chars().take(60).collect(), remark.unwrap_or_default()]
+    [who, place, without_parameters(&call).chars().take(60).collect(), remark.unwrap_or_default()]
 }
 
 /// A C++ name can have other brackets before those of its parameters.
@@ -170,8 +175,8 @@ fn source(frame: &Frame, shorten: fn(&str) -> &str) -> String {
 fn table(rows: &[[String; 4]]) -> Vec<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let (first, second, third) = (width(0), width(1), width(2));
-    let line = |[who, place, doing, remark]: &[String; 4]| {
-        format!("{who:first$}   {place:second$}  {doing:third$}  {remark}").trim_end().to_owned()
+    let line = |[who, place, call, remark]: &[String; 4]| {
+        format!("{who:first$}   {place:second$}  {call:third$}  {remark}").trim_end().to_owned()
     };
     rows.iter().map(line).collect()
 }

@@ -61,6 +61,10 @@ pub struct Inspector {
     place: Place,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the inspector has crashed, or has run out of memory")]
+pub struct Crashed;
+
 impl Inspector {
     pub fn start(place: Place) -> Result<Self> {
         let mut command = os::helper("inspector");
@@ -83,13 +87,12 @@ impl Inspector {
     }
 
     async fn exchange<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        const CRASHED: &str = "the inspector has crashed, or has run out of memory";
-        let mut input = self.process.stdin.take().context(CRASHED)?;
-        input.write_all(&serde_json::to_vec(request)?).await.ok().context(CRASHED)?;
+        let mut input = self.process.stdin.take().context(Crashed)?;
+        input.write_all(&serde_json::to_vec(request)?).await.ok().context(Crashed)?;
         drop(input);
         let mut bytes = Vec::new();
-        self.process.stdout.take().context(CRASHED)?.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).await?;
-        let answer: Result<T, String> = serde_json::from_slice(&bytes).ok().context(CRASHED)?;
+        self.process.stdout.take().context(Crashed)?.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).await?;
+        let answer: Result<T, String> = serde_json::from_slice(&bytes).ok().context(Crashed)?;
         answer.map_err(anyhow::Error::msg)
     }
 

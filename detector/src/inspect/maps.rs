@@ -8,51 +8,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::rc::Rc;
 
 use super::module::Module;
-use crate::process::lines;
+use crate::mapping::{Mapping, mappings};
 
 /// Each takes a descriptor.
 const MAX_FILES: usize = 4096;
 
-pub struct Mapping {
-    pub addresses: Range<u64>,
-    pub offset: u64,
-    pub is_writable: bool,
-    pub is_executable: bool,
-    is_shared: bool,
-    /// The device and the inode.
-    file: (String, u64),
-    pub path: String,
-}
-
-impl Mapping {
-    /// Takes a line of `maps`. procfs refuses the whole list for one path that is not UTF-8.
-    pub fn parse(line: &str) -> Option<Self> {
-        let hex = |text| u64::from_str_radix(text, 16).ok();
-        let mut fields = line.splitn(6, ' ');
-        let (start, end) = fields.next()?.split_once('-')?;
-        let access = fields.next()?;
-        Some(Self {
-            addresses: hex(start)?..hex(end)?,
-            offset: hex(fields.next()?)?,
-            is_writable: access.contains('w'),
-            is_executable: access.contains('x'),
-            is_shared: access.contains('s'),
-            file: (fields.next()?.to_owned(), fields.next()?.parse().ok()?),
-            path: fields.next().unwrap_or_default().trim_start().to_owned(),
-        })
-    }
-
-    /// Other processes can write to it. Every worker of a Python pool maps named semaphores, which hold no data.
-    pub fn is_shared_data(&self) -> bool {
-        self.is_shared && self.is_writable && !self.file_name().starts_with("sem.")
-    }
-
-    pub fn file_name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
-    }
-}
-
 /// One process's mappings, in the order of their addresses.
+#[derive(Default)]
 pub struct Maps {
     /// Every mapping's addresses.
     pub ranges: Vec<Range<u64>>,
@@ -93,17 +55,19 @@ impl Maps {
 
 /// All of a job's ranks map the same files, which are opened and parsed only once.
 #[derive(Default)]
-pub struct Modules(HashMap<((String, u64), String), Rc<Module>>);
+pub struct Modules(HashMap<FileId, Rc<Module>>);
+
+/// The device, the inode and the path.
+type FileId = ((u32, u32), u64, String);
 
 impl Modules {
     /// Takes root. It parses no file, and needs no right to read one.
     pub fn read_maps(&mut self, pid: u32) -> io::Result<Maps> {
         let program = fs::read_link(format!("/proc/{pid}/exe"))?.to_string_lossy().into_owned();
         let root = open_path(&format!("/proc/{pid}/root")).map(Rc::new);
-        let mut maps =
-            Maps { ranges: Vec::new(), code: Vec::new(), stack_end: None, has_shared_memory: false, program };
-        for line in lines(&format!("/proc/{pid}/maps"))? {
-            let Some(mapping) = Mapping::parse(&String::from_utf8_lossy(&line?)) else { continue };
+        let mut maps = Maps { program, ..Maps::default() };
+        for mapping in mappings(pid)? {
+            let mapping = mapping?;
             maps.ranges.push(mapping.addresses.clone());
             maps.has_shared_memory |= mapping.is_shared_data();
             if mapping.path == "[stack]" {
@@ -123,7 +87,7 @@ impl Modules {
             let file = has_room.then(|| open_path(&format!("/proc/{pid}/map_files/{start:x}-{end:x}"))).flatten();
             Rc::new(Module::new(&mapping.path, file, root))
         };
-        self.0.entry((mapping.file.clone(), mapping.path.clone())).or_insert_with(open).clone()
+        self.0.entry((mapping.device, mapping.inode, mapping.path.clone())).or_insert_with(open).clone()
     }
 }
 

@@ -18,7 +18,7 @@ mod task;
 use std::io::Write;
 
 use anyhow::Result;
-pub use launch::{Inspector, Queue};
+pub use launch::{Crashed, Inspector, Queue};
 use serde::Serialize;
 use task::Request;
 pub use task::Task;

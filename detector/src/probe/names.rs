@@ -45,7 +45,9 @@ const NAME_BYTES: usize = 15;
 
 pub fn comm(name: &str) -> Comm {
     let mut comm = [0; 16];
-    comm.iter_mut().take(NAME_BYTES).zip(name.bytes()).for_each(|(target, byte)| *target = byte);
+    for (target, byte) in comm.iter_mut().take(NAME_BYTES).zip(name.bytes()) {
+        *target = byte;
+    }
     comm
 }
 

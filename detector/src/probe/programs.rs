@@ -25,12 +25,12 @@ static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../detector-ebpf/prebuilt/detector.bpf.o"));
 
 /// An attachment, which ends when this is dropped.
-type Link = Box<dyn Any + Send>;
+type Attachment = Box<dyn Any + Send>;
 
 struct Loaded {
     probe: ProbeSpec,
     problem: Option<String>,
-    link: Option<Link>,
+    link: Option<Attachment>,
 }
 
 pub struct Programs {
@@ -283,7 +283,7 @@ fn load_program(ebpf: &mut Ebpf, probe: &ProbeSpec, kernel: &KernelTypes) -> Res
     })
 }
 
-fn attach(ebpf: &mut Ebpf, probe: &ProbeSpec) -> Result<Link> {
+fn attach(ebpf: &mut Ebpf, probe: &ProbeSpec) -> Result<Attachment> {
     macro_rules! link {
         ($kind:ty $(, $name:expr)?) => {{
             let program = program::<$kind>(ebpf, probe)?;

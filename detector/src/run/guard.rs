@@ -9,10 +9,10 @@ use detector_core::LEFTOVERS_TIMEOUT;
 use nix::unistd::Pid;
 
 use super::leftovers::{self, Leftover};
-use super::link::Link;
+use super::link::DaemonLink;
 use super::say;
 use super::signals::{Exit, Relay};
-use crate::actions::{self, RunAs};
+use crate::actions::{self, Occasion, RunAs};
 use crate::cgroup::Cgroup;
 use crate::{explain, os};
 
@@ -46,7 +46,7 @@ enum WaitEnd {
 pub struct Guard {
     // Must be dropped before `link`, whose drop waits for an embedded detector to exit.
     pub relay: Relay,
-    pub link: Link,
+    pub link: DaemonLink,
     pub notify: fn(&str),
     /// The last verdict, and when it came.
     pub verdict: Option<(Box<Report>, Instant)>,
@@ -78,13 +78,13 @@ impl Guard {
 
     /// Waits for a signal or a notice, and runs any actions. Returns how `child` ended, if it did so meanwhile.
     fn wait(&mut self, limit: Option<Duration>, child: Option<Pid>) -> Result<Option<Exit>> {
-        let (event, report, actions, deadline_seconds) = match self.link.wait([&self.relay], limit).0 {
+        let (occasion, report, actions, deadline_seconds) = match self.link.wait([&self.relay], limit).0 {
             Some(Reply::Verdict { report, actions, deadline_seconds }) => {
                 self.verdict = Some(tell_verdict(report.clone(), self.notify));
-                ("verdict", report, actions, deadline_seconds)
+                (Occasion::Verdict, report, actions, deadline_seconds)
             }
             Some(Reply::Warning { report, actions, deadline_seconds }) => {
-                ("warning", report, actions, deadline_seconds)
+                (Occasion::Warning, report, actions, deadline_seconds)
             }
             _ => return Ok(None),
         };
@@ -93,7 +93,7 @@ impl Guard {
         }
         let (timeout, mut exit) = (Duration::try_from_secs_f64(deadline_seconds).unwrap_or_default(), None);
         let results = std::thread::scope(|scope| {
-            let running = scope.spawn(|| actions::run(&actions, event, &report, &RunAs::User(Vec::new()), timeout));
+            let running = scope.spawn(|| actions::run(&actions, occasion, &report, &RunAs::User(Vec::new()), timeout));
             // A scheduler's TERM must not have to wait for the actions.
             while let Some(child) = child.filter(|_| exit.is_none() && !running.is_finished()) {
                 os::readable(&[Some(&self.relay)], Some(ACTION_POLL));
@@ -101,10 +101,10 @@ impl Guard {
             }
             anyhow::Ok(running.join().unwrap_or_default())
         })?;
-        for failed in results.iter().filter(|it| it.result != "ok") {
+        for failed in results.iter().filter(|it| it.has_failed()) {
             say(&printable(&format!("the action {}: {}", failed.action, failed.result)));
         }
-        if event == "verdict" {
+        if occasion == Occasion::Verdict {
             self.link.send(&Request::ActionsDone { job: report.job, results });
         }
         Ok(exit)
@@ -205,6 +205,8 @@ fn tell_verdict(report: Box<Report>, notify: fn(&str)) -> (Box<Report>, Instant)
         lines.extend(report.stacks.left_out.iter().map(|note| printable(&format!("left out: {note}"))));
     }
     lines.extend(report.output.iter().flat_map(explain::describe_output));
-    lines.iter().for_each(|line| notify(line));
+    for line in lines.iter() {
+        notify(line);
+    }
     (report, Instant::now())
 }

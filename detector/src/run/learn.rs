@@ -40,7 +40,11 @@ pub fn advice(status: Option<&JobStatus>, exit: &Exit, has_own_progress: bool) -
         format!("use: iostall run {} -- ...", written(|(key, value)| format!("--{key} {value}"), " ")),
         format!("or:  sbatch --comment=\"iostall:{}\" ...", written(|(key, value)| format!("{key}={value}"), ",")),
     ];
-    lines.extend(has_own_progress.then(|| "add this run's --count, --ignore, --target and --progress, too".into()));
-    lines.extend((exit.status() != 0).then(|| "the command has failed, so a whole run may have longer gaps".into()));
+    if has_own_progress {
+        lines.push("add this run's --count, --ignore, --target and --progress, too".into());
+    }
+    if exit.status() != 0 {
+        lines.push("the command has failed, so a whole run may have longer gaps".into());
+    }
     lines
 }

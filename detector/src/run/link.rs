@@ -22,12 +22,12 @@ const RECONNECT_EVERY: Duration = Duration::from_millis(250);
 
 /// What a process needs to join a run.
 #[derive(Clone)]
-pub struct Ticket {
+pub struct RunAddress {
     pub socket: PathBuf,
     pub job: String,
 }
 
-impl Ticket {
+impl RunAddress {
     pub fn join(&self, parent: bool) -> Result<()> {
         let joined = connection::call(&self.socket, START_TIMEOUT, &Request::Join { job: self.job.clone(), parent });
         joined.map(drop).context("cannot enter the job's cgroup")
@@ -42,8 +42,8 @@ pub struct Closed {
     pub verdict: Option<Box<Report>>,
 }
 
-pub struct Link {
-    ticket: Ticket,
+pub struct DaemonLink {
+    run_address: RunAddress,
     connection: Option<Connection>,
     /// The daemon has come back and does not know the job.
     is_job_lost: bool,
@@ -53,7 +53,7 @@ pub struct Link {
     embedded: Option<Child>,
 }
 
-impl Link {
+impl DaemonLink {
     pub fn open(socket: &Path, run: &Request, notify: fn(&str)) -> Result<Self> {
         let mut socket = socket.to_owned();
         let mut embedded = None;
@@ -74,7 +74,7 @@ impl Link {
     }
 
     /// For the attempt that follows `last`. It waits for the daemon if that is away.
-    pub fn open_after(last: &Ticket, run: &Request, notify: fn(&str)) -> Result<Self> {
+    pub fn open_after(last: &RunAddress, run: &Request, notify: fn(&str)) -> Result<Self> {
         let open = || {
             let mut connection = Connection::open(&last.socket, START_TIMEOUT)?;
             // A daemon that stopped before the last attempt was closed still has that, under the ID that this one needs.
@@ -107,10 +107,12 @@ impl Link {
         let Reply::Started { job, notes } = connection.call(run)? else {
             bail!("the daemon's reply makes no sense");
         };
-        notes.iter().for_each(|note| notify(note));
+        for note in notes.iter() {
+            notify(note);
+        }
         connection.set_timeout(TIMEOUT)?;
         Ok(Self {
-            ticket: Ticket { socket, job },
+            run_address: RunAddress { socket, job },
             connection: Some(connection),
             is_job_lost: false,
             killing: None,
@@ -119,8 +121,8 @@ impl Link {
         })
     }
 
-    pub fn ticket(&self) -> &Ticket {
-        &self.ticket
+    pub fn run_address(&self) -> &RunAddress {
+        &self.run_address
     }
 
     pub fn is_embedded(&self) -> bool {
@@ -137,11 +139,11 @@ impl Link {
     /// `None` if the detector does not answer. It is asked on another connection, since this one carries notices.
     fn ask(&self, request: &Request) -> Option<Reply> {
         self.connection.as_ref()?;
-        connection::call(&self.ticket.socket, TIMEOUT, request).ok()
+        connection::call(&self.run_address.socket, TIMEOUT, request).ok()
     }
 
     pub fn status(&self) -> Option<JobStatus> {
-        match self.ask(&Request::Status { job: Some(self.ticket.job.clone()) })? {
+        match self.ask(&Request::Status { job: Some(self.run_address.job.clone()) })? {
             Reply::Jobs { mut jobs, .. } => jobs.pop(),
             _ => None,
         }
@@ -149,7 +151,7 @@ impl Link {
 
     /// Tells the detector that the command has ended, and asks about the processes that it has left.
     pub fn leftovers(&self) -> Option<Leftovers> {
-        match self.ask(&Request::Leftovers { job: self.ticket.job.clone() })? {
+        match self.ask(&Request::Leftovers { job: self.run_address.job.clone() })? {
             Reply::Leftovers(leftovers) => Some(leftovers),
             _ => None,
         }
@@ -204,11 +206,12 @@ impl Link {
         if self.is_job_lost {
             return None;
         }
-        let mut connection = Connection::open(&self.ticket.socket, TIMEOUT).ok()?;
-        match connection.call(&Request::Attach { job: self.ticket.job.clone() }) {
+        let mut connection = Connection::open(&self.run_address.socket, TIMEOUT).ok()?;
+        match connection.call(&Request::Attach { job: self.run_address.job.clone() }) {
             Ok(_) => {
                 (self.notify)("the daemon is back, and the job is watched again");
-                (self.connection, self.killing) = (Some(connection), None);
+                self.connection = Some(connection);
+                self.killing = None;
             }
             Err(ClientError::Refused(refusal)) if refusal.kind == RefusalKind::NoJob => {
                 (self.notify)("the daemon is back but has lost this job, which is not watched any more");
@@ -221,7 +224,7 @@ impl Link {
 
     /// Ends the run, and waits until its cgroup is gone.
     pub fn close(mut self, release: bool, exit_status: Option<u8>) -> Closed {
-        self.send(&Request::End { job: self.ticket.job.clone(), release, exit_status });
+        self.send(&Request::End { job: self.run_address.job.clone(), release, exit_status });
         let (mut leftovers, mut verdict) = (0, None);
         while let Some(connection) = &mut self.connection {
             let _ = connection.set_timeout(TIMEOUT + self.killing.unwrap_or_default());
@@ -236,7 +239,7 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for DaemonLink {
     fn drop(&mut self) {
         // `wait` first closes the embedded detector's standard input, which makes it exit.
         let _ = self.embedded.as_mut().map(Child::wait);

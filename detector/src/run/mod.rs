@@ -28,7 +28,7 @@ use detector_client::protocol::{Part, Request};
 use detector_client::text::printable;
 use detector_client::unbuffer;
 use guard::{Ending, Guard};
-use link::{Link, Ticket};
+use link::{DaemonLink, RunAddress};
 use nix::unistd::Pid;
 use retries::{Attempts, Stall};
 use rustix::process::{PTracer, getppid, set_ptracer};
@@ -97,34 +97,36 @@ fn guard(socket: &Path, settings: Settings, options: &Options) -> Result<ExitCod
     };
     let mut attempts = Attempts::new(options.retries);
     // Once an attempt has run under the daemon, all later ones do.
-    let mut daemons_ticket = None;
+    let mut last_address = None;
     loop {
         let mut command = command(options)?;
         command.env("IOSTALL_ATTEMPT", attempts.number().to_string());
-        let link = match &daemons_ticket {
+        let link = match &last_address {
             Some(last) => {
                 inherited.allow_interrupts()?;
-                Link::open_after(last, &request, notify)?
+                DaemonLink::open_after(last, &request, notify)?
             }
-            None => Link::open(socket, &request, notify)?,
+            None => DaemonLink::open(socket, &request, notify)?,
         };
         if !link.is_embedded() {
-            daemons_ticket = Some(link.ticket().clone());
+            last_address = Some(link.run_address().clone());
         } else if attempts.number() == 1 {
             notify(&printable(&format!(
                 "no daemon is listening at {}, so this run watches itself, without the site's policy and brakes",
                 socket.display()
             )));
         }
-        let relay = Relay::new(link.ticket())?;
+        let relay = Relay::new(link.run_address())?;
         let (mut guard, started) =
             (Guard { relay, link, notify, verdict: None, kills_nothing: options.learn }, Instant::now());
-        let exit = match start(command, guard.link.ticket(), inherited) {
+        let exit = match start(command, guard.link.run_address(), inherited) {
             Ok(child) => {
                 let exit = guard.supervise(child)?;
                 if options.learn {
                     let advice = learn::advice(guard.link.status().as_ref(), &exit, has_own_progress);
-                    advice.iter().for_each(|line| notify(line));
+                    for line in advice.iter() {
+                        notify(line);
+                    }
                 }
                 exit
             }
@@ -139,7 +141,9 @@ fn guard(socket: &Path, settings: Settings, options: &Options) -> Result<ExitCod
         };
         let stall = verdict.map(|(report, at)| Stall::of(&report, at - started));
         let (goes_on, note) = attempts.after(stall, may_retry);
-        note.iter().for_each(|note| say(note));
+        if let Some(note) = &note {
+            say(note);
+        }
         if !goes_on {
             return Ok(ExitCode::from(STALLED));
         }
@@ -162,13 +166,13 @@ fn command_line(words: &[OsString]) -> String {
     words.join(" ".as_ref()).to_string_lossy().chars().take(COMMAND_CHARACTERS).collect()
 }
 
-fn start(mut command: Command, ticket: &Ticket, inherited: signals::Inherited) -> io::Result<Pid> {
-    command.env(SOCKET_VARIABLE, &ticket.socket).env("IOSTALL_JOB", &ticket.job);
-    let ticket = ticket.clone();
+fn start(mut command: Command, run_address: &RunAddress, inherited: signals::Inherited) -> io::Result<Pid> {
+    command.env(SOCKET_VARIABLE, &run_address.socket).env("IOSTALL_JOB", &run_address.job);
+    let run_address = run_address.clone();
     // SAFETY: the guard has one thread, so its child may allocate and use the socket before the exec.
     unsafe {
         command.pre_exec(move || {
-            ticket.join(false).map_err(|cause| {
+            run_address.join(false).map_err(|cause| {
                 say(&format!("{cause:#}"));
                 io::Error::from_raw_os_error(libc::ECANCELED)
             })?;

@@ -2,22 +2,12 @@
 
 use detector_client::protocol::Part;
 
+use crate::conventions::{LAUNCHERS, PMIX_RANK};
 use crate::os;
 use crate::scheduler::CONVENTIONS;
 
-/// The first that is set wins, so inner launchers such as MPI come before the schedulers that start them.
-const LAUNCHERS_RANKS: [&str; 7] =
-    ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK"];
-const SIZES: [&str; 8] = [
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "WORLD_SIZE",
-    "PBS_NUM_NODES",
-    "JSM_NAMESPACE_SIZE",
-    "FLUX_JOB_SIZE",
-    "FLUX_JOB_NNODES",
-    "NHOSTS",
-];
+/// Those of PBS, Flux and Grid Engine.
+const NODE_COUNTS: [&str; 3] = ["PBS_NUM_NODES", "FLUX_JOB_NNODES", "NHOSTS"];
 /// Files with a host at the start of each line: those of PBS, LSF, Grid Engine, OAR and Cobalt.
 const HOST_FILES: [&str; 5] = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE", "OAR_NODEFILE", "COBALT_NODEFILE"];
 
@@ -27,10 +17,12 @@ pub fn part_from_environment() -> Part {
 
 fn part_by(variable: impl Fn(&str) -> Option<String>) -> Part {
     let number = |name: &str| variable(name)?.parse::<u32>().ok();
-    let schedulers_ranks = CONVENTIONS.task_variables().map(|(rank, _)| rank);
-    let mut ranks = LAUNCHERS_RANKS.into_iter().chain(schedulers_ranks).chain(["PBS_NODENUM"]);
-    let mut sizes = SIZES.into_iter().chain(CONVENTIONS.size_variables(&variable));
-    if ranks.find_map(number).is_some_and(|rank| rank > 0) {
+    let by_launcher = LAUNCHERS.iter().map(|it| it.rank).chain([PMIX_RANK]).filter_map(number).max();
+    // A launcher's ranks inherit the number of the scheduler's task that has started them.
+    let by_scheduler = || CONVENTIONS.task_variables().map(|(rank, _)| rank).chain(["PBS_NODENUM"]).find_map(number);
+    let mut sizes =
+        LAUNCHERS.iter().filter_map(|it| it.size).chain(NODE_COUNTS).chain(CONVENTIONS.size_variables(&variable));
+    if by_launcher.or_else(by_scheduler).is_some_and(|rank| rank > 0) {
         Part::Other
     } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {
         Part::First
@@ -68,6 +60,7 @@ mod tests {
             ("ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NNODES=2", Part::First),
             ("ENVIRONMENT=BATCH SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=8", Part::First),
             ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3", Part::Other),
+            ("RANK=0 WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3", Part::Other),
             ("PBS_NODEFILE=/no/such/file", Part::First),
             ("PBS_NODEFILE=/dev/null", Part::First),
             ("LSB_HOSTS=a,a LSB_MCPU_HOSTS=a,2", Part::Whole),

@@ -50,7 +50,8 @@ impl Attempts {
     pub fn after(&mut self, stall: Option<Stall>, may_retry: bool) -> (bool, Option<String>) {
         let is_fruitless =
             stall == Some(Stall::AtStart) || (matches!(stall, Some(Stall::AfterLine(_))) && stall == self.last);
-        (self.fruitless, self.last) = (if is_fruitless { self.fruitless + 1 } else { 0 }, stall);
+        self.fruitless = if is_fruitless { self.fruitless + 1 } else { 0 };
+        self.last = stall;
         let why_not = match self.most {
             1 => return (false, None),
             most if self.number == most => format!("all {most} attempts have stalled"),

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 
-use super::link::Ticket;
+use super::link::RunAddress;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::conventions::SIGNAL_PROBE_NAME;
 use crate::os;
@@ -35,12 +35,12 @@ pub struct SignalProbe {
 }
 
 impl SignalProbe {
-    /// With a ticket the probe joins the run's cgroup. Without one it stays in the caller's.
-    pub fn start(ticket: Option<&Ticket>) -> Result<Self> {
+    /// With an address the probe joins the run's cgroup. Without one it stays in the caller's.
+    pub fn start(run_address: Option<&RunAddress>) -> Result<Self> {
         let (mut channel, theirs) = UnixStream::pair()?;
         let mut command = os::helper("signal-probe");
-        if let Some(ticket) = ticket {
-            command.arg(&ticket.socket).arg(&ticket.job);
+        if let Some(run_address) = run_address {
+            command.arg(&run_address.socket).arg(&run_address.job);
         }
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         // SAFETY: setting the signal mask is safe between fork and exec.
@@ -48,7 +48,7 @@ impl SignalProbe {
         drop(command);
         channel.read_exact(&mut [0]).context("the run's signal probe did not start")?;
         channel.set_read_timeout(Some(TIMEOUT))?;
-        let cgroup = ticket.and_then(|ticket| cgroup_of_run(process.id(), &ticket.job)).map(Arc::new);
+        let cgroup = run_address.and_then(|run_address| cgroup_of_run(process.id(), &run_address.job)).map(Arc::new);
         Ok(Self { process, channel, sequence: 0, cgroup })
     }
 
@@ -99,10 +99,10 @@ impl Drop for SignalProbe {
 }
 
 /// The probe process's main loop. All of its signals are blocked, so they stay pending until the guard asks.
-pub fn serve(ticket: Option<Ticket>) -> Result<()> {
+pub fn serve(run_address: Option<RunAddress>) -> Result<()> {
     os::set_name(SIGNAL_PROBE_NAME);
     let mut channel = UnixStream::from(std::os::fd::AsFd::as_fd(&std::io::stdin()).try_clone_to_owned()?);
-    ticket.as_ref().map(|ticket| ticket.join(false)).transpose()?;
+    run_address.as_ref().map(|run_address| run_address.join(false)).transpose()?;
     channel.write_all(&[0])?;
     let mut question = [0; 2];
     while channel.read_exact(&mut question).is_ok() {
@@ -115,8 +115,8 @@ pub fn serve(ticket: Option<Ticket>) -> Result<()> {
         channel.write_all(&[question[0], (taken > 0).into()])?;
     }
     // A guard that exits normally kills its probe first, so reaching this point means that the guard was killed.
-    if let Some(ticket) = ticket {
-        tell_if_released(&ticket.job);
+    if let Some(run_address) = run_address {
+        tell_if_released(&run_address.job);
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::link::Ticket;
+use super::link::RunAddress;
 use super::signal_probe::SignalProbe;
 use crate::cgroup::Cgroup;
 use crate::os;
@@ -116,8 +116,8 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(ticket: &Ticket) -> Result<Self> {
-        let (probe_in_run, probe_outside_run) = (SignalProbe::start(Some(ticket))?, SignalProbe::start(None)?);
+    pub fn new(run_address: &RunAddress) -> Result<Self> {
+        let (probe_in_run, probe_outside_run) = (SignalProbe::start(Some(run_address))?, SignalProbe::start(None)?);
         Ok(Self {
             signals: redirect_to_signalfd()?,
             probe_in_run,

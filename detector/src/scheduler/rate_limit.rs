@@ -41,7 +41,8 @@ impl RateLimit {
             self.skipped += 1;
             return None;
         }
-        (self.full_at, self.made) = (full_at, self.made + 1);
+        self.full_at = full_at;
+        self.made += 1;
         Some(wait)
     }
 
@@ -52,10 +53,12 @@ impl RateLimit {
 
     pub fn note_query(&mut self, problem: Option<String>, now: MonotonicTime) {
         if problem.is_none() {
-            (self.failures, self.paused_until) = (0, now);
+            self.failures = 0;
+            self.paused_until = now;
         } else if now >= self.paused_until {
             let pause = Duration::from_secs(1 << self.failures.min(6)).min(LONGEST_PAUSE_AFTER_FAILURE);
-            (self.failures, self.paused_until) = (self.failures.saturating_add(1), now + jittered(pause));
+            self.failures = self.failures.saturating_add(1);
+            self.paused_until = now + jittered(pause);
         }
         self.problem = problem;
     }

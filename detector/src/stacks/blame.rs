@@ -17,7 +17,9 @@ pub enum Movement {
 pub fn mark_suspects(groups: &mut [StackGroup], movement: Movement) {
     let ranked: Vec<usize> = (0..groups.len()).filter(|&index| !groups[index].ranks.is_empty()).collect();
     let suspects = choose(&ranked.iter().map(|&index| &groups[index]).collect::<Vec<_>>(), movement);
-    suspects.into_iter().for_each(|chosen| groups[ranked[chosen]].suspect = true);
+    for chosen in suspects {
+        groups[ranked[chosen]].suspect = true;
+    }
 }
 
 fn choose(groups: &[&StackGroup], movement: Movement) -> Vec<usize> {

@@ -28,11 +28,15 @@ impl Merger {
     pub fn add(&mut self, node: &str, found: NodeStacks) {
         self.node_count += 1;
         self.is_partial |= found.is_partial;
-        found.left_out.into_iter().for_each(|note| self.note(node, note));
+        for note in found.left_out {
+            self.note(node, note);
+        }
         let keeps_ranks = found.numbering.is_some_and(|numbering| self.adopt(numbering));
         for mut group in found.groups {
             group.nodes = vec![node.to_owned()];
-            group.helpers.iter_mut().for_each(|helper| helper.nodes = vec![node.to_owned()]);
+            for helper in &mut group.helpers {
+                helper.nodes = vec![node.to_owned()];
+            }
             if !keeps_ranks {
                 forget_ranks(&mut group);
             }
@@ -102,7 +106,9 @@ impl Merger {
 
 fn forget_ranks(group: &mut StackGroup) {
     group.ranks.clear();
-    group.helpers.iter_mut().for_each(|helper| helper.ranks.clear());
+    for helper in &mut group.helpers {
+        helper.ranks.clear();
+    }
 }
 
 fn describe_note((note, mut nodes): (String, Vec<String>), node_count: usize) -> String {
@@ -132,7 +138,9 @@ mod tests {
 
     fn merged(nodes: Vec<NodeStacks>) -> Stacks {
         let mut merger = Merger::default();
-        nodes.into_iter().zip(1..).for_each(|(found, number)| merger.add(&format!("n{number}"), found));
+        for (found, number) in nodes.into_iter().zip(1..) {
+            merger.add(&format!("n{number}"), found);
+        }
         merger.finish(true, Movement::MayBeWork)
     }
 

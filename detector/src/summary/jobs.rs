@@ -97,7 +97,7 @@ impl Part {
     }
 }
 
-pub struct Job<'a> {
+pub struct RecordedJob<'a> {
     /// Or any other node, if that record is missing.
     pub lead: &'a Part,
     pub run_time: f32,
@@ -113,36 +113,38 @@ pub struct Job<'a> {
 }
 
 /// A record that is there twice counts once, and an amended one as amended.
-pub fn for_each(parts: &mut Vec<Part>, mut take: impl FnMut(Job)) {
+pub fn for_each(parts: &mut Vec<Part>, mut take: impl FnMut(RecordedJob)) {
     parts.sort_unstable_by_key(|it| (it.run, it.time_ms, it.node, !it.amends));
     parts.dedup_by_key(|it| (it.run, it.time_ms, it.node));
     let mut nodes = HashSet::new();
     for mut rest in parts.chunk_by(|a, b| a.run == b.run && b.time_ms - a.time_ms < SAME_RUN_MS) {
         while !rest.is_empty() {
             let (run, later) = rest.split_at(rest.iter().take_while(|it| nodes.insert(it.node)).count());
-            run.iter().for_each(|it| _ = nodes.remove(&it.node));
+            for it in run.iter() {
+                nodes.remove(&it.node);
+            }
             take(join(run));
             rest = later;
         }
     }
 }
 
-fn join(parts: &[Part]) -> Job<'_> {
+fn join(parts: &[Part]) -> RecordedJob<'_> {
     let lead = parts.iter().max_by_key(|it| (it.was_killed, it.has_stalled, it.leads)).expect("a run has a record");
     let run_time = parts.iter().map(|it| it.run_time).fold(0.0, f32::max);
     // An interrupted node understates its silences, which would hide a gap that the others have seen.
     let is_interrupted = parts.iter().all(|it| it.is_interrupted);
-    let witnesses = || parts.iter().filter(|it| it.has_end && (is_interrupted || !it.is_interrupted));
+    let complete_parts = || parts.iter().filter(|it| it.has_end && (is_interrupted || !it.is_interrupted));
     let together = |of: fn(&Part) -> Quiet| {
-        let last = witnesses().map(|it| of(it).last).reduce(f32::min)?;
+        let last = complete_parts().map(|it| of(it).last).reduce(f32::min)?;
         // A gap of the whole job is within a gap of each node. A node says nothing of the time before it took part.
         let bound =
             |it: &Part| of(it).longest.max(of(it).last - last) + if it.leads { 0.0 } else { run_time - it.run_time };
-        Some(Quiet { longest: witnesses().map(bound).reduce(f32::min)?, last })
+        Some(Quiet { longest: complete_parts().map(bound).reduce(f32::min)?, last })
     };
     let silence = together(|it| it.silence);
     let went_on = !lead.was_killed && silence.is_some_and(|it| it.last < lead.silence.last * SILENT_TOGETHER);
-    Job {
+    RecordedJob {
         lead,
         run_time,
         silence,

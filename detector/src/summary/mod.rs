@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use detector_client::protocol::JobRecord;
 use detector_client::text::quoted;
 use jiff::Timestamp;
-use jobs::{Job, Part};
+use jobs::{Part, RecordedJob};
 pub use rows::{Row, Trial};
 use serde::Serialize;
 
@@ -99,12 +99,18 @@ impl Collector {
         let mut rows = vec![Row::new(timeouts); self.groups.len()];
         let (mut total, mut doubts) = (Row::new(timeouts), BTreeMap::<&str, u64>::new());
         jobs::for_each(&mut self.parts, |job| {
-            doubts_of(&job).for_each(|doubt| *doubts.entry(doubt).or_default() += 1);
+            for doubt in doubts_of(&job) {
+                *doubts.entry(doubt).or_default() += 1;
+            }
             if !job.lead.is_left_out {
-                [&mut rows[job.lead.group as usize], &mut total].into_iter().for_each(|row| row.add(&job));
+                for row in [&mut rows[job.lead.group as usize], &mut total] {
+                    row.add(&job);
+                }
             }
         });
-        self.groups.into_iter().for_each(|(label, index)| rows[index as usize].name = label);
+        for (label, index) in self.groups {
+            rows[index as usize].name = label;
+        }
         rows.retain(|row| row.jobs > 0);
         rows.sort_by(|a, b| a.name.cmp(&b.name));
         let count = |jobs: u64| if jobs == 1 { "1 job".into() } else { format!("{jobs} jobs") };
@@ -113,7 +119,7 @@ impl Collector {
     }
 }
 
-fn doubts_of(job: &Job) -> impl Iterator<Item = &'static str> {
+fn doubts_of(job: &RecordedJob) -> impl Iterator<Item = &'static str> {
     let (lead, counts) = (job.lead, !job.lead.is_left_out);
     let doubts = [
         (!lead.leads, "the deciding node's record is missing, and with it any verdict"),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::jobs::{Job, Quiet};
+use super::jobs::{Quiet, RecordedJob};
 
 const EXAMPLES: usize = 5;
 
@@ -51,11 +51,11 @@ pub struct Trial {
     pub saved_node_hours: f64,
 }
 
-fn node_hours(job: &Job, seconds: f32) -> f64 {
+fn node_hours(job: &RecordedJob, seconds: f32) -> f64 {
     f64::from(seconds) * f64::from(job.lead.node_count) / 3600.0
 }
 
-fn note_example(examples: &mut Vec<String>, job: &Job) {
+fn note_example(examples: &mut Vec<String>, job: &RecordedJob) {
     if examples.len() < EXAMPLES {
         examples.push(job.lead.id.to_string());
         examples.sort();
@@ -74,7 +74,7 @@ impl Row {
         Self { trials: timeouts.iter().flat_map(pair).collect(), ..Self::default() }
     }
 
-    pub(super) fn add(&mut self, job: &Job) {
+    pub(super) fn add(&mut self, job: &RecordedJob) {
         let (lead, last) = (job.lead, job.silence.map_or(0.0, |it| it.last));
         self.jobs += 1;
         self.stalled += u64::from(lead.has_stalled);
@@ -91,7 +91,9 @@ impl Row {
         self.longest_healthy_gap_seconds = self.longest_healthy_gap_seconds.max(healthy_gap.into());
         self.has_scheduled_jobs |= lead.is_scheduled;
         self.counted_new_io += u64::from(lead.counts_new_io);
-        self.trials.iter_mut().for_each(|trial| trial.add(job));
+        for trial in &mut self.trials {
+            trial.add(job);
+        }
     }
 
     /// The shortest timeout that, with `on-busy=report`, kills no job that was or may have been healthy.
@@ -102,7 +104,7 @@ impl Row {
 }
 
 impl Trial {
-    fn add(&mut self, job: &Job) {
+    fn add(&mut self, job: &RecordedJob) {
         let (lead, timeout) = (job.lead, self.timeout_seconds as f32);
         let quiet = if self.on_busy_report { job.idle } else { job.silence };
         let Quiet { longest, last } = quiet.unwrap_or(Quiet { longest: job.longest_gap, last: 0.0 });

@@ -64,7 +64,9 @@ pub fn announce_step(state: &mut State, spank: Spank) {
     }
     let unbuffers = match connection::call(&socket, TIMEOUT, &Request::SlurmStep { job, step, option, nodes }) {
         Ok(Reply::Step { watched, notes, job_option }) => {
-            job_option.inspect(|text| spank.set_variable(JOB_OPTION, text, true));
+            if let Some(text) = &job_option {
+                spank.set_variable(JOB_OPTION, text, true);
+            }
             state.notes = notes;
             if watched && !asked && step.is_some() && state.iostall.is_some() {
                 state.notes.push("--iostall=off has no effect, since the job is watched: use `iostall pause`".into());
@@ -73,11 +75,15 @@ pub fn announce_step(state: &mut State, spank: Spank) {
         }
         Ok(_) => asked,
         Err(cause) => {
-            state.notes.extend(asked.then(|| format!("this job is not being watched: {cause}")));
+            if asked {
+                state.notes.push(format!("this job is not being watched: {cause}"));
+            }
             asked
         }
     };
     if unbuffers {
-        unbuffer::VARIABLES.into_iter().for_each(|(name, value)| spank.set_variable(name, value, false));
+        for (name, value) in unbuffer::VARIABLES {
+            spank.set_variable(name, value, false);
+        }
     }
 }

@@ -34,7 +34,7 @@ pub fn build() -> Result<PathBuf> {
     }
     // With the last two, that runtime lets it read every GPU without taking one from the jobs.
     let variables = ["PATH=/usr/bin:/bin", "NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=utility"];
-    image.pack(&json!({"Entrypoint": ["/usr/bin/iostall"], "Cmd": ["daemon"], "Env": variables}))
+    image.pack(VERSION, &json!({"Entrypoint": ["/usr/bin/iostall"], "Cmd": ["daemon"], "Env": variables}))
 }
 
 /// An image of one layer. The same files give the same bytes.
@@ -57,7 +57,7 @@ impl Image {
     }
 
     /// `config` says how to run it. Returns the archive.
-    pub fn pack(self, config: &Value) -> Result<PathBuf> {
+    pub fn pack(self, tag: &str, config: &Value) -> Result<PathBuf> {
         let Self { name, dir } = &self;
         tar(&dir.join("root"), &dir.join("layer.tar"))?;
         let content = digest(&fs::read(dir.join("layer.tar"))?);
@@ -70,13 +70,13 @@ impl Image {
         let kind = "manifest.v1+json";
         let manifest = json!({"schemaVersion": 2, "mediaType": media_type(kind), "config": config, "layers": [layer]});
         let mut manifest = self.store(kind, manifest.to_string().as_bytes())?;
-        let full_name = format!("localhost/{name}:{VERSION}");
+        let full_name = format!("localhost/{name}:{tag}");
         manifest["annotations"] =
-            json!({"org.opencontainers.image.ref.name": VERSION, "io.containerd.image.name": full_name});
+            json!({"org.opencontainers.image.ref.name": tag, "io.containerd.image.name": full_name});
 
         fs::write(dir.join("archive/index.json"), json!({"schemaVersion": 2, "manifests": [manifest]}).to_string())?;
         fs::write(dir.join("archive/oci-layout"), json!({"imageLayoutVersion": "1.0.0"}).to_string())?;
-        let archive = target_dir().join(format!("dist/{name}-{VERSION}.oci.tar"));
+        let archive = target_dir().join(format!("dist/{name}-{tag}.oci.tar"));
         tar(&dir.join("archive"), &archive)?;
         Ok(archive)
     }

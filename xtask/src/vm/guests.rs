@@ -212,7 +212,7 @@ const KUBERNETES: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 19] = [
+pub static GUESTS: [Guest; 20] = [
     KUBERNETES.only_in_full(),
     SLURM_24_11,
     Guest { beside: Some(SLURM_24_11.name), ..SLURM_26_05 }.only_in_full(),
@@ -227,6 +227,14 @@ pub static GUESTS: [Guest; 19] = [
     Guest { name: "v1", cgroups: "v1", backend: Some("syscall"), ..LINUX_6_1 }.only_in_full(),
     SYSTEMD.only_in_full(),
     RDMA,
+    // The inspector's view of another process differs with the kernel.
+    Guest {
+        name: "loops-5.10",
+        threads: 1,
+        tests: &["loops::python_", "loops::a_native_", "loops::work_in_registers"],
+        full_only: &["loops::a_native_", "loops::work_in_registers"],
+        ..LINUX_5_10
+    },
     Guest {
         name: "alone-6.1",
         threads: 1,

@@ -30,5 +30,5 @@ pub fn files() -> Result<Vec<PathBuf>> {
 fn for_pods() -> Result<PathBuf> {
     let (image, program) = (Image::new("busybox")?, busybox("amd64")?);
     ["bin/sh", "bin/sleep"].iter().try_for_each(|name| image.add(&program, name))?;
-    image.pack(&json!({"Entrypoint": ["/bin/sleep", "99999999"], "Env": ["PATH=/bin"]}))
+    image.pack("test", &json!({"Entrypoint": ["/bin/sleep", "99999999"], "Env": ["PATH=/bin"]}))
 }

@@ -84,7 +84,7 @@ fn a_controller_that_returns_after_the_warning_restarts_the_clock() {
 
 #[test]
 fn any_sign_of_life_before_the_first_signal_withdraws_the_kill() {
-    let signs: [fn(&mut World); 7] = [
+    let changes: [fn(&mut World); 7] = [
         World::write,
         |world| world.tell(JobEvent::Pinged),
         |world| world.pause(seconds(1)),
@@ -96,18 +96,20 @@ fn any_sign_of_life_before_the_first_signal_withdraws_the_kill() {
                 Some(heard(Vote { since_progress: seconds(1), has_processes: true, ..Vote::abstention() }, None))
         },
     ];
-    for (index, sign) in signs.into_iter().map(Some).chain([None]).enumerate() {
+    for (index, change) in changes.into_iter().map(Some).chain([None]).enumerate() {
         let mut world = World::new("timeout=10", Role::Lead);
         world.actions_finish = false;
         world.pass(seconds(12));
-        sign.inspect(|sign| sign(&mut world));
+        if let Some(change) = change {
+            change(&mut world);
+        }
         world.pass(seconds(2));
         world.finish_actions();
         world.pass(seconds(2));
         let count = |wanted: fn(&JobEffect) -> bool| world.count(wanted);
         let outcome =
             (count(|it| matches!(it, JobEffect::Withdrawn(_))), count(|it| matches!(it, JobEffect::End { .. })));
-        assert_eq!(outcome, if sign.is_some() { (1, 0) } else { (0, 1) }, "sign {index}");
+        assert_eq!(outcome, if change.is_some() { (1, 0) } else { (0, 1) }, "change {index}");
     }
 }
 

@@ -16,8 +16,8 @@ use detector_client::policy::{Outcome, Policy, Settings};
 use detector_client::protocol::{Activity, Reason, State};
 
 use super::Job;
-use super::step::Step;
 use super::members::{Finding, Others};
+use super::step::Step;
 use crate::node::{Demand, RestPlanner, SlowAnswer};
 use crate::{
     AsyncIo, EndCheck, EndResult, JobEffect, JobEvent, JobSpec, Launchers, LiveRun, MonotonicTime, NodeView,

@@ -68,7 +68,7 @@ fn allows_only_a_report(fact: &Fact, run: &Run) -> bool {
 
 /// What has to become of a hung job, if nothing else stands in the way.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum Expected {
     Runs,
     /// Its owner is told of its repeats, by a notice or a report.
     Noticed,
@@ -77,7 +77,7 @@ enum Fate {
 }
 
 /// The table of `on-stall`, `on-busy` and `on-repeat`, and what `progress` adds to it.
-fn fate(run: &Run, now: MonotonicTime) -> Fate {
+fn expected(run: &Run, now: MonotonicTime) -> Expected {
     let is_asked = |node: Option<usize>| run.parts_that_count().any(|part| node.is_none_or(|node| node == part.node));
     let work = || run.facts.0.iter().filter(|fact| fact.is_work() && fact.holds_at(now) && is_asked(fact.node));
     let (policy, works) = (run.policy(), work().next().is_some());
@@ -87,17 +87,17 @@ fn fate(run: &Run, now: MonotonicTime) -> Fate {
     let awaits_match = policy.progress.is_some() && policy.launch_timeout.is_none() && !has_matched;
     match noise {
         // The lead may hear none of it, and take the job for silent.
-        Some(_) if run.parts.iter().any(|part| !run.counts(Some(part.node))) => Fate::Runs,
-        Some(Kind::UnreadText) if policy.progress.is_some() => Fate::Reported,
+        Some(_) if run.parts.iter().any(|part| !run.counts(Some(part.node))) => Expected::Runs,
+        Some(Kind::UnreadText) if policy.progress.is_some() => Expected::Reported,
         Some(Kind::Repeat) if policy.progress.is_none() => match policy.on_repeat {
-            OnRepeat::Ignore => Fate::Runs,
-            _ if work().any(|fact| matches!(fact.kind, Kind::Computing | Kind::Transferring)) => Fate::Runs,
-            _ if works || policy.repeat_outcome() == Outcome::Report => Fate::Noticed,
-            _ => Fate::Ended,
+            OnRepeat::Ignore => Expected::Runs,
+            _ if work().any(|fact| matches!(fact.kind, Kind::Computing | Kind::Transferring)) => Expected::Runs,
+            _ if works || policy.repeat_outcome() == Outcome::Report => Expected::Noticed,
+            _ => Expected::Ended,
         },
-        Some(_) if policy.progress.is_none() => Fate::Runs,
-        _ if is_spared || awaits_match => Fate::Reported,
-        _ => Fate::Ended,
+        Some(_) if policy.progress.is_none() => Expected::Runs,
+        _ if is_spared || awaits_match => Expected::Reported,
+        _ => Expected::Ended,
     }
 }
 
@@ -114,17 +114,21 @@ pub fn audit(run: &Run, is_reported: bool, now: MonotonicTime) -> Result<Audit, 
     // Noise of which only a part is seen ends one report and leads to the next.
     let is_reported = is_reported || (run.noise.is_some() && run.last_verdict + bound > now);
     let is_told = is_reported || run.told_of_repeats > last_new_io(run);
-    match fate(run, now) {
+    match expected(run, now) {
         // Only its leftovers are here, and the scheduler has the job elsewhere.
         _ if run.facts.on(run.lead(), now).has(Kind::Replaced) => Ok(Audit::Passed),
-        Fate::Runs => Ok(Audit::Passed),
+        Expected::Runs => Ok(Audit::Passed),
         // A node that cannot ask the others gives no notice.
-        Fate::Noticed if is_told || is_restrained || run.quirk == Quirk::NodesInDoubt => Ok(Audit::Passed),
-        Fate::Noticed => Err(format!("it repeats itself and nobody is told, though nothing has changed for {bound:?}")),
-        Fate::Ended if !is_restrained => {
+        Expected::Noticed if is_told || is_restrained || run.quirk == Quirk::NodesInDoubt => Ok(Audit::Passed),
+        Expected::Noticed => {
+            Err(format!("it repeats itself and nobody is told, though nothing has changed for {bound:?}"))
+        }
+        Expected::Ended if !is_restrained => {
             Err(format!("hung and not ended, though nothing has stood in the way for {bound:?}"))
         }
-        Fate::Reported | Fate::Ended if is_reported => Ok(Audit::Passed),
-        Fate::Reported | Fate::Ended => Err(format!("hung and not reported, though nothing has changed for {bound:?}")),
+        Expected::Reported | Expected::Ended if is_reported => Ok(Audit::Passed),
+        Expected::Reported | Expected::Ended => {
+            Err(format!("hung and not reported, though nothing has changed for {bound:?}"))
+        }
     }
 }

@@ -185,7 +185,8 @@ pub fn may_kill(run: &Run, accusation: Accusation, now: MonotonicTime) -> Result
             _ => continue,
         };
         if end > silent_since {
-            (silent_since, last_sign) = (end, Some(fact));
+            silent_since = end;
+            last_sign = Some(fact);
         }
     }
     match now.since(silent_since) {

@@ -29,7 +29,9 @@ impl Cgroup {
     /// Frozen processes can neither fork nor exit, so none is missed and no PID is reused between listing and signal.
     pub fn signal_all<C: AsRef<Self>>(cgroups: &[C], signal: Signal) {
         let victims = || cgroups.iter().map(AsRef::as_ref);
-        victims().for_each(|victim| victim.set_frozen(true));
+        for victim in victims() {
+            victim.set_frozen(true);
+        }
         wait_until(FREEZE_TIMEOUT, || victims().all(|victim| victim.is_frozen() || !victim.exists()));
         Self::signal_chosen(cgroups, signal, &Recipients::default());
         for victim in victims() {
@@ -68,7 +70,9 @@ impl Cgroup {
         let start = Instant::now();
         let is_empty = || !find().iter().any(|cgroup| cgroup.as_ref().is_populated());
         loop {
-            find().iter().for_each(|cgroup| cgroup.as_ref().kill());
+            for cgroup in find().iter() {
+                cgroup.as_ref().kill();
+            }
             if wait_until(Duration::from_millis(500), is_empty) {
                 return true;
             }
@@ -83,7 +87,9 @@ impl Cgroup {
         let parent = self.parent()?;
         wait_until(Duration::from_secs(2), || {
             // One that has exited meanwhile cannot be moved, and need not be.
-            self.processes().into_iter().for_each(|pid| drop(parent.adopt(pid)));
+            for pid in self.processes() {
+                let _ = parent.adopt(pid);
+            }
             !self.is_populated()
         });
         Ok(())

@@ -10,7 +10,8 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::conventions::SIGNAL_PROBE_NAME;
-use crate::process::{credentials, has_program_named, maps_contain, process_name, read_text, status};
+use crate::mapping::mappings;
+use crate::process::{credentials, has_program_named, process_name, read_text, status};
 
 /// iostall's processes block every signal, so they look like handlers but save no work. They still get the signal: that
 /// is how they know that the job has had it, and do not forward it again.
@@ -96,7 +97,8 @@ fn is_fork_of(pid: u32, parents: &HashSet<u32>) -> bool {
 fn surely_handles(pid: u32, signal: Signal) -> bool {
     let is_caught = status(format!("/proc/{pid}")).is_some_and(|status| has_signal(status.sigcgt, signal));
     // A JVM keeps USR2 to suspend its own threads, and can crash at one from outside.
-    let is_reserved = || signal == Signal::SIGUSR2 && maps_contain(pid, &["/libjvm.so"]).is_ok_and(|found| found[0]);
+    let is_jvm = || mappings(pid).is_ok_and(|all| all.map_while(Result::ok).any(|it| it.path.contains("/libjvm.so")));
+    let is_reserved = || signal == Signal::SIGUSR2 && is_jvm();
     is_caught && !(is_shell(pid) && catches_every_fatal_signal(pid)) && !is_reserved()
 }
 

@@ -19,7 +19,7 @@ use super::cluster::Nodes;
 use super::output::Palette;
 use crate::cgroup::Hierarchies;
 use crate::daemon::{Config, ConfigSource};
-use crate::run::link::Link;
+use crate::run::link::DaemonLink;
 use crate::scheduler::Checklist;
 use crate::{os, probe};
 
@@ -108,7 +108,7 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
             command: None,
             trial: true,
         };
-        match Link::open(&socket, &trial, |_| {}) {
+        match DaemonLink::open(&socket, &trial, |_| {}) {
             Ok(link) => examine(link, &mut findings)?,
             Err(cause) => findings.check("back end", Err(cause)),
         }
@@ -128,14 +128,16 @@ fn node_status(socket: &Path) -> Result<NodeStatus> {
     Ok(node)
 }
 
-fn examine(link: Link, findings: &mut Findings) -> Result<()> {
-    let node = node_status(&link.ticket().socket)?;
+fn examine(link: DaemonLink, findings: &mut Findings) -> Result<()> {
+    let node = node_status(&link.run_address().socket)?;
     findings.check("back end", Ok(node.backend.clone()));
-    node.fallback.iter().for_each(|why| findings.note("back end", &format!("not vfs, because {why}")));
+    if let Some(why) = &node.fallback {
+        findings.note("back end", &format!("not vfs, because {why}"));
+    }
     for hook in &node.hooks {
-        hook.problem
-            .iter()
-            .for_each(|problem| findings.note("hook", &format!("{} ({}): {problem}", hook.name, hook.route)));
+        if let Some(problem) = &hook.problem {
+            findings.note("hook", &format!("{} ({}): {problem}", hook.name, hook.route));
+        }
     }
     let in_use = node.hooks.iter().filter(|hook| hook.problem.is_none()).count();
     findings.check(
@@ -153,7 +155,7 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
     findings.check("trial", trial(&link));
 
     // The trial has made the daemon check these.
-    let node = node_status(&link.ticket().socket)?;
+    let node = node_status(&link.run_address().socket)?;
     findings.check(
         "probes",
         node.probe_problem.map_or(Ok("they see known I/O".into()), |problem| {
@@ -167,28 +169,31 @@ fn examine(link: Link, findings: &mut Findings) -> Result<()> {
             mounts => Err(anyhow!("nothing is killed until {mounts} answers: mend it, or list it in disregard-mounts")),
         },
     );
-    node.scheduler_problem
-        .iter()
-        .for_each(|it| findings.note("scheduler", &format!("at the daemon's last call, {it}")));
+    if let Some(problem) = &node.scheduler_problem {
+        findings.note("scheduler", &format!("at the daemon's last call, {problem}"));
+    }
     link.close(false, None);
     Ok(())
 }
 
 /// A scratch job writes a line, and hangs.
-fn trial(link: &Link) -> Result<String> {
-    let ticket = link.ticket().clone();
+fn trial(link: &DaemonLink) -> Result<String> {
+    let run_address = link.run_address().clone();
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "echo trial; read never"]).stdin(Stdio::piped()).stdout(Stdio::null());
     // SAFETY: this process has one thread, so its child may allocate and use the socket before the exec.
-    let mut job = unsafe { command.pre_exec(move || ticket.join(false).map_err(std::io::Error::other)) }.spawn()?;
+    let mut job =
+        unsafe { command.pre_exec(move || run_address.join(false).map_err(std::io::Error::other)) }.spawn()?;
 
-    let ticket = link.ticket();
+    let run_address = link.run_address();
     let mut status = None;
     let wanted = |status: &JobStatus| if status.report_only.is_none() { State::Killed } else { State::Stalled };
     let reached = os::wait_until(TRIAL_TIMEOUT, || {
-        if let Ok(Reply::Jobs { mut jobs, .. }) =
-            connection::call(&ticket.socket, REPLY_TIMEOUT, &Request::Status { job: Some(ticket.job.clone()) })
-        {
+        if let Ok(Reply::Jobs { mut jobs, .. }) = connection::call(
+            &run_address.socket,
+            REPLY_TIMEOUT,
+            &Request::Status { job: Some(run_address.job.clone()) },
+        ) {
             status = jobs.pop();
         }
         status.as_ref().is_some_and(|status| status.state == wanted(status))

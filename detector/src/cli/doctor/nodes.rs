@@ -15,11 +15,17 @@ pub fn examine(nodes: &Nodes, checklist: &mut dyn Checklist) {
     let statuses: Vec<(String, NodeStatus)> = replies.into_iter().filter_map(status).collect();
     let sort = |remark: &dyn Fn(&NodeStatus) -> Option<String>| {
         let mut found = NodesByRemark::default();
-        statuses.iter().for_each(|(node, status)| remark(status).iter().for_each(|it| found.add(node, it)));
+        for (node, status) in statuses.iter() {
+            if let Some(remark) = remark(status) {
+                found.add(node, &remark);
+            }
+        }
         found
     };
     let mut check = |subject: &str, faults: NodesByRemark, if_none: String| {
-        faults.lines("").into_iter().for_each(|line| checklist.check(subject, Err(anyhow!(line))));
+        for line in faults.lines("") {
+            checklist.check(subject, Err(anyhow!(line)));
+        }
         if faults.is_empty() {
             checklist.check(subject, Ok(if_none));
         }
@@ -46,7 +52,9 @@ pub fn examine(nodes: &Nodes, checklist: &mut dyn Checklist) {
     check("configuration", sort(&differing), "the same on all".into());
 
     let unchecked = sort(&|it| it.brake_problem.clone());
-    unchecked.lines("").into_iter().for_each(|line| checklist.check("disarmed", Err(anyhow!(line))));
+    for line in unchecked.lines("") {
+        checklist.check("disarmed", Err(anyhow!(line)));
+    }
     let disarmed = sort(&|it| it.brake.clone().filter(|_| it.brake != it.brake_problem));
     if disarmed.is_empty() && unchecked.is_empty() {
         checklist.check("disarmed", Ok("none".into()));
@@ -54,13 +62,17 @@ pub fn examine(nodes: &Nodes, checklist: &mut dyn Checklist) {
     let dry_run = sort(&|it| it.dry_run.then(|| "nothing is killed".into()));
     let scheduler = sort(&|it| it.scheduler_problem.as_ref().map(|problem| format!("at the last call, {problem}")));
     for (subject, noted) in [("disarmed", disarmed), ("dry run", dry_run), ("scheduler", scheduler)] {
-        noted.lines("").iter().for_each(|line| checklist.note(subject, line));
+        for line in noted.lines("").iter() {
+            checklist.note(subject, line);
+        }
     }
 }
 
 /// Of values that are equally common, that of the first node.
 fn commonest<T: Ord>(statuses: &[(String, NodeStatus)], of: fn(&NodeStatus) -> &T) -> Option<&T> {
     let mut nodes = BTreeMap::<&T, BTreeSet<&str>>::new();
-    statuses.iter().for_each(|(node, status)| _ = nodes.entry(of(status)).or_default().insert(node));
+    for (node, status) in statuses.iter() {
+        nodes.entry(of(status)).or_default().insert(node);
+    }
     nodes.into_iter().min_by_key(|(_, nodes)| (std::cmp::Reverse(nodes.len()), nodes.first().copied())).map(|it| it.0)
 }

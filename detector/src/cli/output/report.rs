@@ -51,25 +51,39 @@ pub fn report(report: &Report, palette: Palette) -> String {
     let title = printable(&format!("Job {}{name} stalled at {}: {}", report.job, report.time, report.reason.name()));
     let mut text = format!("{}\n\n", palette.bold(&title));
     let summary = stacks::summary(&report.stacks);
-    text.extend((!summary.is_empty()).then(|| lines(summary) + "\n"));
+    if !summary.is_empty() {
+        text += &(lines(summary) + "\n");
+    }
     text += &format!("{}\n\n", printable(&report.message).replace(". ", ".\n"));
     let mut fact = |name: &str, value: String| text += &format!("{name:14}{value}\n");
     fact("cgroup", printable(&report.cgroup));
     fact("activity", report.activity.name().into());
     // The message has the last I/O, a recent failure, and the first nodes.
     let failure = report.last_failure.as_ref().map(describe_failure).filter(|it| !report.message.contains(it));
-    failure.into_iter().for_each(|failure| fact("last failure", failure));
-    report.mount.iter().for_each(|mount| fact("mount", printable(mount)));
+    if let Some(failure) = failure {
+        fact("last failure", failure);
+    }
+    if let Some(mount) = &report.mount {
+        fact("mount", printable(mount));
+    }
     let nodes = report.nodes.iter().map(describe_node).filter(|node| !report.message.contains(node));
-    nodes.for_each(|node| fact("node", node));
-    report.gpus.iter().for_each(|gpu| fact(&format!("GPU {}", gpu.index), describe_gpu(gpu)));
-    report.output.iter().flat_map(describe_output).for_each(|line| fact("output", line));
+    for node in nodes {
+        fact("node", node);
+    }
+    for gpu in &report.gpus {
+        fact(&format!("GPU {}", gpu.index), describe_gpu(gpu));
+    }
+    for line in report.output.iter().flat_map(describe_output) {
+        fact("output", line);
+    }
 
     text += &lines(stacks::details(&report.stacks));
     let _ = writeln!(text, "\n{}", palette.bold("threads on this node"));
     for group in &report.threads {
         let mut tids: Vec<String> = group.tids.iter().take(TIDS_SHOWN).map(u32::to_string).collect();
-        tids.extend((group.count > TIDS_SHOWN).then(|| "...".into()));
+        if group.count > TIDS_SHOWN {
+            tids.push("...".into());
+        }
         let cpu = group.cpu_percent.map_or(String::new(), |percent| format!(", {percent}% CPU"));
         let _ = writeln!(text, "  {} (state {}{cpu}; {})", describe_threads(group), group.state, tids.join(" "));
         // The kernel's side of an ordinary wait says no more than the call's name.

@@ -110,6 +110,11 @@ impl Files {
         Ok(Self { system: File::read(Path::new(SYSTEM_FILE), false)?, user: File::read(&own, named.is_some())? })
     }
 
+    /// A user's file, with no system file beside it.
+    pub fn parse_users(text: &str) -> Result<Self> {
+        Ok(Self { system: File::default(), user: File::parse(text).map_err(|(_, cause)| cause)? })
+    }
+
     /// What the files say for a command. A `program` section inherits only the timeout.
     pub fn section_for(&self, program: &[u8]) -> Section {
         let (system, user) = (&self.system.general, &self.user.general);

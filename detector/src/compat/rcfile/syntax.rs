@@ -38,7 +38,8 @@ pub fn statements(text: &str) -> Result<Vec<Statement>, (usize, anyhow::Error)> 
             match (character, parts.last_mut()) {
                 ('#', _) if !quotes.are_open() => break,
                 (';', _) if !quotes.are_open() => parts.push(String::new()),
-                (_, part) => part.into_iter().for_each(|part| part.push(character)),
+                (_, Some(part)) => part.push(character),
+                (_, None) => {}
             }
         }
         if let Some(open) = quotes.0 {

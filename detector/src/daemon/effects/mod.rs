@@ -12,7 +12,7 @@ mod verdicts;
 use detector_client::protocol::{Activity, Event, Reason};
 use detector_core::{Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown};
 
-use super::job::Job;
+use super::job::RegisteredJob;
 use super::message::{JobResult, Message};
 use super::privacy::SiteMounts;
 use super::resources::Resources;
@@ -22,7 +22,7 @@ use crate::explain::Situation;
 
 /// One job, and all that its effects need. The core can only be read from here.
 pub struct JobContext<'a> {
-    pub job: &'a mut Job,
+    pub job: &'a mut RegisteredJob,
     /// The core's side of the job.
     pub decided: detector_core::JobView<'a>,
     pub core: &'a Core,

@@ -89,7 +89,8 @@ impl JobContext<'_> {
         let has_learnt = job.cgroup.as_ref().is_some_and(|cgroup| job.scheduled.learn_from_cgroup(cgroup));
         let profile = has_learnt.then(|| JobEvent::ProfileChanged(job.scheduled.profile()));
         let targets = self.add_targets(std::mem::take(&mut details.more_targets));
-        (self.job.sampler, self.job.details) = (Some(sampler), details);
+        self.job.sampler = Some(sampler);
+        self.job.details = details;
         [profile, targets, Some(JobEvent::Sampled(Box::new(sample)))].into_iter().flatten().collect()
     }
 

@@ -8,7 +8,7 @@ use detector_core::{JobEvent, Restraint, Verdict};
 use tokio::time::{Instant, sleep_until};
 
 use super::JobContext;
-use crate::actions::{self, RunAs};
+use crate::actions::{self, Occasion, RunAs};
 use crate::daemon::job::OpenVerdict;
 use crate::daemon::message::JobResult;
 use crate::daemon::metrics::ErrorKind;
@@ -94,7 +94,7 @@ impl JobContext<'_> {
                     recording.await;
                 }
             };
-            let (results, ()) = tokio::join!(run_as_site(daemon_actions, "verdict", report, timeout), record);
+            let (results, ()) = tokio::join!(run_as_site(daemon_actions, Occasion::Verdict, report, timeout), record);
             send(JobResult::DaemonActions { verdict: number, results });
             if awaits_guard {
                 sleep_until(deadline).await;
@@ -114,7 +114,7 @@ impl JobContext<'_> {
         let mailbox = self.resources.mailbox.clone();
         tokio::spawn(async move {
             let job = report.job.clone();
-            for mut result in run_as_site(daemon_actions, "warning", report, timeout).await {
+            for mut result in run_as_site(daemon_actions, Occasion::Warning, report, timeout).await {
                 if !actions::log(&job, &mut result) {
                     mailbox.count_error(ErrorKind::Action);
                 }
@@ -269,15 +269,10 @@ impl JobContext<'_> {
     }
 }
 
-async fn run_as_site(
-    actions: Vec<String>,
-    event: &'static str,
-    report: Report,
-    timeout: Duration,
-) -> Vec<ActionResult> {
+async fn run_as_site(actions: Vec<String>, occasion: Occasion, report: Report, timeout: Duration) -> Vec<ActionResult> {
     if actions.is_empty() {
         return Vec::new();
     }
-    let run = tokio::task::spawn_blocking(move || actions::run(&actions, event, &report, &RunAs::Site, timeout));
+    let run = tokio::task::spawn_blocking(move || actions::run(&actions, occasion, &report, &RunAs::Site, timeout));
     tokio::time::timeout(timeout + ACTION_MARGIN, run).await.ok().and_then(Result::ok).unwrap_or_default()
 }

@@ -39,7 +39,9 @@ impl Relay {
         for (node, reply) in replies.answered.drain(..) {
             let Reply::Events { mut events, .. } = reply else { continue };
             events.retain(|event| search.covers(&event.job, None, event.name.as_deref()));
-            events.iter_mut().for_each(|event| event.message = format!("{node}: {}", event.message));
+            for event in events.iter_mut() {
+                event.message = format!("{node}: {}", event.message);
+            }
             all.extend(events);
         }
         all.sort_by(|a, b| a.time.cmp(&b.time));

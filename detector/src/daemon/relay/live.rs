@@ -99,7 +99,9 @@ impl Relay {
                 }
             }
         }
-        jobs.values_mut().for_each(|views| views.sort_by_key(|(node, it)| (it.decided_by.is_some(), node.clone())));
+        for views in jobs.values_mut() {
+            views.sort_by_key(|(node, it)| (it.decided_by.is_some(), node.clone()));
+        }
         Ok(Survey { search, jobs, replies })
     }
 }

@@ -37,7 +37,9 @@ struct Replies {
 impl Replies {
     fn gaps(&self) -> Vec<String> {
         let mut refused = NodesByRemark::default();
-        self.refused.iter().for_each(|(node, refusal)| refused.add(node, &refusal.message));
+        for (node, refusal) in &self.refused {
+            refused.add(node, &refusal.message);
+        }
         [self.silent.lines(" did not answer"), refused.lines(" refused")].concat()
     }
 

@@ -15,7 +15,7 @@ pub fn arm(daemon: &mut Supervisor, caller: &Caller) -> Handled {
     daemon.resources.brake.arm(os::now());
     daemon.order_changed("root has armed the daemon");
     let in_dry_run = daemon.resources.config.dry_run.then(|| "the daemon is still in a dry run".into());
-    let held = daemon.resources.brake.file.as_ref().map(|why| format!("nothing is killed yet, because {why}"));
+    let held = daemon.resources.brake.file.as_ref().map(|hold| format!("nothing is killed yet, because {}", hold.why));
     Ok(once_stored(daemon, in_dry_run.into_iter().chain(held).collect()))
 }
 
@@ -28,7 +28,9 @@ pub fn disarm(daemon: &mut Supervisor, caller: &Caller, seconds: Option<f64>, re
     let mut notes = Vec::new();
     let reason = reason.filter(|it| !it.trim().is_empty()).map(|whole| {
         let cut: String = whole.chars().take(MAX_REASON_CHARACTERS).collect();
-        notes.extend((cut != whole).then(|| format!("the reason is cut to {MAX_REASON_CHARACTERS} characters")));
+        if cut != whole {
+            notes.push(format!("the reason is cut to {MAX_REASON_CHARACTERS} characters"));
+        }
         cut
     });
     if !daemon.resources.brake.disarm(length, reason, os::now()) {

@@ -7,17 +7,17 @@ use detector_client::text::{printable, quoted};
 use detector_core::JobId;
 
 use crate::caller::{Caller, no_such_job};
-use crate::daemon::job::Job;
+use crate::daemon::job::RegisteredJob;
 use crate::daemon::supervisor::Supervisor;
 
 const JOBS_LISTED: usize = 8;
 
 /// By its ID, or else by the name that its owner gave it.
-pub fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Result<&'a Job, Refusal> {
+pub fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Result<&'a RegisteredJob, Refusal> {
     if let Some(job) = daemon.jobs.named(name).filter(|job| caller.may_see(job.registration.uid)) {
         return Ok(job);
     }
-    let has_title = |job: &Job| job.scheduled.describe().title.as_deref() == Some(name);
+    let has_title = |job: &RegisteredJob| job.scheduled.describe().title.as_deref() == Some(name);
     the_one(daemon, caller, has_title, &format!("several jobs are called {}", quoted(name)))?
         .ok_or_else(|| no_such_job(name))
 }
@@ -35,9 +35,9 @@ pub fn obvious(daemon: &Supervisor, caller: &Caller) -> Result<JobId, Refusal> {
 fn the_one<'a>(
     daemon: &'a Supervisor,
     caller: &Caller,
-    is_meant: impl Fn(&Job) -> bool,
+    is_meant: impl Fn(&RegisteredJob) -> bool,
     if_several: &str,
-) -> Result<Option<&'a Job>, Refusal> {
+) -> Result<Option<&'a RegisteredJob>, Refusal> {
     let mut meant = daemon.jobs.iter().filter(|job| caller.may_see(job.registration.uid) && is_meant(job));
     match meant.by_ref().take(JOBS_LISTED).collect::<Vec<_>>()[..] {
         [] => Ok(None),
@@ -79,7 +79,7 @@ pub fn relatives(daemon: &Supervisor, caller: &Caller, id: JobId, inside: bool) 
 }
 
 /// The daemon's side of a job that a request has just found, and the core's.
-pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&Job, detector_core::JobView<'_>) {
+pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&RegisteredJob, detector_core::JobView<'_>) {
     daemon.jobs.get(id).zip(daemon.core.job(id)).expect("none of these requests removes a job")
 }
 

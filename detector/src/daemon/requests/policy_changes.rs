@@ -143,7 +143,7 @@ fn change_as_lead(daemon: &mut Supervisor, request: ChangeRequest) -> Result<Tas
 }
 
 /// Makes the change on this node. The task gives it to the others.
-fn apply(daemon: &mut Supervisor, request: &ChangeRequest) -> Result<Task<Shared>, Refusal> {
+fn apply(daemon: &mut Supervisor, request: &ChangeRequest) -> Result<Task<Sharing>, Refusal> {
     let id = request.id;
     let job = daemon.jobs.get(id).ok_or_else(has_ended)?;
     changeable(daemon, &Caller::remote(request.uid), vec![id])?;
@@ -174,7 +174,7 @@ pub fn share_policy(daemon: &Supervisor, id: JobId, only: Option<&[String]>) {
 
 /// What has come of sharing this node's changes.
 #[derive(Default)]
-struct Shared {
+struct Sharing {
     /// Another node had changes that this one lacked, and they have taken the place of this one's.
     was_behind: bool,
     refused: NodesByRemark,
@@ -184,14 +184,14 @@ struct Shared {
 /// Gives this node's changes to the group, and takes theirs if they are newer.
 ///
 /// `has_just_changed`: the last revision is this node's new one, so another node's with the same number is news too.
-fn exchange(daemon: &Supervisor, id: JobId, group: PeerGroup, has_just_changed: bool) -> Task<Shared> {
+fn exchange(daemon: &Supervisor, id: JobId, group: PeerGroup, has_just_changed: bool) -> Task<Sharing> {
     if group.cluster.is_none() || group.peers.is_empty() {
-        return Box::pin(async { Shared::default() });
+        return Box::pin(async { Sharing::default() });
     }
     let own = both_sides(daemon, id).0.registration.layers.changes().clone();
     let mailbox = daemon.resources.mailbox.clone();
     Box::pin(async move {
-        let (mut shared, mut newest) = (Shared::default(), own.clone());
+        let (mut shared, mut newest) = (Sharing::default(), own.clone());
         let take = |node: &str, answer| match answer {
             Ok(Answer::Changes(theirs)) if theirs != own && theirs.revision >= newest.revision => newest = theirs,
             Ok(Answer::Changes(_) | Answer::NotWatched) => {}

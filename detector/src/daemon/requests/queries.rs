@@ -8,7 +8,7 @@ use detector_core::{MonotonicTime, Restraint, Role, Unknown};
 
 use super::names::{addressed, obvious, visible};
 use crate::caller::{Caller, Handled, Response};
-use crate::daemon::job::Job;
+use crate::daemon::job::RegisteredJob;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
 use crate::daemon::privacy::Owner;
 use crate::daemon::store::Selection;
@@ -52,7 +52,8 @@ pub fn snapshot(daemon: &mut Supervisor, health: Health, uid: u32) -> Snapshot {
     let mut counters = resources.counters.clone();
     counters.attached_time = node.probes().attached_time(os::now());
     counters.errors[ErrorKind::State as usize] += resources.store.failures();
-    (counters.scheduler_calls, counters.scheduler_calls_skipped) = (health.calls, health.calls_skipped);
+    counters.scheduler_calls = health.calls;
+    counters.scheduler_calls_skipped = health.calls_skipped;
     let decided = daemon.jobs.iter().filter_map(|job| daemon.core.job(job.id));
     Snapshot {
         node: node_status(daemon, health.problem),
@@ -76,7 +77,7 @@ fn statuses(daemon: &Supervisor, uid: u32) -> Vec<JobStatus> {
     visible.filter_map(|job| status_of(daemon, job, uid, now)).collect()
 }
 
-fn status_of(daemon: &Supervisor, job: &Job, reader: u32, now: MonotonicTime) -> Option<JobStatus> {
+fn status_of(daemon: &Supervisor, job: &RegisteredJob, reader: u32, now: MonotonicTime) -> Option<JobStatus> {
     let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
     let (longest_gap, is_follower) = (decided.longest_gap(), decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.

@@ -136,7 +136,9 @@ impl Peers {
             let answer = Answer::Refusal("the order came late, or for a second time".into());
             return NodeAnswer { node: question.node, answer };
         };
-        trust.inspect(|trust| trust.0.store(true, Ordering::Relaxed));
+        if let Some(trust) = trust {
+            trust.0.store(true, Ordering::Relaxed);
+        }
         self.rate_limit.spend(self.engine.ask(|reply| Message::Order { question, order, issued, reply })).await.await
     }
 }

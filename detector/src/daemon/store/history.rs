@@ -83,7 +83,8 @@ impl Appender {
     pub fn append(&mut self, line: &[u8]) -> io::Result<()> {
         if self.lines >= RECORDS_PER_FILE {
             prune(&self.dir, SystemTime::now())?;
-            (self.newest, self.lines) = (self.newest + 1, 0);
+            self.newest += 1;
+            self.lines = 0;
         }
         append_line(&file_in(&self.dir, self.newest), line).map(|()| self.lines += 1)
     }
@@ -148,7 +149,8 @@ pub fn read_page(dir: &Path, selection: &Selection, from: u64) -> io::Result<Rep
             if !line.ends_with(b"\n") {
                 break;
             }
-            (position, searched) = (position + line.len() as u64, searched + line.len());
+            position += line.len() as u64;
+            searched += line.len();
             match serde_json::from_slice::<JobRecord>(&line).ok().filter(|it| it.format == JobRecord::FORMAT) {
                 Some(record) if selection.takes(&record) => {
                     taken += line.len();
@@ -185,7 +187,8 @@ mod tests {
             from.map(|it| read_page(&history, &selection, it).unwrap())
         {
             jobs.extend(records.iter().map(|record| record.job.parse::<u32>().unwrap()));
-            (from, noted) = (next, noted + notes.len());
+            from = next;
+            noted += notes.len();
         }
         assert_eq!((jobs, noted), ((0..11_000).step_by(2).collect(), 1));
         assert_eq!(numbers_in(&history).unwrap(), [0, 1, 2]);
@@ -195,7 +198,9 @@ mod tests {
     fn pruning_keeps_a_hundred_thousand_records_and_thirty_days_as_far_as_they_fit() {
         let left_of = |files: u32, days: u64| {
             let dir = tempfile::tempdir().unwrap();
-            (0..files).for_each(|number| fs::write(file_in(dir.path(), number), "").unwrap());
+            for number in 0..files {
+                fs::write(file_in(dir.path(), number), "").unwrap();
+            }
             prune(dir.path(), SystemTime::now() + Duration::from_hours(24 * days)).unwrap();
             numbers_in(dir.path()).unwrap()
         };

@@ -1,7 +1,7 @@
 //! Makes lines of the cells in one of a job's queues.
 
 use detector_common::queue::{CELL_TEXT_BYTES, Cell, cell_flag};
-use detector_common::tap::{Audience, Header, record_kind};
+use detector_common::tap::{Header, Subscribers, record_kind};
 use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, MAX_LINE_BYTES, Write, last_line_end};
@@ -68,7 +68,7 @@ impl OpenWrite {
     fn starting_with(cell: &Cell) -> Self {
         let mut header = Header {
             ns: cell.ns,
-            audience: Audience::default(),
+            subscribers: Subscribers::default(),
             identity: cell.identity.into(),
             stream: cell.stream.into(),
             pid: cell.pid,

@@ -147,7 +147,9 @@ impl Lines {
     /// Judges the unfinished lines that have waited since before this time.
     pub fn flush(&mut self, before: MonotonicTime, take: &mut dyn FnMut(Line)) {
         let is_due = |stream: &&mut Stream| stream.unjudged_since.is_some_and(|since| since <= before);
-        self.streams.values_mut().filter(is_due).for_each(|stream| stream.judge_unfinished(take));
+        for stream in self.streams.values_mut().filter(is_due) {
+            stream.judge_unfinished(take);
+        }
     }
 
     pub fn has_unjudged(&self) -> bool {
@@ -185,7 +187,8 @@ impl Stream {
             self.earlier_pieces = HASHER.hash_one((self.earlier_pieces, &self.unfinished));
             // Keep the end, so that a match across the cut is still found.
             self.unfinished.drain(..self.unfinished.len().saturating_sub(MAX_LINE_BYTES / 16));
-            (self.may_lack_start, self.continued) = (true, 0);
+            self.may_lack_start = true;
+            self.continued = 0;
         }
         if !part.is_empty() {
             self.unfinished.extend(part);
@@ -200,7 +203,10 @@ impl Stream {
 
     fn start_line(&mut self) {
         self.continued = 0;
-        (self.unfinished, self.unjudged_since, self.earlier_pieces, self.may_lack_start) = (Vec::new(), None, 0, false);
+        self.unfinished = Vec::new();
+        self.unjudged_since = None;
+        self.earlier_pieces = 0;
+        self.may_lack_start = false;
     }
 
     fn judge_unfinished(&mut self, take: &mut dyn FnMut(Line)) {
@@ -212,15 +218,15 @@ impl Stream {
 
 #[cfg(test)]
 pub mod tests {
-    use detector_common::tap::Audience;
+    use detector_common::tap::Subscribers;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
     pub fn header(ns: u64, pid: u32) -> Header {
-        let (audience, kind) = (Audience::default(), record_kind::TEXT);
-        Header { ns, audience, identity: 0, stream: 1, pid, kind, length: 0, comm: [0; 16], name: [0; 40] }
+        let (subscribers, kind) = (Subscribers::default(), record_kind::TEXT);
+        Header { ns, subscribers, identity: 0, stream: 1, pid, kind, length: 0, comm: [0; 16], name: [0; 40] }
     }
 
     /// Each write is its time, its process and its text. A line that may lack an end has `~` there.

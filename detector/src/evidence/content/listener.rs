@@ -64,7 +64,7 @@ impl Listener {
         while !has_caught_up
             && ring.next(|header, payload| {
                 has_caught_up = MonotonicTime(header.ns) > started;
-                for index in header.audience.slots().into_iter().filter(|&index| index != 0) {
+                for index in header.subscribers.slots().into_iter().filter(|&index| index != 0) {
                     let (judge, job_count) = self.find(index);
                     if let Some(judge) = judge.filter(|judge| judge.take(header, payload, job_count)) {
                         waiting.insert(index, judge);

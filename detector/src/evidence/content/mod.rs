@@ -9,7 +9,7 @@ mod clocks;
 mod judge;
 mod lines;
 mod listener;
-mod mask;
+pub mod mask;
 mod matcher;
 mod memory;
 mod noise;
@@ -142,7 +142,8 @@ impl Content {
                 new = new.max(since + SETTLING);
                 if opaque >= since || found.last_data >= since || found.new_events - new_before >= ENOUGH_NEW_EVENTS {
                     self.tap.set(0, 0);
-                    (self.window, new) = (Window::Closed { until: now + self.closed_for }, MonotonicTime::NEVER);
+                    self.window = Window::Closed { until: now + self.closed_for };
+                    new = MonotonicTime::NEVER;
                 }
             }
             Window::Closed { until } => {

@@ -24,7 +24,7 @@ impl Noise {
     }
 
     pub fn add(&mut self, header: &Header) {
-        let (activity, file) = (header.audience.activity(), name_in(&header.name));
+        let (activity, file) = (header.subscribers.activity(), name_in(&header.name));
         // A program that is run again and again reads dozens of libraries, and its name says more.
         let is_run = |source: &Source| source.activity == EXEC && source.comm == header.comm;
         if activity == READ && self.0.iter().any(is_run) {

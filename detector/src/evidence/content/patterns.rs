@@ -129,7 +129,8 @@ impl Pattern {
     fn note(&mut self, line: &Line, is_match: bool) -> bool {
         let text = String::from_utf8_lossy(&line.text[..line.text.len().min(BYTES_KEPT)]).into_owned();
         if is_match {
-            (self.last_match, self.lines_since) = (Some(text), 0);
+            self.last_match = Some(text);
+            self.lines_since = 0;
             self.since.clear();
         // A line that was judged before its end came is seen a second time.
         } else if self.since.back().or(self.last_match.as_ref()) != Some(&text) {

@@ -1,6 +1,7 @@
 //! A process's open files and mounts, from what the kernel has cached. Nothing here asks a file system's server.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +13,8 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use super::task::Thread;
 use super::waits::{Kernel, Object};
 use crate::cgroup::{Mount, mounts_of};
-use crate::process::{descriptors, maps_contain};
+use crate::mapping::mappings;
+use crate::process::descriptors;
 
 const MAX_DESCRIPTORS: usize = 4096;
 /// Of one type, among which the one that a thread waits on is looked for.
@@ -122,7 +124,7 @@ pub fn mount_of(thread: &Thread, object: &Object, file_system: &str, unresponsiv
 
 /// The devices of those of the mounts from which the process maps a file.
 fn mapped_devices(pid: u32, mounts: &[Mount]) -> Vec<(u32, u32)> {
-    let fields: Vec<String> = mounts.iter().map(|it| format!(" {:02x}:{:02x} ", it.device.0, it.device.1)).collect();
-    let found = maps_contain(pid, &fields.iter().map(String::as_str).collect::<Vec<_>>()).unwrap_or_default();
-    mounts.iter().zip(found).filter(|(_, is_mapped)| *is_mapped).map(|(mount, _)| mount.device).collect()
+    let all = mappings(pid).into_iter().flatten().map_while(Result::ok);
+    let mapped: BTreeSet<(u32, u32)> = all.map(|mapping| mapping.device).collect();
+    mounts.iter().map(|mount| mount.device).filter(|device| mapped.contains(device)).collect()
 }

@@ -53,7 +53,9 @@ impl Evidence for Threads {
         };
         // While the scheduler's writer of their output waits for storage, tasks only show a wait for a pipe.
         for thread in listing.output_writers.iter().flat_map(|&pid| task::threads(pid)) {
-            pass.noting(thread).iter().for_each(|thread| pass.classify_wait(thread, true));
+            if let Some(thread) = pass.noting(thread) {
+                pass.classify_wait(&thread, true);
+            }
         }
         let threads = listing.processes.iter().flat_map(|it| task::threads(it.pid).map(|thread| (thread, it.counts)));
         for (thread, counts) in threads {
@@ -61,7 +63,9 @@ impl Evidence for Threads {
                 pass.problem.get_or_insert_with(|| format!("it has over {MAX_THREADS} threads"));
                 break;
             }
-            pass.noting(thread).into_iter().for_each(|thread| pass.add(thread, counts));
+            if let Some(thread) = pass.noting(thread) {
+                pass.add(thread, counts);
+            }
         }
         *self = pass.finish(listing, findings);
     }
@@ -118,7 +122,9 @@ impl Pass<'_> {
         let is_retrying = calls_finish && wait != Some(Wait::Memory) && before.is_some_and(|it| it.was_waiting);
         if (wait.is_some() && !is_retrying) || in_long_call {
             self.wait = self.wait.max(if counts { StorageWait::Counted } else { StorageWait::Uncounted });
-            wait.iter().for_each(|wait| self.name_resource(thread, wait));
+            if let Some(wait) = &wait {
+                self.name_resource(thread, wait);
+            }
         }
         self.now
             .by_id

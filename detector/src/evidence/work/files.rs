@@ -25,7 +25,8 @@ impl OpenFiles {
     pub fn of(subject: &Subject, listing: &Listing) -> Self {
         let mut files = Self::default();
         for process in listing.processes.iter().filter(|process| !process.is_ignored) {
-            for descriptor in descriptors(process.pid).inspect(|_| subject.note_progress()) {
+            for descriptor in descriptors(process.pid) {
+                subject.note_progress();
                 let link = format!("/proc/{}/fd/{descriptor}", process.pid);
                 let Some(path) = fs::read_link(&link).ok().filter(|path| path.is_absolute()) else { continue };
                 // The link's own permissions show how the file was opened.

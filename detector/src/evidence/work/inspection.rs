@@ -39,7 +39,9 @@ pub fn ask_about<Item, Answer: DeserializeOwned>(
     for (user, (positions, items)) in by_user {
         let found: Vec<Answer> = ask(subject, user, task(items))?;
         ensure!(found.len() == positions.len(), "the inspector's answer makes no sense");
-        positions.into_iter().zip(found).for_each(|(position, answer)| answers[position] = Some(answer));
+        for (position, answer) in positions.into_iter().zip(found) {
+            answers[position] = Some(answer);
+        }
     }
     Ok(answers)
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use super::inspection::ask_about;
 use super::profile::SampledThread;
 use crate::evidence::interface::Subject;
-use crate::inspect::Task;
 use crate::inspect::state::{MemoryHashes, Sketch, ThreadId};
+use crate::inspect::{Crashed, Task};
 
 /// Beyond this, a job is taken to be working.
 const MAX_THREADS: usize = 128;
@@ -35,6 +35,7 @@ pub struct Suspect<'a> {
 pub struct Loops {
     processes: HashMap<u32, Earlier>,
     registers_by_thread: HashMap<u32, States>,
+    has_logged_crash: bool,
 }
 
 struct Earlier {
@@ -92,11 +93,18 @@ impl Loops {
         let threads = || suspects.iter().flat_map(|suspect| suspect.threads).map(|it| &it.thread);
         self.processes.retain(|pid, _| threads().any(|thread| thread.pid == *pid));
         self.registers_by_thread.retain(|tid, _| threads().any(|thread| thread.tid == *tid));
-        threads().count() <= MAX_THREADS
-            && self.compare(subject, suspects).unwrap_or_else(|cause| {
-                tracing::debug!("a busy job is taken to be working, because {cause:#}");
-                false
-            })
+        if threads().count() > MAX_THREADS {
+            return false;
+        }
+        self.compare(subject, suspects).unwrap_or_else(|cause| {
+            if cause.is::<Crashed>() && !self.has_logged_crash {
+                self.has_logged_crash = true;
+                let pid = suspects[0].threads[0].thread.pid;
+                tracing::warn!("an endless loop in process {pid} would not be found: {cause}");
+            }
+            tracing::debug!("a busy job is taken to be working, because {cause:#}");
+            false
+        })
     }
 
     fn compare(&mut self, subject: &Subject, suspects: &[Suspect]) -> Result<bool> {

@@ -61,14 +61,17 @@ struct Measurement {
 impl Evidence for Working {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let Some(order) = subject.work else {
-            (self.0, findings.sample.work) = (None, None);
+            self.0 = None;
+            findings.sample.work = None;
             return;
         };
         if listing.processes.is_empty() {
             self.0 = None;
             return;
         }
-        self.0.take_if(|it| it.period_started < order.quiet_since);
+        if self.0.as_ref().is_some_and(|it| it.period_started < order.quiet_since) {
+            self.0 = None;
+        }
         let measurement = self.0.get_or_insert_with(|| Box::new(Measurement::start(subject, listing, order)));
         measurement.advance(subject, listing, order);
         findings.sample.work = measurement.result();
@@ -143,7 +146,9 @@ impl Measurement {
                 Ok(profile) => {
                     self.profile = Some(profile);
                     self.has_light_work_beside = has_light_work_beside;
-                    self.on_processor.take_if(|before| *before == ASLEEP);
+                    if self.on_processor == Some(ASLEEP) {
+                        self.on_processor = None;
+                    }
                 }
                 Err(why) => self.on_processor = Some(Reading::Unknown(why)),
             },
@@ -178,7 +183,9 @@ impl Measurement {
             },
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
-        (self.usage, self.files, self.details.gpus) = (usage, files, accelerators.gpus);
+        self.usage = usage;
+        self.files = files;
+        self.details.gpus = accelerators.gpus;
     }
 
     /// Returns the kind of buffer in which a job that seems asleep may have new output. `usage` and `files` are from the

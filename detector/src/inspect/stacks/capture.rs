@@ -128,7 +128,8 @@ impl Thread {
     fn note_if_asleep(&mut self, memory: &Memory) {
         if let Some((_, snapshot)) = blocked_in(self.tid) {
             self.snapshots = vec![Snapshot { stack: memory.read(snapshot.stack_pointer, STACK_BYTES), ..snapshot }];
-            (self.is_running, self.sampler) = (false, None);
+            self.is_running = false;
+            self.sampler = None;
         }
     }
 
@@ -172,12 +173,16 @@ fn sample_running_threads(targets: &mut [Target], deadline: Instant) {
                 thread.take_samples(if thread.tid == *pid { SAMPLES } else { 1 });
                 // A loop that polls and sleeps was only caught awake.
                 thread.note_if_asleep(memory);
-                thread.sampler.take_if(|_| !fs::exists(format!("/proc/{}", thread.tid)).unwrap_or(false));
+                if thread.sampler.is_some() && !fs::exists(format!("/proc/{}", thread.tid)).unwrap_or(false) {
+                    thread.sampler = None;
+                }
             }
         }
     }
     for target in targets {
-        target.threads.iter_mut().for_each(|thread| thread.sampler = None);
+        for thread in &mut target.threads {
+            thread.sampler = None;
+        }
         target.has_more_threads |= target.threads[1..].iter().any(|thread| thread.snapshots.is_empty());
     }
 }

@@ -4,41 +4,16 @@ use std::collections::HashMap;
 use std::io::Read;
 
 use super::capture::Target;
-use crate::conventions::Conventions;
+use crate::conventions::{Conventions, LAUNCHERS, Launcher, PMIX_RANK};
 use crate::inspect::address_space::AddressSpace;
 
 const MAX_VARIABLES: usize = 4096;
 /// Enough for the longest name and any number.
 const VARIABLE_BYTES: usize = 48;
 
-/// The names of the variables for a rank, for the number of ranks, and for the number on this node.
-#[derive(Clone, Copy)]
-pub struct Launcher {
-    pub rank: &'static str,
-    /// If it has one, a process without it is not one of this launcher's.
-    pub size: Option<&'static str>,
-    pub local_size: Option<&'static str>,
-}
-
-impl Launcher {
-    pub const fn new(rank: &'static str, size: Option<&'static str>, local_size: Option<&'static str>) -> Self {
-        Self { rank, size, local_size }
-    }
-}
-
-/// Those that others start come first.
-const LAUNCHERS: [Launcher; 6] = [
-    Launcher::new("RANK", Some("WORLD_SIZE"), Some("LOCAL_WORLD_SIZE")),
-    Launcher::new("OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE"), Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
-    Launcher::new("PMI_RANK", Some("PMI_SIZE"), Some("MPI_LOCALNRANKS")),
-    Launcher::new("PALS_RANKID", None, None),
-    Launcher::new("JSM_NAMESPACE_RANK", Some("JSM_NAMESPACE_SIZE"), Some("JSM_NAMESPACE_LOCAL_SIZE")),
-    Launcher::new("FLUX_TASK_RANK", Some("FLUX_JOB_SIZE"), None),
-];
-
 pub fn launchers(conventions: Conventions) -> Vec<Launcher> {
     let schedulers = conventions.task_variables().map(|(rank, size)| Launcher::new(rank, Some(size), None));
-    let last = ["PMIX_RANK", "JOB_COMPLETION_INDEX"].map(|rank| Launcher::new(rank, None, None));
+    let last = [PMIX_RANK, "JOB_COMPLETION_INDEX"].map(|rank| Launcher::new(rank, None, None));
     LAUNCHERS.into_iter().chain(schedulers).chain(last).collect()
 }
 

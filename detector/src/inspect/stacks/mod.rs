@@ -4,6 +4,7 @@
 
 mod capture;
 mod environment;
+pub mod fuzz;
 pub mod group;
 mod native;
 mod place;
@@ -24,7 +25,7 @@ use ranks::Process;
 
 use super::address_space::AddressSpace;
 use super::confine::{self, Account};
-use crate::conventions::Conventions;
+use crate::conventions::{Conventions, Launcher};
 use crate::process::credentials;
 
 const MAX_PROCESSES: usize = 4096;
@@ -49,7 +50,9 @@ pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conven
     // Ranks come before their workers, in case the time runs out.
     let depth = |pid: &u32| std::iter::successors(known.get(pid), |it| known.get(&it.parent)).take(64).count();
     pids.sort_by_cached_key(|pid| (depth(pid), *pid));
-    pids.drain(MAX_PROCESSES.min(pids.len())..).for_each(|_| skipped.add(format!("it has over {MAX_PROCESSES}")));
+    for _ in pids.drain(MAX_PROCESSES.min(pids.len())..) {
+        skipped.add(format!("it has over {MAX_PROCESSES}"));
+    }
     let host = pids.iter().rev().find(|pid| known.get(pid).is_some_and(|it| it.uid == user));
     let &host = host.context("none of its processes is its owner's")?;
 
@@ -77,12 +80,14 @@ pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conven
     let mut found = ranks::group(&processes, &launchers);
     found.is_partial = !skipped.0.is_empty();
     found.left_out.extend(skipped.notes().chain(interpreters.problem));
-    found.left_out.extend(has_more_threads.then(|| "some threads, which were too many or could not be sampled".into()));
+    if has_more_threads {
+        found.left_out.push("some threads, which were too many or could not be sampled".into());
+    }
     found.shrink();
     Ok(found)
 }
 
-fn examine(target: &Target, interpreters: &mut Interpreters, launchers: &[environment::Launcher]) -> Result<Process> {
+fn examine(target: &Target, interpreters: &mut Interpreters, launchers: &[Launcher]) -> Result<Process> {
     let space = AddressSpace { maps: &target.maps, memory: &target.memory };
     let mut threads = target.threads.iter().map(|thread| native::stack_of(thread, &space));
     let main = threads.next().flatten();

@@ -16,12 +16,16 @@ pub fn bounded(mut stack: Stack) -> Stack {
     }
     for Frame { function, file, address, .. } in stack.frames.iter_mut().chain(&mut stack.library_frames) {
         keep_start(function);
-        address.iter_mut().for_each(keep_start);
+        if let Some(address) = address {
+            keep_start(address);
+        }
         if let Some(file) = file {
             *file = file.chars().skip(file.chars().count().saturating_sub(MAX_TEXT_CHARACTERS)).collect();
         }
     }
-    stack.call.iter_mut().for_each(keep_start);
+    if let Some(call) = &mut stack.call {
+        keep_start(call);
+    }
     stack
 }
 

@@ -61,7 +61,8 @@ impl Interpreters {
         stack.moving = native.as_ref().is_none_or(|native| native.moving);
         if let Some(native) = native {
             if native.communicates && !stack.communicates {
-                (stack.call, stack.communicates) = (native.call, true);
+                stack.call = native.call;
+                stack.communicates = true;
             }
             // Without frames of the user's, the library's are its place, and must not depend on timing.
             if !stack.frames.is_empty() {

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use detector_client::protocol::{Stack, StackGroup};
 
-use super::environment::Launcher;
 use super::group::{self, NodeStacks, Numbering};
+use crate::conventions::Launcher;
 
 #[derive(Clone, Default)]
 pub struct Process {
@@ -66,7 +66,9 @@ pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
 impl<'a> Tree<'a> {
     fn new(processes: &'a [Process], launcher: Option<Launcher>) -> Self {
         let mut children: HashMap<u32, Vec<&Process>> = HashMap::new();
-        processes.iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+        for process in processes.iter() {
+            children.entry(process.parent).or_default().push(process);
+        }
         Self { processes: processes.iter().map(|process| (process.pid, process)).collect(), children, launcher }
     }
 

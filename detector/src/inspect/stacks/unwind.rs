@@ -48,7 +48,8 @@ struct Walker<'a> {
 pub fn unwind(snapshot: &Snapshot, space: &AddressSpace) -> Vec<Location> {
     let mut registers = [None; 32];
     registers[STACK_POINTER] = Some(snapshot.stack_pointer);
-    (registers[FRAME_POINTER], registers[RETURN_ADDRESS]) = (snapshot.frame_pointer, snapshot.link);
+    registers[FRAME_POINTER] = snapshot.frame_pointer;
+    registers[RETURN_ADDRESS] = snapshot.link;
     Walker { snapshot, space }.walk(State { instruction: snapshot.instruction, registers }, true).0
 }
 
@@ -117,7 +118,9 @@ impl Walker<'_> {
         let evaluate = |expression: UnwindExpression<usize>, initial: Option<u64>| {
             let mut evaluation = expression.get(&section).ok()?.evaluation(entry.cie().encoding());
             evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
-            initial.into_iter().for_each(|it| evaluation.set_initial_value(it));
+            if let Some(value) = initial {
+                evaluation.set_initial_value(value);
+            }
             let mut result = evaluation.evaluate();
             loop {
                 result = match result.ok()? {

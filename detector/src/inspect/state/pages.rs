@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::hash;
 use crate::inspect::confine::Account;
-use crate::inspect::maps::Mapping;
 use crate::inspect::memory::Memory;
+use crate::mapping::Mapping;
 use crate::process::lines;
 
 /// For all of the processes together. Beyond these, a job is taken to be working.

@@ -157,7 +157,8 @@ impl Btf {
         let (mut offset, mut parent) = (0, self.find(STRUCT, names.next()?));
         for name in names {
             let (within, id) = self.member(parent?, name)?;
-            (offset, parent) = (offset + within, self.bare(id));
+            offset += within;
+            parent = self.bare(id);
         }
         Some((offset, parent))
     }

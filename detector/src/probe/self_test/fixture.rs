@@ -73,7 +73,9 @@ impl Fixture {
 
 impl Drop for Fixture {
     fn drop(&mut self) {
-        self.dir.iter().for_each(|dir| _ = fs::remove_dir_all(dir));
+        if let Some(dir) = &self.dir {
+            let _ = fs::remove_dir_all(dir);
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{os, process};
 const ANSWER_SECONDS: u32 = 60;
 
 #[derive(Serialize, Deserialize)]
-pub enum Outcome {
+pub enum Attempt {
     Done,
     Failed(String),
     /// Skipped: no job can do this here either, or there is no file system to try it on.
@@ -37,7 +37,7 @@ impl Helper {
         let mut helper = Self { child, answers };
         // Wait until it is ready, or the files that it reads at start-up would be taken for the first exercise's I/O.
         match helper.answer().context("the helper did not start")? {
-            Outcome::Failed(error) => anyhow::bail!("the helper did not start: {error}"),
+            Attempt::Failed(error) => anyhow::bail!("the helper did not start: {error}"),
             _ => Ok(helper),
         }
     }
@@ -46,13 +46,13 @@ impl Helper {
         self.child.id()
     }
 
-    pub fn perform(&mut self, exercise: &Exercise) -> Result<Outcome> {
+    pub fn perform(&mut self, exercise: &Exercise) -> Result<Attempt> {
         let requests = self.child.stdin.as_mut().context("no pipe to the helper")?;
         requests.write_all(format!("{}\n", exercise.name).as_bytes())?;
         self.answer().with_context(|| format!("the helper did not finish its {}", exercise.name))
     }
 
-    fn answer(&mut self) -> Result<Outcome> {
+    fn answer(&mut self) -> Result<Attempt> {
         // In short waits, so that time in which both processes were frozen does not count.
         let has_come = |_| os::readable(&[Some(self.answers.get_ref())], Some(Duration::from_secs(1)))[0];
         ensure!((0..ANSWER_SECONDS).any(has_come), "no answer in {ANSWER_SECONDS} s");
@@ -77,15 +77,15 @@ pub fn exercise_routes() -> Result<()> {
     let answer = |outcome| anyhow::Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?);
     let fixture = match Fixture::new() {
         Ok(fixture) => fixture,
-        Err(error) => return answer(Outcome::Failed(error.to_string())),
+        Err(error) => return answer(Attempt::Failed(error.to_string())),
     };
-    answer(Outcome::Done)?;
+    answer(Attempt::Done)?;
     for name in io::stdin().lines() {
         let name = name?;
         let exercise = EXERCISES.iter().find(|exercise| exercise.name == name).context("no such exercise")?;
         answer(
             (exercise.perform)(&fixture)
-                .map_or_else(|error| classify_error(exercise.route, &error), |()| Outcome::Done),
+                .map_or_else(|error| classify_error(exercise.route, &error), |()| Attempt::Done),
         )?;
     }
     Ok(())
@@ -93,7 +93,7 @@ pub fn exercise_routes() -> Result<()> {
 
 /// Excuses an error only if every job would get it too. One from this process's own seccomp filter, limits or security
 /// label is a failure, since jobs may still use the route.
-fn classify_error(route: Route, error: &io::Error) -> Outcome {
+fn classify_error(route: Route, error: &io::Error) -> Attempt {
     let is_set =
         |key: &str, value: &str| std::fs::read_to_string(key).is_ok_and(|it| it.lines().any(|line| line == value));
     let is_excused = match error.raw_os_error() {
@@ -105,5 +105,5 @@ fn classify_error(route: Route, error: &io::Error) -> Outcome {
         Some(libc::EAGAIN) if route == Route::Aio => is_set("/proc/sys/fs/aio-max-nr", "0"),
         Some(_) => false,
     };
-    if is_excused { Outcome::Excused(error.to_string()) } else { Outcome::Failed(error.to_string()) }
+    if is_excused { Attempt::Excused(error.to_string()) } else { Attempt::Failed(error.to_string()) }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use detector_common::slot_flag;
 use exercises::{EXERCISES, Exercise};
 pub use helper::exercise_routes;
-use helper::{Helper, Outcome};
+use helper::{Attempt, Helper};
 use tracing::{debug, info, warn};
 
 use super::programs::KernelTypes;
@@ -102,10 +102,10 @@ fn try_exercise(
 ) -> Result<Option<Failure>> {
     table.take_activity(slot);
     Ok(match helper.perform(exercise)? {
-        Outcome::Done if table.take_activity(slot) & exercise.expected == exercise.expected => None,
-        Outcome::Done => Some(Failure { exercise, error: None }),
-        Outcome::Failed(error) => Some(Failure { exercise, error: Some(error) }),
-        Outcome::Excused(why) => {
+        Attempt::Done if table.take_activity(slot) & exercise.expected == exercise.expected => None,
+        Attempt::Done => Some(Failure { exercise, error: None }),
+        Attempt::Failed(error) => Some(Failure { exercise, error: Some(error) }),
+        Attempt::Excused(why) => {
             debug!("the self-test leaves out {}: {why}", exercise.name);
             None
         }

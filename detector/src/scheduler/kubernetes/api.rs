@@ -101,14 +101,17 @@ impl Api {
         let result =
             result.unwrap_or_else(|_| Err(anyhow!("the API server does not answer in time, or throttles this node")));
         let mut state = lock(&self.state);
-        (state.calls, state.problem) = (state.calls + 1, result.as_ref().err().map(|cause| format!("{cause:#}")));
+        state.calls += 1;
+        state.problem = result.as_ref().err().map(|cause| format!("{cause:#}"));
         result
     }
 
     /// Returns whether that is news.
     pub fn note_watch(&self, problem: Option<String>) -> bool {
         let mut state = lock(&self.state);
-        state.problem.take_if(|_| problem.is_none());
+        if problem.is_none() {
+            state.problem = None;
+        }
         std::mem::replace(&mut state.watch_problem, problem.clone()) != problem
     }
 

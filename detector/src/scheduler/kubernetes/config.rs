@@ -78,10 +78,13 @@ mod tests {
                     [[rule]]\nnamespace = ['kube-*']\nexempt = true\n\
                     [[rule]]\nnamespace = ['train']\npolicy.on-stall = 'kill'\n[[rule]]";
         let config: Config = toml::from_str(text).unwrap();
-        let fate = |namespace| {
+        let outcome_for = |namespace| {
             config.watches(namespace).then(|| config.policy_for(namespace, false, Policy::default()).on_stall)
         };
-        assert_eq!(["kube-system", "train", "web"].map(fate), [None, Some(Outcome::Kill), Some(Outcome::Report)]);
+        assert_eq!(
+            ["kube-system", "train", "web"].map(outcome_for),
+            [None, Some(Outcome::Kill), Some(Outcome::Report)]
+        );
         assert!(!Config::default().watches("train"));
     }
 }

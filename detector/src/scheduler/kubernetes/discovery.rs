@@ -14,8 +14,8 @@ use super::api::Api;
 use super::cgroups;
 use super::config::Config;
 use super::container::Container;
-use super::events::{self, Reason, Teller};
-use super::member::{Member, Terms};
+use super::events::{self, EventRecorder, Reason};
+use super::member::{Member, MemberSpec};
 use super::pods::Pods;
 use super::request::Request;
 use crate::cgroup::Cgroup;
@@ -55,18 +55,18 @@ impl Discovery {
             None => Some(BTreeMap::new()),
         };
         let Some(wanted) = wanted else { return };
-        let watched = host.jobs("").filter_map(|job| Some((job.scheduled_as::<Member>()?.terms().clone(), job.state)));
-        for (terms, state) in watched.collect::<Vec<_>>() {
-            let name = terms.container.job_name();
-            match wanted.get(&name).filter(|it| it.container.id == terms.container.id) {
-                Some(it) if it.request == terms.request && it.is_imposed == terms.is_imposed => {}
+        let watched = host.jobs("").filter_map(|job| Some((job.scheduled_as::<Member>()?.spec().clone(), job.state)));
+        for (spec, state) in watched.collect::<Vec<_>>() {
+            let name = spec.container.job_name();
+            match wanted.get(&name).filter(|it| it.container.id == spec.container.id) {
+                Some(it) if it.request == spec.request && it.is_imposed == spec.is_imposed => {}
                 // The rest of its gang has yet to be ended.
                 _ if state == State::Killing => {}
                 Some(_) => {
-                    self.handled.remove(&terms.container.id);
+                    self.handled.remove(&spec.container.id);
                     host.unwatch(&name, EndCause::Moved, "its annotations or the site's rules have changed");
                 }
-                None if self.is_running(&terms.container) == Some(true) || api.config().is_none() => {
+                None if self.is_running(&spec.container) == Some(true) || api.config().is_none() => {
                     host.unwatch(&name, EndCause::Exempt, "neither its pod nor the site asks for that any longer");
                 }
                 None => host.unwatch(&name, EndCause::Exited, "its container has ended"),
@@ -81,7 +81,7 @@ impl Discovery {
                 _ if before.get(&id) == Some(&wanted.request) => self.handled.extend(before.remove_entry(&id)),
                 _ => {
                     self.handled.insert(id, wanted.request.clone());
-                    admit(&wanted, &Teller { api: api.clone(), remote: host.remote() }, host);
+                    admit(&wanted, &EventRecorder { api: api.clone(), remote: host.remote() }, host);
                 }
             }
         }
@@ -110,18 +110,18 @@ impl Discovery {
 }
 
 /// Watches a container as its pod asks, or else as the site does, and tells the owner what they may not expect.
-fn admit(wanted: &Wanted, teller: &Teller, host: &mut dyn Host) {
+fn admit(wanted: &Wanted, recorder: &EventRecorder, host: &mut dyn Host) {
     let Wanted { pod, container, request, is_imposed } = wanted;
     let (name, is_forced) = (container.job_name(), *is_imposed && !host.site().limits.allow_opt_out);
     let tell = |reason, text: &str| {
         // The pod's other containers would say the same.
         if Container::running_in(pod).first() == Some(container) {
-            tokio::spawn(teller.event(std::slice::from_ref(&container.pod), None, reason, &printable(text)));
+            tokio::spawn(recorder.event(std::slice::from_ref(&container.pod), None, reason, &printable(text)));
         }
     };
     if container.has_restarted_in(pod) && events::is_marked(pod) {
-        let (teller, pod) = (teller.clone(), container.pod.clone());
-        tokio::spawn(async move { teller.unmark(&pod, "Restarted", "its container has been restarted").await });
+        let (recorder, pod) = (recorder.clone(), container.pod.clone());
+        tokio::spawn(async move { recorder.unmark(&pod, "Restarted", "its container has been restarted").await });
     }
 
     let settings = match request {
@@ -129,32 +129,32 @@ fn admit(wanted: &Wanted, teller: &Teller, host: &mut dyn Host) {
         _ => request.settings(),
     };
     let as_asked = settings.and_then(|settings| {
-        let standing = if *request == Request::Nothing { Standing::Imposed } else { Standing::Asked };
-        watch(wanted, standing, settings, &teller.api, host).map_err(|refusal| refusal.to_string())
+        let origin = if *request == Request::Nothing { Origin::Imposed } else { Origin::Asked };
+        watch(wanted, origin, settings, &recorder.api, host).map_err(|refusal| refusal.to_string())
     });
     match as_asked {
         Ok(notes) if notes.is_empty() || *request == Request::Nothing => {}
         Ok(notes) => tell(Reason::Note, &notes.join("; ")),
         Err(mistake) => {
             // Its owner may have meant to give it more time, so only a site that allows no way out kills it.
-            let standing = if is_forced { Standing::Imposed } else { Standing::Mistaken };
-            let fate = match watch(wanted, standing, Settings::default(), &teller.api, host) {
+            let origin = if is_forced { Origin::Imposed } else { Origin::Mistaken };
+            let consequence = match watch(wanted, origin, Settings::default(), &recorder.api, host) {
                 Ok(_) if is_forced => "The site's policy applies instead",
                 Ok(_) => "A stall will only be reported",
                 Err(refusal) => {
                     error!("job {} is not watched: {refusal}", printable(&name));
-                    teller.remote.tell(HostCall::CountError);
+                    recorder.remote.tell(HostCall::CountError);
                     "The pod is not watched"
                 }
             };
             warn!("{}", printable(&format!("job {name}: {mistake}")));
-            tell(Reason::Mistake, &format!("{fate}: {mistake}"));
+            tell(Reason::Mistake, &format!("{consequence}: {mistake}"));
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Origin {
     Asked,
     Imposed,
     Mistaken,
@@ -163,7 +163,7 @@ enum Standing {
 /// `settings` are the owner's, so the site's limits apply. Returns notes for the owner.
 fn watch(
     wanted: &Wanted,
-    standing: Standing,
+    origin: Origin,
     settings: Settings,
     api: &Arc<Api>,
     host: &mut dyn Host,
@@ -176,24 +176,24 @@ fn watch(
     let candidates = cgroups::candidates(container, &config.cgroup_root, host.site().hierarchies);
     let is_shared = pod.spec.iter().any(|spec| [spec.host_pid, spec.share_process_namespace].contains(&Some(true)));
     let main = candidates.iter().find_map(|path| cgroups::main_process(&Cgroup::open(path).ok()?, !is_shared));
-    let terms = Terms {
+    let spec = MemberSpec {
         container: container.clone(),
         request: request.clone(),
-        asked: standing == Standing::Asked,
-        is_mistaken: standing == Standing::Mistaken,
+        asked: origin == Origin::Asked,
+        is_mistaken: origin == Origin::Mistaken,
         is_imposed: *is_imposed,
         pid_namespace: main.as_ref().and_then(|main| main.namespace),
         marked: Vec::new(),
     };
     let uid = main.and_then(|main| credentials(main.pid)).map_or(0, |owner| owner.uid);
-    let (mut remarks, scheduled) = (settings.remarks(), Box::new(Member::new(terms, api.clone(), host)));
+    let (mut remarks, scheduled) = (settings.remarks(), Box::new(Member::new(spec, api.clone(), host)));
     if Policy::default().with(&settings).on_stall == Outcome::Requeue {
         remarks.push("requeue kills a pod: its Job's podFailurePolicy says whether it runs again".into());
     }
     let job = NewJob { is_starting: true, ..NewJob::new(name, uid, settings, scheduled) };
-    if standing == Standing::Asked {
+    if origin == Origin::Asked {
         host.site().check_request(&config.policy_for(&container.pod.namespace, false, host.site().policy()), &job)?;
     }
-    host.watch(job, if standing == Standing::Imposed { "kubernetes-site" } else { "kubernetes-asked" })?;
+    host.watch(job, if origin == Origin::Imposed { "kubernetes-site" } else { "kubernetes-asked" })?;
     Ok(remarks)
 }

@@ -56,12 +56,12 @@ pub fn is_marked(pod: &Pod) -> bool {
 }
 
 #[derive(Clone)]
-pub struct Teller {
+pub struct EventRecorder {
     pub api: Arc<Api>,
     pub remote: Remote,
 }
 
-impl Teller {
+impl EventRecorder {
     /// One Event on each pod, and one on their owner. A failure is logged and counted.
     pub fn event(&self, pods: &[PodId], owner: Option<&OwnerReference>, reason: Reason, message: &str) -> Task<()> {
         let namespace = pods.first().map(|pod| pod.namespace.clone()).unwrap_or_default();

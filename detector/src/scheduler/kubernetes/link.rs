@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::container::{Container, PodId};
-use super::events::{Reason, Teller};
+use super::events::{EventRecorder, Reason};
 use super::log::Log;
 use super::request::Request;
 use super::survey::{Roster, Survey};
@@ -27,10 +27,10 @@ const LONGEST_WAIT: Duration = Duration::from_mins(15);
 const RETRACTION_TRIES: u32 = 100;
 
 /// What a member shares with its tasks.
-pub struct Link {
+pub struct SharedMember {
     pub own: Container,
     pub request: Request,
-    pub teller: Teller,
+    pub recorder: EventRecorder,
     pub site: Policy,
     pub allow_opt_out: bool,
     pub known: Mutex<Known>,
@@ -70,11 +70,11 @@ pub fn pods_of<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Vec<P
     Vec::from_iter(containers.into_iter().map(|it| it.pod.clone()).collect::<BTreeSet<_>>())
 }
 
-impl Link {
+impl SharedMember {
     /// Returns the gang, and the profile if that is news. `None` if the container is no longer running.
     pub async fn survey(&self) -> Result<Option<(Roster, Option<Profile>)>> {
         let scope = lock(&self.known).policy.map_or(Scope::Job, |(scope, _)| scope);
-        let (api, site) = (&*self.teller.api, self.site.clone());
+        let (api, site) = (&*self.recorder.api, self.site.clone());
         let survey =
             Survey { api, own: &self.own, request: &self.request, scope, site, allow_opt_out: self.allow_opt_out };
         let Some(roster) = survey.take().await? else { return Ok(None) };
@@ -87,7 +87,9 @@ impl Link {
         let before = profile_of(known.roster.replace(roster.clone()).as_ref(), &self.own);
         let news = Some(profile_of(Some(&roster), &self.own)).filter(|profile| *profile != before);
         // Sent under the lock, so that the core has it before any kill that was announced with this roster.
-        news.iter().for_each(|_| self.teller.remote.tell(HostCall::ProfileChanged(self.own.job_name())));
+        if news.is_some() {
+            self.recorder.remote.tell(HostCall::ProfileChanged(self.own.job_name()));
+        }
         Ok(Some((roster, news)))
     }
 
@@ -113,7 +115,7 @@ impl Link {
         match &roster.waits_for {
             Some(why) if correction.is_none() && !std::mem::replace(&mut lock(&self.known).has_told_of_wait, true) => {
                 let text = format!("the gang is silent, but is not judged while {why}");
-                tokio::spawn(self.teller.event(&pods_of([&self.own]), roster.owner.as_ref(), Reason::Waiting, &text));
+                tokio::spawn(self.recorder.event(&pods_of([&self.own]), roster.owner.as_ref(), Reason::Waiting, &text));
             }
             Some(_) => {}
             None => self.mark_if_unchanged(&roster).await?,
@@ -127,8 +129,10 @@ impl Link {
         let is_due = |kill: &&mut Kill| !kill.is_marked && kill.roster.members == roster.members;
         let due = lock(&self.known).kill.as_mut().filter(is_due).map(|kill| (kill.reason, kill.message.clone()));
         let Some((reason, message)) = due else { return Ok(()) };
-        self.teller.mark(pods_of(&roster.members), reason, &message).await?;
-        lock(&self.known).kill.as_mut().filter(is_due).into_iter().for_each(|kill| kill.is_marked = true);
+        self.recorder.mark(pods_of(&roster.members), reason, &message).await?;
+        if let Some(kill) = lock(&self.known).kill.as_mut().filter(is_due) {
+            kill.is_marked = true;
+        }
         Ok(())
     }
 
@@ -140,18 +144,18 @@ impl Link {
                 return;
             }
             while let Some(pod) = pods.last()
-                && self.teller.unmark(pod, "Withdrawn", &why).await.is_ok()
+                && self.recorder.unmark(pod, "Withdrawn", &why).await.is_ok()
             {
                 pods.pop();
             }
             drop(turn);
             if pods.is_empty() {
                 let owner = lock(&self.known).roster.as_ref().and_then(|roster| roster.owner.clone());
-                return self.teller.event(&pods_of([&self.own]), owner.as_ref(), Reason::Withdrawn, &why).await;
+                return self.recorder.event(&pods_of([&self.own]), owner.as_ref(), Reason::Withdrawn, &why).await;
             }
             sleep(jittered(SHORTEST_WAIT * (tries + 1))).await;
         }
         warn!("job {}: {} pods keep the condition of a kill that was withdrawn", self.own.job_name(), pods.len());
-        self.teller.remote.tell(HostCall::CountError);
+        self.recorder.remote.tell(HostCall::CountError);
     }
 }

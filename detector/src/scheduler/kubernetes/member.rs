@@ -17,8 +17,8 @@ use tokio::time::timeout;
 use super::api::Api;
 use super::cgroups;
 use super::container::{Container, Key, PodId};
-use super::events::{Reason, Teller};
-use super::link::{Kill, Link, pods_of, profile_of};
+use super::events::{EventRecorder, Reason};
+use super::link::{Kill, SharedMember, pods_of, profile_of};
 use super::log::Log;
 use super::request::Request;
 use super::survey::Roster;
@@ -43,12 +43,12 @@ const LOG_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Origin {
-    Kubernetes(Terms),
+    Kubernetes(MemberSpec),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Terms {
+pub struct MemberSpec {
     pub container: Container,
     pub request: Request,
     /// It is watched at its owner's request, with their policy.
@@ -62,34 +62,34 @@ pub struct Terms {
 }
 
 pub struct Member {
-    terms: Terms,
-    link: Arc<Link>,
+    spec: MemberSpec,
+    link: Arc<SharedMember>,
     surveys: Option<AbortHandle>,
     /// For the Events that announce no kill.
     back_off: BackOff,
 }
 
 impl Member {
-    pub fn new(terms: Terms, api: Arc<Api>, host: &dyn Host) -> Self {
-        let link = Link {
-            own: terms.container.clone(),
-            request: terms.request.clone(),
-            teller: Teller { api, remote: host.remote() },
+    pub fn new(spec: MemberSpec, api: Arc<Api>, host: &dyn Host) -> Self {
+        let link = SharedMember {
+            own: spec.container.clone(),
+            request: spec.request.clone(),
+            recorder: EventRecorder { api, remote: host.remote() },
             site: host.site().policy(),
             allow_opt_out: host.site().limits.allow_opt_out,
             known: Mutex::default(),
             wake: Notify::new(),
             turn: tokio::sync::Mutex::default(),
         };
-        Self { terms, link: Arc::new(link), surveys: None, back_off: BackOff::default() }
+        Self { spec, link: Arc::new(link), surveys: None, back_off: BackOff::default() }
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.terms
+    pub fn spec(&self) -> &MemberSpec {
+        &self.spec
     }
 
     pub fn container(&self) -> &Container {
-        &self.terms.container
+        &self.spec.container
     }
 
     fn roster(&self) -> Option<Roster> {
@@ -100,7 +100,7 @@ impl Member {
     /// On its own pod, the other `pods`, and its owner.
     fn event(&self, others: &[Container], reason: Reason, text: &str) -> Task<()> {
         let owner = self.roster().and_then(|roster| roster.owner);
-        self.link.teller.event(&pods_of(others.iter().chain([self.container()])), owner.as_ref(), reason, text)
+        self.link.recorder.event(&pods_of(others.iter().chain([self.container()])), owner.as_ref(), reason, text)
     }
 
     fn event_unless_frequent(&mut self, others: &[Container], reason: Reason, text: &str) {
@@ -133,13 +133,13 @@ impl ScheduledJob for Member {
             alias: Some(format!("{}/{}", pod.namespace, pod.name)),
             partition: Some(pod.namespace.clone()),
             node_name: Some(label.clone()),
-            pid_namespace: self.terms.pid_namespace,
+            pid_namespace: self.spec.pid_namespace,
             ..Description::requested_by(Requester::Owner)
         }
     }
 
     fn origin(&self) -> Value {
-        serde_json::json!(Origin::Kubernetes(self.terms.clone()))
+        serde_json::json!(Origin::Kubernetes(self.spec.clone()))
     }
 
     fn profile(&self) -> Profile {
@@ -149,19 +149,19 @@ impl ScheduledJob for Member {
     fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
         cgroups::candidates(
             self.container(),
-            &self.link.teller.api.config().unwrap_or_default().cgroup_root,
+            &self.link.recorder.api.config().unwrap_or_default().cgroup_root,
             hierarchies,
         )
     }
 
     fn is_imposed(&self, _: &Limits) -> bool {
-        self.terms.is_imposed
+        self.spec.is_imposed
     }
 
     fn site_policy(&self, for_all_jobs: Policy) -> Policy {
-        let config = self.link.teller.api.config().unwrap_or_default();
-        let mut policy = config.policy_for(&self.container().pod.namespace, self.terms.asked, for_all_jobs);
-        if self.terms.is_mistaken {
+        let config = self.link.recorder.api.config().unwrap_or_default();
+        let mut policy = config.policy_for(&self.container().pod.namespace, self.spec.asked, for_all_jobs);
+        if self.spec.is_mistaken {
             policy.only_report();
         }
         policy
@@ -220,19 +220,21 @@ impl ScheduledJob for Member {
         match notice {
             // What is unknown tends to be so for many pods at once, so each gets only one Event: its verdict.
             Notice::Warning { is_unknown: true, .. } => {}
-            Notice::Warning { outcome: Outcome::Report, .. } if !self.terms.asked => {}
+            Notice::Warning { outcome: Outcome::Report, .. } if !self.spec.asked => {}
             Notice::Warning { brief, .. } => self.event_unless_frequent(&[], Reason::Warning, &brief),
             Notice::CgroupMissing { text } => self.event_unless_frequent(&[], Reason::Mistake, &text),
             // Only now, since a process of the job that copies its output would pass for a recovery.
             Notice::Killing { .. } => {
                 if let Some(kill) = &mut lock(&self.link.known).kill {
                     kill.has_begun = true;
-                    kill.log.take().into_iter().for_each(Log::write);
+                    if let Some(log) = kill.log.take() {
+                        log.write();
+                    }
                 }
             }
             Notice::KillFinished | Notice::Withdrawn { .. } => {
                 lock(&self.link.known).kill = None;
-                self.link.teller.remote.tell(HostCall::Sync);
+                self.link.recorder.remote.tell(HostCall::Sync);
             }
             Notice::RunForWarning { .. } | Notice::UnwatchedByRoot | Notice::OutputRecovered { .. } => {}
         }
@@ -249,7 +251,7 @@ impl ScheduledJob for Member {
             (self.event(&suspects, Reason::Stalled, &message), self.link.clone(), explain::for_owner(report));
         let mut known = lock(&self.link.known);
         let (roster, cgroup) = (known.roster.clone().unwrap_or_default(), known.cgroup.clone());
-        self.terms.marked = pods_of(&roster.members);
+        self.spec.marked = pods_of(&roster.members);
         known.kill = Some(Kill {
             roster,
             reason: condition_reason(report.reason),
@@ -271,7 +273,7 @@ impl ScheduledJob for Member {
 
     fn retract(&mut self, why: String) {
         lock(&self.link.known).kill = None;
-        tokio::spawn(self.link.clone().retract(std::mem::take(&mut self.terms.marked), why));
+        tokio::spawn(self.link.clone().retract(std::mem::take(&mut self.spec.marked), why));
     }
 
     fn last_check(&self, _: Option<&Arc<Cgroup>>, _: Outcome, after_grace: bool) -> LastCheck {

@@ -77,8 +77,8 @@ impl Scheduler for Kubernetes {
     }
 
     fn restore(&self, origin: &Value, host: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
-        let Origin::Kubernetes(terms) = Origin::deserialize(origin).ok()?;
-        Some(Box::new(Member::new(terms, self.api.clone(), host)))
+        let Origin::Kubernetes(spec) = Origin::deserialize(origin).ok()?;
+        Some(Box::new(Member::new(spec, self.api.clone(), host)))
     }
 
     fn find_for_peer(&self, key: &JobKey, _: Option<&str>, host: &dyn Host) -> Option<PeerJob> {

@@ -143,7 +143,9 @@ impl Survey<'_> {
                 // An earlier owner of the same name may have left pods behind.
                 let is_a_strangers = matches!(gang, Gang::Job(owner) | Gang::PyTorchJob(owner)
                     if controller(&pod.metadata).is_some_and(|it| it.uid != owner.uid));
-                listed.extend((!is_a_strangers).then(|| self.add(pod, gang, roster)));
+                if !is_a_strangers {
+                    listed.push(self.add(pod, gang, roster));
+                }
             }
             ensure!(listed.len() <= MAX_PODS, "its gang has more than {MAX_PODS} pods, which is the limit");
             let follows = roster.lead.is_some() && !roster.is_led_by(self.own);

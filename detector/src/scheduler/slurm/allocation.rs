@@ -92,7 +92,8 @@ impl Known {
         if let Some(corrected) = corrected {
             self.job = corrected;
         }
-        (self.record, self.record_read) = (Some(record), os::now());
+        self.record = Some(record);
+        self.record_read = os::now();
         run
     }
 }
@@ -285,7 +286,9 @@ impl ScheduledJob for Allocation {
             self.note_report(entry);
             return Announcement::default();
         }
-        self.retraction.take().inspect(AbortHandle::abort);
+        if let Some(retraction) = self.retraction.take() {
+            retraction.abort();
+        }
         let (commands, turn) = (self.commands(), self.comment_turn.clone());
         let (known, record) = (self.known.clone(), self.known().record.clone());
         let recording = Box::pin(async move {

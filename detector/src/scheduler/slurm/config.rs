@@ -215,18 +215,21 @@ mod tests {
         let text = "watch = 'all'\npolicy.on-stall = 'kill'\n[[rule]]\nreservation = ['*']\nexempt = true\n\
                     [[rule]]\nmin-nodes = 4\nmax-nodes = 8\nqos = ['long']\npolicy.timeout = '9h'";
         let config: SlurmConfig = toml::from_str(text).unwrap();
-        let fate = |size, qos: Option<&str>, reservation: Option<&str>| {
+        let outcome_for = |size, qos: Option<&str>, reservation: Option<&str>| {
             let (qos, reservation) = (qos.map(String::from), reservation.map(String::from));
             let job = SlurmJob { size, qos, reservation, nodes_in_doubt: true, ..SlurmJob::default() };
             let policy = config.policy_for(&job, Policy::default());
             config.watches(&job, true).then_some((policy.timeout.as_secs() / 3600, policy.on_stall))
         };
-        assert_eq!(fate(Some(4), None, Some("course")), None);
-        assert_eq!([4, 8].map(|size| fate(Some(size), Some("long"), None)), [Some((9, Outcome::Kill)); 2]);
+        assert_eq!(outcome_for(Some(4), None, Some("course")), None);
+        assert_eq!([4, 8].map(|size| outcome_for(Some(size), Some("long"), None)), [Some((9, Outcome::Kill)); 2]);
         for (size, qos) in [(Some(3), Some("long")), (Some(9), None), (None, Some("short"))] {
-            assert_eq!(fate(size, qos, None), Some((1, Outcome::Kill)));
+            assert_eq!(outcome_for(size, qos, None), Some((1, Outcome::Kill)));
         }
-        assert_eq!([fate(Some(4), None, None), fate(None, Some("long"), None)], [Some((1, Outcome::Report)); 2]);
+        assert_eq!(
+            [outcome_for(Some(4), None, None), outcome_for(None, Some("long"), None)],
+            [Some((1, Outcome::Report)); 2]
+        );
     }
 
     #[test]
@@ -252,16 +255,16 @@ mod tests {
         let text = "watch = 'all'\n[[rule]]\nuser = ['ann']\nexempt = true\n\
                     [[rule]]\npartition = ['gpu*']\naccount = ['ml']\npolicy = { on-stall = 'kill' }";
         let config: SlurmConfig = toml::from_str(text).unwrap();
-        let fate = |user: &str, partition: &str, comment: &str, asked: bool, allow_opt_out: bool| {
+        let outcome_for = |user: &str, partition: &str, comment: &str, asked: bool, allow_opt_out: bool| {
             let (user, partition, comment) = (user.into(), partition.into(), Some(comment.into()));
             let job = SlurmJob { user, partition, account: "ml".into(), comment, asked, ..SlurmJob::default() };
             (asked || config.watches(&job, allow_opt_out)).then(|| config.policy_for(&job, Policy::default()).on_stall)
         };
-        assert_eq!(fate("bo", "cpu", "", false, true), Some(Outcome::Report));
-        assert_eq!(fate("bo", "gpu2", "", false, true), Some(Outcome::Kill));
-        assert_eq!(fate("ann", "gpu2", "", false, true), None);
-        assert_eq!(fate("ann", "cpu", "iostall", true, true), Some(Outcome::Kill));
-        assert_eq!(fate("bo", "gpu2", "iostall:off", false, true), None);
-        assert_eq!(fate("bo", "gpu2", "iostall:off", false, false), Some(Outcome::Kill));
+        assert_eq!(outcome_for("bo", "cpu", "", false, true), Some(Outcome::Report));
+        assert_eq!(outcome_for("bo", "gpu2", "", false, true), Some(Outcome::Kill));
+        assert_eq!(outcome_for("ann", "gpu2", "", false, true), None);
+        assert_eq!(outcome_for("ann", "cpu", "iostall", true, true), Some(Outcome::Kill));
+        assert_eq!(outcome_for("bo", "gpu2", "iostall:off", false, true), None);
+        assert_eq!(outcome_for("bo", "gpu2", "iostall:off", false, false), Some(Outcome::Kill));
     }
 }

@@ -38,7 +38,9 @@ impl Discovery {
         });
         let known = watched(host, "").into_iter().map(|job| job.id);
         let ids: BTreeSet<u32> = spooled.into_iter().chain(known).chain(self.unreadable.clone()).collect();
-        ids.into_iter().for_each(|id| self.sync(host, id));
+        for id in ids {
+            self.sync(host, id);
+        }
     }
 
     /// Brings one job, and its steps, up to date with its file in the spool.
@@ -113,10 +115,10 @@ impl Discovery {
             Err(cause) => {
                 if self.unreadable.insert(id) {
                     let name = id.to_string();
-                    let fate = if host.job(&name).is_some() { "is watched as it was" } else { "is not watched" };
+                    let consequence = if host.job(&name).is_some() { "is watched as it was" } else { "is not watched" };
                     host.note_unreadable(
                         Some(&name),
-                        format!("{}, so it {fate}: {cause:#}", Unknown::Spool.explanation()),
+                        format!("{}, so it {consequence}: {cause:#}", Unknown::Spool.explanation()),
                     );
                 }
                 Err(())
@@ -166,7 +168,9 @@ impl Discovery {
                 let result = self.watch(host, &job, "");
                 is_watched =
                     result.inspect_err(|refusal| error!("Slurm job {} is not watched: {refusal}", job.id)).is_ok();
-                notes.extend((is_watched && !notes.is_empty()).then(|| "the site's policy applies instead".to_owned()));
+                if is_watched && !notes.is_empty() {
+                    notes.push("the site's policy applies instead".to_owned());
+                }
             }
         }
         if !is_watched && !notes.is_empty() {

@@ -5,7 +5,7 @@ mod admin_comment;
 mod allocation;
 mod avoidance;
 mod commands;
-mod comment;
+pub mod comment;
 mod config;
 mod conventions;
 mod directory;

@@ -23,7 +23,7 @@ pub struct Standalone;
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 enum Origin {
-    Watch(watch::Terms),
+    Watch(watch::WatchSpec),
     Run {
         path: PathBuf,
         #[serde(flatten)]
@@ -53,7 +53,7 @@ impl Scheduler for Standalone {
 
     fn restore(&self, origin: &Value, host: &dyn Host) -> Option<Box<dyn ScheduledJob>> {
         Some(match Origin::deserialize(origin).ok()? {
-            Origin::Watch(terms) => Box::new(watch::Watch::new(terms, host)),
+            Origin::Watch(spec) => Box::new(watch::Watch::new(spec, host)),
             Origin::Run { path, purpose } => Box::new(run::Run::unguarded(path, purpose)),
         })
     }

@@ -30,7 +30,7 @@ const MAX_NAME_BYTES: usize = 256;
 /// What root has said of the job. A stored one may have only `path` and `wait`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Terms {
+pub struct WatchSpec {
     path: PathBuf,
     /// The cgroup may appear later, or go and return.
     wait: bool,
@@ -45,7 +45,7 @@ pub struct Terms {
 }
 
 pub struct Watch {
-    terms: Terms,
+    spec: WatchSpec,
     runner: Runner,
     /// For the messages that announce no kill.
     back_off: BackOff,
@@ -54,13 +54,13 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(terms: Terms, host: &dyn Host) -> Self {
+    pub fn new(spec: WatchSpec, host: &dyn Host) -> Self {
         let runner = Runner { remote: host.remote(), timeout: host.site().action_timeout, turn: Arc::default() };
-        Self { terms, runner, back_off: BackOff::default(), verdict: String::new() }
+        Self { spec, runner, back_off: BackOff::default(), verdict: String::new() }
     }
 
     fn leads(&self) -> bool {
-        self.terms.nodes.as_ref().is_none_or(|nodes| nodes.lead() == Some(&nodes.own))
+        self.spec.nodes.as_ref().is_none_or(|nodes| nodes.lead() == Some(&nodes.own))
     }
 
     fn run(&self, program: &str, event: &str, outcome: Outcome, message: Message) -> Task<bool> {
@@ -70,14 +70,14 @@ impl Watch {
             ("IOSTALL_OUTCOME", outcome),
             ("IOSTALL_MESSAGE", message.for_owner),
             ("IOSTALL_BRIEF", message.brief),
-            ("IOSTALL_UID", self.terms.uid.to_string()),
+            ("IOSTALL_UID", self.spec.uid.to_string()),
         ];
-        self.runner.run(program.to_owned(), self.terms.name.clone(), variables)
+        self.runner.run(program.to_owned(), self.spec.name.clone(), variables)
     }
 
     /// `None` if this node has nobody to tell.
     fn notify(&self, event: &str, outcome: Outcome, message: Message) -> Option<Task<bool>> {
-        let program = self.terms.hooks.notify.as_ref().filter(|_| self.leads())?;
+        let program = self.spec.hooks.notify.as_ref().filter(|_| self.leads())?;
         Some(self.run(program, event, outcome, message))
     }
 
@@ -102,18 +102,18 @@ impl Message {
 
 impl ScheduledJob for Watch {
     fn describe(&self) -> Description {
-        let node_name = self.terms.nodes.as_ref().map(|nodes| nodes.own.clone());
+        let node_name = self.spec.nodes.as_ref().map(|nodes| nodes.own.clone());
         Description { node_name, ends_slowly: true, ..Description::requested_by(Requester::Root) }
     }
 
     fn origin(&self) -> Value {
-        let mut origin = json!(self.terms);
+        let mut origin = json!(self.spec);
         origin["kind"] = "watch".into();
         origin
     }
 
     fn profile(&self) -> Profile {
-        let Terms { nodes, hooks, wait, .. } = &self.terms;
+        let WatchSpec { nodes, hooks, wait, .. } = &self.spec;
         let placement = (nodes.is_some() || hooks.end.is_some()).then(|| Placement {
             node_count: Some(nodes.as_ref().map_or(1, |nodes| nodes.names.len())),
             membership: nodes.as_ref().map_or(0, |nodes| crate::scheduler::membership(&nodes.names)),
@@ -130,7 +130,7 @@ impl ScheduledJob for Watch {
     }
 
     fn cgroup_candidates(&self, _: &Hierarchies) -> Vec<PathBuf> {
-        vec![self.terms.path.clone()]
+        vec![self.spec.path.clone()]
     }
 
     fn is_imposed(&self, _: &Limits) -> bool {
@@ -138,23 +138,23 @@ impl ScheduledJob for Watch {
     }
 
     fn learn_from_cgroup(&mut self, _: &Cgroup) -> bool {
-        self.terms.nodes.is_some() && !std::mem::replace(&mut self.terms.was_found, true)
+        self.spec.nodes.is_some() && !std::mem::replace(&mut self.spec.was_found, true)
     }
 
     fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
-        (!self.terms.was_found).then(|| Box::new(MustHaveProcesses("its cgroup has not appeared")) as _)
+        (!self.spec.was_found).then(|| Box::new(MustHaveProcesses("its cgroup has not appeared")) as _)
     }
 
     fn peers(&self) -> Option<Peers> {
-        let nodes = self.terms.nodes.as_ref()?.peers(&self.terms.name);
+        let nodes = self.spec.nodes.as_ref()?.peers(&self.spec.name);
         let lead = nodes.first().filter(|_| !self.leads()).cloned();
-        Some(Peers { nodes, lead, scheduler_signals: false, scheduler_ends: self.terms.hooks.end.is_some() })
+        Some(Peers { nodes, lead, scheduler_signals: false, scheduler_ends: self.spec.hooks.end.is_some() })
     }
 
     fn accounting(&self) -> Accounting {
-        let Some(Nodes { names, .. }) = &self.terms.nodes else { return Accounting::default() };
+        let Some(Nodes { names, .. }) = &self.spec.nodes else { return Accounting::default() };
         Accounting {
-            run: Some(format!("watch:{}:{}", names[0], self.terms.name)),
+            run: Some(format!("watch:{}:{}", names[0], self.spec.name)),
             nodes: Some(hostlist::compress(names.iter().map(String::as_str))),
             node_count: Some(names.len() as u32),
             ..Accounting::default()
@@ -188,11 +188,11 @@ impl ScheduledJob for Watch {
     }
 
     fn last_check(&self, _: Option<&Arc<Cgroup>>, _: Outcome, _: bool) -> LastCheck {
-        LastCheck::Now(if self.terms.hooks.end.is_some() { EndCheck::RunIsLive } else { EndCheck::LocalKillSuffices })
+        LastCheck::Now(if self.spec.hooks.end.is_some() { EndCheck::RunIsLive } else { EndCheck::LocalKillSuffices })
     }
 
     fn end(&self, outcome: Outcome) -> Task<bool> {
-        match &self.terms.hooks.end {
+        match &self.spec.hooks.end {
             Some(program) => self.run(program, "end", outcome, Message::for_anyone(self.verdict.clone())),
             None => Box::pin(async { false }),
         }
@@ -224,13 +224,13 @@ pub fn start(host: &mut dyn Host, asked: Asked, settings: &Settings) -> Handled 
     hooks.check()?;
 
     host.refresh_cgroup(name);
-    let known = host.job(name).map(|job| Some(Terms { uid: job.uid, ..job.scheduled_as::<Watch>()?.terms.clone() }));
+    let known = host.job(name).map(|job| Some(WatchSpec { uid: job.uid, ..job.scheduled_as::<Watch>()?.spec.clone() }));
     let is_new = known.is_none();
-    let Some(before) = known.unwrap_or(Some(Terms::default())) else {
+    let Some(before) = known.unwrap_or(Some(WatchSpec::default())) else {
         let advice = format!("the name {} is a run's or a scheduler's: choose another", quoted(name));
         return Err(RefusalKind::Invalid.because(advice));
     };
-    let terms = Terms {
+    let spec = WatchSpec {
         was_found: before.was_found && before.path == path,
         path,
         wait,
@@ -239,7 +239,7 @@ pub fn start(host: &mut dyn Host, asked: Asked, settings: &Settings) -> Handled 
         nodes: nodes.or(before.nodes),
         hooks: Hooks { notify: hooks.notify.or(before.hooks.notify), end: hooks.end.or(before.hooks.end) },
     };
-    let (uid, scheduled) = (terms.uid, Box::new(Watch::new(terms, host)));
+    let (uid, scheduled) = (spec.uid, Box::new(Watch::new(spec, host)));
     let job = NewJob::new(name.to_owned(), uid, settings.clone(), scheduled);
     if is_new { host.watch(job, "watch") } else { host.rewatch(job, "watch") }?;
     Ok(host.once_in_force(host.notes_on(name), Box::new(|notes| Reply::Done { notes })))
@@ -248,7 +248,7 @@ pub fn start(host: &mut dyn Host, asked: Asked, settings: &Settings) -> Handled 
 /// Nothing but the hook can tell this node where the job is, so one that is not watched is unknown.
 pub fn find_for_peer(key: &Key, host: &dyn Host) -> PeerJob {
     let watch = host.job(&key.watch).and_then(|job| job.scheduled_as::<Watch>());
-    let own_key = watch.and_then(|watch| Some(watch.terms.nodes.as_ref()?.key(&key.watch)));
+    let own_key = watch.and_then(|watch| Some(watch.spec.nodes.as_ref()?.key(&key.watch)));
     let why = if watch.is_some() { "it watches the job with other --nodes" } else { "it does not watch the job" };
     PeerJob {
         watched_as: (own_key.as_ref() == Some(key)).then(|| key.watch.clone()),

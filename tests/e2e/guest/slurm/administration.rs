@@ -68,7 +68,7 @@ impl Site {
         std::thread::sleep(limit() * 2);
         shell(&format!("scancel {}", hung.id));
         assert_eq!(hung.end(), "CANCELLED");
-        wait_until("its fate", || {
+        wait_until("its end", || {
             self.login.history(ANN, &[&hung.id]).first().is_some_and(|it| it["succeeded"] == false)
         });
 
