@@ -17,6 +17,7 @@ impl PolicyId {
     pub fn of(policy: &Policy) -> Self {
         // Programs stay on the node where they were given, and only the lead need be able to requeue.
         let mut shared = Policy { action: Vec::new(), on_warn: Vec::new(), ..policy.clone() };
+        shared.timeout = shared.shared_timeout.take().unwrap_or(policy.timeout);
         kill_instead_of_requeue(&mut shared);
         let hash = Sha256::digest(format!("{shared:?}"));
         Self(u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes")))
@@ -42,6 +43,7 @@ pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Du
     if let Some(asked) = library_timeout {
         // A program written for io-watchdog expects no kill, so its call may not bring one nearer.
         let kills = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] != [Outcome::Report; 3];
+        policy.shared_timeout = Some(policy.timeout);
         policy.timeout = if kills { policy.timeout.max(asked) } else { asked };
     }
     policy

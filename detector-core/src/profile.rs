@@ -101,8 +101,6 @@ impl Profile {
 pub struct PersistedState {
     /// When the job first had a process here. `startup` counts from then.
     pub first_process: Option<MonotonicTime>,
-    /// When the processes that it has here now began. A lead's order is only for those that it has judged.
-    pub run_started: Option<MonotonicTime>,
     pub paused_until: Option<MonotonicTime>,
     /// It has written something, so `launch-timeout` no longer applies.
     pub launched: bool,

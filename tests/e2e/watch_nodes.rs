@@ -112,15 +112,38 @@ fn a_set_on_either_node_holds_on_both() {
 }
 
 #[test]
-fn so_do_a_pattern_and_the_librarys_timeout() {
+fn so_does_a_pattern() {
     let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
-    crate::library::build_user(&follower.dir);
-    assert_eq!(follower.finish("./user set 5000 get").ok(), "set 0\nget 0 5000\n");
-    assert_eq!(timeouts(jobs), [5000.0; 2]);
     lead.finish("iostall set -t $((20 * T)) --fatal 'lost rank'").ok();
     follower.start("echo lost rank 3 > log; exec sleep 1000");
     all_die(jobs);
     assert_eq!(lead.report()["reason"], "fatal-output");
+}
+
+#[test]
+fn the_longest_timeout_from_the_library_holds_until_that_node_gives_it_up() {
+    let jobs @ [lead, follower] = &silent_pair(&["--startup", &seconds(4 * timeout())]);
+    for job in jobs {
+        crate::library::build_user(&job.dir);
+    }
+    // A program that was written for io-watchdog does not look whether the call has worked.
+    lead.node.kill();
+    assert_eq!(follower.finish("./user set 5000 get").ok(), "set 0\nget 0 5000\n");
+    lead.node.start(&[]);
+    lead.finish("./user set 5000 set 1; iostall set --grace 1s").ok();
+    lead.lives_for(6.0);
+    follower.finish("./user set 1").ok();
+    all_die(jobs);
+}
+
+#[test]
+fn a_later_set_takes_the_place_of_the_librarys_timeout_on_another_node() {
+    let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
+    crate::library::build_user(&follower.dir);
+    follower.finish("./user set 5000").ok();
+    lead.finish("iostall set -t $T").ok();
+    all_die(jobs);
+    assert_has(follower.wait_for_event("changed")["message"].as_str().unwrap(), "have been set: timeout");
 }
 
 #[test]
@@ -132,7 +155,7 @@ fn a_set_that_cannot_reach_the_lead_is_refused() {
     follower.finish("iostall set -t 2h").ok();
     assert_eq!(timeouts(jobs), [7200.0; 2]);
     lead.node.kill();
-    follower.finish("iostall set -t 3h --signal USR1").exits(1, "lead, n1, and it did not answer");
+    follower.finish("iostall set -t 3h --signal USR1").exits(1, "so nothing was changed");
     lead.node.start(&[]);
     assert_eq!(timeouts(jobs), [7200.0; 2]);
 }
@@ -150,7 +173,7 @@ fn a_node_that_was_down_or_joins_late_gets_the_changes() {
     follower.node.start(&[]);
     wait_until("the restarted node to have the change", || timeouts(jobs) == [10_800.0; 2]);
 
-    // The follower cannot ask as it starts, so the lead gives it the change when they next vote.
+    // The follower cannot ask as it starts, so the lead gives it the change when that is back.
     follower.node.kill();
     lead.finish("iostall set -t $T").ok();
     lead.node.kill();
@@ -161,23 +184,43 @@ fn a_node_that_was_down_or_joins_late_gets_the_changes() {
 }
 
 #[test]
-fn a_lead_that_is_replaced_takes_the_changes_from_the_others() {
-    let jobs @ [lead, follower] = &pair();
-    for job in [lead, follower] {
-        job.start("exec sleep 1000").watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat());
-    }
-    follower.finish("iostall set -t 1h").ok();
+fn a_lead_that_has_lost_a_change_only_reports_until_it_is_made_again() {
+    let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
+    follower.finish("iostall set -t 2h").ok();
     lead.node.cli(&["unwatch", &lead.name]).ok();
-    lead.watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat());
-    wait_until("the new lead to have the change", || timeouts(jobs) == [3600.0; 2]);
-    lead.lives_for(2.0);
-
-    // A change on a new lead adds to the others' and does not undo them.
-    lead.node.cli(&["unwatch", &lead.name]).ok();
-    lead.watch(&[&BOTH[..], &["--startup", &seconds(4 * timeout())]].concat()).finish("iostall set --grace 1s").ok();
-    assert_eq!(timeouts(jobs), [3600.0; 2]);
+    lead.watch(&BOTH);
+    lead.finish("iostall set --grace 1s").exits(0, "until you set timeout again");
+    assert_eq!(timeouts(jobs), [timeout().as_secs_f64(), 7200.0]);
+    lead.lives_for(3.0);
     lead.finish("iostall set -t $T").ok();
     all_die(jobs);
+}
+
+#[test]
+fn a_new_lead_takes_nothing_from_the_last_run_and_its_own_set_stays() {
+    let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
+    for shorter in ["30m", "20m", "10m"] {
+        lead.finish(&format!("iostall set -t {shorter}")).ok();
+    }
+    lead.node.cli(&["unwatch", &lead.name]).ok();
+    lead.watch(&[&BOTH[..], &["-t", "3h"]].concat()).finish("iostall set --grace 1s").ok();
+    assert_eq!(timeouts(jobs), [10_800.0, 600.0]);
+
+    follower.node.kill();
+    lead.finish("iostall set -t 9h").exits(0, "n2 did not answer");
+    lead.finish("iostall set -t 9h").exits(0, "n2 did not answer");
+    follower.node.start(&[]);
+    wait_until("the follower to have the later change", || timeouts(jobs) == [32_400.0; 2]);
+}
+
+#[test]
+fn a_set_that_is_repeated_holds_on_a_node_that_was_watched_again() {
+    let jobs @ [_, follower] = &silent_pair(&["-t", "1h"]);
+    follower.finish("iostall set -t 2h").ok();
+    follower.watch(&[&BOTH[..], &["-t", "5h"]].concat());
+    assert_eq!(timeouts(jobs), [7200.0, 18_000.0]);
+    follower.finish("iostall set -t 2h").ok();
+    assert_eq!(timeouts(jobs), [7200.0; 2]);
 }
 
 #[test]
@@ -202,15 +245,20 @@ fn many_ranks_can_make_the_same_change_at_once() {
 
 #[test]
 fn a_leads_kill_does_not_reach_the_next_run_on_another_node() {
-    for is_watched_again in [true, false] {
-        let flags = ["--wait", "--signal", "TERM", "--grace", &seconds(3 * timeout())];
+    for (is_watched_again, is_daemon_down) in [(true, false), (false, false), (false, true)] {
+        let flags = ["--wait", "--signal", "TERM", "--grace", &seconds(5 * timeout())];
         let [lead, follower] = &silent_pair(&flags);
         lead.wait_for_event("killing");
         wait_until("the first run to end", || follower.cgroup.processes().is_empty());
-        if !is_watched_again {
+        if is_daemon_down {
+            follower.node.kill();
+        } else if !is_watched_again {
             follower.wait_for_event("pending");
         }
         follower.start("exec workload write");
+        if is_daemon_down {
+            follower.node.start(&[]);
+        }
         if is_watched_again {
             follower.watch(&[&BOTH[..], &flags].concat());
         }

@@ -24,6 +24,8 @@ pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub timeout: Duration,
+    /// What `timeout` is on all nodes, if the program has changed it on this one through the C library.
+    pub shared_timeout: Option<Duration>,
     pub startup: Option<Duration>,
     pub launch_timeout: Option<Duration>,
     /// A fraction of the timeout.
@@ -101,6 +103,7 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(3600),
+            shared_timeout: None,
             startup: None,
             launch_timeout: None,
             warn_at: Some(0.8),

@@ -594,8 +594,8 @@ fn objection_to(order: LeadOrder, facts: &Facts, node: &NodeView) -> Option<&'st
     if !may_signal(order.is_protected) {
         return Some("its cgroup holds process 1 or the daemon");
     }
-    if Safeguard::OrderForRun.when(facts.persisted.run_started > Some(order.judged)) {
-        return Some("the processes there have started since the job was judged");
+    if Safeguard::OrderForRun.when(facts.run_started > order.judged) {
+        return Some("the processes or the daemon there have started since the job was judged");
     }
     // Under `scope=lead`, what this node cannot see had no part in the verdict.
     let brakes = if facts.policy.scope == Scope::Lead { &[Source::Operator] } else { BRAKES };

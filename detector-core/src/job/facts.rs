@@ -38,6 +38,9 @@ pub struct Facts {
     /// The lead's questions that await this node's vote, and when they came.
     pub questions: VecDeque<(QuestionId, MonotonicTime)>,
 
+    /// When the processes that it has here now began. A lead's order is only for those that it has judged. This is not
+    /// stored, since another run may begin while the daemon is down.
+    pub run_started: MonotonicTime,
     pub pause_ended: MonotonicTime,
     pub probes_detached: bool,
     /// More names match `target` than the probes can be told, so some of its I/O goes unseen.
@@ -76,6 +79,7 @@ impl Facts {
             wait: Wait::none(now),
             members: Members::default(),
             questions: VecDeque::new(),
+            run_started: now,
             pause_ended: MonotonicTime::default(),
             probes_detached: false,
             target_overflows: false,

@@ -105,9 +105,6 @@ impl Job {
             job.notices.expect_cgroup(job.facts.policy.timeout, now);
         }
         job.set_presence(presence, now, step);
-        if job.saved.run_started.is_some() {
-            job.facts.persisted.run_started = job.saved.run_started;
-        }
         job.enforcement.note_announced(job.view().state());
         job.store_and_observe(step);
         if role == Role::Follower {
@@ -185,7 +182,7 @@ impl Job {
             JobEvent::Paused { until } => self.pause(until, now),
             JobEvent::Resumed => self.resume(now),
             JobEvent::PolicyChanged(policy) => self.set_policy(*policy, step),
-            JobEvent::WatchedAgain => facts.persisted.run_started = Some(now),
+            JobEvent::WatchedAgain => facts.run_started = now,
             JobEvent::CommandEnded => {
                 facts.persisted.command_ended = true;
                 // The command's last silence is not its leftovers'.
@@ -540,7 +537,7 @@ impl Job {
             return;
         }
         if !facts.has_processes() {
-            facts.persisted.run_started = Some(at);
+            facts.run_started = at;
         }
         if presence != Presence::Empty {
             facts.persisted.first_process.get_or_insert(at);

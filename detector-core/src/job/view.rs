@@ -61,6 +61,10 @@ impl<'a> JobView<'a> {
         self.0.facts.activity_anywhere(now)
     }
 
+    pub fn has_measured_work(self) -> bool {
+        self.0.facts.activity.is_measured()
+    }
+
     /// Why its activity on this node is unknown.
     pub fn why_work_is_unknown(self) -> Option<&'a str> {
         self.0.facts.activity.why_unknown()

@@ -10,7 +10,7 @@ mod requests;
 mod tickets;
 mod wire;
 
-pub use changes::{Change, Changes};
+pub use changes::{ChangeTime, Changes};
 pub use client::{Cluster, Peer, PeerGroup};
 pub use config::{ClusterConfig, short_host_name};
 pub use key::ClusterKey;

@@ -1,13 +1,14 @@
 //! The messages between nodes.
 
 use anyhow::anyhow;
+use detector_client::policy::Settings;
 use detector_client::protocol::{Reply, Request};
 use detector_core::{MonotonicTime, Vote};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::changes::{Change, Changes};
+use super::changes::Changes;
 use crate::cgroup::Recipients;
 use crate::os;
 use crate::stacks::NodeStacks;
@@ -75,11 +76,11 @@ pub enum Order {
     /// To the job's lead, which makes the change on all nodes.
     ChangePolicy {
         uid: u32,
-        change: Change,
+        settings: Settings,
         /// How many nodes have passed it on. One may not know yet which node leads.
         hops: u8,
     },
-    /// The node takes these if they are newer than its own, and answers with those that it then has.
+    /// The node takes those that are later than its own, and answers with all that it then has.
     SharePolicy(Changes),
     /// As if this user had sent it to the node's socket.
     Request {
@@ -104,6 +105,11 @@ pub enum Answer {
     /// How many processes have got the signal.
     Signalled(usize),
     Changes(Changes),
+    /// The lead has made a change. `notes` are for whoever asked for it.
+    Changed {
+        changes: Changes,
+        notes: Vec<String>,
+    },
     Reply(Box<Reply>),
     NotWatched,
     Refusal(String),

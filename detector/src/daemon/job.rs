@@ -44,8 +44,8 @@ pub struct RegisteredJob {
     pub stack_readers: Readers,
     /// Other nodes' questions that the core has yet to answer.
     pub questions: Vec<(QuestionId, oneshot::Sender<Vote>)>,
-    /// The revision of its changes that this node last gave to the others.
-    pub shared_revision: Option<u64>,
+    /// When this node last gave its changes to the others, unless one has missed that.
+    pub changes_shared_at: Option<MonotonicTime>,
 }
 
 /// What the daemon keeps of a job's verdicts.
@@ -108,7 +108,7 @@ impl RegisteredJob {
             verdicts: Verdicts::default(),
             stack_readers: Readers::default(),
             questions: Vec::new(),
-            shared_revision: None,
+            changes_shared_at: None,
         }
     }
 

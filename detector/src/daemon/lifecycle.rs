@@ -7,7 +7,7 @@ use detector_client::duration;
 use detector_client::protocol::{self, Refusal, RefusalKind, State};
 use detector_client::text::printable;
 use detector_core::{
-    CgroupLifetime, Effect, EndCause, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence,
+    CgroupLifetime, Effect, EndCause, Event, FinalState, JobEffect, JobEvent, JobId, JobSpec, Presence, Role,
 };
 use nix::sys::inotify::InotifyEvent;
 use tracing::error;
@@ -113,6 +113,11 @@ impl Supervisor {
             if let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) {
                 self.resources.counters.error(ErrorKind::State);
                 self.forget(&registration, EndCause::NotRestored, &format!("it cannot be watched again: {refusal}"));
+            } else if let Some(id) = self.jobs.named(&registration.name).map(|job| job.id)
+                && self.core.job(id).is_some_and(|job| job.role() == Role::Lead)
+            {
+                // A follower may have asked while this node was down.
+                super::requests::share_policy(self, id, None);
             }
             return;
         };

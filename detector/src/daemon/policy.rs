@@ -6,9 +6,10 @@ use detector_client::policy::{Key, OnRepeat, Policy, SHORTEST_TIMEOUT, Settings}
 use detector_client::protocol::{Refusal, RefusalKind};
 use detector_core::effective_policy;
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 use super::config::Config;
-use crate::cluster::{Change, Changes, MAX_MESSAGE_BYTES};
+use crate::cluster::{ChangeTime, Changes, MAX_MESSAGE_BYTES};
 use crate::scheduler::{Requester, ScheduledJob};
 
 /// They have to fit in one message between nodes.
@@ -25,6 +26,18 @@ pub struct Layers {
     roots_settings: Option<RootsSettings>,
     #[serde(flatten)]
     changes: Changes,
+    /// What the program has asked for through the C library. It is this node's alone, like a step's timeout, so that
+    /// one rank cannot cut another's long phase short.
+    #[serde(default)]
+    library_timeout: Option<Duration>,
+    /// A later `set` of the timeout takes its place.
+    #[serde(default)]
+    library_timeout_at: ChangeTime,
+}
+
+pub enum Change<'a> {
+    Set(&'a Settings),
+    LibraryTimeout(Duration),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,7 +62,9 @@ impl Layers {
     /// For a run, this is the policy of its command and not of its leftovers.
     pub fn policy(&self, scheduled: &dyn ScheduledJob, config: &Config) -> Policy {
         let (site, profile) = (scheduled.site_policy(config.site_policy()), scheduled.profile());
-        let library_timeout = self.changes.library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
+        let library_timeout =
+            self.library_timeout.filter(|_| self.library_timeout_at >= self.changes.time_of(Key::Timeout));
+        let library_timeout = library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
         let mut policy = effective_policy(site, &self.settings(), library_timeout, profile.can_requeue);
         if profile.learns {
             policy.only_report();
@@ -62,18 +77,25 @@ impl Layers {
     /// The layers with this user's change, unless the site's limits forbid it.
     pub fn changed(
         &self,
-        change: &Change,
+        change: Change,
         uid: u32,
         scheduled: &dyn ScheduledJob,
         config: &Config,
     ) -> Result<Self, Refusal> {
         let mut changed = self.clone();
-        changed.changes.add(change, uid == 0);
-        if let Change::Set(settings) = change {
-            if uid != 0 && scheduled.describe().requester != Requester::Guard {
-                settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
+        let now = jiff::Timestamp::now().as_microsecond();
+        match change {
+            Change::Set(settings) => {
+                if uid != 0 && scheduled.describe().requester != Requester::Guard {
+                    settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
+                }
+                changed.changes.add(settings, uid == 0, now.max(self.library_timeout_at.saturating_add(1)));
+                changed.settings.update(&settings.only(Key::is_action));
             }
-            changed.settings.update(&settings.only(Key::is_action));
+            Change::LibraryTimeout(timeout) => {
+                changed.library_timeout = Some(timeout);
+                changed.library_timeout_at = now.max(self.changes.time_of(Key::Timeout));
+            }
         }
         if serde_json::json!(changed.changes).to_string().len() > MAX_CHANGES_BYTES {
             let message =
@@ -91,10 +113,9 @@ impl Layers {
         Ok(changed)
     }
 
-    /// The layers with another node's changes. The lead has checked them against the limits.
-    pub fn with_changes(&self, changes: Changes) -> Result<Self, Refusal> {
-        changes.set.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
-        Ok(Self { changes, ..self.clone() })
+    /// Takes the lead's changes. It has checked them against the limits.
+    pub fn merge(&mut self, changes: &Changes) {
+        self.changes.merge(changes);
     }
 
     /// For a job that is registered once more. These keys take the place of any earlier value.
@@ -105,8 +126,7 @@ impl Layers {
         }
         self.roots_settings = Some(RootsSettings(from_root));
         self.settings.update(newer);
-        self.changes.set = self.changes.set.only(|key| !newer.has(key));
-        self.changes.set_by_root = self.changes.set_by_root.only(|key| !newer.has(key));
+        self.changes.forget(newer);
     }
 
     fn first_settings_from_root(&self, scheduled: &dyn ScheduledJob) -> Settings {

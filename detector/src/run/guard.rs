@@ -188,7 +188,8 @@ impl Guard {
                 is_announced = true;
                 let names = leftovers::describe(&left);
                 (self.notify)(&format!(
-                    "the command has ended; waiting while these make progress (Ctrl-C or TERM ends that): {names}"
+                    "the command has ended; waiting while these make progress ({} without any, Ctrl-C or TERM ends that): {names}",
+                    detector_client::duration::format(detector_core::LEFTOVERS_TIMEOUT)
                 ));
             }
         };

@@ -86,7 +86,7 @@ def _pause(duration: Duration, label: str) -> Iterator[None]:
 def set(**policy: Duration | bool | Sequence[str] | None) -> None:
     """Change the policy of the innermost job, as in set(timeout="3h", on_busy="report"). None stands for "none".
 
-    In a job on several nodes, call it on each: a shorter timeout, for one, holds only once every node has it.
+    In a job on several nodes, one call changes it on all.
     """
     ask({"request": "set", "policy": {key: _plain(value) for key, value in policy.items()}})
 

@@ -138,17 +138,21 @@ impl JobContext<'_> {
 
     /// Returns how many processes there are. It does not wait until they are gone, since they may be stuck.
     pub fn kill_for_lead(&mut self) -> usize {
+        self.record_leads_order("ending it now");
+        let count = self.job.cgroup.as_ref().map_or(0, |it| it.processes().len());
+        let kill = self.kill_here();
+        self.spawn(async { JobResult::Ended(if kill.await { EndResult::AllDead } else { EndResult::Survivors }) });
+        count
+    }
+
+    pub fn record_leads_order(&mut self, what: &str) {
         self.job.verdicts.is_leads_kill = true;
         let lead = printable(&self.job.lead_name().unwrap_or_else(|| "its lead".into()));
         self.record(
             State::Killing.name(),
             self.job.verdicts.cause_of_kill(),
-            format!("ending it now, by the verdict of {lead}"),
+            format!("{what}, by the verdict of {lead}"),
         );
-        let count = self.job.cgroup.as_ref().map_or(0, |it| it.processes().len());
-        let kill = self.kill_here();
-        self.spawn(async { JobResult::Ended(if kill.await { EndResult::AllDead } else { EndResult::Survivors }) });
-        count
     }
 
     pub(super) fn ended(&mut self, result: EndResult) -> JobEvent {

@@ -116,7 +116,7 @@ impl JobContext<'_> {
     }
 
     /// The message goes to the log too, so it must name none of the job's files, processes or mounts.
-    fn record(&mut self, event: &str, reason: &str, message: String) {
+    pub fn record(&mut self, event: &str, reason: &str, message: String) {
         self.resources.journal.record(self.job.event(event, reason, message));
     }
 

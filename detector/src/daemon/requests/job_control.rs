@@ -12,8 +12,8 @@ use super::names::{addressed, both_sides, changeable, relatives};
 use super::once_stored;
 use super::policy_changes::{self, ChangeRequest};
 use crate::caller::{Caller, Handled, Response};
-use crate::cluster::Change;
 use crate::daemon::pauses::name_for_relatives;
+use crate::daemon::policy::Change;
 use crate::daemon::supervisor::Supervisor;
 use crate::{os, process};
 
@@ -39,7 +39,7 @@ pub fn ping(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Han
 
 pub fn set(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>, settings: &Settings) -> Handled {
     let id = changeable(daemon, caller, addressed(daemon, caller, name)?)?[0];
-    let request = ChangeRequest { id, uid: caller.uid, change: Change::Set(settings.clone()), hops: 0 };
+    let request = ChangeRequest { id, uid: caller.uid, settings: settings.clone(), hops: 0 };
     let notes = policy_changes::change(daemon, request);
     Ok(Response::later(async { Ok(Reply::Done { notes: notes.await? }) }))
 }
@@ -125,10 +125,6 @@ pub fn library_timeout(daemon: &mut Supervisor, caller: &Caller, seconds: Option
     };
     let Some(asked) = asked else { return Ok(Response::Now(timeout_of(daemon, jobs[0]))) };
     let id = changeable(daemon, caller, jobs)?[0];
-    let request = ChangeRequest { id, uid: caller.uid, change: Change::LibraryTimeout(asked), hops: 0 };
-    let (changed, mailbox) = (policy_changes::change(daemon, request), daemon.resources.mailbox.clone());
-    Ok(Response::later(async move {
-        changed.await?;
-        Ok(mailbox.call(move |daemon| timeout_of(daemon, id)).await)
-    }))
+    policy_changes::apply(daemon, id, caller.uid, Change::LibraryTimeout(asked))?;
+    Ok(Response::Now(timeout_of(daemon, id)))
 }

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use super::policy_changes::{self, ChangeRequest};
 use crate::cgroup::Recipients;
-use crate::cluster::{Answer, Order};
+use crate::cluster::{Answer, Changes, Order};
 use crate::daemon::supervisor::Supervisor;
 use crate::os;
 use crate::scheduler::Task;
@@ -36,14 +36,20 @@ pub fn obey(
             enforce(daemon, id, action, on_own_clock(judged), recipients)
         }
         Order::End { judged } => enforce(daemon, id, OrderedAction::Kill, on_own_clock(judged), Recipients::default()),
-        Order::ChangePolicy { uid, change, hops } => {
-            let notes = policy_changes::change(daemon, ChangeRequest { id, uid, change, hops });
-            Box::pin(async {
-                Answer::Reply(Box::new(notes.await.map_or_else(Reply::Error, |notes| Reply::Done { notes })))
+        Order::ChangePolicy { uid, settings, hops } => {
+            let notes = policy_changes::change(daemon, ChangeRequest { id, uid, settings, hops });
+            let mailbox = daemon.resources.mailbox.clone();
+            Box::pin(async move {
+                let changed = async {
+                    let notes = notes.await?;
+                    let own = move |daemon: &mut Supervisor| policy_changes::take(daemon, id, &Changes::default());
+                    Ok(Answer::Changed { changes: mailbox.call(own).await?, notes })
+                };
+                changed.await.unwrap_or_else(|refusal| Answer::Reply(Box::new(Reply::Error(refusal))))
             })
         }
         Order::SharePolicy(changes) => {
-            let own = policy_changes::take_if_newer(daemon, id, changes);
+            let own = policy_changes::take(daemon, id, &changes);
             ready(own.map_or_else(|refusal| Answer::Refusal(refusal.message), Answer::Changes))
         }
         Order::Request { .. } => ready(Answer::Refusal("a request is for a node, not for a job".into())),
@@ -76,8 +82,11 @@ fn enforce(
                     _,
                     JobEffect::Obey(OrderedAction::WarningSignal(signal) | OrderedAction::FirstSignal(signal)),
                 ),
-                Some(job),
+                Some(mut job),
             ) => {
+                if matches!(action, OrderedAction::FirstSignal(_)) {
+                    job.record_leads_order(&format!("sending it {signal}"));
+                }
                 let count = job.signal_here(signal, recipients.clone());
                 answer = Box::pin(async { Answer::Signalled(count.await) });
             }

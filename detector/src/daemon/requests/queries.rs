@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply, SlowStart};
+use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Reply, SlowStart, State};
 use detector_client::text::quoted;
 use detector_core::{MonotonicTime, Restraint, Role, Unknown};
 
@@ -82,8 +82,9 @@ fn status_of(daemon: &Supervisor, job: &RegisteredJob, reader: u32, now: Monoton
     let (longest_gap, is_follower) = (decided.longest_gap(), decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.
     let restraint = decided.restraint(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);
-    // A job that is making progress counts as busy only for want of a measurement.
-    let restraint = restraint.filter(|it| *it != Restraint::Busy || decided.work_order(now).is_some());
+    // Until it has been measured, every job counts as busy. A verdict would wait for that.
+    let is_measured = decided.work_order(now).is_some() && decided.has_measured_work();
+    let restraint = restraint.filter(|it| *it != Restraint::Busy || is_measured || decided.state() == State::Stalled);
     let unknown = decided.unknown(&node).or(daemon.core.node().checks().is_late(now).then_some(Unknown::Mount));
     let Description { title, alias, partition, .. } = job.scheduled.describe();
     Some(JobStatus {
