@@ -170,7 +170,7 @@ fn a_node_that_knows_only_its_own_step_asks_slurm_who_leads_before_a_set() {
     set().exits(1, "nothing was changed");
     assert_eq!(timeouts(), [3600.0; 2]);
     std::fs::remove_file(second.commands.join("instead")).unwrap();
-    set().ok();
+    wait_until("the daemon's pause after a failed call to be over", || set().status.success());
     assert_eq!(timeouts(), [7200.0; 2]);
 }
 
@@ -179,10 +179,15 @@ fn a_node_that_still_has_an_earlier_run_gives_the_next_none_of_its_changes() {
     let (sites @ [first, second], id) = (&pair(), new_id());
     allocate(sites, id, BOTH, "iostall:1h");
     first.node().cli(&["set", "--job", &id.to_string(), "-t", "2h"]).ok();
-    first.commands.write("RestartCnt", "1");
     let uid = (70_000 + id).to_string();
-    first.prolog(id, &[("SLURM_NODELIST", BOTH), ("SLURM_JOB_UID", &uid), ("SLURM_JOB_RESTART_COUNT", "1")]);
+    let start_next_run = |site: &Site| {
+        site.commands.write("RestartCnt", "1");
+        site.prolog(id, &[("SLURM_NODELIST", BOTH), ("SLURM_JOB_UID", &uid), ("SLURM_JOB_RESTART_COUNT", "1")]);
+    };
+    start_next_run(first);
     first.start_step(id, "batch", "exec sleep 1000");
-    first.node().wait_for_event(&id.to_string(), "killed");
+    assert_eq!(first.node().wait_for_event(&id.to_string(), "unknown")["reason"], "other-node");
     assert_eq!(second.node().status(&id.to_string())["timeout_seconds"], 7200.0);
+    start_next_run(second);
+    first.node().wait_for_event(&id.to_string(), "killed");
 }
