@@ -35,6 +35,8 @@ pub struct Vote {
     /// Longer than the policy's while a step with a timeout of its own runs there.
     pub timeout: Duration,
 
+    /// That node takes itself for the lead too. Only the scheduler can say which of the two is.
+    pub leads: bool,
     pub has_processes: bool,
     /// Its silence there has an excuse, so the lead's clock restarts.
     pub is_excused: bool,
@@ -72,6 +74,7 @@ impl Vote {
             since_fatal_line: None,
             since_pause: Duration::MAX,
             timeout: Duration::ZERO,
+            leads: false,
             has_processes: false,
             is_excused: false,
             only_reports: false,
@@ -133,6 +136,7 @@ impl Vote {
             all.activity = most_active([all.activity, vote.activity]);
             all.since_fatal_line = all.since_fatal_line.into_iter().chain(vote.since_fatal_line).min();
             all.timeout = all.timeout.max(vote.timeout);
+            all.leads |= vote.leads;
             all.has_processes |= vote.has_processes;
             all.is_excused |= Safeguard::PeerExcuse.when(vote.is_excused);
             all.only_reports |= vote.only_reports;

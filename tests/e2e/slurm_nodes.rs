@@ -42,6 +42,25 @@ fn the_batch_host_leads() {
 }
 
 #[test]
+fn the_first_node_gives_no_report_of_its_own_while_the_batch_host_has_an_outage() {
+    let (sites @ [first, second], id) = (&Site::pair(["n1", "n2"], BOTH, unshare_mounts), new_id());
+    let mount = Fuse::of_node(&second.job.dir.join("network"));
+    mount.set_down(true);
+    for site in sites {
+        site.commands.write("BatchHost", "n2");
+    }
+    allocate(sites, id, BOTH, "iostall");
+    first.start_step(id, "0", "exec sleep 1000");
+    second.start_step(id, "batch", "exec sleep 1000");
+    let job = &id.to_string();
+    wait_until("the first node to follow", || first.node().status(job)["decided_by"] == "n2");
+    second.node().wait_for_event(job, "stalled");
+    mount.set_down(false);
+    second.node().wait_for_event(job, "killed");
+    assert!(first.node().events(job, "stalled").is_empty());
+}
+
+#[test]
 fn nodes_are_named_as_slurm_names_them() {
     for (names, list) in [(["gpu_a1", "gpu_a2"], "gpu_a[1-2]"), (["n099", "n100"], "n[099-100]")] {
         let (sites @ [first, second], id) = (&Site::pair(names, list, || ()), new_id());

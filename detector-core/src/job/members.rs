@@ -197,7 +197,9 @@ impl Members {
         }
         let others = Vote::combine(round.votes_cast());
         let is_long_enough = round.plan.scheduler_after.is_some_and(|silence| others.since_progress >= silence);
-        if round.stage == Stage::AskingPeers && is_long_enough && !others.is_excused && others.unknown.is_none() {
+        // With something unknown the verdict is a report anyway, unless it is not this node's to give.
+        let can_matter = others.unknown.is_none() || others.leads;
+        if round.stage == Stage::AskingPeers && is_long_enough && !others.is_excused && can_matter {
             round.stage = Stage::AskingScheduler { since: step.now };
             step.emit(JobEffect::AskScheduler { before_kill: round.plan.before_kill });
         } else {

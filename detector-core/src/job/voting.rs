@@ -8,7 +8,7 @@ use super::facts::Facts;
 use super::restraints::{self, BRAKES, Source};
 use super::step::Step;
 use crate::mutation::Safeguard;
-use crate::{JobEffect, MonotonicTime, NodeView, Vote};
+use crate::{JobEffect, MonotonicTime, NodeView, Role, Vote};
 
 /// The lead gets its answer after this long even if readings are missing. It waits a little longer than that.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -59,6 +59,7 @@ fn vote(state: State, facts: &Facts, node: &NodeView, now: MonotonicTime) -> Vot
         since_fatal_line: facts.fatal.last_here().map(|at| now.since(at)),
         since_pause: if facts.is_paused() { Duration::ZERO } else { if_ever(facts.pause_ended) },
         timeout: facts.timeout(),
+        leads: facts.role == Role::Lead,
         has_processes: facts.has_processes(),
         is_excused: facts.is_excused()
             || facts.wait.is_seen()
