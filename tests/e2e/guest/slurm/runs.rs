@@ -20,7 +20,7 @@ guest_tests! {
             wait_until("idle nodes", Cluster::is_idle);
             assert_eq!(job.dir.read("starts"), "n1\nn2\n");
             assert_eq!(ending["reason"], "stale");
-            assert!(cluster.nodes[0].events(&job.id, "stalled").is_empty());
+            assert_eq!(cluster.nodes[0].events(&job.id, "stalled"), Vec::<serde_json::Value>::new());
         });
     }
 
@@ -45,7 +45,7 @@ guest_tests! {
                 // Slurm sends notices to a job's first node, so they do not reach this one's output.
                 assert!(job.end() == "FAILED" && job.dir.has("survived"));
                 ["BatchHost=n2", "Killing it"].iter().for_each(|part| assert_has(&job.show(), part));
-                assert!(cluster.nodes[0].events(&job.id, "stalled").is_empty());
+                assert_eq!(cluster.nodes[0].events(&job.id, "stalled"), Vec::<serde_json::Value>::new());
             }
         });
     }
