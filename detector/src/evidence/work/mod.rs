@@ -47,6 +47,7 @@ struct Measurement {
     files: OpenFiles,
     buffers: OutputBuffers,
     loops: Loops,
+    streak: processor::SpinningStreak,
     fabrics: rdma::Fabrics,
     gpus: gpus::Gpus,
     profile: Option<Profile>,
@@ -91,6 +92,7 @@ impl Measurement {
             files,
             buffers: OutputBuffers::default(),
             loops: Loops::default(),
+            streak: processor::SpinningStreak::default(),
             fabrics,
             gpus,
             profile: None,
@@ -106,9 +108,11 @@ impl Measurement {
         let share = if subject.for_report { LEEWAY / 2.0 } else { LEEWAY };
         let mut has_profiled = false;
         if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
-            let judged = processor::judge(subject, &profile.finish(), self.has_light_work_beside, &mut self.loops);
+            let processes = profile.finish();
+            let samples = processes.iter().flatten().map(|thread| thread.addresses.len()).sum();
+            let judged = processor::judge(subject, &processes, self.has_light_work_beside, &mut self.loops);
             self.details.process = judged.as_ref().ok().and_then(|(_, process)| process.clone());
-            self.on_processor = Some(judged.map(|(work, _)| work).into());
+            self.on_processor = Some(judged.map(|(work, _)| self.streak.add(work, samples)).into());
             has_profiled = true;
         }
         let elapsed = os::now().since(self.period_started);

@@ -16,6 +16,23 @@ const ANY_WORK_SHARE: f64 = 0.15;
 /// A thread yields all the time if this share of its samples is in that call. A Python loop around it has more.
 const YIELDING_SHARE: f64 = 0.03;
 
+/// How many samples in a row have shown no work. A job that hardly gets a processor gives only one or two in a period,
+/// and those can all fall between its tasks.
+#[derive(Default)]
+pub struct SpinningStreak(usize);
+
+impl SpinningStreak {
+    /// Takes what a period's samples seem to show. Returns what can be said from those so far.
+    pub fn add(&mut self, seems: Work, samples: usize) -> Work {
+        if seems == Work::Spinning {
+            self.0 = self.0.saturating_add(samples);
+        } else if samples > 0 {
+            self.0 = 0;
+        }
+        if seems == Work::Spinning && self.0 < FEWEST_SAMPLES { Work::Computing } else { seems }
+    }
+}
+
 /// `processes` has the sampled threads of each. Returns the result, and the name of a process that it is true of.
 pub fn judge(
     subject: &Subject,
@@ -111,6 +128,16 @@ mod tests {
             let counts = SampleCounts { own, system, wait_library, ..SampleCounts::default() };
             assert_eq!(runs_working_code(&[counts], &[share]), works, "{name}");
         }
+    }
+
+    #[test]
+    fn a_starved_job_is_spinning_only_after_enough_samples_in_a_row() {
+        use Work::{Computing, Spinning};
+        let mut streak = SpinningStreak::default();
+        let periods = [(Spinning, 6), (Computing, 1), (Spinning, 6), (Computing, 0), (Spinning, 4), (Spinning, 1)];
+        let found = periods.map(|(seems, samples)| streak.add(seems, samples));
+        assert_eq!(found, [Computing, Computing, Computing, Computing, Spinning, Spinning]);
+        assert_eq!(SpinningStreak::default().add(Spinning, 300), Spinning);
     }
 
     #[test]

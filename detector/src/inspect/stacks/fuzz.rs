@@ -42,3 +42,10 @@ pub fn unwind_damaged_tables(registers: [u64; 3], stack: [u64; 16], damage: &[u8
     };
     unwind(&snapshot, &AddressSpace { maps: &maps, memory: &memory }).len()
 }
+
+#[cfg(test)]
+#[test]
+fn a_stack_pointer_at_the_end_of_memory_ends_the_walk() {
+    let longest = (0..4096).map(|offset| unwind_damaged_tables([2 * offset, u64::MAX, 0], [0; 16], &[])).max();
+    assert_eq!(longest, Some(1));
+}

@@ -81,16 +81,20 @@ impl Walker<'_> {
     /// to which the function will return, so look for addresses that follow a call which can have led here.
     fn frame_pointers(&self, stack_pointer: u64, callee: &Location) -> Vec<u64> {
         let Some((_, _, entry)) = tables_for(callee) else { return Vec::new() };
-        let start = stack_pointer.next_multiple_of(16);
+        // The job controls every register, and so every address here.
+        let start = stack_pointer.checked_next_multiple_of(16).filter(|it| *it < u64::MAX - 2 * SEARCHED_BYTES as u64);
+        let Some(start) = start else { return Vec::new() };
         let stack = self.space.memory.read(start, SEARCHED_BYTES);
         let pairs = stack.as_chunks::<8>().0.as_chunks::<2>().0.iter().zip((start..).step_by(16));
         let may_return_to = |address: u64| {
             let Some(caller) = self.space.locate(address) else { return false };
-            let Ok(code) = <[u8; 8]>::try_from(self.space.memory.read(address - 8, 8)) else { return false };
+            let Ok(code) = <[u8; 8]>::try_from(self.space.memory.read(address.wrapping_sub(8), 8)) else {
+                return false;
+            };
             match (direct_call(code, caller.address), std::rc::Rc::ptr_eq(&caller.module, &callee.module)) {
                 (Some(target), true) if target == entry.initial_address() => true,
                 (Some(target), _) => [".plt", ".plt.sec", ".plt.got"].iter().any(|name| {
-                    caller.module.section(name).is_some_and(|(at, it)| (at..at + it.len() as u64).contains(&target))
+                    caller.module.section(name).is_some_and(|(at, it)| target.wrapping_sub(at) < it.len() as u64)
                 }),
                 (None, _) => is_indirect_call(code),
             }
