@@ -8,7 +8,8 @@ fn started(script: &str) -> Job {
     let job = Job::shared().owned_by(ANN);
     job.dir.compile("gcc", "loops.c", "loops", &["-O2", "-pthread"]);
     job.start(&format!("exec nice {script}")).dir.wait_for("ready");
-    job.watch(&[]);
+    // That is the default, except in guests.
+    job.watch(&["--on-busy", "report"]);
     job
 }
 
