@@ -96,7 +96,9 @@ fn workers_that_take_turns_and_children_that_nobody_waits_for_are_work() {
 #[test]
 fn tasks_at_a_steady_pace_are_work() {
     let job = Job::shared();
-    let frame = "start = time.process_time()\n while time.process_time() < start + 0.012: pass\n time.sleep(0.06)";
+    // A task that only read the clock would be a wait.
+    let frame =
+        "start = time.process_time()\n while time.process_time() < start + 0.012: sum(range(5000))\n time.sleep(0.06)";
     job.dir.write(
         "paced.py",
         format!("import os, time\nopen('ready', 'w')\nwhile not os.path.exists('stop'):\n {frame}\ntime.sleep(1000)"),
