@@ -118,13 +118,10 @@ pub fn library_timeout(daemon: &mut Supervisor, caller: &Caller, seconds: Option
     let invalid = || RefusalKind::Invalid.because("a timeout lasts from 100ms to 365 days");
     let parse = |seconds| duration::from_seconds(seconds).filter(|it| !it.is_zero()).ok_or_else(invalid);
     let asked: Option<Duration> = seconds.map(parse).transpose()?;
-    let jobs = addressed(daemon, caller, None)?;
-    let timeout_of = |daemon: &Supervisor, id| {
-        let timeout = daemon.core.job(id).map(|job| job.policy().timeout).unwrap_or_default();
-        Reply::Timeout { seconds: timeout.as_secs_f64() }
-    };
-    let Some(asked) = asked else { return Ok(Response::Now(timeout_of(daemon, jobs[0]))) };
-    let id = changeable(daemon, caller, jobs)?[0];
-    policy_changes::apply(daemon, id, caller.uid, Change::LibraryTimeout(asked))?;
-    Ok(Response::Now(timeout_of(daemon, id)))
+    let mut jobs = addressed(daemon, caller, None)?;
+    if let Some(asked) = asked {
+        jobs = changeable(daemon, caller, jobs)?;
+        policy_changes::apply(daemon, jobs[0], caller.uid, Change::LibraryTimeout(asked))?;
+    }
+    Ok(Response::Now(Reply::Timeout { seconds: both_sides(daemon, jobs[0]).1.policy().timeout.as_secs_f64() }))
 }

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use super::policy_changes::{self, ChangeRequest};
 use crate::cgroup::Recipients;
-use crate::cluster::{Answer, Changes, Order};
+use crate::cluster::{Answer, Order};
 use crate::daemon::supervisor::Supervisor;
 use crate::os;
 use crate::scheduler::Task;
@@ -42,7 +42,7 @@ pub fn obey(
             Box::pin(async move {
                 let changed = async {
                     let notes = notes.await?;
-                    let own = move |daemon: &mut Supervisor| policy_changes::take(daemon, id, &Changes::default());
+                    let own = move |daemon: &mut Supervisor| policy_changes::own(daemon, id);
                     Ok(Answer::Changed { changes: mailbox.call(own).await?, notes })
                 };
                 changed.await.unwrap_or_else(|refusal| Answer::Reply(Box::new(Reply::Error(refusal))))

@@ -178,9 +178,13 @@ pub fn take(daemon: &mut Supervisor, id: JobId, changes: &Changes) -> Result<Cha
     changes.set.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
     let mut layers = daemon.jobs.get(id).ok_or_else(has_ended)?.registration.layers.clone();
     layers.merge(changes);
-    let all = layers.changes().clone();
     replace_layers(daemon, id, layers)?;
-    Ok(all)
+    own(daemon, id)
+}
+
+/// All of the changes that this node has.
+pub fn own(daemon: &Supervisor, id: JobId) -> Result<Changes, Refusal> {
+    Ok(daemon.jobs.get(id).ok_or_else(has_ended)?.registration.layers.changes().clone())
 }
 
 fn replace_layers(daemon: &mut Supervisor, id: JobId, layers: Layers) -> Result<bool, Refusal> {
