@@ -45,6 +45,18 @@ fn it_never_shortens_a_deadline_that_kills() {
 }
 
 #[test]
+fn one_rank_cannot_cut_another_ones_long_phase_short() {
+    let job = job(&Node::shared());
+    job.watch(&["-t", "1m"]).start("exec sleep 1000");
+    let rank = job.spawn("echo $$ > rank; exec ./user set 900 wait > asked");
+    wait_until("the rank to ask", || job.dir.read("asked") == "set 0\n");
+    assert_eq!(job.finish("./user set 600 set 60 get").ok(), "set 0\nset 0\nget 0 900\n");
+    job.finish("kill $(cat rank)").ok();
+    rank.finish();
+    assert_eq!(job.finish("./user set 60 get").ok(), "set 0\nget 0 60\n", "its timeout ends with it");
+}
+
+#[test]
 fn a_ping_is_progress_and_its_other_traffic_is_not() {
     let job = job(&Node::shared());
     let ran = job

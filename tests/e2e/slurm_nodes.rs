@@ -210,3 +210,16 @@ fn a_node_that_still_has_an_earlier_run_gives_the_next_none_of_its_changes() {
     start_next_run(second);
     first.node().wait_for_event(&id.to_string(), "killed");
 }
+
+#[test]
+fn only_the_first_component_of_a_heterogeneous_job_can_be_changed() {
+    let site = Site::new(|_| String::new());
+    site.commands.write("HetJobID", "1");
+    for id in [1, 2] {
+        site.prolog(id, &[("SLURM_HET_JOB_ID", "1"), ("SLURM_JOB_COMMENT", "iostall:timeout=1h,scope=lead")]);
+        site.start_step(id, "batch", "exec sleep 1000");
+    }
+    site.node().cli(&["set", "--job", "2", "-t", "2h"]).exits(1, "only the first component");
+    site.node().cli(&["set", "--job", "1", "-t", "2h"]).ok();
+    assert_eq!(["1", "2"].map(|id| site.node().status(id)["timeout_seconds"].clone()), [7200.0, 3600.0]);
+}

@@ -137,10 +137,14 @@ fn the_longest_timeout_from_the_library_holds_until_that_node_gives_it_up() {
 }
 
 #[test]
-fn a_later_set_takes_the_place_of_the_librarys_timeout_on_another_node() {
+fn only_a_set_that_lowers_the_timeout_takes_the_place_of_the_librarys_on_another_node() {
     let jobs @ [lead, follower] = &silent_pair(&["-t", "1h"]);
     crate::library::build_user(&follower.dir);
-    follower.finish("./user set 5000").ok();
+    follower.finish("./user set 9000").ok();
+    for (longer, shared) in [("1h", 3600.0), ("2h", 7200.0)] {
+        lead.finish(&format!("iostall set -t {longer}")).ok();
+        assert_eq!(timeouts(jobs), [shared, 9000.0]);
+    }
     lead.finish("iostall set -t $T").ok();
     all_die(jobs);
     assert_has(follower.wait_for_event("changed")["message"].as_str().unwrap(), "have been set: timeout");
@@ -192,6 +196,18 @@ fn a_lead_that_has_lost_a_change_only_reports_until_it_is_made_again() {
     lead.finish("iostall set --grace 1s").exits(0, "until you set timeout again");
     assert_eq!(timeouts(jobs), [timeout().as_secs_f64(), 7200.0]);
     lead.lives_for(3.0);
+    lead.finish("iostall set -t $T").ok();
+    all_die(jobs);
+}
+
+#[test]
+fn so_does_one_that_judges_the_job_by_its_own_node() {
+    let flags = ["--scope", "lead"];
+    let jobs @ [lead, follower] = &silent_pair(&[&flags[..], &["-t", "1h"]].concat());
+    follower.finish("iostall set -t 2h").ok();
+    lead.node.cli(&["unwatch", &lead.name]).ok();
+    lead.watch(&[&BOTH[..], &flags].concat()).is_only_reported();
+    assert_eq!(lead.wait_for_event("unknown")["reason"], "policy");
     lead.finish("iostall set -t $T").ok();
     all_die(jobs);
 }

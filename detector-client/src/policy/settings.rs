@@ -218,6 +218,12 @@ impl Settings {
         chosen
     }
 
+    /// The keys that `other` lacks, or has with another value.
+    #[must_use]
+    pub fn differing_from(&self, other: &Self) -> Self {
+        self.only(|key| self.only(|it| it == key) != other.only(|it| it == key))
+    }
+
     /// Overwrites each key that `newer` sets.
     pub fn update(&mut self, newer: &Self) {
         self.0.extend(newer.0.clone());

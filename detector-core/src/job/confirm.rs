@@ -108,8 +108,11 @@ fn ask_about(suspicion: Suspicion, facts: &mut Facts, step: &mut Step) {
 pub fn start_round(silence: Option<Duration>, before_kill: bool, facts: &mut Facts, step: &mut Step) {
     let nodes_in_doubt = facts.profile.nodes_in_doubt();
     let silence = if nodes_in_doubt { Some(Duration::ZERO) } else { silence };
+    let has_peers = facts.profile.placement.is_some_and(|it| it.node_count > Some(1)) && step.node.can_ask_peers;
+    let only_compares_policies = facts.role == Role::Scheduled && has_peers && before_kill;
     let plan = RoundPlan {
-        asks_peers: facts.role == Role::Lead && !nodes_in_doubt,
+        asks_peers: (facts.role == Role::Lead || only_compares_policies) && !nodes_in_doubt,
+        only_compares_policies,
         // In an outage every verdict is a report, whatever the scheduler says. But only it can tell whom to ask.
         scheduler_after: silence.filter(|_| before_kill || nodes_in_doubt || step.node.outage.is_none()),
         is_for_scheduler: silence.is_some(),

@@ -56,6 +56,8 @@ pub struct Members {
 #[derive(Clone, Copy, Debug)]
 pub struct RoundPlan {
     pub asks_peers: bool,
+    /// Under `scope=lead` their votes count for nothing, but one may show a `set` that this node lacks.
+    pub only_compares_policies: bool,
     /// Thousands of nodes share the scheduler, so it is asked only if every node has been silent for this long. `None` if
     /// it is not asked at all.
     pub scheduler_after: Option<Duration>,
@@ -190,8 +192,14 @@ impl Members {
     pub fn take_votes(&mut self, votes: Vec<(String, Reading<Vote>)>, policy: PolicyId, step: &mut Step) {
         let Some(round) = &mut self.round else { return };
         round.votes = votes;
+        if round.plan.only_compares_policies {
+            round.votes.retain(|(_, vote)| vote.known().is_some_and(|it| it.is_under_other_policy(policy)));
+        }
         for (_, vote) in &mut round.votes {
             if let Reading::Known(vote) = vote {
+                if round.plan.only_compares_policies {
+                    *vote = Vote { policy: vote.policy, ..Vote::abstention() };
+                }
                 vote.allow_for_other_policy(policy);
             }
         }

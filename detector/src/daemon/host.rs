@@ -18,7 +18,7 @@ use super::requests::not_stored;
 use super::supervisor::Supervisor;
 use crate::caller::{Response, no_such_job};
 use crate::os;
-use crate::scheduler::{CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
+use crate::scheduler::{Adjustments, CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
 
 impl Host for Supervisor {
     fn site(&self) -> Site<'_> {
@@ -48,14 +48,17 @@ impl Host for Supervisor {
     }
 
     fn watch(&mut self, job: NewJob, reason: &str) -> Result<(), Refusal> {
-        let NewJob { name, uid, settings, scheduled, is_starting, command, is_trial } = job;
+        let NewJob { name, uid, settings, scheduled, is_starting, command, is_trial, adjustments } = job;
+        let mut persisted = PersistedState::default();
+        persisted.paused_until = adjustments.paused_until;
         let boot_id = self.resources.boot_id.clone();
         self.register(
             Registration {
                 name,
                 uid,
                 boot_id,
-                layers: Layers::new(settings),
+                layers: Layers::new(settings, adjustments.changes),
+                persisted,
                 command,
                 is_trial,
                 watched_since: Some(os::now()),
@@ -101,6 +104,12 @@ impl Host for Supervisor {
         if let Some(job) = self.jobs.named(name) {
             self.remove(job.id, cause, why);
         }
+    }
+
+    fn adjustments(&self, name: &str) -> Adjustments {
+        let Some(job) = self.jobs.named(name) else { return Adjustments::default() };
+        let paused_until = self.core.job(job.id).and_then(|decided| decided.persisted().paused_until);
+        Adjustments { changes: job.registration.layers.changes().clone(), paused_until }
     }
 
     fn refresh_cgroup(&mut self, name: &str) {

@@ -114,7 +114,7 @@ impl Supervisor {
                 self.resources.counters.error(ErrorKind::State);
                 self.forget(&registration, EndCause::NotRestored, &format!("it cannot be watched again: {refusal}"));
             } else if let Some(id) = self.jobs.named(&registration.name).map(|job| job.id)
-                && self.core.job(id).is_some_and(|job| job.role() == Role::Lead)
+                && self.core.job(id).is_some_and(|job| matches!(job.role(), Role::Lead | Role::Scheduled))
             {
                 // A follower may have asked while this node was down.
                 super::requests::share_policy(self, id, None);

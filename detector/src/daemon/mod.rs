@@ -11,6 +11,7 @@ mod history;
 mod host;
 mod job;
 mod journal;
+mod library_timeouts;
 mod lifecycle;
 mod message;
 mod metrics;

@@ -1,15 +1,15 @@
 //! What a job's policy is made of. From the bottom, its layers are the defaults, the site's, what the job asked for at its
 //! start, and the changes since. `requests/policy_changes.rs` gets those to all of its nodes.
 
-use detector_client::duration::LONGEST;
-use detector_client::policy::{Key, OnRepeat, Policy, SHORTEST_TIMEOUT, Settings};
+use detector_client::policy::{Key, OnRepeat, Policy, Settings};
 use detector_client::protocol::{Refusal, RefusalKind};
 use detector_core::effective_policy;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 use super::config::Config;
-use crate::cluster::{ChangeTime, Changes, MAX_MESSAGE_BYTES};
+use super::library_timeouts::LibraryTimeouts;
+use crate::cluster::{Changes, MAX_MESSAGE_BYTES};
 use crate::scheduler::{Requester, ScheduledJob};
 
 /// They have to fit in one message between nodes.
@@ -26,26 +26,21 @@ pub struct Layers {
     roots_settings: Option<RootsSettings>,
     #[serde(flatten)]
     changes: Changes,
-    /// What the program has asked for through the C library. It is this node's alone, like a step's timeout, so that
-    /// one rank cannot cut another's long phase short.
-    #[serde(default)]
-    library_timeout: Option<Duration>,
-    /// A later `set` of the timeout takes its place.
-    #[serde(default)]
-    library_timeout_at: ChangeTime,
+    #[serde(flatten)]
+    library: LibraryTimeouts,
 }
 
 pub enum Change<'a> {
     Set(&'a Settings),
-    LibraryTimeout(Duration),
+    LibraryTimeout { pid: u32, timeout: Duration },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct RootsSettings(#[serde(deserialize_with = "Settings::deserialize_lenient")] Settings);
 
 impl Layers {
-    pub fn new(settings: Settings) -> Self {
-        Self { settings, ..Self::default() }
+    pub fn new(settings: Settings, changes: Changes) -> Self {
+        Self { settings, changes, ..Self::default() }
     }
 
     pub fn changes(&self) -> &Changes {
@@ -62,9 +57,7 @@ impl Layers {
     /// For a run, this is the policy of its command and not of its leftovers.
     pub fn policy(&self, scheduled: &dyn ScheduledJob, config: &Config) -> Policy {
         let (site, profile) = (scheduled.site_policy(config.site_policy()), scheduled.profile());
-        let library_timeout =
-            self.library_timeout.filter(|_| self.library_timeout_at >= self.changes.time_of(Key::Timeout));
-        let library_timeout = library_timeout.map(|it| it.clamp(SHORTEST_TIMEOUT, LONGEST));
+        let library_timeout = self.library.in_force(self.shared_timeout(scheduled, config), &self.changes);
         let mut policy = effective_policy(site, &self.settings(), library_timeout, profile.can_requeue);
         if profile.learns {
             policy.only_report();
@@ -72,6 +65,11 @@ impl Layers {
             policy.on_repeat = OnRepeat::Notify;
         }
         policy
+    }
+
+    /// The timeout that all of the job's nodes have.
+    fn shared_timeout(&self, scheduled: &dyn ScheduledJob, config: &Config) -> Duration {
+        scheduled.site_policy(config.site_policy()).with(&self.settings()).timeout
     }
 
     /// The layers with this user's change, unless the site's limits forbid it.
@@ -89,12 +87,11 @@ impl Layers {
                 if uid != 0 && scheduled.describe().requester != Requester::Guard {
                     settings.refuse_actions().map_err(|cause| RefusalKind::Denied.because(cause))?;
                 }
-                changed.changes.add(settings, uid == 0, now.max(self.library_timeout_at.saturating_add(1)));
+                changed.changes.add(settings, uid == 0, now.max(self.library.last_call().saturating_add(1)));
                 changed.settings.update(&settings.only(Key::is_action));
             }
-            Change::LibraryTimeout(timeout) => {
-                changed.library_timeout = Some(timeout);
-                changed.library_timeout_at = now.max(self.changes.time_of(Key::Timeout));
+            Change::LibraryTimeout { pid, timeout } => {
+                changed.library.ask(pid, timeout, self.shared_timeout(scheduled, config), &self.changes, now);
             }
         }
         if serde_json::json!(changed.changes).to_string().len() > MAX_CHANGES_BYTES {
@@ -105,7 +102,7 @@ impl Layers {
         if uid != 0 {
             let mut from_root = self.first_settings_from_root(scheduled);
             from_root.update(&self.changes.set_by_root);
-            let granted = Self::new(from_root).policy(scheduled, config);
+            let granted = Self::new(from_root, Changes::default()).policy(scheduled, config);
             let present = self.policy(scheduled, config);
             let wanted = changed.policy(scheduled, config);
             config.limits.check_policy(&[&granted, &present], &wanted, scheduled.is_imposed(&config.limits))?;

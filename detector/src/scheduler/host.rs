@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use detector_client::policy::{Policy, Settings};
 use detector_client::protocol::{Refusal, Reply, State};
-use detector_core::{EndCause, JobId, effective_policy};
+use detector_core::{EndCause, JobId, MonotonicTime, effective_policy};
 use tokio::sync::oneshot;
 
 use super::ScheduledJob;
 use crate::caller::Response;
 use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cluster::Changes;
 use crate::conventions::Conventions;
 use crate::limits::Limits;
 
@@ -35,6 +36,8 @@ pub trait Host {
 
     /// `cause` and `why` go into its last event.
     fn unwatch(&mut self, name: &str, cause: EndCause, why: &str);
+
+    fn adjustments(&self, name: &str) -> Adjustments;
 
     /// Looks for a job's cgroup again, and unwatches the job if it has ended with that.
     fn refresh_cgroup(&mut self, name: &str);
@@ -87,11 +90,21 @@ pub struct NewJob {
     pub command: Option<String>,
     /// It is the trial of `iostall doctor`, which the metrics leave out.
     pub is_trial: bool,
+    /// From an earlier watch on the same processes.
+    pub adjustments: Adjustments,
+}
+
+/// What has been done to a job by command since it was watched.
+#[derive(Clone, Default)]
+pub struct Adjustments {
+    pub changes: Changes,
+    pub paused_until: Option<MonotonicTime>,
 }
 
 impl NewJob {
     pub fn new(name: String, uid: u32, settings: Settings, scheduled: Box<dyn ScheduledJob>) -> Self {
-        Self { name, uid, settings, scheduled, is_starting: false, command: None, is_trial: false }
+        let adjustments = Adjustments::default();
+        Self { name, uid, settings, scheduled, is_starting: false, command: None, is_trial: false, adjustments }
     }
 }
 

@@ -65,6 +65,11 @@ pub trait ScheduledJob: Any + Send {
         None
     }
 
+    /// Why a `set` here may not reach the node that decides. `confirm` can settle that.
+    fn obstacle_to_change(&self) -> Option<&'static str> {
+        None
+    }
+
     /// What goes into its record.
     fn accounting(&self) -> Accounting {
         Accounting::default()

@@ -144,3 +144,24 @@ fn an_annotation_that_the_watch_has_not_brought_yet_holds_off_the_kill() {
     pod.apply();
     pod.dies();
 }
+
+#[test]
+fn an_edited_annotation_keeps_a_pause_and_the_other_keys_that_were_set() {
+    let cluster = Cluster::start(1, "");
+    let pod = cluster.pod("trainer", 0).asking("timeout=1h").run(HANGS);
+    pod.is_watched();
+    let (node, name) = (pod.host.node.clone(), pod.job_name());
+    node.cli(&["set", "--job", &name, "-t", "2h"]).ok();
+    node.cli(&["pause", "--job", &name, "1h"]).ok();
+    let pod = pod.asking("timeout=1h,grace=1s");
+    pod.apply();
+    node.wait_for_event(&name, "ended");
+    pod.is_watched();
+    assert_eq!(node.status(&name)["timeout_seconds"], 7200.0);
+
+    let pod = pod.asking("timeout=2s");
+    pod.apply();
+    live_for(3.0, &[&pod]);
+    node.cli(&["resume", "--job", &name]).ok();
+    pod.dies();
+}

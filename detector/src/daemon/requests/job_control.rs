@@ -121,7 +121,7 @@ pub fn library_timeout(daemon: &mut Supervisor, caller: &Caller, seconds: Option
     let mut jobs = addressed(daemon, caller, None)?;
     if let Some(asked) = asked {
         jobs = changeable(daemon, caller, jobs)?;
-        policy_changes::apply(daemon, jobs[0], caller.uid, Change::LibraryTimeout(asked))?;
+        policy_changes::apply(daemon, jobs[0], caller.uid, Change::LibraryTimeout { pid: caller.pid, timeout: asked })?;
     }
     Ok(Response::Now(Reply::Timeout { seconds: both_sides(daemon, jobs[0]).1.policy().timeout.as_secs_f64() }))
 }

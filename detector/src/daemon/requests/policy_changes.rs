@@ -21,7 +21,7 @@ use crate::cluster::{Answer, Changes, NodesByRemark, Order, Peer, PeerGroup};
 use crate::daemon::policy::{Change, Layers};
 use crate::daemon::supervisor::Supervisor;
 use crate::os;
-use crate::scheduler::{Host, Task};
+use crate::scheduler::{Host, ScheduledJob, Task};
 
 /// The C library and the Python package wait five seconds for their reply.
 const LEAD_TIMEOUT: Duration = Duration::from_secs(4);
@@ -46,10 +46,11 @@ pub struct ChangeRequest {
 }
 
 pub fn change(daemon: &mut Supervisor, request: ChangeRequest) -> Task<Notes> {
-    let Some(job) = daemon.jobs.get_mut(request.id).filter(|job| !job.scheduled.profile().knows_its_nodes()) else {
+    // A node that knows only some of the job's nodes may wrongly take itself for the lead.
+    let is_in_doubt = |job: &dyn ScheduledJob| !job.profile().knows_its_nodes() || job.obstacle_to_change().is_some();
+    let Some(job) = daemon.jobs.get_mut(request.id).filter(|job| is_in_doubt(&*job.scheduled)) else {
         return route(daemon, request);
     };
-    // A node that knows only some of the job's nodes may wrongly take itself for the lead.
     let (confirmation, mailbox) = (job.scheduled.confirm(true), daemon.resources.mailbox.clone());
     Box::pin(async move {
         confirmation.await;
@@ -64,7 +65,9 @@ pub fn change(daemon: &mut Supervisor, request: ChangeRequest) -> Task<Notes> {
 }
 
 fn route(daemon: &mut Supervisor, request: ChangeRequest) -> Task<Notes> {
+    let obstacle = daemon.jobs.get(request.id).and_then(|job| job.scheduled.obstacle_to_change());
     let task = match daemon.core.job(request.id) {
+        _ if let Some(obstacle) = obstacle => Err(failed(&format!("{obstacle}, so nothing was changed"))),
         Some(job) if !job.profile().knows_its_nodes() => {
             Err(failed("the scheduler cannot tell the job's nodes, so nothing was changed"))
         }
@@ -190,7 +193,7 @@ pub fn own(daemon: &Supervisor, id: JobId) -> Result<Changes, Refusal> {
 fn replace_layers(daemon: &mut Supervisor, id: JobId, layers: Layers) -> Result<bool, Refusal> {
     let (old, new) = (both_sides(daemon, id).0.registration.layers.settings(), layers.settings());
     daemon.amend(id, |registration| registration.layers = layers)?;
-    let altered = new.only(|key| new.only(|it| it == key) != old.only(|it| it == key));
+    let altered = new.differing_from(&old);
     if !altered.is_empty()
         && let Some(mut job) = daemon.context(id, os::now())
     {

@@ -20,7 +20,7 @@ use super::pods::Pods;
 use super::request::Request;
 use crate::cgroup::Cgroup;
 use crate::process::credentials;
-use crate::scheduler::{Host, HostCall, NewJob};
+use crate::scheduler::{Adjustments, Host, HostCall, NewJob};
 
 #[derive(Default)]
 pub struct Discovery {
@@ -37,6 +37,7 @@ struct Wanted {
     container: Container,
     request: Request,
     is_imposed: bool,
+    adjustments: Adjustments,
 }
 
 impl Discovery {
@@ -54,15 +55,18 @@ impl Discovery {
             Some(config) => self.wanted(api, &config, host),
             None => Some(BTreeMap::new()),
         };
-        let Some(wanted) = wanted else { return };
+        let Some(mut wanted) = wanted else { return };
         let watched = host.jobs("").filter_map(|job| Some((job.scheduled_as::<Member>()?.spec().clone(), job.state)));
         for (spec, state) in watched.collect::<Vec<_>>() {
             let name = spec.container.job_name();
-            match wanted.get(&name).filter(|it| it.container.id == spec.container.id) {
+            match wanted.get_mut(&name).filter(|it| it.container.id == spec.container.id) {
                 Some(it) if it.request == spec.request && it.is_imposed == spec.is_imposed => {}
                 // The rest of its gang has yet to be ended.
                 _ if state == State::Killing => {}
-                Some(_) => {
+                Some(it) => {
+                    let [old, new] = [&spec.request, &it.request].map(|request| request.settings().unwrap_or_default());
+                    it.adjustments = host.adjustments(&name);
+                    it.adjustments.changes.forget(&new.differing_from(&old));
                     self.handled.remove(&spec.container.id);
                     host.unwatch(&name, EndCause::Moved, "its annotations or the site's rules have changed");
                 }
@@ -102,7 +106,8 @@ impl Discovery {
                 Container::running_in(&pod).into_iter().filter(|_| request.is_watched(&pod, config, allow_opt_out))
             {
                 let (pod, request) = (pod.clone(), request.clone());
-                wanted.insert(container.job_name(), Wanted { pod, container, request, is_imposed });
+                let adjustments = Adjustments::default();
+                wanted.insert(container.job_name(), Wanted { pod, container, request, is_imposed, adjustments });
             }
         }
         Some(wanted)
@@ -111,7 +116,7 @@ impl Discovery {
 
 /// Watches a container as its pod asks, or else as the site does, and tells the owner what they may not expect.
 fn admit(wanted: &Wanted, recorder: &EventRecorder, host: &mut dyn Host) {
-    let Wanted { pod, container, request, is_imposed } = wanted;
+    let Wanted { pod, container, request, is_imposed, .. } = wanted;
     let (name, is_forced) = (container.job_name(), *is_imposed && !host.site().limits.allow_opt_out);
     let tell = |reason, text: &str| {
         // The pod's other containers would say the same.
@@ -168,7 +173,8 @@ fn watch(
     api: &Arc<Api>,
     host: &mut dyn Host,
 ) -> Result<Vec<String>, Refusal> {
-    let (Wanted { pod, container, request, is_imposed }, config) = (wanted, api.config().unwrap_or_default());
+    let Wanted { pod, container, request, is_imposed, adjustments } = wanted;
+    let config = api.config().unwrap_or_default();
     let name = container.job_name();
     if host.job(&name).is_some() {
         return Err(RefusalKind::Invalid.because("another job on this node has its name"));
@@ -190,7 +196,8 @@ fn watch(
     if Policy::default().with(&settings).on_stall == Outcome::Requeue {
         remarks.push("requeue kills a pod: its Job's podFailurePolicy says whether it runs again".into());
     }
-    let job = NewJob { is_starting: true, ..NewJob::new(name, uid, settings, scheduled) };
+    let job =
+        NewJob { is_starting: true, adjustments: adjustments.clone(), ..NewJob::new(name, uid, settings, scheduled) };
     if origin == Origin::Asked {
         host.site().check_request(&config.policy_for(&container.pod.namespace, false, host.site().policy()), &job)?;
     }

@@ -227,6 +227,19 @@ impl ScheduledJob for Allocation {
         Some(Peers { nodes, lead, scheduler_signals: true, scheduler_ends: true })
     }
 
+    fn obstacle_to_change(&self) -> Option<&'static str> {
+        let Known { job, record, .. } = &*self.known();
+        match record {
+            Some(record) if !record.leads => {
+                Some("only the first component of a heterogeneous job can be changed (give it with --job)")
+            }
+            None if job.heterogeneous && job.step.is_none() => {
+                Some("Slurm does not say which component of the heterogeneous job this is")
+            }
+            _ => None,
+        }
+    }
+
     fn accounting(&self) -> Accounting {
         let Known { job, record, .. } = &*self.known();
         let given = |text: &String| Some(text.clone()).filter(|it| !it.is_empty() && it != "(null)");
