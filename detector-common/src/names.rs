@@ -7,6 +7,8 @@ pub mod name_class {
     pub const IGNORED_BY_DEFAULT: u32 = 1;
     /// iostall or the scheduler: never progress.
     pub const NEVER_PROGRESS: u32 = 2;
+    /// A launcher's rendezvous: its traffic is neither progress nor work.
+    pub const RENDEZVOUS: u32 = 3;
 }
 
 pub const FILTER_WORDS: usize = 4;

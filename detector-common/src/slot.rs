@@ -52,6 +52,8 @@ pub mod slot_flag {
     pub const MATCHES_LINES: u32 = 1 << 6;
     /// The site does not let the daemon read what jobs write.
     pub const HIDES_TEXT: u32 = 1 << 7;
+    /// The job runs a program that sends its output over ZeroMQ, as a Jupyter kernel does.
+    pub const HAS_RELAY: u32 = 1 << 8;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -8,6 +8,8 @@ pub const RING_BYTES: u32 = 1 << 20;
 pub const MAX_WRITE_BYTES: u64 = 64 * 1024;
 /// The room for each of the two paths in a record of the kind `PATHS`.
 pub const PATH_BYTES: usize = 256;
+/// The room for a file's name in a record.
+pub const FILE_NAME_BYTES: usize = 64;
 
 /// The part of a job's slot that belongs to its tap.
 #[derive(Clone, Copy, Debug)]
@@ -19,18 +21,29 @@ pub struct Tap {
     pub allowed: u32,
     /// The two budgets: for the console, and for all else, so that a flood of data cannot crowd out a job's messages.
     pub spent: [u32; 2],
-    /// The last counted I/O that was not described, or was not text. It is taken to be new.
+    /// The last counted I/O that was not described. It is taken to be new.
     pub opaque_ns: u64,
     /// Bytes sent and received that are not progress. They are added up until either reaches the limit.
     pub traffic: [u64; 2],
     pub traffic_limit: u64,
+    /// The last output that a relay has sent.
+    pub relayed_ns: u64,
     /// The name of the file of the last stamp, closed by a zero. Empty for a pipe, a terminal or a socket.
-    pub file: [u8; 80],
+    pub file: [u8; 72],
 }
 
 impl Default for Tap {
     fn default() -> Self {
-        Self { listens: 0, allowed: 0, spent: [0; 2], opaque_ns: 0, traffic: [0; 2], traffic_limit: 0, file: [0; 80] }
+        Self {
+            listens: 0,
+            allowed: 0,
+            spent: [0; 2],
+            opaque_ns: 0,
+            traffic: [0; 2],
+            traffic_limit: 0,
+            relayed_ns: 0,
+            file: [0; 72],
+        }
     }
 }
 
@@ -73,6 +86,8 @@ pub struct Header {
     pub identity: u64,
     /// Tells apart the files that a process writes text to.
     pub stream: u64,
+    /// What a read or a `DATA` write has moved.
+    pub bytes: u64,
     pub pid: u32,
     /// A `record_kind`.
     pub kind: u16,
@@ -80,7 +95,7 @@ pub struct Header {
     pub length: u16,
     pub comm: Comm,
     /// The start of the file's name, closed by a zero.
-    pub name: [u8; 40],
+    pub name: [u8; FILE_NAME_BYTES],
 }
 
 pub mod record_kind {
@@ -95,6 +110,8 @@ pub mod record_kind {
     pub const MORE_TEXT: u16 = 4;
     /// As `TEXT`, and the file holds nothing but this write.
     pub const FRESH_TEXT: u16 = 5;
+    /// A write whose content is not sent: it is not text, is too long, or may not be read.
+    pub const DATA: u16 = 6;
 }
 
 /// Where a system call has the arguments that tell whether it repeats an earlier one.

@@ -84,6 +84,12 @@ pub enum JobEffect {
         activity: Activity,
         duration: Duration,
     },
+    /// Tell the owner that the job has been idle for this long. No verdict follows.
+    Idle {
+        duration: Duration,
+        /// It has been seen to work, or to do more than a trickle of I/O after its start.
+        was_ever_active: bool,
+    },
     Warn {
         verdict: Verdict,
         left: Duration,

@@ -74,7 +74,7 @@ pub enum JobEvent {
         present: bool,
     },
     ProcessJoined,
-    /// The probes have been told more names of processes that match `target`. Their earlier I/O went unseen.
+    /// The probes have been told more names of processes that match `target`, or of a relay. Their earlier I/O went unseen.
     TargetsAdded,
     /// More names match `target` than the probes can be told.
     TargetsOverflowed,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{BlockedTimeout, OnRepeat, Outcome, Policy, Settings, Sources};
+use detector_client::policy::{BlockedTimeout, OnNoise, Outcome, Policy, Settings, Sources};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -25,8 +25,9 @@ impl PolicyId {
 }
 
 fn kill_instead_of_requeue(policy: &mut Policy) {
-    let on_repeat = if let OnRepeat::Verdict(outcome) = &mut policy.on_repeat { Some(outcome) } else { None };
-    for outcome in [&mut policy.on_stall, &mut policy.on_blocked, &mut policy.on_busy].into_iter().chain(on_repeat) {
+    let on_noise = [&mut policy.on_repeat, &mut policy.on_idle].into_iter();
+    let on_noise = on_noise.filter_map(|it| if let OnNoise::Verdict(outcome) = it { Some(outcome) } else { None });
+    for outcome in [&mut policy.on_stall, &mut policy.on_blocked, &mut policy.on_busy].into_iter().chain(on_noise) {
         if *outcome == Outcome::Requeue {
             *outcome = Outcome::Kill;
         }
@@ -42,7 +43,7 @@ pub fn effective_policy(site: Policy, own: &Settings, library_timeout: Option<Du
     }
     if let Some(asked) = library_timeout {
         // A program written for io-watchdog expects no kill, so its call may not bring one nearer.
-        let kills = [policy.on_stall, policy.on_blocked, policy.repeat_outcome()] != [Outcome::Report; 3];
+        let kills = policy.ends_hung_jobs() || policy.on_blocked != Outcome::Report;
         policy.shared_timeout = Some(policy.timeout);
         policy.timeout = if kills { policy.timeout.max(asked) } else { asked };
     }
@@ -55,9 +56,11 @@ pub(crate) fn outdates_silence(old: &Policy, new: &Policy) -> bool {
     let counts_other_io = new.count != old.count
         || new.ignore != old.ignore
         || new.default_ignore != old.default_ignore
+        || new.counts_monitors != old.counts_monitors
         || new.target != old.target
         || new.scope != old.scope
         || new.on_repeat != old.on_repeat
+        || new.on_idle != old.on_idle
         || new.progress != old.progress;
     let is_stricter = new.timeout < old.timeout
         || new.blocked_limit() < old.blocked_limit()
@@ -73,14 +76,18 @@ pub fn policy_for_leftovers(mut policy: Policy) -> Policy {
     policy.fatal = None;
     policy.launch_timeout = None;
     policy.warn_at = None;
-    if policy.on_repeat == OnRepeat::Notify {
-        policy.on_repeat = OnRepeat::Ignore;
+    for on_noise in [&mut policy.on_repeat, &mut policy.on_idle] {
+        if *on_noise == OnNoise::Notify {
+            *on_noise = OnNoise::Ignore;
+        }
     }
+    // A monitor that outlives the command may be uploading its results.
+    policy.counts_monitors = true;
     // The timeout is cut short only if any ordinary I/O and any work would still save them.
     let counts_all_io = policy.count.includes(Sources::DEFAULT)
         && policy.target.is_empty()
         && policy.progress.is_none()
-        && policy.on_repeat == OnRepeat::Ignore;
+        && [policy.on_repeat, policy.on_idle] == [OnNoise::Ignore; 2];
     if counts_all_io && policy.busy_outcome() == Outcome::Report {
         policy.blocked_timeout = BlockedTimeout::Fixed(policy.blocked_limit());
         policy.timeout = policy.timeout.min(LEFTOVERS_TIMEOUT);
@@ -111,7 +118,8 @@ mod tests {
     fn leftovers_get_a_short_timeout_only_if_all_io_and_work_would_save_them() {
         let left = |own| policy_for_leftovers(policy(own, None, false));
         assert_eq!(["", "count=default:net", "timeout=2"].map(|own| left(own).timeout.as_secs()), [5, 5, 2]);
-        for own in ["on-busy=kill", "target=solver", "progress=step", "count=stdout", "on-repeat=kill"] {
+        for own in ["on-busy=kill", "target=solver", "progress=step", "count=stdout", "on-repeat=kill", "on-idle=kill"]
+        {
             assert_eq!(left(own).timeout, Duration::from_hours(1), "{own}");
         }
         assert_eq!(left("on-blocked=kill").blocked_limit(), Duration::from_hours(4));

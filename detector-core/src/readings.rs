@@ -14,6 +14,8 @@ pub struct Stamps {
     pub first_progress: Option<MonotonicTime>,
     /// The last I/O that was not known to repeat earlier I/O. It is never after `last_progress`.
     pub last_new: Option<MonotonicTime>,
+    /// The last new I/O that was not known to be part of a mere trickle. It is never after `last_new`.
+    pub last_bulk: Option<MonotonicTime>,
     /// The last new line that matched `progress`.
     pub last_match: Option<MonotonicTime>,
     /// The last one that matched, and was new only in a time or a duration.
@@ -69,8 +71,8 @@ pub enum Work {
 pub struct WorkOrder {
     /// When a debugger that iostall ran last left the job's cgroup.
     pub debugger_left: MonotonicTime,
-    /// What was measured before this time is outdated.
-    pub quiet_since: MonotonicTime,
+    /// A measurement that began before this time is outdated.
+    pub since: MonotonicTime,
     /// Shares and rates are taken over this long, so that a burst of housekeeping does not pass for work.
     pub period: Duration,
     pub timeout: Duration,

@@ -28,6 +28,9 @@ pub struct Vote {
     pub since_progress: Duration,
     /// Zero while it works, or may be working.
     pub since_work: Duration,
+    /// Zero unless it has been idle: not working, and with at most a trickle of new I/O.
+    pub idle_for: Duration,
+    pub was_ever_active: bool,
     pub since_unread_text: Duration,
     pub since_fatal_line: Option<Duration>,
     /// Zero during one.
@@ -70,6 +73,8 @@ impl Vote {
             since_new_io: Duration::MAX,
             since_progress: Duration::MAX,
             since_work: Duration::MAX,
+            idle_for: Duration::MAX,
+            was_ever_active: false,
             since_unread_text: Duration::MAX,
             since_fatal_line: None,
             since_pause: Duration::MAX,
@@ -126,6 +131,7 @@ impl Vote {
             }
             if Safeguard::PeerWork.is_on() {
                 all.since_work = all.since_work.min(vote.since_work);
+                all.idle_for = all.idle_for.min(vote.idle_for);
             }
             if Safeguard::UnreadText.is_on() {
                 all.since_unread_text = all.since_unread_text.min(vote.since_unread_text);
@@ -140,6 +146,7 @@ impl Vote {
             all.has_processes |= vote.has_processes;
             all.is_excused |= Safeguard::PeerExcuse.when(vote.is_excused);
             all.only_reports |= vote.only_reports;
+            all.was_ever_active |= vote.was_ever_active;
             all.launched |= vote.launched;
             all.target_seen |= vote.target_seen;
             all.pattern_matched |= vote.pattern_matched;

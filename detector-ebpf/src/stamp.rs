@@ -51,7 +51,7 @@ pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64
         return wanted | UNCACHED;
     }
     process_name(&mut record.name);
-    if (slot.pid_namespace == 0 || is_visitor(index) == 0) && process_counts(slot, &record.name) {
+    if (slot.pid_namespace == 0 || is_visitor(index) == 0) && process_counts(slot, &record.name, activity) {
         if failure != 0 {
             stamp_failure(slot, &record);
         } else {
@@ -163,12 +163,12 @@ fn was_only_tried(failure: u32) -> bool {
 }
 
 #[inline(always)]
-fn process_counts(slot: &mut Slot, name: &Comm) -> bool {
+fn process_counts(slot: &mut Slot, name: &Comm, activity: u32) -> bool {
     // SAFETY: the pointer comes from a lookup that succeeded.
     let class = NAMES.get_ptr(name).map_or(0, |class| unsafe { *class });
-    if class == name_class::NEVER_PROGRESS
-        || (class == name_class::IGNORED_BY_DEFAULT && slot.flags & slot_flag::USE_DEFAULT_IGNORE != 0)
-    {
+    let is_only_traffic = activity & !(activity::SENT | activity::RECEIVED) == 0;
+    let is_listed = class == name_class::IGNORED_BY_DEFAULT || (class == name_class::RENDEZVOUS && is_only_traffic);
+    if class == name_class::NEVER_PROGRESS || (is_listed && slot.flags & slot_flag::USE_DEFAULT_IGNORE != 0) {
         return false;
     }
     if slot.filter == 0 {

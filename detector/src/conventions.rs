@@ -7,31 +7,6 @@ pub const SIGNAL_PROBE_NAME: &str = "io-witness";
 /// The name of the inspector. It reads a job's stacks from inside the job's cgroup.
 pub const INSPECTOR_NAME: &str = "io-stacks";
 
-/// The names of the variables for a rank, for the number of ranks, and for the number on this node.
-#[derive(Clone, Copy)]
-pub struct Launcher {
-    pub rank: &'static str,
-    /// If it has one, a process without it is not one of this launcher's.
-    pub size: Option<&'static str>,
-    pub local_size: Option<&'static str>,
-}
-
-impl Launcher {
-    pub const fn new(rank: &'static str, size: Option<&'static str>, local_size: Option<&'static str>) -> Self {
-        Self { rank, size, local_size }
-    }
-}
-
-/// Those that others start come first.
-pub const LAUNCHERS: [Launcher; 6] = [
-    Launcher::new("RANK", Some("WORLD_SIZE"), Some("LOCAL_WORLD_SIZE")),
-    Launcher::new("OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE"), Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
-    Launcher::new("PMI_RANK", Some("PMI_SIZE"), Some("MPI_LOCALNRANKS")),
-    Launcher::new("PALS_RANKID", None, None),
-    Launcher::new("JSM_NAMESPACE_RANK", Some("JSM_NAMESPACE_SIZE"), Some("JSM_NAMESPACE_LOCAL_SIZE")),
-    Launcher::new("FLUX_TASK_RANK", Some("FLUX_JOB_SIZE"), None),
-];
-
 /// Launchers and schedulers both set it.
 pub const PMIX_RANK: &str = "PMIX_RANK";
 

@@ -7,7 +7,7 @@ use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::{Refusal, RefusalKind};
 use serde::{Deserialize, Deserializer};
 
-const WAYS_OUT: usize = 6;
+const WAYS_OUT: usize = 7;
 
 /// A duration, as text or as a number of seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,7 +107,8 @@ fn ways_out(granted: &Policy, wanted: &Policy) -> [bool; WAYS_OUT] {
         drops(granted.on_stall, wanted.on_stall),
         drops(granted.on_blocked, wanted.on_blocked),
         drops(granted.busy_outcome(), wanted.busy_outcome()),
-        drops(granted.repeat_outcome(), wanted.repeat_outcome()),
+        drops(granted.on_repeat.outcome(), wanted.on_repeat.outcome()),
+        drops(granted.on_idle.outcome(), wanted.on_idle.outcome()),
         wanted.target != granted.target && !wanted.target.is_empty(),
         waits_for_match(wanted) && (wanted.progress != granted.progress || !waits_for_match(granted)),
     ]

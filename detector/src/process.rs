@@ -6,7 +6,6 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use detector_client::policy::glob;
 use procfs_core::FromRead;
 use procfs_core::process::Status;
 
@@ -78,16 +77,14 @@ pub fn namespace_ids(pid: u32) -> Option<Vec<i32>> {
     status(format!("/proc/{pid}"))?.nspid
 }
 
-/// `argv[0]`.
-pub fn program(pid: u32) -> Vec<u8> {
-    read(&format!("/proc/{pid}/cmdline")).unwrap_or_default().into_iter().take_while(|&byte| byte != 0).collect()
+/// The start of its arguments, each of which ends with a zero.
+pub fn command_line(pid: u32) -> Vec<u8> {
+    read(&format!("/proc/{pid}/cmdline")).unwrap_or_default()
 }
 
-/// Whether one of the globs matches the process's `argv[0]`, whole or its base name.
-pub fn has_program_named(pid: u32, globs: &[String]) -> bool {
-    let program = program(pid);
-    let base_name = program.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    globs.iter().any(|it| glob::matches(it, &program) || glob::matches(it, base_name))
+/// `argv[0]`.
+pub fn program(pid: u32) -> Vec<u8> {
+    command_line(pid).into_iter().take_while(|&byte| byte != 0).collect()
 }
 
 pub fn descriptors(pid: u32) -> impl Iterator<Item = u64> {

@@ -22,6 +22,14 @@ pub fn start_with_device(job: &Job, device: &str, script: &str) {
     job.start("exec unshare --mount sh -e script").dir.pid_in("pid");
 }
 
+/// A job that holds this device, and has the thread by which PyTorch watches NCCL.
+fn asleep_in_collective(device: &str) -> String {
+    let program = "import _thread, ctypes, time
+def heartbeat(): ctypes.CDLL(None).prctl(15, b'pt_nccl_heartbt'); open('pid', 'w').write('1\\n'); time.sleep(1000)
+_thread.start_new_thread(heartbeat, ()); time.sleep(1000)";
+    format!("exec 3< /dev/{device}; exec python3 -c \"{program}\"")
+}
+
 struct GpuJob {
     job: Job,
     daemon: Running,
@@ -171,13 +179,95 @@ while True:
 }
 
 #[test]
-fn use_without_memory_traffic_is_unknown() {
+fn use_without_memory_traffic_is_unknown_without_a_live_collective() {
     GpuJob::start("waiting").is_only_reported_as("unknown");
 }
 
 #[test]
+fn a_hung_collective_is_killed_with_either_clock() {
+    for driver in [USUAL_DRIVER, "unix 72"] {
+        let gpu = GpuJob::start_with(driver, "waiting", &asleep_in_collective("nvidia0"));
+        assert_eq!(gpu.watch(timeout()).is_killed()["activity"], "spinning");
+    }
+}
+
+#[test]
+fn light_work_and_hot_work_without_memory_traffic_are_no_hung_collective() {
+    let gpu = GpuJob::start_with(USUAL_DRIVER, "replay", &asleep_in_collective("nvidia0"));
+    let replay = |trace: &str| gpu.job.node.dir.write("trace", trace);
+    replay("3 0 80000\n0 0 70000\n");
+    gpu.is_only_reported_as("unknown");
+    for trace in ["100 0 140000\n40 0 140000\n", "100 0 500000\n", "100 0 140000\n100 1 140000\n"] {
+        replay(trace);
+        wait_timeouts(3.0);
+        gpu.job.assert_alive();
+    }
+    replay("100 0 140000\n");
+    gpu.job.is_killed();
+}
+
+#[test]
+fn the_hosts_side_of_a_hung_collective_is_no_work_and_its_twin_computes() {
+    let _turn = crate::who_hung::take_turn();
+    for (flags, argument) in
+        [(&["-O2"][..], "waits"), (&["-O2", "-s", "-DNAMED"], "waits"), (&["-O2", "-DNAMED"], "computes")]
+    {
+        let programs = Scratch::default();
+        programs.compile("gcc", "collective.c", "libcuda.so.1", &["-DDRIVER", "-shared", "-fPIC"]);
+        programs.compile(
+            "gcc",
+            "collective.c",
+            "solver",
+            &[flags, &["-pthread", "-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"]].concat(),
+        );
+        let script =
+            format!("exec 3< /dev/nvidia0; echo $$ > pid; exec nice {} {argument}", programs.join("solver").display());
+        let gpu = GpuJob::start_with(USUAL_DRIVER, "waiting", &script);
+        match argument {
+            "waits" => assert_eq!(gpu.watch(span(4.0)).is_killed()["activity"], "spinning", "{flags:?}"),
+            _ => gpu.is_only_reported_as("computing"),
+        }
+    }
+}
+
+#[test]
+fn a_job_whose_gpu_has_fallen_off_the_bus_is_killed() {
+    GpuJob::start("lost").watch(timeout()).is_killed();
+}
+
+#[test]
+fn an_amd_gpu_is_judged_by_sysfs() {
+    let node = Node::down("");
+    let set = |name: &str, percent: &str| {
+        // A reader must never find the file empty.
+        let new = node.dir.write("drm/renderD128/device/new", percent);
+        fs::rename(new, node.dir.join(&format!("drm/renderD128/device/{name}_busy_percent"))).unwrap();
+    };
+    let mut command = node.command("unshare");
+    let script = "mount -t tmpfs none /sys/class && mkdir /sys/class/drm && mount --bind drm /sys/class/drm && exec iostall \"$@\"";
+    set("gpu", "100");
+    let _daemon =
+        Running::start(command.args(["--mount", "sh", "-c", script, "sh"]).args(node.daemon_command().get_args()));
+    wait_until("the daemon", || node.try_ask(&json!({"request": "metrics"})).is_ok());
+    for (use_at_the_end, activity) in [("100", "spinning"), ("0", "asleep")] {
+        set("mem", "30");
+        let job = Job::on(&node);
+        job.dir.write("dev/kfd", "");
+        start_with_device(
+            &job,
+            "dri/renderD128",
+            &format!("exec 4< /dev/kfd; {}", asleep_in_collective("dri/renderD128")),
+        );
+        assert_eq!(job.watch(&[]).is_only_reported()["activity"], "computing");
+        set("gpu", use_at_the_end);
+        set("mem", "0");
+        assert_eq!(job.is_killed()["activity"], activity);
+    }
+}
+
+#[test]
 fn a_gpu_that_cannot_be_read_is_unknown() {
-    for state in ["failing", "hanging", "crashing", "mig", "lost"] {
+    for state in ["failing", "hanging", "crashing", "mig"] {
         println!("NVML's state: {state}");
         GpuJob::start(state).is_only_reported_as("unknown");
     }

@@ -36,6 +36,11 @@ fn a_time_on_another_day_than_today() {
 }
 
 #[test]
+fn a_line_with_a_clients_port() {
+    is_new_while_it_differs("n=$((n + 1)); echo 127.0.0.1:$((40000 + n)) GET /item/$i", "sh writing to stdout");
+}
+
+#[test]
 fn a_bar_that_is_redrawn() {
     let draw = r"printf '\r%s/900 [%ss<%ss, %s it/s]' $i $up $((n * 7)) $((9000 / n))";
     is_new_while_it_differs(&format!("n=$((n + 1)); {READ_CLOCK}; {draw}"), "sh writing to stdout");

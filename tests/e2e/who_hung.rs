@@ -166,3 +166,36 @@ fn so_is_the_odd_rank_in_fortran_and_in_mpi4py() {
     let (report, text) = hang(&job, &format!("exec {MPIRUN} -n 3 python3 solve.py"));
     assert_eq!(places(&report), json!([[[2], 3, "MPI_Recv", true], [[0, 1], 4, "MPI_Barrier", false]]), "{text}");
 }
+
+#[test]
+fn ranks_are_found_that_have_only_a_number_on_their_node() {
+    let rank = "import sys, time\nif 'odd' in sys.argv: time.sleep(1000)\nopen('ready', 'w'); time.sleep(1000)";
+    let starts = [
+        "python3 rank.py --local_rank=0 & python3 rank.py --local_rank 1 odd & python3 rank.py --local_rank=2",
+        "export WORLD_SIZE=3; LOCAL_RANK=0 python3 rank.py & LOCAL_RANK=1 python3 rank.py odd & LOCAL_RANK=2 python3 rank.py",
+    ];
+    for start in starts {
+        let job = Job::shared();
+        job.dir.write("rank.py", rank);
+        let (report, text) = hang(&job, start);
+        let ranks: Vec<Value> =
+            places(&report).as_array().unwrap().iter().map(|it| json!([it[0], it[1], it[3]])).collect();
+        assert_eq!(ranks, [json!([[1], 2, true]), json!([[0, 2], 3, false])], "{text}");
+    }
+}
+
+#[test]
+fn of_a_pool_only_the_worker_in_the_users_code_is_shown_and_the_script_is_named() {
+    let job = Job::shared();
+    let lines = "import multiprocessing, time\ndef fit(number):\n    if number == 5: open('ready', 'w'); time.sleep(1000)\n\
+                 if __name__ == '__main__': multiprocessing.get_context('spawn').Pool(3).map(fit, range(9), 1)";
+    job.dir.write("grid.py", lines);
+    let (report, text) = hang(&job, "exec python3 grid.py");
+    let (groups, helpers) = (report["groups"].as_array().unwrap(), report["groups"][0]["helpers"].as_array().unwrap());
+    assert_eq!(
+        json!([groups.len(), groups[0]["script"], helpers.len(), helpers[0]["frames"][0]["line"]]),
+        json!([1, "grid.py", 1, 3]),
+        "{text}"
+    );
+    assert_has(&text, "grid.py waiting in");
+}

@@ -5,6 +5,7 @@ mod cache;
 mod checks;
 mod dist;
 mod ebpf;
+mod frameworks;
 mod fuzz;
 mod packages;
 mod programs;
@@ -17,7 +18,7 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::Result;
 use clap::Parser;
-use shell::{Run, as_root, workspace};
+use shell::{Run, as_root, target_dir, workspace};
 
 const BENCH_PACKAGES: [&str; 6] = ["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin", "python3-torch"];
 
@@ -67,6 +68,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
+    /// Run four loads on a real NVIDIA GPU, print what iostall makes of each, and save the traces
+    GpuCheck,
     /// Build the .deb and .rpm packages, the Python wheel, and the image for Kubernetes
     Dist,
     /// Build the SPANK plugin's packages for a Slurm release, such as 24.11
@@ -111,6 +114,12 @@ fn main() -> Result<()> {
         }
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),
+        Task::GpuCheck => {
+            let (built, traces) =
+                (programs::Built::for_tests(vm::Processor::X86, None)?, target_dir().join("gpu-check"));
+            std::fs::create_dir_all(&traces)?;
+            as_root(built.dir.join("gpu-check")).arg("--traces").arg(traces).run()
+        }
         Task::Dist => {
             list([dist::build()?, vec![dist::wheel::build()?, dist::image::build()?]].concat());
             Ok(())

@@ -4,10 +4,10 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::packages;
 use crate::programs::Built;
 use crate::shell::{Run, as_root, target_dir};
 use crate::vm::Processor;
+use crate::{frameworks, packages};
 
 const ALWAYS_NEEDED: [&str; 2] = ["iproute2", "python3"];
 
@@ -25,5 +25,10 @@ pub fn run(flags: &[String]) -> Result<()> {
     let logs = target_dir().join("score");
     std::fs::create_dir_all(&logs)?;
     eprintln!("each run's output and events go to {}", logs.display());
-    as_root(scorer).arg("--logs").arg(logs).args(flags).run()
+    let from_pypi = Command::new(&scorer).arg("--pypi").args(flags).read()?;
+    let mut command = as_root(scorer);
+    if !from_pypi.is_empty() {
+        command.arg("--environment").arg(frameworks::install(from_pypi.lines())?);
+    }
+    command.arg("--logs").arg(logs).args(flags).run()
 }

@@ -34,6 +34,7 @@ keys! {
     OnBlocked "on-blocked" "OUTCOME" "The same for a job blocked in storage [default: report]",
     OnBusy "on-busy" "OUTCOME" "The same for a silent job that is still working. kill makes the timeout a strict deadline on I/O [default: report]",
     OnRepeat "on-repeat" "OUTCOME" "notify, ignore, report, kill or requeue, for a job that only repeats its I/O and is not working [default: notify]",
+    OnIdle "on-idle" "OUTCOME" "The same for a job that is not working and has only a trickle of new I/O [default: notify]",
     Progress "progress" "REGEX" "Count only new lines of output that match this, and ping",
     Fatal "fatal" "REGEX" "Give the verdict at once when a line of output matches this",
     Scope "scope" "SCOPE" "job; lead, to judge a parallel job by this node or task alone; or pod, to judge each Kubernetes pod by itself [default: job]",
@@ -41,9 +42,9 @@ keys! {
     SignalTo "signal-to" "GLOBS" "The only processes that get warn-signal and signal, by name or by script",
     Grace "grace" "DURATION" "Time from that signal to SIGKILL [default: 30s]",
     Count "count" "SOURCES" "What is progress: write, read, stdout, stderr, meta, ping, net, ipc. 'default' is all but the last two, and '-' takes one out",
-    Ignore "ignore" "GLOBS" "Process names whose I/O is not progress, besides the default list",
-    DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list applies [default: yes]",
-    Target "target" "GLOBS" "The only process names whose I/O is progress",
+    Ignore "ignore" "GLOBS" "Programs, scripts and files whose I/O is not progress, besides the default list",
+    DefaultIgnore "default-ignore" "YES|NO" "Whether the default ignore list and the frameworks' monitors are left out [default: yes]",
+    Target "target" "GLOBS" "The only programs or scripts whose I/O is progress",
     Action "action" "PROGRAMS" "Programs to run at the verdict, before any signal; 'stacks' runs a debugger",
 }
 

@@ -37,7 +37,8 @@ pub struct Policy {
     pub on_blocked: Outcome,
     /// `on_stall` can soften it. `busy_outcome` has the result.
     pub on_busy: Outcome,
-    pub on_repeat: OnRepeat,
+    pub on_repeat: OnNoise,
+    pub on_idle: OnNoise,
     pub progress: Option<String>,
     pub fatal: Option<String>,
     pub scope: Scope,
@@ -46,6 +47,8 @@ pub struct Policy {
     pub grace: Duration,
     pub count: Sources,
     pub default_ignore: bool,
+    /// The frameworks' monitors count in spite of `default_ignore`. No key sets this: it is for a run's leftovers.
+    pub counts_monitors: bool,
     pub ignore: Vec<String>,
     pub target: Vec<String>,
     pub action: Vec<String>,
@@ -65,12 +68,20 @@ pub enum Outcome {
     Requeue,
 }
 
+/// What becomes of a job that is not working, and whose I/O may be only noise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OnRepeat {
+pub enum OnNoise {
     Ignore,
     /// One event and one message, and no verdict.
     Notify,
     Verdict(Outcome),
+}
+
+impl OnNoise {
+    /// Without a verdict the job lives on, as after a report.
+    pub const fn outcome(self) -> Outcome {
+        if let Self::Verdict(outcome) = self { outcome } else { Outcome::Report }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +124,8 @@ impl Default for Policy {
             on_stall: Outcome::Kill,
             on_blocked: Outcome::Report,
             on_busy: Outcome::Report,
-            on_repeat: OnRepeat::Notify,
+            on_repeat: OnNoise::Notify,
+            on_idle: OnNoise::Notify,
             progress: None,
             fatal: None,
             scope: Scope::Job,
@@ -122,6 +134,7 @@ impl Default for Policy {
             grace: Duration::from_secs(30),
             count: Sources::DEFAULT,
             default_ignore: true,
+            counts_monitors: false,
             ignore: Vec::new(),
             target: Vec::new(),
             action: Vec::new(),
@@ -152,20 +165,22 @@ impl Policy {
         [Outcome::Report, Outcome::Requeue].into_iter().find(|it| outcomes.contains(it)).unwrap_or(Outcome::Kill)
     }
 
-    /// For a job that only repeats its I/O. Without a verdict it lives on, as after a report.
-    pub fn repeat_outcome(&self) -> Outcome {
-        if let OnRepeat::Verdict(outcome) = self.on_repeat { outcome } else { Outcome::Report }
+    /// Whether it can end a job that is not blocked in storage.
+    pub fn ends_hung_jobs(&self) -> bool {
+        [self.on_stall, self.on_repeat.outcome(), self.on_idle.outcome()] != [Outcome::Report; 3]
     }
 
     pub fn has_patterns(&self) -> bool {
         self.progress.is_some() || self.fatal.is_some()
     }
 
-    /// Whoever asks to be only reported does not expect an earlier layer's `on-repeat` to kill.
+    /// Whoever asks to be only reported does not expect an earlier layer's `on-repeat` or `on-idle` to kill.
     pub fn set_on_stall(&mut self, outcome: Outcome) {
         self.on_stall = outcome;
-        if outcome == Outcome::Report && self.repeat_outcome() != Outcome::Report {
-            self.on_repeat = OnRepeat::Verdict(Outcome::Report);
+        for on_noise in [&mut self.on_repeat, &mut self.on_idle] {
+            if outcome == Outcome::Report && on_noise.outcome() != Outcome::Report {
+                *on_noise = OnNoise::Verdict(Outcome::Report);
+            }
         }
     }
 
@@ -195,7 +210,8 @@ impl Policy {
             Key::OnStall => self.set_on_stall(outcome(&word)?),
             Key::OnBlocked => self.on_blocked = outcome(&word)?,
             Key::OnBusy => self.on_busy = outcome(&word)?,
-            Key::OnRepeat => self.on_repeat = on_repeat(&word)?,
+            Key::OnRepeat => self.on_repeat = on_noise(&word)?,
+            Key::OnIdle => self.on_idle = on_noise(&word)?,
             Key::Progress => self.progress = (!is_none).then_some(text),
             Key::Fatal => self.fatal = (!is_none).then_some(text),
             Key::Scope => {
@@ -240,9 +256,9 @@ fn outcome(word: &str) -> Result<Outcome, ValueError> {
     choice(word, &choices, "kill, report or requeue")
 }
 
-fn on_repeat(word: &str) -> Result<OnRepeat, ValueError> {
-    let choices = [("notify", OnRepeat::Notify), ("ignore", OnRepeat::Ignore)];
-    outcome(word).map(OnRepeat::Verdict).or_else(|_| choice(word, &choices, "notify, ignore, report, kill or requeue"))
+fn on_noise(word: &str) -> Result<OnNoise, ValueError> {
+    let choices = [("notify", OnNoise::Notify), ("ignore", OnNoise::Ignore)];
+    outcome(word).map(OnNoise::Verdict).or_else(|_| choice(word, &choices, "notify, ignore, report, kill or requeue"))
 }
 
 fn choice<T: Copy>(word: &str, choices: &[(&str, T)], expected: &'static str) -> Result<T, ValueError> {

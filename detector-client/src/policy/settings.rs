@@ -375,7 +375,7 @@ mod tests {
             [busy("on-stall=report,on-busy=kill"), busy("on-stall=requeue,on-busy=kill")],
             [Outcome::Report, Outcome::Requeue]
         );
-        let under_site = |text| policy("on-repeat=kill").with(&Settings::parse(text).unwrap()).repeat_outcome();
+        let under_site = |text| policy("on-repeat=kill").with(&Settings::parse(text).unwrap()).on_repeat.outcome();
         assert_eq!(
             [under_site("on-stall=report"), under_site("on-stall=report,on-repeat=kill")],
             [Outcome::Report, Outcome::Kill]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 /// was measured. One that could not be read is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// As `nvidia-smi` shows it to root.
+    /// As `nvidia-smi` shows it to root. For AMD, the place of its render node among the node's.
     pub index: u32,
     /// The share of time in which a kernel ran, even one that only waited.
     pub use_percent: Option<u32>,

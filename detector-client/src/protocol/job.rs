@@ -160,6 +160,9 @@ pub struct LastIo {
     pub file: Option<String>,
     pub pid: u32,
     pub comm: String,
+    /// The script or module that it runs, if it is an interpreter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
     pub seconds_ago: f64,
 }
 
@@ -171,6 +174,9 @@ pub struct Failure {
     pub error: String,
     pub pid: u32,
     pub comm: String,
+    /// The script or module that it runs, if it is an interpreter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
     pub seconds_ago: f64,
 }
 
@@ -189,7 +195,7 @@ pub struct Event {
     pub longest_gap_seconds: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suggested_timeout_seconds: Option<f64>,
-    /// In a warning, a verdict and a notice of repeats.
+    /// In a warning, a verdict, and a notice of repeats or of idleness.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
     /// What the job's owner calls it.

@@ -13,7 +13,7 @@ pub use history::{JobRecord, VerdictRecord};
 pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, NodeStatus, Part, SlowStart, State};
 pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
-pub use stacks::{Frame, Stack, StackGroup, Stacks};
+pub use stacks::{Frame, RankBehind, Stack, StackGroup, Stacks};
 
 use crate::policy::Settings;
 

@@ -14,11 +14,19 @@ pub enum Reason {
     Repeating,
     NoProgress,
     FatalOutput,
+    Idle,
 }
 
 impl Reason {
-    pub const ALL: [Self; 6] =
-        [Self::NoIo, Self::FailedToStart, Self::BlockedInStorage, Self::Repeating, Self::NoProgress, Self::FatalOutput];
+    pub const ALL: [Self; 7] = [
+        Self::NoIo,
+        Self::FailedToStart,
+        Self::BlockedInStorage,
+        Self::Repeating,
+        Self::NoProgress,
+        Self::FatalOutput,
+        Self::Idle,
+    ];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -28,6 +36,7 @@ impl Reason {
             Self::Repeating => "repeating",
             Self::NoProgress => "no-progress",
             Self::FatalOutput => "fatal-output",
+            Self::Idle => "idle",
         }
     }
 }
@@ -83,6 +92,9 @@ pub struct Output {
 pub struct ThreadGroup {
     pub count: usize,
     pub comm: String,
+    /// The script or module that it runs, if it is an interpreter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
     /// The letter from `/proc/PID/stat`.
     pub state: char,
     pub syscall: Option<String>,

@@ -11,6 +11,24 @@ pub struct Stacks {
     pub missing_ranks: Vec<u32>,
     /// What could not be read or did not fit, for a person to read.
     pub left_out: Vec<String>,
+    /// What NCCL said just before the job was killed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub behind: Vec<RankBehind>,
+}
+
+/// A rank that has launched fewer collectives of some kind than another of its communicator, or does not answer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RankBehind {
+    /// Its number in that communicator, which has `size` ranks.
+    pub rank: u32,
+    pub size: u32,
+    pub host: String,
+    pub pid: u32,
+    /// Such as `AllReduce`. `None` if the rank does not answer.
+    pub collective: Option<String>,
+    pub launched: u64,
+    pub most_launched: u64,
 }
 
 /// Ranks that are at the same place. In a job without ranks they are processes.
@@ -23,6 +41,9 @@ pub struct StackGroup {
     /// One of its processes, on the first of `nodes`.
     pub pid: u32,
     pub comm: String,
+    /// The script or module that it runs, if it is an interpreter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
     #[serde(flatten)]
     pub stack: Stack,
     pub suspect: bool,
@@ -43,6 +64,9 @@ pub struct Stack {
     pub library_frames: Vec<Frame>,
     /// It is in MPI, a collective or a wait for a GPU, and so may only be waiting for another rank.
     pub communicates: bool,
+    /// It waits for its own GPU. That can be at any line after the collective that holds the GPU up.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_gpu: bool,
     /// It is running, and the frames are one of the places that it passes.
     pub moving: bool,
 }
@@ -57,4 +81,11 @@ pub struct Frame {
     /// For native code without line numbers, such as `solver+0x11a9`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+}
+
+impl Frame {
+    /// With its number after it, the `file` of the notebook's cell that is running.
+    pub const CELL: &str = "cell";
+    /// The `file` of any other cell.
+    pub const EARLIER_CELL: &str = "an earlier cell";
 }

@@ -150,7 +150,8 @@ pub fn use_node_check(after: MonotonicTime, facts: &mut Facts, step: &mut Step) 
 }
 
 pub fn take_sample(for_report: bool, facts: &mut Facts, step: &mut Step) {
-    if !facts.samples.start_one() {
+    let measures_work = facts.work_order(step.now).is_some();
+    if !facts.samples.start_one(measures_work) {
         return;
     }
     let is_urgent = for_report || !facts.questions.is_empty();

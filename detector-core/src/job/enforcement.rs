@@ -8,8 +8,9 @@ use detector_client::protocol::{Reason, State};
 
 use super::clock::{Restart, SilenceId};
 use super::confirm::{self, Suspicion};
-use super::detectors::{self, Deadline, Detector};
+use super::detectors::{self, Deadline, Detector, idle};
 use super::facts::Facts;
+use super::gaps::Gaps;
 use super::restraints::{self, ANY, BRAKES, LASTING, Source};
 use super::step::Step;
 use crate::mutation::Safeguard;
@@ -172,6 +173,7 @@ impl Enforcement {
         if self.reported().is_some() && why.is_heeded() {
             self.phase = Phase::Watching;
         }
+        facts.idleness.forget_telling();
         self.restart_clock(why, at, facts);
     }
 
@@ -186,10 +188,13 @@ impl Enforcement {
         }
     }
 
-    pub fn note_progress(&mut self, at: MonotonicTime, timeout: Duration) {
+    pub fn note_progress(&mut self, at: MonotonicTime, facts: &Facts) {
         self.reprieve(Restraint::Recovered, MonotonicTime::NEVER);
+        let is_only_trickle = facts.policy.on_idle.outcome() != Outcome::Report && idle::start(facts).is_some();
         // I/O that an action provoked is over well within a timeout, so this is the job's own.
-        if self.withdrawn_after_actions.is_some_and(|withdrawn| at > withdrawn + timeout) {
+        if !is_only_trickle
+            && self.withdrawn_after_actions.is_some_and(|withdrawn| at > withdrawn + facts.policy.timeout)
+        {
             self.withdrawn_after_actions = None;
         }
     }
@@ -209,6 +214,7 @@ impl Enforcement {
     pub fn end_report(&mut self, facts: &mut Facts) {
         if self.reported().is_some() {
             self.phase = Phase::Watching;
+            Gaps::idleness_ended(&mut facts.persisted.totals);
             facts.clock.catch_up();
         }
     }
@@ -361,6 +367,9 @@ impl Enforcement {
 
     fn report(&mut self, verdict: Verdict, facts: &mut Facts, now: MonotonicTime) {
         self.phase = Phase::Reported(verdict);
+        if verdict.reason == Reason::Idle {
+            facts.idleness.note_told(now);
+        }
         // A line that has had its report brings no kill later. A job that goes on writing them gets one in each timeout.
         if verdict.reason == Reason::FatalOutput {
             facts.fatal.settle(now + facts.policy.timeout);
@@ -387,7 +396,7 @@ impl Enforcement {
         if was_in_doubt && restraints::what_is_unknown(facts, step.node).is_none() {
             return self.watch_afresh(Restart::DoubtEnded, step.now, facts);
         }
-        if verdict.restraint == Some(Restraint::Busy) || verdict.reason == Reason::Repeating {
+        if verdict.restraint == Some(Restraint::Busy) || matches!(verdict.reason, Reason::Repeating | Reason::Idle) {
             self.reopen_if_it_has_stopped(verdict, facts, step);
         }
         let spacing = facts.policy.timeout / 2;
@@ -408,7 +417,9 @@ impl Enforcement {
         let was_for_this = next.reason == verdict.reason && verdict.restraint != Some(Restraint::Busy);
         let is_spared = Detector::of(next.reason).spares_for_work(facts)
             || restraints::for_verdict(next.reason, LASTING, facts, step.node).is_some();
-        if step.now + next.limit / 2 >= next.at && !was_for_this && !is_spared {
+        // A trickle can have gaps of nearly a timeout.
+        let time_to_warn = if verdict.reason == Reason::Idle { Duration::ZERO } else { next.limit / 2 };
+        if step.now + time_to_warn >= next.at && !was_for_this && !is_spared {
             self.phase = Phase::Watching;
         }
     }
@@ -581,7 +592,9 @@ impl Acting {
 fn has_worked_since(verdict: Verdict, facts: &Facts, now: MonotonicTime) -> bool {
     let detector = Detector::of(verdict.reason);
     let kills = verdict.outcome == Outcome::Kill && !verdict.kills_instead_of_requeue;
-    now < detector.idle_long_enough_at(facts, verdict.limit) || (kills && detector.outcome(facts) != Outcome::Kill)
+    (verdict.reason == Reason::Idle && idle::has_ended(verdict, facts, now))
+        || now < detector.idle_long_enough_at(facts, verdict.limit)
+        || (kills && detector.outcome(facts) != Outcome::Kill)
 }
 
 /// A cgroup that holds process 1 or the daemon gets no signal of any kind.

@@ -3,17 +3,18 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Policy};
+use detector_client::policy::{OnNoise, Policy};
 use detector_client::protocol::Activity;
 
 use super::activity::{ActivityLog, most_active};
 use super::clock::Clock;
 use super::fatal::FatalLines;
 use super::gaps::Gaps;
+use super::idleness::Idleness;
 use super::members::Members;
 use super::samples::{Samples, Wait};
 use crate::mutation::Safeguard;
-use crate::{MonotonicTime, PersistedState, PolicyId, Presence, Profile, QuestionId, Role};
+use crate::{MonotonicTime, PersistedState, PolicyId, Presence, Profile, QuestionId, Role, WorkOrder};
 
 const PERIODS_PER_TIMEOUT: u32 = 5;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
@@ -30,6 +31,7 @@ pub struct Facts {
 
     pub clock: Clock,
     pub activity: ActivityLog,
+    pub idleness: Idleness,
     pub fatal: FatalLines,
     pub samples: Samples,
     pub wait: Wait,
@@ -74,6 +76,7 @@ impl Facts {
             persisted,
             clock: Clock::starting_at(now),
             activity: ActivityLog::starting_at(now),
+            idleness: Idleness::starting_at(now),
             fatal: FatalLines::heeded_after(now),
             samples: Samples::none_yet(now),
             wait: Wait::none(now),
@@ -117,9 +120,35 @@ impl Facts {
     pub fn counting(&self) -> Counting {
         match self.policy.on_repeat {
             _ if self.policy.progress.is_some() => Counting::Matches,
-            OnRepeat::Verdict(_) => Counting::NewIo,
-            OnRepeat::Ignore | OnRepeat::Notify => Counting::AnyIo,
+            OnNoise::Verdict(_) => Counting::NewIo,
+            OnNoise::Ignore | OnNoise::Notify => Counting::AnyIo,
         }
+    }
+
+    /// With a `progress` pattern, the owner has said what is noise.
+    pub fn watches_idleness(&self) -> bool {
+        self.policy.on_idle != OnNoise::Ignore && self.counting() != Counting::Matches
+    }
+
+    /// From when the job's work is to be measured, although it has new I/O.
+    pub fn light_work_measured_from(&self) -> MonotonicTime {
+        if self.watches_idleness() { self.idleness.measured_from(self.work_period()) } else { MonotonicTime::NEVER }
+    }
+
+    /// Whether it has gone without new I/O for long enough to have its work measured.
+    pub fn is_quiet(&self, at: MonotonicTime) -> bool {
+        at >= self.activity.quiet_since() + self.work_period()
+    }
+
+    /// What a sample is to measure. `None` for a job that is plainly running, so that it costs nothing.
+    pub fn work_order(&self, now: MonotonicTime) -> Option<WorkOrder> {
+        let begins_anew = self.is_quiet(now) && !(self.watches_idleness() && self.idleness.outlasts_new_io());
+        (self.is_quiet(now) || now >= self.light_work_measured_from()).then(|| WorkOrder {
+            since: if begins_anew { self.activity.quiet_since() } else { self.idleness.light_since() },
+            period: self.work_period(),
+            timeout: self.timeout(),
+            debugger_left: self.samples.debugger_left(),
+        })
     }
 
     pub fn has_processes(&self) -> bool {

@@ -145,6 +145,13 @@ impl Gaps {
         }
     }
 
+    /// An idle job has gone back to work.
+    pub fn idleness_ended(totals: &mut Totals) {
+        if let Some(verdict) = totals.verdicts.last_mut().filter(|it| it.reason == Reason::Idle) {
+            verdict.recovered = true;
+        }
+    }
+
     pub fn note_activity(&mut self, activity: Activity) {
         self.activity = activity;
     }
@@ -189,9 +196,9 @@ impl Gaps {
         let Some(Comeback { gap, idle, .. }) = self.comeback.take() else { return };
         totals.longest_gap = totals.longest_gap.max(gap);
         totals.longest_idle = totals.longest_idle.max(idle);
-        // A job that has printed a fatal line may well print more.
+        // A job that has printed a fatal line may well print more, and an idle one never stopped.
         let since_last_kill = totals.verdicts.iter_mut().rev().take_while(|verdict| !verdict.killed);
-        for verdict in since_last_kill.filter(|verdict| verdict.reason != Reason::FatalOutput) {
+        for verdict in since_last_kill.filter(|verdict| !matches!(verdict.reason, Reason::FatalOutput | Reason::Idle)) {
             verdict.recovered = true;
         }
     }

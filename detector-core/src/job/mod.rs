@@ -11,6 +11,7 @@ mod enforcement;
 mod facts;
 mod fatal;
 mod gaps;
+mod idleness;
 mod members;
 mod notices;
 mod restraints;
@@ -30,7 +31,7 @@ use clock::Restart;
 use confirm::Suspicion;
 use detector_client::policy::{Outcome, Policy, Source};
 use detector_client::protocol::{Reason, State};
-use detectors::{Deadline, Detector, no_progress};
+use detectors::{Deadline, Detector, idle, no_progress};
 use enforcement::Enforcement;
 use facts::{Counting, Facts};
 use fatal::FatalLines;
@@ -46,7 +47,7 @@ use crate::mutation::Safeguard;
 use crate::node::{is_long_lapse, scan_spacing};
 use crate::{
     CgroupLifetime, FinalState, JobEffect, JobEvent, JobSpec, MonotonicTime, NodeView, PersistedState, PolicyId,
-    Presence, Profile, Restraint, Role, Sample, Stamps, StorageWait, Unknown, Vote,
+    Presence, Profile, Reading, Restraint, Role, Sample, Stamps, StorageWait, Unknown, Vote,
 };
 
 /// A mount that takes longer than this share of a job's timeout to answer may have caused its silence.
@@ -247,6 +248,7 @@ impl Job {
         if is_judged_here && !self.enforcement.has_verdict() {
             self.judge(step);
             notices::tell_of_repeats(self.enforcement.has_verdict(), &mut self.facts, step);
+            notices::tell_of_idleness(self.enforcement.has_verdict(), &mut self.facts, step);
         }
         self.poll_for_fatal_lines(step);
         let state = self.view().state();
@@ -261,7 +263,11 @@ impl Job {
         if self.enforcement.acting_on().is_some() {
             return;
         }
-        let has_recovered = self.facts.clock.take_recovery();
+        let has_progressed = self.facts.clock.take_recovery();
+        let has_recovered = match self.enforcement.reported() {
+            Some(verdict) if verdict.reason == Reason::Idle => idle::has_ended(verdict, &self.facts, step.now),
+            _ => has_progressed,
+        };
         if has_recovered {
             self.enforcement.end_report(&mut self.facts);
         }
@@ -327,11 +333,15 @@ impl Job {
             None => step.now,
         };
         // A job that only repeats itself is sampled too, once it has done so for long enough to measure its work.
-        let repeats_since = match step.node.seeing_since {
-            Some(since) => since.max(facts.activity.quiet_since() + facts.work_period()),
-            None => MonotonicTime::NEVER,
-        };
-        let due = (quiet_since + spacing).min(repeats_since).max(facts.samples.finished() + spacing);
+        let period = facts.work_period();
+        let repeats_since = facts.activity.quiet_since() + period;
+        // Only a sample tells which processes run an ignored script, and only a sample ends a measurement.
+        let has_names = !facts.policy.ignore.is_empty() || !facts.policy.target.is_empty();
+        let is_wanted_anyway = has_names || facts.samples.measures_work();
+        let in_spite_of_io = if is_wanted_anyway { MonotonicTime::default() } else { facts.light_work_measured_from() };
+        let with_io = repeats_since.min(in_spite_of_io.max(facts.samples.finished() + period));
+        let with_io = step.node.seeing_since.map_or(MonotonicTime::NEVER, |since| since.max(with_io));
+        let due = (quiet_since + spacing).min(with_io).max(facts.samples.finished() + spacing);
         let is_due = facts.samples.is_wanted() || step.now >= due;
         if is_due && !enforcement.is_running_actions() && !enforcement.is_ending() {
             let for_report = !enforcement.has_verdict() && step.now >= detectors::deadline(facts).at;
@@ -418,6 +428,9 @@ impl Job {
         if let Some(at) = stamps.last_new.filter(|&at| at > seen.new_io) {
             self.note_new_io(at);
         }
+        if let Some(at) = stamps.last_bulk {
+            self.note_bulk_io(at);
+        }
         if let Some((first, last)) =
             progress_in(stamps, &self.facts).filter(|&(_, last)| last > self.facts.clock.last_stamp())
         {
@@ -435,6 +448,7 @@ impl Job {
     fn ping(&mut self, now: MonotonicTime) {
         self.facts.persisted.launched = true;
         self.note_new_io(now);
+        self.note_bulk_io(now);
         self.end_gap(now, now);
         self.progress(now);
     }
@@ -445,7 +459,16 @@ impl Job {
         }
     }
 
+    fn note_bulk_io(&mut self, at: MonotonicTime) {
+        let Facts { idleness, persisted, policy, .. } = &mut self.facts;
+        idleness.note_bulk_io(at, persisted.first_process.is_some_and(|started| at > started + policy.timeout));
+    }
+
     fn note_new_io(&mut self, at: MonotonicTime) {
+        // What ends a whole timeout without new I/O is no trickle yet.
+        if at > self.facts.activity.anywhere().new_io + self.facts.timeout_on_any_node() {
+            self.facts.idleness.interrupt();
+        }
         self.facts.activity.note_new_io(at);
         if self.facts.counting() != Counting::Matches {
             self.facts.activity.measure_afresh(at);
@@ -461,7 +484,7 @@ impl Job {
         if facts.counting() == Counting::Matches {
             facts.activity.measure_afresh(at);
         }
-        self.enforcement.note_progress(at, facts.policy.timeout);
+        self.enforcement.note_progress(at, facts);
     }
 
     fn take_fatal_line(&mut self, at: MonotonicTime, is_here: bool) {
@@ -483,18 +506,15 @@ impl Job {
         if facts.samples.shows_mapped_io_since(facts.activity.new_stamp(), sample) && !is_running_actions {
             self.note_new_io(now);
         }
+        if self.facts.samples.shows_mapped_io_since(MonotonicTime::default(), sample) && !is_running_actions {
+            self.note_bulk_io(now);
+        }
         let facts = &mut self.facts;
         facts.persisted.launched |= facts.samples.record(sample, now);
         facts.persisted.target_seen |= sample.target_seen.is_true();
         facts.persisted.delegates |=
             facts.profile.tasks_escape && sample.launchers.known().is_some_and(|it| it.task_launcher);
-        if sample.started >= facts.activity.quiet_since() {
-            facts.activity.note_work(sample.work.clone(), now);
-            if sample.work.is_some() && self.measures_gaps() {
-                let facts = &mut self.facts;
-                facts.gaps.work(facts.activity.is_busy(), facts.work_period(), &mut facts.persisted.totals, now);
-            }
-        }
+        self.take_work(sample, now);
         // A newer stamp says more than the rest of the sample. And an action's debugger would pass for a suspension.
         if sample.started < self.facts.clock.last_stamp().max(self.facts.samples.actions_ended()) || is_running_actions
         {
@@ -513,6 +533,24 @@ impl Job {
             self.facts.wait.see(wait, now);
         } else {
             self.end_wait(now);
+        }
+    }
+
+    fn take_work(&mut self, sample: &Sample, now: MonotonicTime) {
+        let measures_gaps = self.measures_gaps();
+        let facts = &mut self.facts;
+        let is_silent = facts.is_quiet(sample.started);
+        if sample.why_unknown().is_some() || sample.storage_wait != Reading::Known(StorageWait::None) {
+            facts.idleness.interrupt();
+        } else if sample.started >= facts.idleness.light_since() {
+            facts.idleness.note_work(sample.work.as_ref(), is_silent, facts.policy.timeout, now);
+        }
+        if sample.started >= facts.activity.quiet_since() {
+            let work = sample.work.clone().filter(|_| is_silent || sample.presence == Reading::Known(Presence::Empty));
+            facts.activity.note_work(work, now);
+            if facts.activity.is_measured() && measures_gaps {
+                facts.gaps.work(facts.activity.is_busy(), facts.work_period(), &mut facts.persisted.totals, now);
+            }
         }
     }
 
@@ -608,6 +646,7 @@ impl Job {
         }
 
         self.facts.activity.take_vote(others, delay, now);
+        self.facts.idleness.take_vote(others, now);
         let verdict = self.enforcement.acting_on().or(self.enforcement.reported());
         if verdict.is_some_and(|verdict| others.since_io < verdict.limit) {
             self.note_repeat(self.facts.activity.elsewhere().io);
@@ -639,6 +678,9 @@ impl Job {
         }
         if facts.policy.progress != old.progress {
             facts.persisted.pattern_matched = false;
+        }
+        if facts.policy.on_idle != old.on_idle {
+            facts.idleness.forget_telling();
         }
         if facts.policy.fatal != old.fatal {
             facts.fatal = FatalLines::heeded_after(step.now);

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use detector_client::policy::OnRepeat;
+use detector_client::policy::OnNoise;
 use detector_client::protocol::Activity;
 
 use super::clock::STAMP_SLACK;
 use super::confirm::poll_peers;
+use super::detectors::idle;
 use super::detectors::repeating::repeats_since;
 use super::facts::{Counting, Facts};
+use super::restraints;
 use super::step::Step;
 use crate::{JobEffect, MonotonicTime, Role};
 
@@ -47,7 +49,7 @@ impl Notices {
 pub fn tell_of_repeats(has_verdict: bool, facts: &mut Facts, step: &mut Step) {
     let (last, timeout, now) = (facts.activity.anywhere(), facts.timeout(), step.now);
     let start = last.new_io.max(facts.clock.last_restart());
-    let is_wanted = facts.policy.on_repeat != OnRepeat::Ignore && facts.counting() != Counting::Matches;
+    let is_wanted = facts.policy.on_repeat != OnNoise::Ignore && facts.counting() != Counting::Matches;
     let can_tell = !matches!(facts.role, Role::Isolated | Role::Follower) && step.node.probe_problem.is_none();
     if !is_wanted || !can_tell || now < start + timeout || !repeats_since(start, last.io, timeout) {
         return;
@@ -71,4 +73,23 @@ pub fn tell_of_repeats(has_verdict: bool, facts: &mut Facts, step: &mut Step) {
     facts.activity.note_told_of_repeats();
     let activity = if is_in_doubt { activity } else { Activity::Repeating };
     step.emit(JobEffect::Repeating { activity, duration: now.since(start) });
+}
+
+/// Tells the owner of idleness under `on-idle=notify`.
+pub fn tell_of_idleness(has_verdict: bool, facts: &mut Facts, step: &mut Step) {
+    let can_tell = facts.policy.on_idle == OnNoise::Notify && !matches!(facts.role, Role::Isolated | Role::Follower);
+    let Some(start) = idle::start(facts).filter(|_| can_tell) else { return };
+    let timeout = facts.timeout_on_any_node();
+    if step.now < start + timeout {
+        return;
+    }
+    // A job that has fallen silent meanwhile gets its verdict for that, and needs no notice besides.
+    let trickles = facts.activity.anywhere().new_io >= start + timeout;
+    let has_asked =
+        facts.role != Role::Lead || (facts.members.started() >= start + timeout && facts.members.others().is_some());
+    if facts.idleness.is_told() || !trickles || !has_asked || restraints::what_is_unknown(facts, step.node).is_some() {
+        return poll_peers(if facts.idleness.is_told() { timeout } else { timeout / 2 }, has_verdict, facts, step);
+    }
+    facts.idleness.note_told(step.now);
+    step.emit(JobEffect::Idle { duration: step.now.since(start), was_ever_active: facts.idleness.was_ever_active() });
 }

@@ -13,6 +13,8 @@ pub struct Samples {
     is_running: bool,
     /// One is to be taken even if the job is making progress.
     is_wanted: bool,
+    /// The newest one has left a measurement of work running.
+    measures_work: bool,
     /// When the newest finished one was ordered.
     started: MonotonicTime,
     finished: MonotonicTime,
@@ -37,6 +39,7 @@ impl Samples {
         Self {
             is_running: false,
             is_wanted: true,
+            measures_work: false,
             started: MonotonicTime::default(),
             finished: MonotonicTime::default(),
             cost: Duration::ZERO,
@@ -57,6 +60,10 @@ impl Samples {
 
     pub fn is_wanted(&self) -> bool {
         self.is_wanted
+    }
+
+    pub fn measures_work(&self) -> bool {
+        self.measures_work
     }
 
     pub fn started(&self) -> MonotonicTime {
@@ -115,12 +122,13 @@ impl Samples {
     }
 
     /// Returns false if one is under way already.
-    pub fn start_one(&mut self) -> bool {
+    pub fn start_one(&mut self, measures_work: bool) -> bool {
         if self.is_running {
             return false;
         }
         self.is_running = true;
         self.is_wanted = false;
+        self.measures_work = measures_work;
         true
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Outcome, Policy};
+use detector_client::policy::{OnNoise, Outcome, Policy};
 use detector_client::protocol::{Activity, NodeSilence, Reason, State};
 
 use super::Job;
@@ -124,17 +124,9 @@ impl<'a> JobView<'a> {
         self.0.facts.gaps.slow_start(self.persisted().first_process?, &self.persisted().totals)
     }
 
-    /// What the next sample is to measure. `None` while the job has new I/O, so that it costs nothing.
+    /// What the next sample is to measure.
     pub fn work_order(self, now: MonotonicTime) -> Option<WorkOrder> {
-        let facts = &self.0.facts;
-        let (quiet_since, period) = (facts.activity.quiet_since(), facts.work_period());
-        let debugger_left = facts.samples.debugger_left();
-        (now >= quiet_since + period).then(|| WorkOrder {
-            quiet_since,
-            period,
-            timeout: facts.timeout(),
-            debugger_left,
-        })
+        self.0.facts.work_order(now)
     }
 
     /// Whether the next sample has to find out if a process has ever written.
@@ -163,10 +155,13 @@ impl<'a> JobView<'a> {
         let (facts, policy) = (&self.0.facts, self.policy());
         let clock_runs = !facts.is_excused() && !matches!(self.state(), State::Killed | State::Unkillable);
         // Repeats can be noticed only after a whole timeout without a rest.
-        let awaits_repeats = policy.on_repeat == OnRepeat::Notify
+        let awaits_repeats = policy.on_repeat == OnNoise::Notify
             && facts.counting() == Counting::AnyIo
             && !facts.activity.told_of_repeats();
         let last_progress = if awaits_repeats { facts.activity.here().new_io } else { facts.clock.last_progress() };
+        // The same goes for idleness.
+        let idle_since = facts.idleness.since_here().filter(|_| facts.watches_idleness() && !facts.idleness.is_told());
+        let last_progress = idle_since.map_or(last_progress, |since| since.min(last_progress));
         // A job whose only matches fell in a rest would be taken to have a mistyped pattern, and never be killed.
         let needs_all_io =
             facts.awaits_match() || facts.awaits_output() || policy.fatal.is_some() || facts.profile.learns;

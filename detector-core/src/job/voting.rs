@@ -55,6 +55,8 @@ fn vote(state: State, facts: &Facts, node: &NodeView, now: MonotonicTime) -> Vot
         since_new_io: observed_since(last.new_io),
         since_progress: observed_since(clock.silent_since()),
         since_work: if facts.activity.is_busy() { Duration::ZERO } else { observed_since(last.work) },
+        idle_for: facts.idleness.since_here().map_or(Duration::ZERO, observed_since),
+        was_ever_active: facts.idleness.was_ever_active(),
         since_unread_text: if_ever(last.unread_text),
         since_fatal_line: facts.fatal.last_here().map(|at| now.since(at)),
         since_pause: if facts.is_paused() { Duration::ZERO } else { if_ever(facts.pause_ended) },

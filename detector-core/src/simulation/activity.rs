@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::Outcome;
+use detector_client::policy::{OnNoise, Outcome};
 
 use super::behaviour::{HIDES_IO, STOPS_WORK};
 use super::cluster::{Cluster, Task};
@@ -26,10 +26,17 @@ impl Cluster {
         let (run, random) = (&mut self.runs[id], &mut self.random);
         let (policy, starts, timeout) = (&run.parts[0].policy, run.starts, run.timeout);
         let (has_progress, has_fatal) = (policy.progress.is_some(), policy.fatal.is_some());
-        let is_noisy = random.percent(if has_progress || policy.repeat_outcome() != Outcome::Report { 70 } else { 12 });
+        let judges_idleness = matches!(policy.on_idle, OnNoise::Verdict(_));
+        let is_noisy =
+            random.percent(if has_progress || judges_idleness || policy.on_repeat.outcome() != Outcome::Report {
+                70
+            } else {
+                12
+            });
         if is_noisy && run.quirk != Quirk::MostlyReads {
             let kind = match has_progress {
                 true => random.pick(&[Kind::Repeat, Kind::Chatter, Kind::Chatter, Kind::UnreadText]),
+                false if random.percent(if judges_idleness { 80 } else { 10 }) => Kind::Chatter,
                 false => Kind::Repeat,
             };
             let is_sparse = kind == Kind::Repeat && random.percent(20);

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use detector_client::policy::OnRepeat;
-
 use super::cluster::{Cluster, Task};
 use super::daemon::Work;
 use super::facts::Kind;
@@ -103,11 +101,15 @@ impl Cluster {
             ((self.now - self.random.up_to(LONGEST_TICK)).max(run.starts), run.quirk == Quirk::HasTarget);
         let (now, part) = (self.now, run.part_mut(node));
         let (policy, stamps) = (&part.policy, &mut part.stamps);
-        let is_tapped = policy.on_repeat != OnRepeat::Ignore || policy.busy_outcome() != policy.on_stall;
-        if kind != Kind::Repeat || now < part.tap_opens || !is_tapped {
+        let is_unexamined = now < part.tap_opens;
+        let is_bulk = !matches!(kind, Kind::Repeat | Kind::Chatter);
+        if kind != Kind::Repeat || is_unexamined {
             stamps.last_new = stamps.last_new.max(Some(tick));
         }
-        if kind != Kind::Repeat && now >= part.tap_opens && self.random.percent(40) {
+        if is_bulk || is_unexamined {
+            stamps.last_bulk = stamps.last_bulk.max(Some(tick));
+        }
+        if is_bulk && !is_unexamined && self.random.percent(40) {
             part.tap_opens = now + policy.timeout / 5;
         }
         match kind {

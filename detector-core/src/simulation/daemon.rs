@@ -324,6 +324,10 @@ impl Cluster {
                 self.runs[id].told_of_repeats = self.now;
                 self.tally.count_one_of("notice", activity);
             }
+            JobEffect::Idle { .. } => {
+                self.enforce(id, Harm::WrongReport, oracle::idle_notice_fits(&self.runs[id], node, self.now));
+                self.tally.count("notices of idleness");
+            }
             JobEffect::ActAtWarning { verdict, signal: Some(signal), .. } => {
                 self.give_orders(id, OrderedAction::WarningSignal(signal), verdict.given)
             }

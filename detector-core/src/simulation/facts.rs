@@ -26,7 +26,7 @@ kinds! {
     Match,
     /// I/O that it has done before.
     Repeat,
-    /// A new line that matches no pattern, and that a hung job writes too.
+    /// A new line that matches no pattern, and that a hung job writes too. It is the only new I/O that is a mere trickle.
     Chatter,
     /// New text that came too fast to be matched.
     UnreadText,
@@ -59,7 +59,7 @@ kinds! {
     Paused,
     TimeoutShortened,
     TimeoutLengthened,
-    /// `on-busy`, `on-repeat` or `progress` has been set, in a way that could bring a kill nearer.
+    /// `on-busy`, `on-repeat`, `on-idle` or `progress` has been set, in a way that could bring a kill nearer.
     RulesTightened,
     /// Any other change of those, or of `fatal`.
     RulesChanged,

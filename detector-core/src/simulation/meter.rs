@@ -4,6 +4,7 @@ use super::facts::{Facts, Kind};
 use crate::{MonotonicTime, Reading, Work, WorkOrder};
 
 pub struct Meter {
+    started: MonotonicTime,
     period_started: MonotonicTime,
     profile_started: Option<MonotonicTime>,
     /// In the period that led to the profile.
@@ -27,11 +28,12 @@ impl Meter {
         node: usize,
         now: MonotonicTime,
     ) -> Option<Reading<Work>> {
-        if meter.as_ref().is_some_and(|it| order.is_none_or(|order| it.period_started < order.quiet_since)) {
+        if meter.as_ref().is_some_and(|it| order.is_none_or(|order| it.started < order.since)) {
             *meter = None;
         }
         let period = order?.period;
         let meter = meter.get_or_insert(Self {
+            started: now,
             period_started: now,
             profile_started: None,
             has_spun: false,

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Outcome, Policy};
+use detector_client::policy::{OnNoise, Outcome, Policy};
 
 use super::cluster::Cluster;
 use super::daemon::Work;
@@ -12,9 +12,9 @@ use super::random::Random;
 use super::run::{MATCHING, RunId};
 use crate::{JobEvent, JobId, policy_for_leftovers};
 
-const KEYS: usize = 4;
+const KEYS: usize = 5;
 /// How often a job is submitted with each of them, in percent.
-const CHANCES: [usize; KEYS] = [45, 45, 20, 15];
+const CHANCES: [usize; KEYS] = [45, 45, 20, 20, 15];
 
 pub fn draw_rules(mut policy: Policy, has_scheduler: bool, random: &mut Random) -> Policy {
     for (key, chance) in CHANCES.into_iter().enumerate() {
@@ -32,13 +32,13 @@ fn draw_key(policy: &mut Policy, key: usize, has_scheduler: bool, random: &mut R
     let requeue = if has_scheduler { Outcome::Requeue } else { Outcome::Kill };
     let pattern =
         random.pick(&[Some(MATCHING), Some(MATCHING), Some(MATCHING), Some("a typo"), None]).map(String::from);
+    let verdict = OnNoise::Verdict(random.pick(&[Outcome::Kill, Outcome::Kill, Outcome::Report, requeue]));
+    let on_noise = random.pick(&[OnNoise::Ignore, OnNoise::Notify, verdict, verdict, verdict, verdict]);
     match key {
         0 => policy.on_busy = random.pick(&[Outcome::Report, Outcome::Report, Outcome::Kill, requeue]),
-        1 => {
-            let verdict = OnRepeat::Verdict(random.pick(&[Outcome::Kill, Outcome::Kill, Outcome::Report, requeue]));
-            policy.on_repeat = random.pick(&[OnRepeat::Ignore, OnRepeat::Notify, verdict, verdict, verdict, verdict]);
-        }
-        2 => policy.progress = pattern,
+        1 => policy.on_repeat = on_noise,
+        2 => policy.on_idle = on_noise,
+        3 => policy.progress = pattern,
         _ => policy.fatal = pattern,
     }
 }
@@ -100,7 +100,8 @@ impl Cluster {
             self.runs[id].fatal_set = self.now;
         }
         let is_stricter = (new.progress.is_some() && new.progress != old.progress)
-            || (old.repeat_outcome() == Outcome::Report && new.repeat_outcome() != Outcome::Report)
+            || (old.on_repeat.outcome() == Outcome::Report && new.on_repeat.outcome() != Outcome::Report)
+            || (old.on_idle.outcome() == Outcome::Report && new.on_idle.outcome() != Outcome::Report)
             || (old.busy_outcome() == Outcome::Report && new.busy_outcome() != Outcome::Report);
         let kind = match new.timeout.cmp(&old.timeout) {
             Ordering::Less => Kind::TimeoutShortened,

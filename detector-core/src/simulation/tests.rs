@@ -35,6 +35,8 @@ const REQUIRED: &[&str] = &[
     "verdict Repeating",
     "verdict NoProgress",
     "verdict FatalOutput",
+    "verdict Idle",
+    "notices of idleness",
     "notice Repeating",
     "notice Delegating",
     "notice Unknown",

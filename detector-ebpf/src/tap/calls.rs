@@ -76,7 +76,7 @@ extern "C" fn change_by_path(subscribers: u64, identity: u64, path: u64, other_p
     };
     send::<{ 2 * PATH_BYTES }>(
         subscribers,
-        Subject { kind: record_kind::PATHS, identity, stream: 0, entry: 0 },
+        Subject { kind: record_kind::PATHS, identity, stream: 0, bytes: 0, entry: 0 },
         |payload| {
             let ([first, second], _) = payload.as_chunks_mut() else { return None };
             (read_whole(first, path) && read_whole(second, other_path)).then_some(2 * PATH_BYTES as u16)

@@ -51,8 +51,8 @@ pub fn current_directory() -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_operation(subscribers: u64, identity: u64, entry: u64) -> u64 {
-    send::<0>(subscribers, Subject { kind: record_kind::OPERATION, identity, stream: 0, entry }, |_| Some(0))
+extern "C" fn send_operation(subscribers: u64, identity: u64, entry: u64, bytes: u64) -> u64 {
+    send::<0>(subscribers, Subject { kind: record_kind::OPERATION, identity, stream: 0, bytes, entry }, |_| Some(0))
 }
 
 /// `kind` is `NOT_TEXT` or `MAY_BE_TEXT`.
@@ -75,7 +75,8 @@ pub extern "C" fn read(subscribers: u64, file: u64, position: u64, length: u64) 
     {
         return miss(subscribers);
     }
-    send_operation(subscribers, hash([content_identity(file), position, length]), pointer(at!(file, file_dentry)))
+    let identity = hash([content_identity(file), position, length]);
+    send_operation(subscribers, identity, pointer(at!(file, file_dentry)), length)
 }
 
 /// The probes do not know where in its files a copy began, so only one of a whole file can be a repeat.
@@ -90,7 +91,7 @@ pub extern "C" fn copy(subscribers: u64, from: u64, to: u64, length: u64) -> u64
         return miss(subscribers);
     }
     let entry = pointer(at!(named, file_dentry));
-    send_operation(subscribers, hash([content_identity(from), name_identity(entry)]), entry)
+    send_operation(subscribers, hash([content_identity(from), name_identity(entry)]), entry, length)
 }
 
 /// A sync adds nothing to the writes before it.
@@ -110,7 +111,7 @@ pub extern "C" fn change(subscribers: u64, way: u64, entry: u64, other_entry: u6
     }
     // A file that `ftruncate` or `fallocate` keeps growing is not changed in the same way.
     let size = if way == SYNC { 0 } else { size_of_inode(pointer(at!(entry, dentry_inode))) };
-    send_operation(subscribers, hash([way, name_identity(entry), name_identity(other_entry), size]), entry)
+    send_operation(subscribers, hash([way, name_identity(entry), name_identity(other_entry), size]), entry, 0)
 }
 
 /// The same arguments in another directory may well be other work.
@@ -120,7 +121,7 @@ pub extern "C" fn exec(subscribers: u64) -> u64 {
     let (subscribers, memory) = (admit(subscribers, 0, 0, 0), pointer(at!(current_task(), task_memory)));
     let start = pointer(at!(memory, memory_arguments));
     let length = pointer(at!(memory, memory_arguments_end)).wrapping_sub(start);
-    let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, entry: 0 };
+    let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, bytes: 0, entry: 0 };
     if Subscribers(subscribers).is_empty() || length > LONG_ARGUMENTS as u64 {
         miss(subscribers)
     } else if length > SHORT_ARGUMENTS as u64 {

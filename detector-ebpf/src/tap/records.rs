@@ -19,6 +19,7 @@ pub struct Subject {
     pub kind: u16,
     pub identity: u64,
     pub stream: u64,
+    pub bytes: u64,
     /// The dentry whose name goes into the record, or zero.
     pub entry: u64,
 }
@@ -36,6 +37,7 @@ pub fn send<const N: usize>(subscribers: u64, subject: Subject, fill: impl FnOnc
     (header.ns, header.subscribers, header.pid) = (now_ns(), Subscribers(subscribers), current_pid());
     (header.kind, header.identity, header.stream, header.length) =
         (subject.kind, subject.identity, subject.stream, length);
+    header.bytes = subject.bytes;
     header.comm = [0; 16];
     process_name(&mut header.comm);
     read_name(&mut header.name, pointer(at!(subject.entry, dentry_name)));

@@ -24,15 +24,17 @@ pub const SAMPLE_BYTES: u64 = 96;
 pub extern "C" fn write(subscribers: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
     queue::write(subscribers, file, buffer, length, segments);
     let subscribers = Subscribers(admit(subscribers, file, 0, length));
-    let is_hidden = SLOTS.get(subscribers.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0);
-    if subscribers.is_empty() || is_hidden || subscribers.activity() & OUTPUT == 0 {
+    if subscribers.is_empty() || subscribers.activity() & OUTPUT == 0 {
         return miss(subscribers.0);
+    }
+    if SLOTS.get(subscribers.slots()[0]).is_none_or(|slot| slot.flags & HIDES_TEXT != 0) {
+        return send_as_data(subscribers.0, file, length);
     }
     if segments == 0 {
         return send_buffer(subscribers.0, file, buffer, length, u64::from(first_kind(file, length)));
     }
     if segments > MAX_SEGMENTS || length > MAX_WRITE_BYTES || is_compat::<Probed>(current_task()) {
-        return miss(subscribers.0);
+        return send_as_data(subscribers.0, file, length);
     }
     let mut left = length;
     // Ended by `left`, since Linux 5.10's verifier loses the bound on `segments`.
@@ -60,12 +62,12 @@ extern "C" fn send_segment(subscribers: u64, file: u64, segment: u64, left: u64,
     if size == 0 || send_buffer(subscribers, file, start, size, u64::from(kind)) != 0 { left - size } else { 0 }
 }
 
-/// Returns zero unless all of it was sent.
+/// Returns zero unless all of it was described.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn send_buffer(subscribers: u64, file: u64, buffer: u64, length: u64, kind: u64) -> u64 {
     if length > MAX_WRITE_BYTES || looks_binary(buffer, length) != 0 {
-        return miss(subscribers);
+        return send_as_data(subscribers, file, length);
     }
     for chunk in 0..MAX_WRITE_BYTES / LONG_CHUNK as u64 {
         let (offset, kind) =
@@ -82,11 +84,23 @@ extern "C" fn send_buffer(subscribers: u64, file: u64, buffer: u64, length: u64,
 
 #[unsafe(no_mangle)]
 #[inline(never)]
+extern "C" fn send_as_data(subscribers: u64, file: u64, bytes: u64) -> u64 {
+    let entry = if has_name(file) { pointer(at!(file, file_dentry)) } else { 0 };
+    send::<0>(subscribers, Subject { kind: record_kind::DATA, identity: 0, stream: 0, bytes, entry }, |_| Some(0))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
 extern "C" fn send_chunk(subscribers: u64, file: u64, start: u64, left: u64, kind: u64) -> u64 {
     // The name of a character device tells `/dev/null` from a terminal.
     let entry = if has_name(file) || file_type(file) == 0o020_000 { pointer(at!(file, file_dentry)) } else { 0 };
-    let subject =
-        Subject { kind: kind as u16, identity: name_identity(entry), stream: pointer(at!(file, file_inode)), entry };
+    let subject = Subject {
+        kind: kind as u16,
+        identity: name_identity(entry),
+        stream: pointer(at!(file, file_inode)),
+        bytes: 0,
+        entry,
+    };
     if left > SHORT_CHUNK as u64 {
         send::<LONG_CHUNK>(subscribers, subject, |payload| copy_from_user(payload, start, left))
     } else {

@@ -18,7 +18,7 @@ use super::plan::Plan;
 use super::say;
 use crate::actions::{self, Occasion, RunAs};
 use crate::os;
-use crate::process::{has_program_named, process_name, program};
+use crate::process::{process_name, program};
 use crate::run::link::{DaemonLink, RunAddress};
 use crate::run::signal_probe::SignalProbe;
 use crate::run::signals;
@@ -124,8 +124,8 @@ fn fire(plan: &Plan, report: &Report, command_pid: u32) -> bool {
         _ => process_name(pid).unwrap_or_default(),
     };
     let is_target = |target: &String, pid: u32| {
-        has_program_named(pid, std::slice::from_ref(target))
-            || process_name(pid).is_some_and(|name| glob::matches(target, name.as_bytes()))
+        let names = [program(pid), name_of(pid).into(), process_name(pid).unwrap_or_default().into()];
+        names.iter().any(|name| glob::matches(target, name))
     };
     let pid = match &plan.target {
         None => Some(command_pid),

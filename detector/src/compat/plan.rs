@@ -12,7 +12,7 @@ use super::rcfile::{Files, parse_timeout};
 
 /// io-watchdog's behaviour: a write by any process counts, reads do not, and nothing is killed.
 const POLICY: &str = "count=write:stdout:stderr:net-send:ipc-send:ping,default-ignore=no,on-stall=report,on-repeat=ignore,\
-                      on-blocked=report,blocked-timeout=1x,warn-at=none,startup=none,launch-timeout=none,signal=none";
+                      on-idle=ignore,on-blocked=report,blocked-timeout=1x,warn-at=none,startup=none,launch-timeout=none,signal=none";
 
 pub struct Plan {
     pub settings: Settings,

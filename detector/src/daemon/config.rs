@@ -17,6 +17,7 @@ use toml::de::{DeTable, ValueDeserializer};
 
 use crate::actions::{self, RunAs};
 use crate::cluster::{ClusterConfig, hostlist};
+use crate::frameworks::Frameworks;
 use crate::limits::{Limits, Span};
 use crate::probe::{self, Backend};
 use crate::scheduler::{self, Directory, Scheduler, Task};
@@ -48,6 +49,8 @@ pub struct Config {
     pub mount_timeout: Span,
     pub policy: Settings,
     pub limits: Limits,
+    /// What the site adds to the built-in lists.
+    pub frameworks: Frameworks,
     pub cluster: Option<ClusterConfig>,
     /// The file, from which each scheduler reads its own table.
     #[serde(skip)]
@@ -76,6 +79,7 @@ impl Default for Config {
             mount_timeout: Span(Duration::from_secs(10)),
             policy: Settings::default(),
             limits: Limits::default(),
+            frameworks: Frameworks::default(),
             cluster: None,
             text: String::new(),
             file: None,
@@ -185,6 +189,7 @@ impl Config {
                 quoted(pattern)
             );
         }
+        self.frameworks.check()?;
         for (place, policy) in self.policies() {
             ensure!(self.read_output || !policy.has_patterns(), "{place}: progress and fatal need read-output = true");
             probe::check_globs(&policy).context(place)?;
@@ -259,6 +264,7 @@ impl Config {
             keep("read-output", &mut self.read_output, &running.read_output),
             keep("limits.max-jobs", &mut self.limits.max_jobs, &running.limits.max_jobs),
             keep("limits.max-user-jobs", &mut self.limits.max_user_jobs, &running.limits.max_user_jobs),
+            keep("frameworks", &mut self.frameworks, &running.frameworks),
             keep("cluster", &mut self.cluster, &running.cluster),
         ];
         differed.into_iter().flatten().collect()
@@ -305,6 +311,9 @@ mod tests {
             ("rest = true\n[slurm]\nwach = 'all'", "f:3: unknown field `wach`"),
             ("[limits]\nmin-timeout = '2h'", "f: the default timeout, 1h, is under"),
             ("disregard-mounts = ['nfs']", "f: disregard-mounts: 'nfs' is not a mount point"),
+            ("[frameworks]\nmonitor = ['a']", "f:2: unknown field `monitor`"),
+            ("[frameworks]\nfiles = ['a[']", "f:2: 'a[' has a '['"),
+            ("[frameworks]\nrendezvous = ['a*']", "f: frameworks.rendezvous: 'a*' is not a process's name"),
             ("[limits]\nmax-timeout = '1m'", "f: the default timeout, 1h, is over"),
         ];
         for (text, start) in mistakes {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use detector_client::policy::{Key, Policy};
-use detector_client::protocol::{ActionResult, Event, LastIo, Reason, Refusal, Report};
+use detector_client::protocol::{ActionResult, Event, Failure, LastIo, Reason, Refusal, Report};
 use detector_core::{JobId, MonotonicTime, QuestionId, Stamps, Vote};
 use tokio::sync::oneshot;
 
@@ -15,7 +15,7 @@ use crate::cgroup::Cgroup;
 use crate::evidence::content::Content;
 use crate::evidence::{Details, Resource, Sampler};
 use crate::os;
-use crate::probe::{Filtering, SlotId, Table};
+use crate::probe::{Filtering, FoundInJob, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
 use crate::stacks::Readers;
 
@@ -28,8 +28,7 @@ pub struct RegisteredJob {
     pub slot: SlotId,
     pub filtering: Filtering,
     pub content: Content,
-    /// Globs for the short names of processes that match `target` only by their full name.
-    pub more_targets: Vec<String>,
+    pub found: FoundInJob,
 
     pub cgroup_candidates: Vec<PathBuf>,
     pub cgroup: Option<Arc<Cgroup>>,
@@ -55,6 +54,8 @@ pub struct Verdicts {
     pub last_reason: Option<Reason>,
     /// The last kill was ordered by the job's lead.
     pub is_leads_kill: bool,
+    /// The report of the verdict that is being carried out, once its actions are over.
+    pub lethal: Option<Box<Report>>,
     /// For the report of a verdict that does not run the actions again.
     pub last_actions: Vec<ActionResult>,
 }
@@ -98,7 +99,7 @@ impl RegisteredJob {
             slot,
             content,
             filtering: Filtering::default(),
-            more_targets: Vec::new(),
+            found: FoundInJob::default(),
             cgroup_candidates,
             cgroup: None,
             directory_watches: Vec::new(),
@@ -146,7 +147,7 @@ impl RegisteredJob {
             && description.requester != Requester::Root
             && (settings.has(Key::Ignore) || settings.has(Key::Target));
         let (pid_namespace, user) = (description.pid_namespace, has_users_globs.then_some(*uid));
-        self.filtering = table.configure(self.slot, policy, &self.more_targets, pid_namespace, user)?;
+        self.filtering = table.configure(self.slot, policy, &self.found, pid_namespace, user)?;
         self.scheduled.take_policy(policy);
         if let Some(reader) = table.take_queue_reader(self.slot) {
             self.content.read_text_from(reader);
@@ -185,8 +186,13 @@ impl RegisteredJob {
 
     pub fn last_io(&self, table: &Table, now: MonotonicTime) -> Option<LastIo> {
         let ping = self.last_ping.clone().map(|(at, ping)| LastIo { seconds_ago: now.since(at).as_secs_f64(), ..ping });
-        let stamped = table.recorded(self.slot).last_io(now);
+        let stamped = self.content.last_io(table.recorded(self.slot).last_io(), now);
         stamped.into_iter().chain(ping).min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago))
+    }
+
+    pub fn last_failure(&self, table: &Table, now: MonotonicTime) -> Option<Failure> {
+        let failure = table.recorded(self.slot).last_failure(now)?;
+        Some(Failure { script: self.content.script_of(failure.pid, &failure.comm), ..failure })
     }
 
     /// The mount that it waits on.

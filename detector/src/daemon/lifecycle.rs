@@ -161,9 +161,9 @@ impl Supervisor {
     pub fn apply_policy(&mut self, id: JobId) -> Result<(), Refusal> {
         let Some((job, decided)) = self.jobs.get_mut(id).zip(self.core.job(id)) else { return Ok(()) };
         let policy = job.registration.policy(&*job.scheduled, &self.resources.config);
-        let outdated = (policy.target != decided.policy().target).then(|| std::mem::take(&mut job.more_targets));
+        let outdated = (policy.target != decided.policy().target).then(|| std::mem::take(&mut job.found.more_targets));
         if let Err(refusal) = job.set_filter(&policy, &mut self.resources.table) {
-            job.more_targets.extend(outdated.into_iter().flatten());
+            job.found.more_targets.extend(outdated.into_iter().flatten());
             return Err(refusal);
         }
         self.dispatch_for(id, JobEvent::PolicyChanged(Box::new(policy)));

@@ -94,6 +94,8 @@ pub enum JobResult {
     },
     /// With what the owner should know of a signal, such as that nobody has got it.
     SignalNote(String),
+    /// What NCCL has said just before the kill, or why it has said nothing.
+    RanksBehind(Result<Vec<detector_client::protocol::RankBehind>, String>),
     SignalSent,
     LastCheck(EndCheck),
     Ended(EndResult),

@@ -45,6 +45,7 @@ pub struct Counters {
     pub errors: [u64; ERROR_NAMES.len()],
     pub unknowns: [u64; Unknown::ALL.len()],
     pub repeat_notices: u64,
+    pub idle_notices: u64,
     pub scheduler_calls: u64,
     pub scheduler_calls_skipped: u64,
     pub scans: u64,
@@ -191,6 +192,11 @@ impl Snapshot {
         page.family("kills_total", "Jobs killed or requeued.").by("reason", reasons().zip(counters.kills));
         page.family("repeat_notices_total", "Jobs found to be only repeating their I/O, with no verdict.")
             .sample(&[], counters.repeat_notices);
+        page.family(
+            "idle_notices_total",
+            "Jobs found not to be working, with only a trickle of new I/O, and no verdict.",
+        )
+        .sample(&[], counters.idle_notices);
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
         page.family("unknown_total", "Verdicts that were only reported, and jobs not watched, for want of knowledge.")
             .by("why", Unknown::ALL.map(Unknown::name).into_iter().zip(counters.unknowns));

@@ -1,7 +1,7 @@
 //! What a job's policy is made of. From the bottom, its layers are the defaults, the site's, what the job asked for at its
 //! start, and the changes since. `requests/policy_changes.rs` gets those to all of its nodes.
 
-use detector_client::policy::{Key, OnRepeat, Policy, Settings};
+use detector_client::policy::{Key, OnNoise, Policy, Settings};
 use detector_client::protocol::{Refusal, RefusalKind};
 use detector_core::effective_policy;
 use serde::{Deserialize, Serialize};
@@ -62,7 +62,8 @@ impl Layers {
         if profile.learns {
             policy.only_report();
             // Repeats must count as they will by default.
-            policy.on_repeat = OnRepeat::Notify;
+            policy.on_repeat = OnNoise::Notify;
+            policy.on_idle = OnNoise::Ignore;
         }
         policy
     }

@@ -38,18 +38,22 @@ impl Owner {
     }
 
     pub fn view_of_io(self, io: LastIo) -> LastIo {
-        if self.may_see(io.pid) { io } else { LastIo { comm: ANOTHER_USERS.into(), file: None, ..io } }
+        if self.may_see(io.pid) { io } else { LastIo { comm: ANOTHER_USERS.into(), script: None, file: None, ..io } }
     }
 
     pub fn view_of_failure(self, failure: Failure) -> Failure {
-        if self.may_see(failure.pid) { failure } else { Failure { comm: ANOTHER_USERS.into(), ..failure } }
+        if self.may_see(failure.pid) {
+            failure
+        } else {
+            Failure { comm: ANOTHER_USERS.into(), script: None, ..failure }
+        }
     }
 
     pub fn view_of_threads(self, group: ThreadGroup) -> ThreadGroup {
         if group.tids.iter().any(|&tid| self.may_see(tid)) {
             group
         } else {
-            ThreadGroup { comm: ANOTHER_USERS.into(), ..group }
+            ThreadGroup { comm: ANOTHER_USERS.into(), script: None, ..group }
         }
     }
 }

@@ -107,6 +107,7 @@ struct Service {
 impl Service {
     fn start(config: Config, store: Store, saved: Saved) -> Result<Self> {
         os::share_one_heap();
+        crate::frameworks::install(config.frameworks.with_built_in());
         allow_many_files(u64::from(config.limits.max_jobs));
         let cluster = config.cluster.clone().map(Cluster::load).transpose()?;
         let hierarchies = Hierarchies::find()?;

@@ -16,7 +16,7 @@ pub struct AsyncRings;
 impl Evidence for AsyncRings {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let mut found = AsyncIo::default();
-        for process in listing.processes.iter().filter(|it| subject.wants_async_io && !it.is_ignored) {
+        for process in listing.processes.iter().filter(|it| subject.wants_async_io && !it.is_ignored()) {
             found.add(rings_of(process.pid));
             subject.note_progress();
         }

@@ -11,7 +11,8 @@ use detector_core::{MonotonicTime, Reading, Sample, WorkOrder};
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
 use crate::inspect::Queue;
-use crate::probe::{Filtering, Skips, Tap};
+use crate::probe::{Filtering, Skips, Standing, Tap};
+use crate::process_name::ProcessName;
 
 pub trait Evidence: Send {
     /// Sets this kind's readings in `findings`. What cannot be read is `Reading::Unknown`, and never "nothing there".
@@ -23,8 +24,6 @@ pub struct Subject {
     pub cgroup: Option<Arc<Cgroup>>,
     pub filtering: Filtering,
     pub conventions: Conventions,
-    /// The globs of the policy's `target`.
-    pub targets: Vec<String>,
     pub counts_mappings: bool,
     /// A read can be its progress.
     pub counts_reads: bool,
@@ -69,18 +68,26 @@ pub struct Listing {
 
 pub struct Process {
     pub pid: u32,
-    /// The kernel's short name for it.
-    pub name: String,
-    pub is_ignored: bool,
+    pub name: ProcessName,
+    pub standing: Standing,
+    /// It has entered the job's container from outside.
+    pub is_visitor: bool,
+}
+
+impl Process {
     /// Its I/O is the job's progress.
-    pub counts: bool,
-    /// It matches `target` by its full name only, so the probes have yet to be told its short one.
-    pub is_new_target: bool,
+    pub fn counts(&self) -> bool {
+        self.standing == Standing::Counted && !self.is_visitor
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        self.standing == Standing::Ignored
+    }
 }
 
 impl Listing {
     pub fn counted(&self) -> impl Iterator<Item = &Process> {
-        self.processes.iter().filter(|process| process.counts)
+        self.processes.iter().filter(|process| process.counts())
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -109,6 +116,9 @@ pub struct Details {
     pub output_may_be_stuck: bool,
     /// Globs for the short names of processes that match `target` only by their full name.
     pub more_targets: Vec<String>,
+    pub has_relay: bool,
+    /// The processes whose short name does not say all.
+    pub names: Vec<(u32, ProcessName)>,
     pub work: WorkDetails,
 }
 
@@ -117,6 +127,8 @@ pub struct Details {
 pub struct WorkDetails {
     /// The process that the activity is most about.
     pub process: Option<String>,
+    /// The one that has used the processor most since it started.
+    pub busiest: Option<String>,
     pub unflushed: Option<Unflushed>,
     pub gpus: Vec<Gpu>,
 }

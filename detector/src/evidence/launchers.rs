@@ -45,8 +45,8 @@ impl Evidence for RunningLaunchers {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let processes = || listing.processes.iter();
         let found = Launchers {
-            task_launcher: processes().any(|it| starts_tasks_elsewhere(it.pid, &it.name, subject.conventions)),
-            remote_shell: processes().any(|it| is_remote_shell(&it.name)),
+            task_launcher: processes().any(|it| starts_tasks_elsewhere(it.pid, &it.name.short, subject.conventions)),
+            remote_shell: processes().any(|it| is_remote_shell(&it.name.short)),
         };
         let problem = listing.problem.clone().filter(|_| found == Launchers::default());
         findings.sample.launchers = problem.map_or(Reading::Known(found), Reading::Unknown);

@@ -9,15 +9,15 @@ mod interface;
 mod launchers;
 mod mappings;
 pub mod mounts;
+mod names;
 mod output;
 mod processes;
 mod skipped_calls;
-mod targets;
 mod threads;
 mod work;
 
 pub use interface::{Buffer, Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
-pub use work::print_gpu_readings;
+pub use work::{RasListener, print_gpu_readings};
 
 use detector_core::{MonotonicTime, Sample};
 
@@ -29,7 +29,7 @@ pub struct Sampler(Vec<Box<dyn Evidence>>);
 impl Default for Sampler {
     fn default() -> Self {
         Self(vec![
-            Box::new(targets::Targets),
+            Box::new(names::Names),
             Box::new(launchers::RunningLaunchers),
             Box::new(output::PastOutput),
             Box::new(mappings::Mappings::default()),

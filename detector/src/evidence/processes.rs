@@ -7,7 +7,8 @@ use procfs_core::process::Stat;
 
 use super::interface::{Listing, Process, Subject};
 use crate::cgroup::Cgroup;
-use crate::process::{has_program_named, namespace_ids, parse, try_process_name};
+use crate::process::{command_line, namespace_ids, parse, try_process_name};
+use crate::process_name::ProcessName;
 
 pub fn list(subject: &Subject) -> Listing {
     let mut listing = Listing::default();
@@ -44,10 +45,7 @@ impl Listing {
         let entered: HashSet<u32> = roots.filter(|&pid| has_entered(pid) == Some(true)).collect();
         for process in &mut self.processes {
             let mut line = successors(Some(process.pid), |pid| parents.get(pid).copied()).take(parents.len());
-            if line.any(|pid| entered.contains(&pid)) {
-                process.counts = false;
-                process.is_new_target = false;
-            }
+            process.is_visitor = line.any(|pid| entered.contains(&pid));
         }
     }
 
@@ -63,8 +61,7 @@ impl Listing {
             }
             return;
         }
-        let (is_ignored, probes_count) = (subject.filtering.is_ignored(&name), subject.filtering.counts(&name));
-        let is_new_target = !probes_count && !is_ignored && has_program_named(pid, &subject.targets);
-        self.processes.push(Process { pid, name, is_ignored, counts: probes_count || is_new_target, is_new_target });
+        let name = ProcessName::new(name, &command_line(pid));
+        self.processes.push(Process { pid, standing: subject.filtering.standing_of(&name), name, is_visitor: false });
     }
 }

@@ -38,7 +38,7 @@ struct Done {
 impl Evidence for SkippedCalls {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let (Some(order), now) = (subject.work, os::now()) else { return };
-        if self.before.as_ref().is_some_and(|before| before.at < order.quiet_since) {
+        if self.before.as_ref().is_some_and(|before| before.at < order.since) {
             self.before = None;
         }
         if subject.for_report || self.before.as_ref().is_none_or(|before| now >= before.at + order.period) {
@@ -47,7 +47,7 @@ impl Evidence for SkippedCalls {
             self.last_doubt = doubt.map(|what| (now, what)).or(self.last_doubt);
             self.before = Some(counts);
         }
-        if let Some((_, what)) = self.last_doubt.filter(|&(at, _)| at > order.quiet_since && now < at + order.timeout) {
+        if let Some((_, what)) = self.last_doubt.filter(|&(at, _)| at > order.since && now < at + order.timeout) {
             let why = format!("the kernel has skipped the probes for preempted tasks, and the job {what} meanwhile");
             findings.sample.calls_were_seen = Reading::Unknown(why);
         }

@@ -1,15 +1,19 @@
 //! What a job is doing, and the one thing that its owner can type if it is healthy. That stands in backticks.
 
 use detector_client::duration::format;
-use detector_client::policy::{Outcome, Policy};
+use detector_client::policy::{Outcome, Policy, glob};
 use detector_client::protocol::{Activity, Reason};
 use detector_client::text::printable;
 use detector_core::Verdict;
 
 use super::suggested_timeout;
+use crate::evidence::content::{RecentIo, Source};
 use crate::evidence::{Buffer, Resource, WorkDetails};
 
 const SOURCES_NAMED: usize = 4;
+/// A process that uses more files makes their names up, and is better left out as a whole.
+const MOST_FILES_OF_PROCESS: usize = 2;
+const MOST_GLOBS: usize = 4;
 
 /// What the evidence shows of a job at a warning or a verdict.
 pub struct Situation<'a> {
@@ -19,8 +23,13 @@ pub struct Situation<'a> {
     pub waits_for: Option<&'a Resource>,
     pub work: &'a WorkDetails,
     pub why_unknown: Option<&'a str>,
-    /// What it has been repeating, the most frequent first.
-    pub noise: Vec<String>,
+    /// Within the timeout.
+    pub io: RecentIo,
+}
+
+fn keep_one_of_each(globs: &mut Vec<String>) {
+    globs.sort();
+    globs.dedup();
 }
 
 /// A name from the job. It must not pass for something to type.
@@ -28,13 +37,43 @@ fn plain(name: &str) -> String {
     printable(name).replace('`', "'")
 }
 
-impl Situation<'_> {
-    pub(super) fn noise(&self) -> String {
-        let mut named: Vec<String> = self.noise.iter().take(SOURCES_NAMED).map(|source| plain(source)).collect();
-        if self.noise.len() > SOURCES_NAMED {
-            named.push("and more".into());
+/// A colon and the list, or nothing.
+pub(super) fn list(sources: &[Source]) -> String {
+    let mut named: Vec<String> = Vec::new();
+    for source in sources.iter().map(|source| plain(&source.describe())) {
+        if !named.contains(&source) {
+            named.push(source);
         }
-        if named.is_empty() { String::new() } else { format!(": {}", named.join(", ")) }
+    }
+    if named.len() > SOURCES_NAMED {
+        named.splice(SOURCES_NAMED.., ["and more".into()]);
+    }
+    if named.is_empty() { String::new() } else { format!(": {}", named.join(", ")) }
+}
+
+impl Situation<'_> {
+    /// What to type so that a job with the same trickle is killed.
+    pub(super) fn cure_for_idleness(&self) -> String {
+        match self.globs_for_noise() {
+            Some(globs) => format!("add `{}ignore={}`", self.key_prefix, globs.join(":")),
+            None => format!("add `{}on-idle=kill`", self.key_prefix),
+        }
+    }
+
+    /// `None` unless they leave out all of its recent I/O, and not its main program.
+    fn globs_for_noise(&self) -> Option<Vec<String>> {
+        let mut globs = Vec::new();
+        for source in &self.io.counted {
+            let of_process = self.io.counted.iter().filter(|other| other.process == source.process);
+            let mut files: Option<Vec<String>> = of_process.map(Source::glob_for_file).collect();
+            files.iter_mut().for_each(keep_one_of_each);
+            let files = files.filter(|files| files.len() <= MOST_FILES_OF_PROCESS);
+            globs.extend(files.or_else(|| Some(vec![source.glob_for_process()?]))?);
+        }
+        keep_one_of_each(&mut globs);
+        let main = self.work.busiest.as_deref()?;
+        let spares_main = globs.iter().all(|it| !glob::matches(it, main.as_bytes()));
+        (spares_main && (1..=MOST_GLOBS).contains(&globs.len())).then_some(globs)
     }
 
     /// The verdict goes by the `launch-timeout`, which a job has for its first match if that is the longer limit.
@@ -50,7 +89,7 @@ impl Situation<'_> {
             Activity::Progressing => matches!(verdict.reason, Reason::NoProgress | Reason::FailedToStart),
             _ => true,
         };
-        !matches!(verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput) && is_measured
+        !matches!(verdict.reason, Reason::BlockedInStorage | Reason::FatalOutput | Reason::Idle) && is_measured
     }
 
     pub(super) fn describe_activity(&self, activity: Activity) -> String {
@@ -76,10 +115,17 @@ impl Situation<'_> {
         }
     }
 
+    /// Why a job whose files grow is called silent.
+    pub(super) fn uncounted(&self, verdict: &Verdict) -> Option<String> {
+        let matters = matches!(verdict.reason, Reason::NoIo | Reason::Repeating) && !self.io.uncounted.is_empty();
+        matters.then(|| format!("Not counted{}", list(&self.io.uncounted)))
+    }
+
     pub(super) fn advice(&self, verdict: &Verdict) -> Option<String> {
         let now = self.has_activity(verdict).then(|| format!("Now {}", self.describe_activity(verdict.activity)));
         let cure = (verdict.outcome != Outcome::Report).then(|| format!("If it is healthy, {}", self.cure(verdict)));
-        Some([now, cure].into_iter().flatten().collect::<Vec<_>>().join(". ")).filter(|text| !text.is_empty())
+        Some([now, self.uncounted(verdict), cure].into_iter().flatten().collect::<Vec<_>>().join(". "))
+            .filter(|text| !text.is_empty())
     }
 
     fn cure(&self, verdict: &Verdict) -> String {
@@ -90,6 +136,7 @@ impl Situation<'_> {
             (Reason::Repeating, _) => format!(
                 "add `{prefix}on-repeat=notify`, or print a step number: times, durations and rates make no line new"
             ),
+            (Reason::Idle, _) => format!("add `{prefix}on-idle=notify`, or run iostall ping"),
             (Reason::FailedToStart, _) => format!("add `{prefix}launch-timeout={longer}`"),
             (_, Some(it)) if it.buffer == Some(Buffer::Fortran) && verdict.activity == Activity::Unknown => {
                 format!(

@@ -6,6 +6,7 @@ pub mod stacks;
 use std::time::Duration;
 
 pub use advice::Situation;
+use advice::list;
 use detector_client::duration::{self, format, format_seconds};
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Activity, Failure, LastIo, NodeSilence, Output, Reason, Report, ThreadGroup};
@@ -17,6 +18,7 @@ use detector_core::Verdict;
 /// A verdict names this many nodes. The report has them all.
 const NODES_NAMED: usize = 8;
 const GROUPS_IN_SUMMARY: usize = 6;
+const IDLE: &str = "no work and only a trickle of I/O";
 
 /// Three times the longest gap, rounded up to a figure that someone would type.
 pub fn suggested_timeout(longest_gap: Duration) -> Duration {
@@ -30,8 +32,7 @@ pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
     format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
 }
 
-/// `noise` says what the job repeats.
-fn finding(verdict: &Verdict, situation: &Situation, noise: &str) -> String {
+fn finding(verdict: &Verdict, situation: &Situation) -> String {
     let (silence, limit) = (format(verdict.silence), format(verdict.limit));
     match verdict.reason {
         Reason::NoIo => format!("no I/O for {silence} (timeout {limit})"),
@@ -40,7 +41,10 @@ fn finding(verdict: &Verdict, situation: &Situation, noise: &str) -> String {
             let place = if situation.waits_for == Some(&Resource::Memory) { "" } else { " in storage" };
             format!("blocked{place}{} for {silence} (blocked-timeout {limit})", on(situation.waits_for))
         }
-        Reason::Repeating => format!("nothing but repeated I/O for {silence} (timeout {limit}){noise}"),
+        Reason::Repeating => {
+            format!("nothing but repeated I/O for {silence} (timeout {limit}){}", list(&situation.io.repeats))
+        }
+        Reason::Idle => format!("{IDLE} for {silence} (timeout {limit}){}", list(&situation.io.counted)),
         Reason::NoProgress if situation.awaits_first_match(verdict) => {
             format!("no line has matched its progress pattern in {silence} (launch-timeout {limit})")
         }
@@ -58,12 +62,12 @@ pub fn on(resource: Option<&Resource>) -> String {
 }
 
 pub fn warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown: Option<&str>) -> String {
-    warning_with(finding(verdict, situation, &situation.noise()), verdict, left, situation.advice(verdict), unknown)
+    warning_with(finding(verdict, situation), verdict, left, situation.advice(verdict), unknown)
 }
 
 /// Without the job's own text, for where others than its owner can read it.
 pub fn brief_warning(verdict: &Verdict, left: Duration, situation: &Situation, unknown: Option<&str>) -> String {
-    warning_with(finding(verdict, situation, ""), verdict, left, None, unknown)
+    warning_with(finding(verdict, situation), verdict, left, None, unknown)
 }
 
 fn warning_with(
@@ -96,7 +100,18 @@ pub fn repeats(activity: Activity, duration: Duration, situation: &Situation) ->
         }
         _ => format!("It lives on, since {}", situation.describe_activity(activity)),
     };
-    format!("nothing but repeated I/O for {}{}. {advice}.", format(duration), situation.noise())
+    format!("nothing but repeated I/O for {}{}. {advice}.", format(duration), list(&situation.io.repeats))
+}
+
+/// For idleness that gets no verdict.
+pub fn idleness(duration: Duration, situation: &Situation) -> String {
+    let (sources, cure) = (list(&situation.io.counted), situation.cure_for_idleness());
+    format!("{IDLE} for {}{sources}. It may be hung. To have such a job killed, {cure}.", format(duration))
+}
+
+/// Without the job's own text, for where others than its owner can read it.
+pub fn brief_idleness(duration: Duration) -> String {
+    format!("{IDLE} for {}.", format(duration))
 }
 
 /// `why_not` is the reason that the outcome is not the one that the policy asks for.
@@ -108,11 +123,12 @@ pub fn verdict(
     failure: Option<&Failure>,
     nodes: &[NodeSilence],
 ) -> String {
-    let mut sentences = vec![finding(verdict, situation, &situation.noise())];
+    let mut sentences = vec![finding(verdict, situation)];
     if situation.has_activity(verdict) {
         sentences.push(format!("Activity: {}", situation.describe_activity(verdict.activity)));
     }
     sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
+    sentences.extend(situation.uncounted(verdict));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {
         let mut named: Vec<String> = nodes.iter().take(NODES_NAMED).map(describe_node).collect();
@@ -128,7 +144,7 @@ pub fn verdict(
 /// Without the job's own text, for where others than its owner can read it.
 pub fn brief_verdict(verdict: &Verdict, why_not: Option<&str>, situation: &Situation) -> String {
     let activity = situation.has_activity(verdict).then(|| format!(" Activity: {}.", verdict.activity.name()));
-    format!("{}.{} {}.", finding(verdict, situation, ""), activity.unwrap_or_default(), consequence(verdict, why_not))
+    format!("{}.{} {}.", finding(verdict, situation), activity.unwrap_or_default(), consequence(verdict, why_not))
 }
 
 fn consequence(verdict: &Verdict, why_not: Option<&str>) -> String {
@@ -142,12 +158,19 @@ fn consequence(verdict: &Verdict, why_not: Option<&str>) -> String {
 
 pub fn describe_io(io: &LastIo) -> String {
     let file = io.file.as_ref().map_or_else(String::new, |file| format!(", on {file}"));
-    printable(&format!("{} by {} (pid {}), {} ago{file}", io.source, io.comm, io.pid, format_seconds(io.seconds_ago)))
+    printable(&format!(
+        "{} by {} (pid {}), {} ago{file}",
+        io.source,
+        io.script.as_ref().unwrap_or(&io.comm),
+        io.pid,
+        format_seconds(io.seconds_ago)
+    ))
 }
 
 pub fn describe_failure(failure: &Failure) -> String {
-    let Failure { call, error, pid, comm, .. } = failure;
-    printable(&format!("{call} by {comm} (pid {pid}), {} ago, with {error}", format_seconds(failure.seconds_ago)))
+    let Failure { call, error, pid, comm, script, .. } = failure;
+    let name = script.as_ref().unwrap_or(comm);
+    printable(&format!("{call} by {name} (pid {pid}), {} ago, with {error}", format_seconds(failure.seconds_ago)))
 }
 
 pub fn describe_node(node: &NodeSilence) -> String {
@@ -167,7 +190,7 @@ pub fn describe_threads(group: &ThreadGroup) -> String {
         'D' => format!("stuck in {place}"),
         _ => format!("waiting in {place}"),
     };
-    printable(&format!("{} {} {activity}", group.count, group.comm))
+    printable(&format!("{} {} {activity}", group.count, group.script.as_ref().unwrap_or(&group.comm)))
 }
 
 /// A job's own lines, for its owner alone.

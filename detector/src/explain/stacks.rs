@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use detector_client::protocol::{Frame, StackGroup, Stacks};
+use detector_client::protocol::{Frame, RankBehind, StackGroup, Stacks};
 use detector_client::text::printable;
 
 const GROUPS_IN_SUMMARY: usize = 6;
 const HELPERS_IN_SUMMARY: usize = 2;
+const RANKS_BEHIND_IN_SUMMARY: usize = 3;
 const NOTES_IN_SUMMARY: usize = 3;
 const RANGES_IN_SUMMARY: usize = 6;
 const NODES_NAMED: usize = 8;
@@ -60,8 +61,27 @@ pub fn summary(stacks: &Stacks) -> Vec<String> {
             "no group stands out".into()
         });
     }
+    lines.extend(behind(&stacks.behind));
     lines.extend(stacks.left_out.iter().take(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
     lines.iter().map(|line| printable(line)).collect()
+}
+
+/// What NCCL has said.
+pub fn behind(ranks: &[RankBehind]) -> Vec<String> {
+    let line = |RankBehind { rank, size, host, pid, collective, launched, most_launched }: &RankBehind| {
+        let finding = match collective {
+            Some(collective) => format!("is behind: it has launched {launched} of {most_launched} {collective}"),
+            None => "does not answer".into(),
+        };
+        printable(&format!("NCCL says that rank {rank} of {size} (pid {pid} on {host}) {finding}"))
+    };
+    let more = ranks.len().checked_sub(RANKS_BEHIND_IN_SUMMARY).filter(|&more| more > 0);
+    ranks
+        .iter()
+        .take(RANKS_BEHIND_IN_SUMMARY)
+        .map(line)
+        .chain(more.map(|more| format!("and {more} more ranks")))
+        .collect()
 }
 
 /// Who hung, without any of the job's own text. `None` if nobody stands out.
@@ -103,9 +123,10 @@ pub fn details(stacks: &Stacks) -> Vec<String> {
 }
 
 fn who(group: &StackGroup, most_ranges: usize) -> String {
+    let name = group.script.as_ref().unwrap_or(&group.comm);
     match (&group.ranks[..], group.count) {
-        ([], 1) => group.comm.clone(),
-        ([], count) => format!("{count} x {}", group.comm),
+        ([], 1) => name.clone(),
+        ([], count) => format!("{count} x {name}"),
         ([rank], _) => format!("rank {rank}"),
         (ranks, _) => format!("ranks {}", ranges(ranks, most_ranges)),
     }
@@ -146,6 +167,12 @@ fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
     let with_line = || stack.library_frames.iter().find(|frame| frame.line.is_some());
     let frame = stack.frames.first().or_else(with_line);
     let place = frame.map_or(String::new(), |frame| source(frame, |file| file.rsplit('/').next().unwrap_or(file)));
+    // A function of an earlier cell has no number, but the cell that has called it does.
+    let cell = stack.frames.iter().find(|it| it.file.as_ref().is_some_and(|file| file.starts_with(Frame::CELL)));
+    let place = match cell.filter(|_| frame.is_some_and(|it| it.file.as_deref() == Some(Frame::EARLIER_CELL))) {
+        Some(cell) => format!("{place}, from {}", source(cell, |file| file)),
+        None => place,
+    };
     let function = frame.map(|frame| &frame.function).filter(|name| *name != "?");
     let call = match (&stack.call, function) {
         (_, Some(function)) if stack.moving => format!("running in {function}"),

@@ -80,7 +80,7 @@ impl Inspector {
     /// `None` at the deadline. `T` is the answer that `Task` names.
     pub async fn ask<T: DeserializeOwned>(&mut self, task: Task, deadline: Instant) -> Option<Result<T>> {
         let within = deadline.duration_since(Instant::now()).mul_f32(WORKING_SHARE);
-        let request = Request { task, user: self.place.user, within };
+        let request = Request { task, user: self.place.user, within, frameworks: crate::frameworks::known().clone() };
         let answer = timeout_at(deadline, self.exchange(&request)).await.ok();
         let _ = self.process.start_kill();
         answer

@@ -11,6 +11,7 @@ mod launch;
 mod maps;
 mod memory;
 mod module;
+mod ras;
 pub mod stacks;
 pub mod state;
 mod task;
@@ -29,7 +30,8 @@ use crate::os;
 /// Takes a `Request` on standard input, and prints the task's answer or error.
 pub fn run(conventions: Conventions) -> Result<()> {
     os::set_name(INSPECTOR_NAME);
-    let Request { task, user, within } = serde_json::from_reader(std::io::stdin().lock())?;
+    let Request { task, user, within, frameworks } = serde_json::from_reader(std::io::stdin().lock())?;
+    crate::frameworks::install(frameworks);
     // In case the daemon dies.
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
     nix::unistd::alarm::set(2 * within.as_secs() as u32 + 2);
@@ -40,6 +42,7 @@ pub fn run(conventions: Conventions) -> Result<()> {
         Task::Buffers(pids) => answer(buffers::find(&pids, user)),
         Task::Memory(pids) => answer(state::hash_memory(&pids, user)),
         Task::Registers(threads) => answer(state::hash_registers(&threads, user)),
+        Task::Collectives(listener, pids) => answer(ras::ask(listener, &pids, user, within)),
     }
 }
 

@@ -134,6 +134,13 @@ impl Module {
         wanted.map(|symbol| symbol.address()..symbol.address().saturating_add(symbol.size())).collect()
     }
 
+    /// The addresses of the functions with such names, exported or not. The names are not demangled.
+    pub fn all_functions(&self, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Range<u64>> {
+        let symbols = self.elf().into_iter().flat_map(|elf| elf.dynamic_symbols().chain(elf.symbols()));
+        let wanted = symbols.filter(move |it| it.kind() == SymbolKind::Text && it.name().is_ok_and(&is_wanted));
+        wanted.map(|symbol| symbol.address()..symbol.address().saturating_add(symbol.size()))
+    }
+
     /// A search for each address takes no memory, where an index of PyTorch's symbols would take much.
     fn symbol(&self, address: u64) -> Option<String> {
         let find = || {

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::code::Samples;
 use super::state::ThreadId;
+use crate::evidence::RasListener;
+use crate::frameworks::Frameworks;
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -13,6 +15,7 @@ pub struct Request {
     /// The inspector becomes this user, and reads only their processes.
     pub user: u32,
     pub within: Duration,
+    pub frameworks: Frameworks,
 }
 
 /// An answer that is a list has an item for each item of the task, in the same order.
@@ -28,4 +31,6 @@ pub enum Task {
     Memory(Vec<u32>),
     /// The states that these threads are found in, as `Vec<BTreeSet<u64>>`. It stops each of them briefly.
     Registers(Vec<ThreadId>),
+    /// Which ranks NCCL says are behind, as `Vec<RankBehind>`. These are the job's processes. Asking can crash them.
+    Collectives(RasListener, Vec<u32>),
 }

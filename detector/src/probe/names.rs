@@ -4,6 +4,7 @@ use detector_client::policy::glob::{self, Token};
 use detector_common::{Comm, FILTER_WORDS, NameFilter};
 
 use crate::conventions::{INSPECTOR_NAME, SIGNAL_PROBE_NAME};
+use crate::process_name::SHORT_NAME_BYTES;
 
 /// Programs that wait loops and monitors run. Every exec reads libc, so each of them would look like progress. `date`
 /// and `touch` are left out, because people use them as heartbeats.
@@ -40,12 +41,9 @@ pub const DEFAULT_IGNORE: [&str; 27] = [
 /// iostall's own processes, whose I/O is never a job's progress.
 pub const OWN_PROCESSES: [&str; 4] = ["iostall", SIGNAL_PROBE_NAME, INSPECTOR_NAME, "io-watchdog"];
 
-/// The kernel keeps this much of a name.
-const NAME_BYTES: usize = 15;
-
 pub fn comm(name: &str) -> Comm {
     let mut comm = [0; 16];
-    for (target, byte) in comm.iter_mut().take(NAME_BYTES).zip(name.bytes()) {
+    for (target, byte) in comm.iter_mut().take(SHORT_NAME_BYTES).zip(name.bytes()) {
         *target = byte;
     }
     comm
@@ -57,11 +55,11 @@ pub fn compile(ignore: &[String], target: &[String]) -> Option<Box<NameFilter>> 
     let mut used = [0; FILTER_WORDS];
     for (pattern, is_target) in ignore.iter().map(|it| (it, false)).chain(target.iter().map(|it| (it, true))) {
         let mut tokens = glob::parse(pattern).ok()?;
-        if !tokens.iter().take(NAME_BYTES).any(|token| *token == Token::Star) {
-            tokens.truncate(NAME_BYTES);
+        if !tokens.iter().take(SHORT_NAME_BYTES).any(|token| *token == Token::Star) {
+            tokens.truncate(SHORT_NAME_BYTES);
         }
         let steps = tokens.iter().filter(|token| **token != Token::Star).count();
-        if steps > NAME_BYTES {
+        if steps > SHORT_NAME_BYTES {
             continue;
         }
         let word = used.iter().position(|used| used + steps + 2 <= 64)?;

@@ -9,10 +9,11 @@ use aya::Ebpf;
 use aya::maps::{Array, MapData, MapError};
 use detector_client::policy::{Policy, Source};
 use detector_client::protocol::{Failure, LastIo};
-use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Verb, activity, name_class, slot_flag};
+use detector_common::{Comm, FREEZER_KEY_BIT, NameFilter, Slot, Stamp, Verb, activity, name_class, slot_flag};
 use detector_core::{MonotonicTime, Stamps};
 use nix::errno::Errno;
 
+use super::filtering::Filtering;
 use super::names::{self, DEFAULT_IGNORE, OWN_PROCESSES};
 use super::plain::Plain;
 use super::queues::{Doorbell, QueueReader, QueueTable};
@@ -72,28 +73,12 @@ struct Compiled {
     user: Option<u32>,
 }
 
-/// Which processes count for a job, by the same test that the kernel side makes.
-#[derive(Clone, Default)]
-pub struct Filtering {
-    never_progress: Arc<Vec<&'static str>>,
-    filter: Option<Arc<NameFilter>>,
-    default_ignore: bool,
-    has_target: bool,
-    /// Processes that enter the job's PID namespace from outside do not count.
-    pub excludes_visitors: bool,
-}
-
-impl Filtering {
-    pub fn is_ignored(&self, name: &str) -> bool {
-        self.never_progress.contains(&name)
-            || (self.default_ignore && DEFAULT_IGNORE.contains(&name))
-            || self.filter.as_ref().is_some_and(|filter| filter.matches(&names::comm(name)).ignore != 0)
-    }
-
-    pub fn counts(&self, name: &str) -> bool {
-        let is_target = || self.filter.as_ref().is_some_and(|filter| filter.matches(&names::comm(name)).target != 0);
-        !self.is_ignored(name) && (!self.has_target || is_target())
-    }
+/// What the probes have to be told of a job's processes, since they know only short names.
+#[derive(Clone, Default, PartialEq)]
+pub struct FoundInJob {
+    /// Globs for the short names of processes that match `target` only by their program or script.
+    pub more_targets: Vec<String>,
+    pub has_relay: bool,
 }
 
 /// A copy of a slot.
@@ -128,6 +113,9 @@ impl Table {
             [(&DEFAULT_IGNORE[..], name_class::IGNORED_BY_DEFAULT), (&OWN_PROCESSES, name_class::NEVER_PROGRESS)];
         for (list, class) in lists {
             list.iter().try_for_each(|name| classes.insert(names::comm(name), class, 0))?;
+        }
+        for name in &crate::frameworks::known().rendezvous {
+            classes.insert(names::comm(name), name_class::RENDEZVOUS, 0)?;
         }
         Ok(Self {
             cgroups: take("CGROUPS")?.try_into()?,
@@ -208,7 +196,7 @@ impl Table {
         &mut self,
         id: SlotId,
         policy: &Policy,
-        more_targets: &[String],
+        found: &FoundInJob,
         pid_namespace: Option<u32>,
         user: Option<u32>,
     ) -> Result<Filtering, TableError> {
@@ -216,7 +204,7 @@ impl Table {
             return Err(TableError::OutputHidden);
         }
         let has_target = !policy.target.is_empty();
-        let globs = (policy.ignore.clone(), [policy.target.as_slice(), more_targets].concat());
+        let globs = (policy.ignore.clone(), [policy.target.as_slice(), &found.more_targets].concat());
         let filter = (has_target || !globs.0.is_empty()).then(|| self.filter(globs, user)).transpose()?;
         if policy.has_patterns() {
             self.queues.create(&self.slots, id.0).map_err(TableError::NoQueues)?;
@@ -227,18 +215,13 @@ impl Table {
             | flag(has_target, slot_flag::HAS_TARGET)
             | flag(policy.launch_timeout.is_some(), slot_flag::AWAITS_OUTPUT)
             | flag(policy.has_patterns(), slot_flag::MATCHES_LINES)
+            | flag(found.has_relay && policy.count.contains(Source::Stdout), slot_flag::HAS_RELAY)
             | flag(!self.reads_output, slot_flag::HIDES_TEXT);
         self.set(id, counts, flags, filter.as_ref().map_or(0, |it| it.index));
         let pid_namespace = pid_namespace.filter(|_| policy.default_ignore);
         // SAFETY: the slot is mapped, and the kernel side only reads this field.
         unsafe { (&raw mut (*self.slot(id)).pid_namespace).write_volatile(pid_namespace.unwrap_or(0)) };
-        Ok(Filtering {
-            excludes_visitors: pid_namespace.is_some(),
-            never_progress: self.never_progress.clone(),
-            filter: filter.map(|it| it.filter),
-            default_ignore: policy.default_ignore,
-            has_target,
-        })
+        Ok(Filtering::new(policy, filter.map(|it| it.filter), self.never_progress.clone(), pid_namespace.is_some()))
     }
 
     pub(super) fn set(&mut self, id: SlotId, counts: u32, flags: u32, filter: u32) {
@@ -304,12 +287,9 @@ impl Table {
 }
 
 impl Recorded {
-    pub fn last_io(&self, now: MonotonicTime) -> Option<LastIo> {
-        let stamp = self.0.last;
-        let (.., source) = SOURCES.iter().find(|(_, bit, _)| stamp.activity & bit != 0)?;
-        let seconds_ago = now.since(stamp_time(stamp.ns)?).as_secs_f64();
-        let file = Some(name_in(&self.0.tap.file)).filter(|name| !name.is_empty());
-        Some(LastIo { source: (*source).to_owned(), file, pid: stamp.pid, comm: name_in(&stamp.comm), seconds_ago })
+    pub fn last_io(&self) -> Option<StampedIo> {
+        let Stamp { ns, pid, activity, comm } = self.0.last;
+        Some(StampedIo { at: stamp_time(ns)?, pid, activity, comm: name_in(&comm), file: name_in(&self.0.tap.file) })
     }
 
     pub fn last_failure(&self, now: MonotonicTime) -> Option<Failure> {
@@ -322,7 +302,27 @@ impl Recorded {
             error: Errno::from_raw(failure.errno.into()).to_string(),
             pid: failure.pid,
             comm: name_in(&failure.comm),
+            script: None,
         })
+    }
+}
+
+/// One event of a job's.
+#[derive(Clone)]
+pub struct StampedIo {
+    pub at: MonotonicTime,
+    pub pid: u32,
+    pub activity: u32,
+    pub comm: String,
+    /// Empty if it has no name.
+    pub file: String,
+}
+
+impl StampedIo {
+    pub fn describe(self, script: Option<String>, now: MonotonicTime) -> Option<LastIo> {
+        let (.., source) = SOURCES.iter().find(|(_, bit, _)| self.activity & bit != 0)?;
+        let (file, seconds_ago) = (Some(self.file).filter(|it| !it.is_empty()), now.since(self.at).as_secs_f64());
+        Some(LastIo { source: (*source).to_owned(), file, pid: self.pid, comm: self.comm, script, seconds_ago })
     }
 }
 

@@ -81,9 +81,14 @@ impl Tap {
         }
     }
 
-    /// The bytes sent or received, whichever are more.
-    pub fn traffic(&self) -> u64 {
-        field!(self, AtomicU64, traffic[0]).load(Relaxed).max(field!(self, AtomicU64, traffic[1]).load(Relaxed))
+    /// The bytes sent, and those received.
+    pub fn traffic(&self) -> [u64; 2] {
+        [field!(self, AtomicU64, traffic[0]).load(Relaxed), field!(self, AtomicU64, traffic[1]).load(Relaxed)]
+    }
+
+    /// The last output that a relay has sent.
+    pub fn last_relayed(&self) -> MonotonicTime {
+        MonotonicTime(field!(self, AtomicU64, relayed_ns).load(Relaxed))
     }
 }
 

@@ -2,9 +2,9 @@
 
 use detector_client::protocol::Part;
 
-use crate::conventions::{LAUNCHERS, PMIX_RANK};
-use crate::os;
+use crate::conventions::PMIX_RANK;
 use crate::scheduler::CONVENTIONS;
+use crate::{frameworks, os};
 
 /// Those of PBS, Flux and Grid Engine.
 const NODE_COUNTS: [&str; 3] = ["PBS_NUM_NODES", "FLUX_JOB_NNODES", "NHOSTS"];
@@ -17,11 +17,12 @@ pub fn part_from_environment() -> Part {
 
 fn part_by(variable: impl Fn(&str) -> Option<String>) -> Part {
     let number = |name: &str| variable(name)?.parse::<u32>().ok();
-    let by_launcher = LAUNCHERS.iter().map(|it| it.rank).chain([PMIX_RANK]).filter_map(number).max();
+    let launchers = || frameworks::known().ranks.iter().filter(|it| it.node.is_none());
+    let by_launcher = launchers().map(|it| it.rank.as_str()).chain([PMIX_RANK]).filter_map(number).max();
     // A launcher's ranks inherit the number of the scheduler's task that has started them.
     let by_scheduler = || CONVENTIONS.task_variables().map(|(rank, _)| rank).chain(["PBS_NODENUM"]).find_map(number);
     let mut sizes =
-        LAUNCHERS.iter().filter_map(|it| it.size).chain(NODE_COUNTS).chain(CONVENTIONS.size_variables(&variable));
+        launchers().filter_map(|it| it.size.as_deref()).chain(NODE_COUNTS).chain(CONVENTIONS.size_variables(&variable));
     if by_launcher.or_else(by_scheduler).is_some_and(|rank| rank > 0) {
         Part::Other
     } else if sizes.any(|name| number(name).is_some_and(|size| size > 1)) || may_have_other_hosts(&variable) {

@@ -43,7 +43,9 @@ fn choose(groups: &[&StackGroup], movement: Movement) -> Vec<usize> {
     // Otherwise most must stand still at one place. A loop that polls is only caught at different points.
     let has_majority = groups.iter().any(|it| u64::from(it.count) * 2 > total && !it.stack.moving);
     let fewest = groups.iter().map(|group| group.count).min();
-    let smallest = those(&|it| Some(it.count) == fewest && !(it.stack.moving && it.stack.communicates));
+    // A rank that alone reads a result from its GPU waits at another line than the others, for the same collective.
+    let is_only_elsewhere = |it: &StackGroup| it.stack.waits_for_gpu || (it.stack.moving && it.stack.communicates);
+    let smallest = those(&|it| Some(it.count) == fewest && !is_only_elsewhere(it));
     if has_majority && smallest.len() == 1 && is_rare(&smallest) { smallest } else { Vec::new() }
 }
 
@@ -60,11 +62,16 @@ mod tests {
 
     use super::*;
 
-    /// Each group is its size, then `c` if it communicates and `m` if it moves.
+    /// Each group is its size, then `c` if it communicates, `g` if that is a wait for its GPU, and `m` if it moves.
     fn suspects(groups: &str, movement: Movement) -> String {
         let group = |text: &str| StackGroup {
-            count: text.trim_end_matches(['c', 'm']).parse().unwrap(),
-            stack: Stack { communicates: text.contains('c'), moving: text.contains('m'), ..Stack::default() },
+            count: text.trim_end_matches(['c', 'g', 'm']).parse().unwrap(),
+            stack: Stack {
+                communicates: text.contains('c'),
+                waits_for_gpu: text.contains('g'),
+                moving: text.contains('m'),
+                ..Stack::default()
+            },
             ..StackGroup::default()
         };
         let (texts, groups): (Vec<_>, Vec<_>) = groups.split(' ').map(|text| (text, group(text))).unzip();
@@ -91,6 +98,8 @@ mod tests {
             ("all computing, and one caught asleep", "7m 1", ""),
             ("a loop that polls", "7c 1cm", ""),
             ("a healthy solver, with one rank caught outside MPI", "1cm 1m", ""),
+            ("one synchronizes with its GPU elsewhere", "7cg 1cg", ""),
+            ("one never reached its GPU", "7cg 1", "1"),
             ("no MPI", "7 1", "1"),
             ("all different", "1 1 1 1", ""),
         ];

@@ -100,7 +100,7 @@ impl Merger {
             blame::mark_suspects(&mut groups, movement);
         }
         groups.sort_by_key(|it| (!it.suspect, it.ranks.is_empty(), Reverse(it.count), it.ranks.first().copied()));
-        Stacks { groups, missing_ranks, left_out }
+        Stacks { groups, missing_ranks, left_out, behind: Vec::new() }
     }
 }
 

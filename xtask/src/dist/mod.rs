@@ -61,6 +61,7 @@ fn lay_out(tree: &Tree, built: &Path, manuals: &Path) -> Result<()> {
     tree.link("libio-watchdog.so.1", &format!("{libraries}/libio-watchdog.so"))?;
     tree.add_all(&workspace().join("integrations/libio-watchdog/include"), ".h", "usr/include")?;
     tree.add(&packaging.join("iostall.toml"), CONFIG)?;
+    tree.add(&packaging.join("frameworks.toml"), "usr/share/doc/iostall/frameworks.toml")?;
     let units = if tree.format == Format::Deb { "lib/systemd/system" } else { "usr/lib/systemd/system" };
     tree.add_all(&packaging, ".service", units)?;
     tree.add_all(&packaging.join("slurm"), "", "usr/libexec/iostall")?;

@@ -3,6 +3,7 @@
 mod blocked;
 mod failed_to_start;
 mod fatal_output;
+pub mod idle;
 mod no_io;
 pub mod no_progress;
 pub mod repeating;
@@ -25,6 +26,7 @@ const DETECTORS: &[Detector] = &[
     no_progress::DETECTOR,
     repeating::DETECTOR,
     no_io::DETECTOR,
+    idle::DETECTOR,
 ];
 
 pub struct Detector {

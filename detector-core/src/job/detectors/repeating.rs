@@ -14,7 +14,7 @@ pub const DETECTOR: Detector = Detector {
     reason: Reason::Repeating,
     find,
     overrides_others: false,
-    outcome: Policy::repeat_outcome,
+    outcome: |policy| policy.on_repeat.outcome(),
     when_busy: WhenBusy::Report,
     is_about_timeout: true,
     progress_withdraws: true,
@@ -22,7 +22,7 @@ pub const DETECTOR: Detector = Detector {
 
 pub(super) fn find(facts: &Facts, policy: &Policy) -> Option<Deadline> {
     // One report of repeats is enough. The job can still get a verdict by falling silent.
-    let is_reported = policy.repeat_outcome() == Outcome::Report && facts.activity.told_of_repeats();
+    let is_reported = policy.on_repeat.outcome() == Outcome::Report && facts.activity.told_of_repeats();
     if facts.counting() != Counting::NewIo || is_reported {
         return None;
     }

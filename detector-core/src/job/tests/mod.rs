@@ -1,6 +1,7 @@
 //! One job, played against a small model of its node. `core/simulation` plays whole clusters.
 
 mod doubt;
+mod idle;
 mod lines;
 mod orders;
 mod properties;
@@ -170,6 +171,7 @@ impl World {
 
     fn read(&mut self) {
         (self.stamps.last_progress, self.stamps.last_new) = (Some(self.now), Some(self.now));
+        self.stamps.last_bulk = Some(self.now);
         self.stamps.first_progress.get_or_insert(self.now);
     }
 

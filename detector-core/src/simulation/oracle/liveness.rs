@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Outcome};
+use detector_client::policy::{OnNoise, Outcome};
 
 use super::repeats::last_new_io;
 use crate::MonotonicTime;
@@ -76,7 +76,7 @@ enum Expected {
     Ended,
 }
 
-/// The table of `on-stall`, `on-busy` and `on-repeat`, and what `progress` adds to it.
+/// The table of `on-stall`, `on-busy`, `on-repeat` and `on-idle`, and what `progress` adds to it.
 fn expected(run: &Run, now: MonotonicTime) -> Expected {
     let is_asked = |node: Option<usize>| run.parts_that_count().any(|part| node.is_none_or(|node| node == part.node));
     let work = || run.facts.0.iter().filter(|fact| fact.is_work() && fact.holds_at(now) && is_asked(fact.node));
@@ -90,10 +90,15 @@ fn expected(run: &Run, now: MonotonicTime) -> Expected {
         Some(_) if run.parts.iter().any(|part| !run.counts(Some(part.node))) => Expected::Runs,
         Some(Kind::UnreadText) if policy.progress.is_some() => Expected::Reported,
         Some(Kind::Repeat) if policy.progress.is_none() => match policy.on_repeat {
-            OnRepeat::Ignore => Expected::Runs,
+            OnNoise::Ignore => Expected::Runs,
             _ if work().any(|fact| matches!(fact.kind, Kind::Computing | Kind::Transferring)) => Expected::Runs,
-            _ if works || policy.repeat_outcome() == Outcome::Report => Expected::Noticed,
+            _ if works || policy.on_repeat.outcome() == Outcome::Report => Expected::Noticed,
             _ => Expected::Ended,
+        },
+        Some(Kind::Chatter) if policy.progress.is_none() && !works => match policy.on_idle {
+            OnNoise::Verdict(Outcome::Report) => Expected::Reported,
+            OnNoise::Verdict(_) => Expected::Ended,
+            OnNoise::Ignore | OnNoise::Notify => Expected::Runs,
         },
         Some(_) if policy.progress.is_none() => Expected::Runs,
         _ if is_spared || awaits_match => Expected::Reported,

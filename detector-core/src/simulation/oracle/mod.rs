@@ -12,7 +12,7 @@ pub use lines::{fatal_line_is_heeded, time_for_fatal_line};
 pub use liveness::{Audit, audit};
 pub use orders::{may_decline, may_obey};
 pub use reasons::report_fits;
-pub use repeats::{notice_fits, repeats_are_noticed_in_time};
+pub use repeats::{idle_notice_fits, notice_fits, repeats_are_noticed_in_time};
 pub use safety::{Accusation, may_follow_signal, may_kill, may_touch, race_window};
 
 /// What the oracle can object to.

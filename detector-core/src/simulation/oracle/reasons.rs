@@ -1,6 +1,6 @@
 //! Whether what a report says is true.
 
-use detector_client::policy::{OnRepeat, Outcome};
+use detector_client::policy::{OnNoise, Outcome};
 use detector_client::protocol::Reason;
 
 use crate::simulation::facts::Kind;
@@ -41,6 +41,7 @@ pub fn report_fits(
     let reason_fits = match reason {
         Reason::NoIo => true,
         Reason::Repeating => anywhere(&[Kind::Repeat]),
+        Reason::Idle => anywhere(&[Kind::Chatter]),
         Reason::NoProgress => policy.progress.is_some() || here(CHANGES_RULES),
         Reason::FatalOutput => anywhere(&[Kind::FatalLine]),
         Reason::FailedToStart => policy.launch_timeout.is_some(),
@@ -48,7 +49,8 @@ pub fn report_fits(
     };
     let restraint_fits = match restraint {
         Restraint::Policy if reason == Reason::BlockedInStorage => policy.on_blocked == Outcome::Report,
-        Restraint::Policy if reason == Reason::Repeating => policy.on_repeat == OnRepeat::Verdict(Outcome::Report),
+        Restraint::Policy if reason == Reason::Repeating => policy.on_repeat == OnNoise::Verdict(Outcome::Report),
+        Restraint::Policy if reason == Reason::Idle => policy.on_idle == OnNoise::Verdict(Outcome::Report),
         Restraint::Policy => policy.on_stall == Outcome::Report,
         Restraint::Busy => {
             let works = run.facts.0.iter().any(|fact| fact.is_work() && fact.from <= now);

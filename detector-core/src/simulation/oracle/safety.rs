@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::{OnRepeat, Outcome};
+use detector_client::policy::{OnNoise, Outcome};
 use detector_client::protocol::Reason;
 
 use super::lines::{has_fatal_line, has_matched};
@@ -52,7 +52,8 @@ fn is_progress(kind: Kind, run: &Run, reason: Reason) -> bool {
     match reason {
         Reason::NoIo => true,
         Reason::FailedToStart | Reason::FatalOutput => false,
-        _ if policy.progress.is_none() => kind != Kind::Repeat || !matches!(policy.on_repeat, OnRepeat::Verdict(_)),
+        Reason::Idle => !matches!(kind, Kind::Repeat | Kind::Chatter),
+        _ if policy.progress.is_none() => kind != Kind::Repeat || !matches!(policy.on_repeat, OnNoise::Verdict(_)),
         _ if kind == Kind::Match => policy.progress.as_deref() == Some(MATCHING),
         // What could not be seen or read may have matched.
         _ => matches!(kind, Kind::Ping | Kind::HiddenIo) || (kind == Kind::UnreadText && reason == Reason::NoProgress),
@@ -73,7 +74,7 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation, work_protects: boo
             Reason::FailedToStart => Protection::WhileItHolds,
             _ => Protection::Blurred,
         },
-        Kind::ReportPolicy if reason == Reason::Repeating => Protection::None,
+        Kind::ReportPolicy if matches!(reason, Reason::Repeating | Reason::Idle) => Protection::None,
         Kind::Startup | Kind::Step | Kind::StorageWait | Kind::StuckWait if reason == Reason::FatalOutput => {
             Protection::None
         }
@@ -212,7 +213,7 @@ enum Allowed {
     UnlessItWorks,
 }
 
-/// The table of `on-stall`, `on-busy` and `on-repeat`.
+/// The table of `on-stall`, `on-busy`, `on-repeat` and `on-idle`.
 fn policy_allows(run: &Run, accusation: Accusation) -> Result<Allowed, String> {
     let (Accusation { node, reason, outcome, .. }, policy) = (accusation, run.policy());
     let has_failed = || run.facts.0.iter().any(|fact| matches!(fact.kind, Kind::CommandFailed | Kind::SchedulerDown));
@@ -226,7 +227,10 @@ fn policy_allows(run: &Run, accusation: Accusation) -> Result<Allowed, String> {
         Reason::FatalOutput if fits(policy.on_stall) => Ok(Allowed::Always),
         _ if awaits_match => Err("no line has matched its progress pattern".into()),
         Reason::BlockedInStorage if fits(policy.on_blocked) => Ok(Allowed::Always),
-        Reason::Repeating if policy.progress.is_none() && fits(policy.repeat_outcome()) => Ok(Allowed::UnlessItWorks),
+        Reason::Repeating if policy.progress.is_none() && fits(policy.on_repeat.outcome()) => {
+            Ok(Allowed::UnlessItWorks)
+        }
+        Reason::Idle if policy.progress.is_none() && fits(policy.on_idle.outcome()) => Ok(Allowed::UnlessItWorks),
         Reason::NoProgress if policy.progress.is_none() => Err("it has no progress pattern".into()),
         Reason::NoIo | Reason::NoProgress | Reason::FailedToStart if fits(policy.busy_outcome()) => Ok(Allowed::Always),
         Reason::NoIo | Reason::NoProgress | Reason::FailedToStart
@@ -249,7 +253,7 @@ fn limit(run: &Run, accusation: Accusation, known_until: MonotonicTime) -> Resul
             waits.then(|| policy.blocked_limit()).ok_or_else(|| "it does not wait for storage".into())
         }
         Reason::FatalOutput => has_fatal_line(run, known_until).map(|()| Duration::ZERO),
-        Reason::NoIo | Reason::Repeating | Reason::NoProgress => {
+        Reason::NoIo | Reason::Repeating | Reason::NoProgress | Reason::Idle => {
             let awaits_match = accusation.reason == Reason::NoProgress && !has_matched(run);
             let first_match = policy.launch_timeout.filter(|_| awaits_match).unwrap_or_default();
             Ok(policy.timeout.max(first_match))

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
-use detector_client::policy::glob;
+use detector_client::policy::glob::Globs;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::conventions::SIGNAL_PROBE_NAME;
 use crate::mapping::mappings;
-use crate::process::{credentials, has_program_named, process_name, read_text, status};
+use crate::process::{credentials, process_name, status};
+use crate::process_name::ProcessName;
 
 /// iostall's processes block every signal, so they look like handlers but save no work. They still get the signal: that
 /// is how they know that the job has had it, and do not forward it again.
@@ -19,7 +20,7 @@ const OWN_PROCESSES: [&str; 3] = [SIGNAL_PROBE_NAME, "iostall", "io-watchdog"];
 
 /// Starts of the names of programs that handle a signal only to pass it on, also to processes that it would end.
 const FORWARDERS: &str = "srun mpirun mpiexec orterun orted prte hydra_ aprun jsrun flux torchrun pt_elastic accelerate \
-    deepspeed horovodrun timeout sudo tini dumb-init catatonit starter apptainer singularity docker podman conmon";
+    torch.distributed. deepspeed horovodrun timeout sudo tini dumb-init catatonit starter apptainer singularity docker podman conmon";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Recipients {
@@ -32,7 +33,8 @@ pub struct Recipients {
 impl Recipients {
     pub fn choose(&self, mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
         if !self.named.is_empty() {
-            pids.retain(|&pid| is_named(pid, &self.named));
+            let named = Globs::of(&self.named);
+            pids.retain(|&pid| is_named(pid, &named));
             let matched: HashSet<u32> = pids.iter().copied().collect();
             pids.retain(|&pid| !is_fork_of(pid, &matched));
         }
@@ -42,10 +44,10 @@ impl Recipients {
         if self.would_end_job(signal) {
             return Vec::new();
         }
-        let forwarders: Vec<String> = FORWARDERS.split_whitespace().map(|start| format!("{start}*")).collect();
+        let forwarders = Globs::of(&Vec::from_iter(FORWARDERS.split_whitespace().map(|start| format!("{start}*"))));
         pids.retain(|&pid| {
             let is_own = process_name(pid).is_none_or(|name| OWN_PROCESSES.contains(&name.as_str()));
-            !is_own && surely_handles(pid, signal) && !(self.named.is_empty() && forwards(pid, &forwarders))
+            !is_own && surely_handles(pid, signal) && !(self.named.is_empty() && is_named(pid, &forwarders))
         });
         // A data-loader worker has inherited the handler that saves its parent's model.
         let handlers: HashSet<u32> = pids.iter().copied().collect();
@@ -59,31 +61,8 @@ impl Recipients {
     }
 }
 
-fn command_line(pid: u32) -> Option<String> {
-    read_text(format!("/proc/{pid}/cmdline"))
-}
-
-/// By its short name, its program, or the script or module that it was given to run.
-fn is_named(pid: u32, globs: &[String]) -> bool {
-    let line = command_line(pid).unwrap_or_default();
-    let mut words = line.split('\0');
-    let is_interpreter = |name: &str| ["python", "julia", "perl", "R"].iter().any(|start| name.starts_with(start));
-    let runs_scripts = words.next().map(base_name).is_some_and(is_interpreter);
-    let script = words.find(|word| !word.starts_with('-')).filter(|_| runs_scripts || is_shell(pid));
-    let globs: Vec<String> = globs.iter().map(|it| it.trim_start_matches("./").to_owned()).collect();
-    let matches = |name: &str| globs.iter().any(|it| glob::matches(it, name.as_bytes()));
-    process_name(pid).is_some_and(|name| matches(&name))
-        || has_program_named(pid, &globs)
-        || script.is_some_and(|path| matches(path.trim_start_matches("./")) || matches(base_name(path)))
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
-fn forwards(pid: u32, forwarders: &[String]) -> bool {
-    let as_module = ["torch.distributed.*".to_owned(), "accelerate.*".to_owned()];
-    is_named(pid, forwarders) || is_named(pid, &as_module)
+fn is_named(pid: u32, globs: &Globs) -> bool {
+    ProcessName::of(pid).is_some_and(|name| name.matches_loosely(globs))
 }
 
 /// A copy of its parent that has not started a program of its own.

@@ -38,7 +38,7 @@ impl Palette {
     pub fn by_meaning(self, word: &str, text: &str) -> String {
         let code = match word {
             "running" | "recovered" | "ok" => 32,
-            "questionable" | "repeating" | "blocked" | "node-lost" | "unknown" | "note" => 33,
+            "questionable" | "repeating" | "idle" | "blocked" | "node-lost" | "unknown" | "note" => 33,
             "stalled" | "killing" | "killed" | "unkillable" | "FAIL" => 31,
             _ => 36,
         };

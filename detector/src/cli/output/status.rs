@@ -51,8 +51,8 @@ fn row(job: &JobStatus, footnote: &str) -> [String; 9] {
         format_seconds(job.longest_gap_seconds),
         format_seconds(job.suggested_timeout_seconds),
         job.activity.name().into(),
-        job.last_io
-            .as_ref()
-            .map_or("none".into(), |io| printable(&format!("{} by {} ({})", io.source, io.comm, io.pid))),
+        job.last_io.as_ref().map_or("none".into(), |io| {
+            printable(&format!("{} by {} ({})", io.source, io.script.as_ref().unwrap_or(&io.comm), io.pid))
+        }),
     ]
 }

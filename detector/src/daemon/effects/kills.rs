@@ -74,8 +74,9 @@ impl JobContext<'_> {
         let command = through_scheduler.then(|| self.job.scheduled.end(outcome));
         let (here, elsewhere) = (self.kill_here(), self.end_on_other_nodes(judged));
         let ending = self.job.cgroup.clone().filter(|_| through_scheduler && self.job.scheduled.describe().ends_slowly);
-        let timeout = self.resources.config.kill_timeout.0;
+        let (timeout, question) = (self.resources.config.kill_timeout.0, self.ask_nccl());
         self.spawn(async move {
+            question.await;
             if let Some(command) = command
                 && !command.await
             {
@@ -158,6 +159,7 @@ impl JobContext<'_> {
     pub(super) fn ended(&mut self, result: EndResult) -> JobEvent {
         let counts = result != EndResult::SchedulerFailed && self.job.counts_kill();
         self.resources.counters.kills[self.job.verdicts.last_reason() as usize] += u64::from(counts);
+        self.job.verdicts.lethal = None;
         self.set_may_be_frozen(false);
         JobEvent::Ended(result)
     }

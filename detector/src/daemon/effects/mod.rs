@@ -1,5 +1,6 @@
 //! Performs the core's effects, and turns what comes of them into events.
 
+mod collectives;
 mod kills;
 mod node;
 mod notices;
@@ -18,6 +19,7 @@ use super::privacy::SiteMounts;
 use super::resources::Resources;
 use crate::cluster::PeerGroup;
 use crate::evidence::Resource;
+use crate::evidence::content::RecentIo;
 use crate::explain::Situation;
 
 /// One job, and all that its effects need. The core can only be read from here.
@@ -49,6 +51,7 @@ impl JobContext<'_> {
             JobEffect::CgroupMissing => self.cgroup_missing(),
             JobEffect::UnreadText => self.tell_of_unread_text(),
             JobEffect::Repeating { activity, duration } => self.tell_of_repeats(activity, duration),
+            JobEffect::Idle { duration, was_ever_active } => self.tell_of_idleness(duration, was_ever_active),
             JobEffect::Warn { verdict, left } => self.warn(&verdict, left),
             JobEffect::ActAtWarning { verdict, left, signal } => self.act_at_warning(&verdict, left, signal),
             JobEffect::Verdict(verdict) => self.open_verdict(&verdict),
@@ -78,6 +81,10 @@ impl JobContext<'_> {
             JobResult::Run(run) => vec![JobEvent::SchedulerAnswered(run)],
             JobResult::Stacks { verdict, stacks } => {
                 self.announce(verdict, *stacks);
+                Vec::new()
+            }
+            JobResult::RanksBehind(ranks) => {
+                self.tell_of_ranks_behind(ranks);
                 Vec::new()
             }
             JobResult::SignalNote(text) => {
@@ -138,7 +145,7 @@ impl JobContext<'_> {
             waits_for: self.job.details.waits_for.as_ref(),
             work: &self.job.details.work,
             why_unknown: self.decided.why_work_is_unknown(),
-            noise: self.job.content.sources_of_noise(),
+            io: self.job.content.recent_io(self.now - self.decided.timeout()),
         }
     }
 
@@ -148,7 +155,7 @@ impl JobContext<'_> {
             Resource::Mount(point) => SiteMounts::read().contains(point),
             Resource::Memory => true,
         });
-        Situation { waits_for, ..self.situation() }
+        Situation { waits_for, io: RecentIo::default(), ..self.situation() }
     }
 
     /// For texts that others than the owner can read: it has details only where they are about the node.

@@ -16,6 +16,10 @@ use crate::evidence::Resource;
 use crate::explain;
 use crate::scheduler::Notice;
 
+/// Of processor time.
+const LONGEST_START: Duration = Duration::from_secs(15);
+const HOUSEKEEPING_SHARE: f64 = 0.05;
+
 impl JobContext<'_> {
     pub(super) fn entered(&mut self, state: State) {
         let verdict = self.job.verdicts.cause_of_kill();
@@ -101,6 +105,29 @@ impl JobContext<'_> {
             format!("nothing but repeated I/O for {}. Activity: {}.", duration::format(duration), activity.name());
         self.record_with_activity(Reason::Repeating.name(), Reason::Repeating, activity, text.clone(), &brief);
         self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
+    }
+
+    pub(super) fn tell_of_idleness(&mut self, duration: Duration, was_ever_active: bool) {
+        let (text, brief) = (explain::idleness(duration, &self.situation()), explain::brief_idleness(duration));
+        self.resources.counters.idle_notices += 1;
+        self.record_with_activity(
+            Reason::Idle.name(),
+            Reason::Idle,
+            self.decided.activity(self.now),
+            text.clone(),
+            &brief,
+        );
+        // Many a healthy job only ever waits and writes a line now and then.
+        if was_ever_active || self.has_used_processor() {
+            self.tell(Notice::Warning { text, brief, outcome: Outcome::Report, is_unknown: false });
+        }
+    }
+
+    /// For more than its start and its housekeeping. That shows work which ended before it could be measured.
+    fn has_used_processor(&self) -> bool {
+        let lifetime = self.now.since(self.decided.persisted().first_process.unwrap_or(self.now));
+        let least = (self.decided.policy().timeout / 4).min(LONGEST_START).max(lifetime.mul_f64(HOUSEKEEPING_SHARE));
+        self.job.cgroup.as_ref().and_then(|cgroup| cgroup.cpu_usage()).is_none_or(|used| used >= least)
     }
 
     pub(super) fn tell_of_unread_text(&mut self) {

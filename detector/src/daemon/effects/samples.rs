@@ -63,7 +63,6 @@ impl JobContext<'_> {
             cgroup: self.job.cgroup.clone(),
             filtering: self.job.filtering.clone(),
             conventions: CONVENTIONS,
-            targets: policy.target.clone(),
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
             counts_reads: policy.count.contains(Source::Read) && policy.progress.is_none(),
             counts_light_work: self.job.registration.has_leftovers(),
@@ -88,7 +87,8 @@ impl JobContext<'_> {
         let job = &mut *self.job;
         let has_learnt = job.cgroup.as_ref().is_some_and(|cgroup| job.scheduled.learn_from_cgroup(cgroup));
         let profile = has_learnt.then(|| JobEvent::ProfileChanged(job.scheduled.profile()));
-        let targets = self.add_targets(std::mem::take(&mut details.more_targets));
+        job.content.note_processes(std::mem::take(&mut details.names), sample.started);
+        let targets = self.tell_probes(std::mem::take(&mut details.more_targets), details.has_relay);
         self.job.sampler = Some(sampler);
         self.job.details = details;
         [profile, targets, Some(JobEvent::Sampled(Box::new(sample)))].into_iter().flatten().collect()
@@ -99,21 +99,22 @@ impl JobContext<'_> {
         JobEvent::SampleStuck
     }
 
-    /// The probes know only short names, so they are told those of the processes that match by their full name.
-    fn add_targets(&mut self, mut found: Vec<String>) -> Option<JobEvent> {
-        found.sort();
-        found.dedup();
-        found.retain(|name| !self.job.more_targets.contains(name));
-        if found.is_empty() {
+    /// The probes know only short names, so they are told what the processes' full names have shown.
+    fn tell_probes(&mut self, mut targets: Vec<String>, has_relay: bool) -> Option<JobEvent> {
+        let known = self.job.found.clone();
+        targets.sort();
+        targets.dedup();
+        targets.retain(|name| !known.more_targets.contains(name));
+        self.job.found.more_targets.extend(targets);
+        self.job.found.has_relay |= has_relay;
+        if self.job.found == known {
             return None;
         }
-        let known = self.job.more_targets.len();
-        self.job.more_targets.extend(found);
-        let fits = self.job.more_targets.len() <= MAX_MORE_TARGETS;
+        let fits = self.job.found.more_targets.len() <= MAX_MORE_TARGETS;
         if fits && self.job.set_filter(self.decided.policy(), &mut self.resources.table).is_ok() {
             return Some(JobEvent::TargetsAdded);
         }
-        self.job.more_targets.truncate(known);
+        self.job.found = known;
         Some(JobEvent::TargetsOverflowed)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use detector_client::policy::Policy;
+use detector_client::policy::{Outcome, Policy};
 use detector_client::protocol::{ActionResult, LastIo, NodeSilence, Reason, Report, Stacks, State};
 use detector_core::{JobEvent, Restraint, Verdict};
 use tokio::time::{Instant, sleep_until};
@@ -138,7 +138,7 @@ impl JobContext<'_> {
         let earlier_actions = std::mem::take(&mut job.verdicts.last_actions);
         let owner = Owner(job.registration.uid);
         let last_io = job.last_io(table, self.now).map(|io| owner.view_of_io(io));
-        let last_failure = table.recorded(job.slot).last_failure(self.now).map(|it| owner.view_of_failure(it));
+        let last_failure = job.last_failure(table, self.now).map(|it| owner.view_of_failure(it));
 
         let (job, why_not) = (&*self.job, self.why_not(verdict, Self::explain));
         let nodes = self.nodes(last_io.as_ref());
@@ -226,6 +226,7 @@ impl JobContext<'_> {
         }
         let OpenVerdict { report, any_ran, .. } = self.close_verdict()?;
         let debugger_ran = any_ran && report.actions.iter().any(|it| it.action == actions::STACKS);
+        self.job.verdicts.lethal = (report.outcome != Outcome::Report).then(|| Box::new(report.clone()));
         if any_ran {
             self.job.verdicts.last_actions = report.actions.clone();
             self.resources.reports.keep(report, self.job.scheduled.describe().alias);
@@ -239,6 +240,7 @@ impl JobContext<'_> {
         self.record_private("withdrawn", self.job.verdicts.last_reason().name(), text.clone(), &brief);
         self.note_unknown(Some(restraint));
         self.tell(Notice::Withdrawn { text });
+        self.job.verdicts.lethal = None;
         if self.job.retract_kill(&brief) {
             self.save();
         }

@@ -28,8 +28,14 @@ pub fn ping(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Han
         if !both_sides(daemon, id).1.policy().count.contains(Source::Ping) {
             notes.push("this job's count leaves out ping, so it had no effect".into());
         } else if let Some(job) = daemon.jobs.get_mut(id) {
-            let ping =
-                LastIo { source: "ping".into(), file: None, pid: caller.pid, comm: comm.clone(), seconds_ago: 0.0 };
+            let ping = LastIo {
+                source: "ping".into(),
+                file: None,
+                pid: caller.pid,
+                comm: comm.clone(),
+                script: None,
+                seconds_ago: 0.0,
+            };
             job.last_ping = Some((os::now(), ping));
         }
         daemon.dispatch_for(id, JobEvent::Pinged);

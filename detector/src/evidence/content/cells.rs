@@ -1,7 +1,7 @@
 //! Makes lines of the cells in one of a job's queues.
 
 use detector_common::queue::{CELL_TEXT_BYTES, Cell, cell_flag};
-use detector_common::tap::{Header, Subscribers, record_kind};
+use detector_common::tap::{FILE_NAME_BYTES, Header, Subscribers, record_kind};
 use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, MAX_LINE_BYTES, Write, last_line_end};
@@ -71,11 +71,12 @@ impl OpenWrite {
             subscribers: Subscribers::default(),
             identity: cell.identity.into(),
             stream: cell.stream.into(),
+            bytes: 0,
             pid: cell.pid,
             kind: if cell.flags & cell_flag::FRESH == 0 { record_kind::TEXT } else { record_kind::FRESH_TEXT },
             length: 0,
             comm: [0; 16],
-            name: [0; 40],
+            name: [0; FILE_NAME_BYTES],
         };
         if cell.flags & cell_flag::DISCARDED != 0 {
             header.name[..4].copy_from_slice(b"null");

@@ -1,4 +1,4 @@
-//! Decides for one job whether each event is new.
+//! Decides for one job whether each event counts, whether it is new, and whether it is more than a trickle.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -7,25 +7,42 @@ use detector_common::tap::{Header, PATH_BYTES, record_kind};
 use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, Write, is_text};
-use super::mask::strip_escapes;
-use super::noise::Noise;
+use super::mask::{strip_client_ports, strip_escapes};
+use super::noise::{Noise, Source};
 use super::novelty::Novelty;
+use super::volume::{LEAST_BYTES_OF_EVENT, Volume};
+use super::writers::Writers;
 use crate::conventions::Conventions;
 use crate::evidence::launchers::reaches_other_jobs;
 use crate::os::lock;
-use crate::probe::{Filtering, name_in};
+use crate::probe::{Filtering, StampedIo, Standing, name_in};
+use crate::process_name::ProcessName;
 
-/// A job may take this much of each second of the listener's time. Beyond that its text counts as new.
+/// A job may take this much of each second of the listener's time. Beyond that its events count as new.
 const TIME_PER_SECOND: Duration = Duration::from_millis(100);
 
 /// When each thing last happened. Zero stands for never.
 #[derive(Clone, Copy, Default)]
 pub struct Found {
+    /// I/O that is the job's own.
+    pub last_counted: MonotonicTime,
+    /// I/O that the probes have stamped, and that is not.
+    pub last_uncounted: MonotonicTime,
     pub last_new: MonotonicTime,
+    pub last_bulk: MonotonicTime,
     pub new_events: u64,
     /// A write that was not text.
     pub last_data: MonotonicTime,
     pub last_query: MonotonicTime,
+}
+
+/// What a job has lately been doing, the most frequent first.
+#[derive(Default)]
+pub struct RecentIo {
+    /// Since its last new I/O.
+    pub repeats: Vec<Source>,
+    pub counted: Vec<Source>,
+    pub uncounted: Vec<Source>,
 }
 
 /// The engine reads `found` at every scan, and must not wait for a line to be judged.
@@ -38,18 +55,22 @@ pub struct Judge {
     conventions: Conventions,
     /// Older records are for the job that had the slot before.
     since: MonotonicTime,
-    filtering: Filtering,
+    writers: Writers,
     lines: Lines,
     findings: Findings,
     has_queried: bool,
-    /// When the present second began, and how much of it has gone into this job's text.
+    /// When the present second began, and how much of it has gone into this job's events.
     time_used: (MonotonicTime, Duration),
 }
 
 #[derive(Default)]
 struct Findings {
     novelty: Novelty,
-    noise: Noise,
+    volume: Volume,
+    monitors_volume: Volume,
+    counted: Noise,
+    uncounted: Noise,
+    last_counted: Option<StampedIo>,
     found: Found,
 }
 
@@ -64,8 +85,8 @@ impl Drop for Guard<'_> {
 
 impl SharedJudge {
     pub fn new(conventions: Conventions, since: MonotonicTime) -> Self {
-        let (filtering, lines, findings, time_used) = Default::default();
-        let judge = Judge { conventions, since, filtering, lines, findings, has_queried: false, time_used };
+        let (writers, lines, findings, time_used) = Default::default();
+        let judge = Judge { conventions, since, writers, lines, findings, has_queried: false, time_used };
         Self { judge: Mutex::new(judge), found: Mutex::default() }
     }
 
@@ -82,7 +103,7 @@ impl SharedJudge {
         let judge = &mut *self.lock().0;
         if MonotonicTime(header.ns) >= judge.since {
             judge.findings.novelty.share_among(job_count);
-            judge.take(header, payload);
+            judge.take_within_time(header, payload);
         }
         judge.lines.has_unjudged()
     }
@@ -96,80 +117,140 @@ impl SharedJudge {
 }
 
 impl Guard<'_> {
-    pub fn configure(&mut self, filtering: &Filtering) {
-        self.0.filtering = filtering.clone();
+    pub fn configure(&mut self, filtering: &Filtering, timeout: Duration) {
+        self.0.writers.configure(filtering);
+        self.0.findings.volume.configure(timeout);
+        self.0.findings.monitors_volume.configure(timeout);
     }
 
-    pub fn sources_of_noise(&self) -> Vec<String> {
-        self.0.findings.noise.describe()
+    pub fn writers(&mut self) -> &mut Writers {
+        &mut self.0.writers
+    }
+
+    pub fn last_counted(&self) -> Option<StampedIo> {
+        self.0.findings.last_counted.clone()
+    }
+
+    pub fn recent_io(&self, since: MonotonicTime) -> RecentIo {
+        let Findings { counted, uncounted, found, .. } = &self.0.findings;
+        RecentIo {
+            repeats: counted.since(found.last_new),
+            counted: counted.since(since.max(found.last_bulk)),
+            uncounted: uncounted.since(since),
+        }
     }
 }
 
 impl Judge {
-    fn take(&mut self, header: &Header, payload: &[u8]) {
-        match header.kind {
-            record_kind::TEXT | record_kind::MORE_TEXT | record_kind::FRESH_TEXT => self.take_text(header, payload),
-            record_kind::EXEC => self.take_exec(header, payload),
-            record_kind::PATHS => {
-                let paths: Vec<&[u8]> =
-                    payload.chunks(PATH_BYTES).filter_map(|it| it.split(|&byte| byte == 0).next()).collect();
-                self.findings.take_event(header, (header.identity, paths));
-            }
-            _ => self.findings.take_event(header, header.identity),
+    fn take_within_time(&mut self, header: &Header, payload: &[u8]) {
+        let (at, started) = (MonotonicTime(header.ns), Instant::now());
+        if at > self.time_used.0 + Duration::from_secs(1) {
+            self.time_used = (at, Duration::ZERO);
         }
+        if self.time_used.1 > TIME_PER_SECOND {
+            return self.findings.note_heavy_io(at);
+        }
+        if header.kind == record_kind::EXEC {
+            self.take_exec(header, payload);
+        } else {
+            self.take_io(header, payload);
+        }
+        self.time_used.1 += started.elapsed();
     }
 
     fn take_exec(&mut self, header: &Header, arguments: &[u8]) {
-        let name = name_in(&header.comm);
+        let (at, name) = (MonotonicTime(header.ns), name_in(&header.comm));
         // A script that asks only once, as for its host list, is not waiting for other jobs.
         if reaches_other_jobs(&name, self.conventions) && std::mem::replace(&mut self.has_queried, true) {
-            self.findings.found.last_query = MonotonicTime(header.ns);
+            self.findings.found.last_query = at;
         }
-        if self.filtering.counts(&name) {
-            self.findings.take_event(header, (header.identity, &name, arguments));
+        self.writers.note_start(header.pid, ProcessName::new(name.clone(), arguments), at);
+        let writer = self.writers.find(header.pid, name);
+        if writer.standing == Standing::Counted {
+            self.findings.counted.add(writer.name.shown(), header.subscribers.activity(), "", at);
+            self.findings.take_event(header, (header.identity, &writer.name.short, arguments));
         }
     }
 
-    fn take_text(&mut self, header: &Header, text: &[u8]) {
-        let (at, started) = (MonotonicTime(header.ns), Instant::now());
-        let Self { lines, findings, time_used, .. } = self;
-        if at > time_used.0 + Duration::from_secs(1) {
-            *time_used = (at, Duration::ZERO);
-        }
-        if time_used.1 > TIME_PER_SECOND || !is_text(text) {
-            findings.note_new(at);
-            findings.found.last_data = at;
+    fn take_io(&mut self, header: &Header, payload: &[u8]) {
+        let Self { writers, lines, findings, .. } = self;
+        let (at, activity) = (MonotonicTime(header.ns), header.subscribers.activity());
+        let (writer, file) = (writers.find(header.pid, name_in(&header.comm)), file_name(header, payload));
+        let is_ignored_file = writers.filtering().ignores_file(&file);
+        if is_ignored_file || writer.standing != Standing::Counted {
+            findings.found.last_uncounted = at;
+            findings.uncounted.add(writer.name.shown(), activity, &file, at);
+            if writer.standing == Standing::Monitor && !is_ignored_file {
+                findings.take_monitors_io(header, payload);
+            }
             return;
         }
-        lines.add(&Write { header, text, starts_line: false }, &mut |line| findings.take_line(line));
-        time_used.1 += started.elapsed();
+
+        findings.found.last_counted = findings.found.last_counted.max(at);
+        findings.counted.add(writer.name.shown(), activity, &file, at);
+        findings.last_counted = Some(StampedIo { at, pid: header.pid, activity, comm: writer.name.short, file });
+        match header.kind {
+            record_kind::OPERATION => findings.take_event(header, header.identity),
+            record_kind::PATHS => findings.take_event(header, (header.identity, Vec::from_iter(paths_in(payload)))),
+            kind if kind == record_kind::DATA || !is_text(payload) => {
+                findings.note_new(at, header.bytes + payload.len() as u64);
+                findings.found.last_data = at;
+            }
+            _ => lines.add(&Write { header, text: payload, starts_line: false }, &mut |line| findings.take_line(line)),
+        }
+    }
+}
+
+fn paths_in(payload: &[u8]) -> impl Iterator<Item = &[u8]> {
+    payload.chunks(PATH_BYTES).filter_map(|it| it.split(|&byte| byte == 0).next())
+}
+
+/// Without its folder.
+fn file_name(header: &Header, payload: &[u8]) -> String {
+    match paths_in(payload).next().filter(|_| header.kind == record_kind::PATHS) {
+        Some(path) => name_in(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()),
+        None => name_in(&header.name),
     }
 }
 
 impl Findings {
-    fn note_new(&mut self, at: MonotonicTime) {
+    fn note_new(&mut self, at: MonotonicTime, bytes: u64) {
         self.found.last_new = self.found.last_new.max(at);
         self.found.new_events += 1;
-        self.noise.clear();
+        if self.volume.add(bytes.max(LEAST_BYTES_OF_EVENT), at) {
+            self.found.last_bulk = self.found.last_bulk.max(at);
+        }
+    }
+
+    /// It counts whoever has done it, and closes the tap.
+    fn note_heavy_io(&mut self, at: MonotonicTime) {
+        self.note_new(at, u64::MAX);
+        self.found.last_counted = self.found.last_counted.max(at);
+        self.found.last_data = at;
+    }
+
+    fn take_monitors_io(&mut self, header: &Header, payload: &[u8]) {
+        let bytes = match header.kind {
+            record_kind::PATHS => 0,
+            record_kind::OPERATION if !self.novelty.is_new((header.kind, header.identity)) => 0,
+            _ => header.bytes + payload.len() as u64,
+        };
+        if self.monitors_volume.add(bytes, MonotonicTime(header.ns)) {
+            self.note_heavy_io(MonotonicTime(header.ns));
+        }
     }
 
     fn take_event(&mut self, header: &Header, identity: impl std::hash::Hash) {
         if self.novelty.is_new((header.kind, identity)) {
-            self.note_new(MonotonicTime(header.ns))
-        } else {
-            self.noise.add(header)
+            self.note_new(MonotonicTime(header.ns), header.bytes);
         }
     }
 
     fn take_line(&mut self, line: Line) {
         let text = strip_escapes(line.text);
-        if text.trim_ascii().is_empty() {
-            return;
-        }
-        if self.novelty.is_new_line(&Line { text: &text, ..line }, None) {
-            self.note_new(MonotonicTime(line.header.ns))
-        } else {
-            self.noise.add(line.header)
+        let text = strip_client_ports(&text);
+        if !text.trim_ascii().is_empty() && self.novelty.is_new_line(&Line { text: &text, ..line }, None) {
+            self.note_new(MonotonicTime(line.header.ns), text.len() as u64);
         }
     }
 }

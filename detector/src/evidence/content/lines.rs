@@ -226,7 +226,7 @@ pub mod tests {
 
     pub fn header(ns: u64, pid: u32) -> Header {
         let (subscribers, kind) = (Subscribers::default(), record_kind::TEXT);
-        Header { ns, subscribers, identity: 0, stream: 1, pid, kind, length: 0, comm: [0; 16], name: [0; 40] }
+        Header { ns, subscribers, identity: 0, stream: 1, bytes: 0, pid, kind, length: 0, comm: [0; 16], name: [0; _] }
     }
 
     /// Each write is its time, its process and its text. A line that may lack an end has `~` there.

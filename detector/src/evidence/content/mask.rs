@@ -217,6 +217,16 @@ pub fn measurements(line: &[u8]) -> Vec<&[u8]> {
     REGEX.find_iter(line).map(|found| found.as_bytes()).collect()
 }
 
+/// A client gets a new port for each connection, so a server's line about the same probe differs only in that.
+pub fn strip_client_ports(line: &[u8]) -> Cow<'_, [u8]> {
+    const CLIENT_PORTS: &str = r"(?x-u)
+        ( \b \d{1,3} (?:\.\d{1,3}){3} | \[ [[:xdigit:]:.]+ \] | ::1 | \b localhost )
+        (?: : | \x20 port \x20 | ['\x22] , \x20 )
+        (?: 3[2-9] | [45]\d | 6[0-5] ) \d{3} \b";
+    static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(CLIENT_PORTS).expect("it is valid"));
+    REGEX.replace_all(line, b"$1")
+}
+
 pub fn strip_escapes(line: &[u8]) -> Cow<'_, [u8]> {
     static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(ESCAPES).expect("it is valid"));
     REGEX.replace_all(line, b"")
@@ -227,7 +237,8 @@ mod tests {
     use super::*;
 
     fn are_alike(lines: [&str; 2]) -> bool {
-        let [first, second] = lines.map(|line| mask_figures(&strip_escapes(line.as_bytes()), false).0);
+        let [first, second] =
+            lines.map(|line| mask_figures(&strip_client_ports(&strip_escapes(line.as_bytes())), false).0);
         first == second
     }
 
@@ -247,6 +258,22 @@ mod tests {
         for pair in pairs {
             assert!(are_alike(pair), "{pair:?}");
         }
+    }
+
+    #[test]
+    fn lines_that_differ_only_in_a_clients_port_are_alike() {
+        let lines = [
+            r#"INFO: 127.0.0.1:PORT - "GET /health HTTP/1.1" 200"#,
+            "Connection closed by 10.0.0.7 port PORT",
+            "Connection from ('10.0.0.7', PORT)",
+            "accepted [fe80::1]:PORT",
+        ];
+        for line in lines {
+            let with = |port| line.replace("PORT", port);
+            assert!(are_alike([&with("34567"), &with("60999")]), "{line}");
+            assert!(!are_alike([&with("8000"), &with("8001")]), "a scan of servers' ports: {line}");
+        }
+        assert!(!are_alike(["chr1:34567", "chr1:45678"]));
     }
 
     #[test]

@@ -57,7 +57,7 @@ impl Evidence for Threads {
                 pass.classify_wait(&thread, true);
             }
         }
-        let threads = listing.processes.iter().flat_map(|it| task::threads(it.pid).map(|thread| (thread, it.counts)));
+        let threads = listing.processes.iter().flat_map(|it| task::threads(it.pid).map(|thread| (thread, it.counts())));
         for (thread, counts) in threads {
             if pass.seen >= MAX_THREADS {
                 pass.problem.get_or_insert_with(|| format!("it has over {MAX_THREADS} threads"));
@@ -161,7 +161,7 @@ impl Pass<'_> {
         details.output_may_be_stuck = self.stuck_mounts.iter().any(|it| it.as_ref().is_none_or(has_output_on));
         details.waits_for = self.resource;
         if self.subject.for_report && self.subject.cgroup.is_some() {
-            let (groups, dropped_groups) = groups::group(self.for_report);
+            let (groups, dropped_groups) = groups::group(self.for_report, listing);
             let truncated = dropped_groups || self.seen > MAX_THREADS_IN_REPORT || listing.processes.len() > MAX_PIDS;
             let pids = listing.processes.iter().map(|process| process.pid).take(MAX_PIDS).collect();
             details.threads = Some(ThreadReport { pids, groups, truncated });

@@ -8,6 +8,8 @@ use std::time::Duration;
 use procfs_core::process::{Schedstat, Stat};
 
 use crate::evidence::interface::{Listing, Subject};
+use crate::frameworks;
+use crate::probe::Standing;
 use crate::process::{parse, status};
 
 /// Shares of one processor. The housekeeping of an idle dask worker takes about a twentieth.
@@ -15,6 +17,8 @@ const BUSY_RUNNING: f64 = 0.2;
 const BUSY_RUNNABLE: f64 = 0.4;
 /// Lower for a process that runs whole tasks, as an encoder does that keeps pace with its input.
 const BUSY_WITH_TASKS: f64 = 0.08;
+/// Higher for a monitor or a launcher, whose housekeeping grows with the job.
+const BUSY_HOUSEKEEPER: f64 = 0.5;
 /// In a busy process, a thread with less than this is not worth a profile.
 const THREAD_SHARE: f64 = 0.05;
 /// Higher than for one process, since a loop that polls with a program spends much on starting it.
@@ -34,11 +38,14 @@ pub struct Usage {
     stalled: Option<f64>,
     /// The cgroup's processor time, less that of the listed processes. It shows the children that nobody waits for.
     unlisted: f64,
+    /// A thread has a name that shows a live library for collectives.
+    pub has_collective_thread: bool,
 }
 
 #[derive(Default)]
 struct Process {
     name: String,
+    keeps_house: bool,
     program: Program,
     running: f64,
     /// Of the children that it has waited for.
@@ -105,29 +112,41 @@ impl Usage {
         };
         let total = subject.cgroup.as_ref().and_then(|it| it.cpu_usage());
         let mut listed = (subject.own_cpu_time)().as_secs_f64();
-        for (pid, is_ignored) in listing.processes.iter().map(|process| (process.pid, process.is_ignored)) {
+        for process in &listing.processes {
+            let pid = process.pid;
             let Some(stat) = parse::<Stat>(format!("/proc/{pid}/stat")) else { continue };
             listed += (stat.utime + stat.stime) as f64 * TICK;
-            if is_ignored {
+            if process.is_ignored() {
                 continue;
             }
+            let keeps_house =
+                process.standing == Standing::Monitor || subject.filtering.is_rendezvous(&process.name.short);
             let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-            let tids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let earlier = |tid| before.processes.get(&pid)?.threads.get(&tid);
-            let threads = tids
-                .inspect(|_| subject.note_progress())
-                .filter_map(|tid| Some((tid, Thread::read(pid, tid, earlier(tid))?)))
-                .collect();
+            let mut threads = HashMap::new();
+            for tid in entries.filter(|_| !keeps_house).filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+                subject.note_progress();
+                let earlier = before.processes.get(&pid).and_then(|process| process.threads.get(&tid));
+                let Some((thread, name)) = Thread::read(pid, tid, earlier) else { continue };
+                usage.has_collective_thread |= frameworks::known().collective_threads.matches(&name);
+                threads.insert(tid, thread);
+            }
             let (running, children) =
                 ((stat.utime + stat.stime) as f64 * TICK, (stat.cutime + stat.cstime) as f64 * TICK);
             let program = Program { pid, started: stat.starttime, stack_start: stat.startstack };
-            usage.processes.insert(pid, Process { name: stat.comm, program, running, children, threads });
+            let name = process.name.shown().to_owned();
+            usage.processes.insert(pid, Process { name, keeps_house, program, running, children, threads });
         }
         Self { unlisted: total.map_or(0.0, |total| total.as_secs_f64() - listed), ..usage }
     }
 
     fn same_process(&self, pid: u32, process: &Process) -> Option<&Process> {
         self.processes.get(&pid).filter(|before| before.program.started == process.program.started)
+    }
+
+    /// The name of the process that has run longest.
+    pub fn busiest(&self) -> Option<String> {
+        let own = self.processes.values().filter(|process| !process.keeps_house);
+        own.max_by(|a, b| a.running.total_cmp(&b.running)).map(|process| process.name.clone())
     }
 
     pub fn has(&self, program: &Program) -> bool {
@@ -190,7 +209,11 @@ impl Usage {
             let threads: Vec<(u32, f64)> =
                 process.threads.iter().map(share).filter(|(_, share)| *share >= THREAD_SHARE).collect();
             let runnable = threads.iter().map(|(_, share)| *share).fold(0.0, f64::max);
-            if earlier.is_none() {
+            if process.keeps_house {
+                if running >= BUSY_HOUSEKEEPER {
+                    return Busy::Diffuse;
+                }
+            } else if earlier.is_none() {
                 pool += running.max(runnable);
             } else if running - threads.iter().map(|(_, share)| share).sum::<f64>() >= BUSY_RUNNING {
                 return Busy::Diffuse;
@@ -247,7 +270,8 @@ impl Process {
 }
 
 impl Thread {
-    fn read(pid: u32, tid: u32, before: Option<&Self>) -> Option<Self> {
+    /// Returns its name too.
+    fn read(pid: u32, tid: u32, before: Option<&Self>) -> Option<(Self, String)> {
         let dir = format!("/proc/{pid}/task/{tid}");
         let stat: Stat = parse(format!("{dir}/stat"))?;
         let (running, waiting, turns) = parse::<Schedstat>(format!("{dir}/schedstat"))
@@ -256,13 +280,8 @@ impl Thread {
         // `status` is slow to read, and does not change for a thread that has not run.
         let unchanged = before.filter(|it| turns > 0 && it.turns == turns && it.is_runnable == is_runnable);
         let sleeps = unchanged.map(|it| it.sleeps).or_else(|| status(&dir)?.voluntary_ctxt_switches)?;
-        Some(Self {
-            runnable: (running + waiting).max((stat.utime + stat.stime) as f64 * TICK),
-            is_runnable,
-            sleeps,
-            running,
-            turns,
-        })
+        let runnable = (running + waiting).max((stat.utime + stat.stime) as f64 * TICK);
+        Some((Self { runnable, is_runnable, sleeps, running, turns }, stat.comm))
     }
 
     /// From one sleep to the next, since on a crowded processor a task takes many turns.

@@ -24,7 +24,7 @@ impl OpenFiles {
     /// It reads only the links in `/proc`, so that a file's own file system cannot keep it waiting.
     pub fn of(subject: &Subject, listing: &Listing) -> Self {
         let mut files = Self::default();
-        for process in listing.processes.iter().filter(|process| !process.is_ignored) {
+        for process in listing.processes.iter().filter(|process| !process.is_ignored()) {
             for descriptor in descriptors(process.pid) {
                 subject.note_progress();
                 let link = format!("/proc/{}/fd/{descriptor}", process.pid);

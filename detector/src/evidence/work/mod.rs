@@ -1,9 +1,10 @@
-//! Whether a job without progress is working: on a processor or a GPU, by moving data, or somewhere else.
+//! Whether a job with little or no progress is working: on a processor or a GPU, by moving data, or somewhere else.
 //!
 //! It is measured in periods. The end of each gives the shares and the rates. If some threads were busy, their
 //! instruction pointers are then sampled in the next period, to tell computing from spinning.
 
 mod buffers;
+mod collectives;
 mod cpu;
 mod files;
 mod gpus;
@@ -12,12 +13,14 @@ mod loops;
 mod processor;
 mod profile;
 mod rdma;
+mod traffic;
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use buffers::OutputBuffers;
+pub use collectives::RasListener;
 use cpu::{Busy, Usage};
 use files::OpenFiles;
 pub use gpus::print_readings as print_gpu_readings;
@@ -29,19 +32,17 @@ use super::launchers::reaches_other_jobs;
 use crate::os;
 use detector_core::{MonotonicTime, Reading, Work, WorkOrder};
 
-/// Well above the heartbeats of an idle dask or Ray cluster, and well below a slow download.
-const TRANSFER_BYTES_PER_SECOND: f64 = 32_000.0;
-const LIGHT_BYTES_PER_SECOND: f64 = 8000.0;
 const TRANSFER_PACKETS_PER_SECOND: f64 = 25.0;
 /// Samples come a little early or late, and a period should not take two of them for that.
 const LEEWAY: f64 = 0.75;
 const ASLEEP: Reading<Work> = Reading::Known(Work::Asleep);
 
-/// It holds nothing while the job has new I/O.
+/// It holds nothing while no measurement is wanted.
 #[derive(Default)]
 pub struct Working(Option<Box<Measurement>>);
 
 struct Measurement {
+    started: MonotonicTime,
     period_started: MonotonicTime,
     usage: Usage,
     files: OpenFiles,
@@ -53,6 +54,8 @@ struct Measurement {
     profile: Option<Profile>,
     /// In the period before the profile.
     has_light_work_beside: bool,
+    /// The last profile found a thread in a library for collectives.
+    polls_collective: bool,
     /// The last results for the processor, and for all else.
     on_processor: Option<Reading<Work>>,
     otherwise: Option<Reading<Work>>,
@@ -63,6 +66,7 @@ impl Evidence for Working {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let Some(order) = subject.work else {
             self.0 = None;
+            subject.tap.stop_metering();
             findings.sample.work = None;
             return;
         };
@@ -70,7 +74,7 @@ impl Evidence for Working {
             self.0 = None;
             return;
         }
-        if self.0.as_ref().is_some_and(|it| it.period_started < order.quiet_since) {
+        if self.0.as_ref().is_some_and(|it| it.started < order.since) {
             self.0 = None;
         }
         let measurement = self.0.get_or_insert_with(|| Box::new(Measurement::start(subject, listing, order)));
@@ -85,8 +89,9 @@ impl Measurement {
         let files = OpenFiles::of(subject, listing);
         let gpus = gpus::Gpus::start(subject.cgroup.clone(), &files.devices);
         let fabrics = rdma::Fabrics::start(&listing.pids(), &files.devices);
-        subject.tap.meter_traffic(traffic_limit(order));
+        subject.tap.meter_traffic(traffic::limit(order, listing));
         Self {
+            started: os::now(),
             period_started: os::now(),
             usage: Usage::of(subject, listing, &Usage::default()),
             files,
@@ -97,6 +102,7 @@ impl Measurement {
             gpus,
             profile: None,
             has_light_work_beside: false,
+            polls_collective: false,
             on_processor: None,
             otherwise: None,
             details: WorkDetails::default(),
@@ -110,9 +116,16 @@ impl Measurement {
         if let Some(profile) = self.profile.take_if(|profile| profile.is_complete(share)) {
             let processes = profile.finish();
             let samples = processes.iter().flatten().map(|thread| thread.addresses.len()).sum();
-            let judged = processor::judge(subject, &processes, self.has_light_work_beside, &mut self.loops);
-            self.details.process = judged.as_ref().ok().and_then(|(_, process)| process.clone());
-            self.on_processor = Some(judged.map(|(work, _)| self.streak.add(work, samples)).into());
+            let has_collective = self.gpus.is_holding_one() && collectives::is_live(&self.usage, listing);
+            let context = processor::Context {
+                has_light_work_beside: self.has_light_work_beside,
+                holds_gpu: self.gpus.is_holding_one(),
+                has_collective,
+            };
+            let judged = processor::judge(subject, &processes, context, &mut self.loops);
+            self.details.process = judged.as_ref().ok().and_then(|it| it.process.clone());
+            self.polls_collective = judged.as_ref().is_ok_and(|it| it.polls_collective);
+            self.on_processor = Some(judged.map(|it| self.streak.add(it.work, samples)).into());
             has_profiled = true;
         }
         let elapsed = os::now().since(self.period_started);
@@ -131,7 +144,7 @@ impl Measurement {
     ) {
         let (usage, files, traffic) =
             (Usage::of(subject, listing, &self.usage), OpenFiles::of(subject, listing), subject.tap.traffic());
-        subject.tap.meter_traffic(traffic_limit(order));
+        subject.tap.meter_traffic(traffic::limit(order, listing));
         if order.debugger_left > self.period_started {
             self.usage.forget_ended_processes(&usage);
         }
@@ -145,6 +158,7 @@ impl Measurement {
             Busy::Nobody | Busy::Diffuse => {
                 self.on_processor = Some(if is_asleep { ASLEEP } else { Reading::Known(Work::Computing) });
                 self.details.process = None;
+                self.polls_collective = false;
             }
             Busy::Threads { threads, has_light_work_beside } => match Profile::start(threads, order.period) {
                 Ok(profile) => {
@@ -158,23 +172,23 @@ impl Measurement {
             },
         }
 
-        let is_above = |amount: u64, rate: f64| amount as f64 >= rate * elapsed.min(2 * order.period).as_secs_f64();
+        let seconds = elapsed.min(2 * order.period).as_secs_f64();
         let when = |applies: bool, work| Reading::Known(if applies { work } else { Work::Asleep });
         let mapped = |reading: Reading<bool>, work| match reading {
             Reading::Known(applies) => when(applies, work),
             Reading::Unknown(why) => Reading::Unknown(why),
         };
-        let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices);
+        let has_collective = || self.polls_collective || collectives::is_live(&usage, listing);
+        let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices, has_collective);
         subject.note_progress();
-        let is_work = |packets| is_above(packets, TRANSFER_PACKETS_PER_SECOND);
+        let is_work = |packets| packets as f64 >= TRANSFER_PACKETS_PER_SECOND * seconds;
         let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);
-        let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name, subject.conventions));
-        let keeps_asking = subject.last_query > order.quiet_since.max(os::now() - order.timeout) + order.period / 4;
+        let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name.short, subject.conventions));
+        let keeps_asking = subject.last_query > order.since.max(os::now() - order.timeout) + order.period / 4;
         let in_buffer = self.look_for_held_output(subject, listing, &usage, &files, is_asleep);
-        let least_traffic = if subject.counts_light_work { LIGHT_BYTES_PER_SECOND } else { TRANSFER_BYTES_PER_SECOND };
         let readings = [
-            mapped(accelerators.is_working, Work::Computing),
-            when(is_above(traffic, least_traffic), Work::Transferring),
+            accelerators.work,
+            when(traffic::is_work(traffic, seconds, subject, listing), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking, Work::Delegating),
             match in_buffer {
@@ -187,6 +201,7 @@ impl Measurement {
             },
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
+        self.details.busiest = usage.busiest();
         self.usage = usage;
         self.files = files;
         self.details.gpus = accelerators.gpus;
@@ -219,7 +234,7 @@ impl Measurement {
         let in_fortran = in_fortran.map(|(pid, file)| (*pid, file.clone(), Some(Buffer::Fortran)));
         let in_any_file = written.into_iter().next().map(|(pid, file)| (pid, file, None));
         self.details.unflushed = in_stdout.or(in_fortran).or(in_any_file).and_then(|(pid, file, buffer)| {
-            let process = listing.processes.iter().find(|process| process.pid == pid)?.name.clone();
+            let process = listing.processes.iter().find(|process| process.pid == pid)?.name.shown().to_owned();
             Some(Unflushed { process, file, buffer })
         });
         if !is_asleep {
@@ -242,9 +257,4 @@ impl Measurement {
 /// Sort key: asleep < spinning < unknown < working.
 fn weight(reading: &Reading<Work>) -> (Work, bool) {
     reading.known().map_or((Work::Spinning, true), |work| (*work, false))
-}
-
-/// Enough for a period that takes twice as long as it should.
-fn traffic_limit(order: WorkOrder) -> u64 {
-    (TRANSFER_BYTES_PER_SECOND * 2.0 * order.period.as_secs_f64()) as u64 + 1
 }

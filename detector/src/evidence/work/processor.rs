@@ -1,6 +1,6 @@
 //! Tells from a profile whether a busy job is computing or spinning.
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use detector_core::Work;
 
 use super::inspection::ask_about;
@@ -15,6 +15,8 @@ const OWN_CODE_SHARE: f64 = 0.05;
 const ANY_WORK_SHARE: f64 = 0.15;
 /// A thread yields all the time if this share of its samples is in that call. A Python loop around it has more.
 const YIELDING_SHARE: f64 = 0.03;
+/// A thread does little but poll if this share is in yields and in calls on sockets.
+const POLLING_SHARE: f64 = 0.5;
 
 /// How many samples in a row have shown no work. A job that hardly gets a processor gives only one or two in a period,
 /// and those can all fall between its tasks.
@@ -33,43 +35,74 @@ impl SpinningStreak {
     }
 }
 
-/// `processes` has the sampled threads of each. Returns the result, and the name of a process that it is true of.
+/// What else is known of the job.
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub has_light_work_beside: bool,
+    pub holds_gpu: bool,
+    /// It has a live library for collectives on that GPU.
+    pub has_collective: bool,
+}
+
+pub struct Judged {
+    pub work: Work,
+    /// The name of a process that it is true of.
+    pub process: Option<String>,
+    /// A thread was found in a library for collectives on GPUs.
+    pub polls_collective: bool,
+}
+
+/// `processes` has the sampled threads of each.
 pub fn judge(
     subject: &Subject,
     processes: &[Vec<SampledThread>],
-    has_light_work_beside: bool,
+    context: Context,
     loops: &mut Loops,
-) -> Result<(Work, Option<String>)> {
+) -> Result<Judged> {
     let samples = |threads: &Vec<SampledThread>| Samples {
         pid: threads[0].thread.pid,
         addresses_by_thread: threads.iter().map(|it| it.addresses.clone()).collect(),
+        holds_gpu: context.holds_gpu,
     };
     let found: Vec<Option<ProcessCode>> =
         ask_about(subject, processes.iter().map(samples).collect(), |it| it.pid, Task::Code)
             .context("it is busy, and its code cannot be told apart")?;
 
-    let name = |threads: &[SampledThread]| Some(threads[0].thread.process.clone());
+    let polls_collective = found.iter().flatten().any(|code| code.polls_collective);
+    let judged = |work, threads: Option<&[SampledThread]>| {
+        Ok(Judged { work, process: threads.map(|it| it[0].thread.process.clone()), polls_collective })
+    };
     let mut suspects = Vec::new();
     for (threads, code) in processes.iter().zip(found) {
         // It was busy and has ended. In doubt, that is work.
         let Some(code) = code.filter(|code| code.threads.len() == threads.len()) else {
-            return Ok((Work::Computing, name(threads)));
+            return judged(Work::Computing, Some(threads));
         };
-        let shares: Vec<f64> = threads.iter().map(|it| it.thread.share).collect();
-        if !runs_working_code(&code.threads, &shares) {
+        let is_proxy = |it: &SampledThread, counts| {
+            context.has_collective && it.thread.tid != it.thread.pid && mostly_polls(counts)
+        };
+        let others = threads.iter().zip(&code.threads).filter(|(thread, counts)| !is_proxy(thread, counts));
+        let (shares, counts): (Vec<f64>, Vec<SampleCounts>) =
+            others.map(|(it, counts)| (it.thread.share, *counts)).unzip();
+        if !runs_working_code(&counts, &shares) {
             continue;
         }
         // Threads that yield at a barrier, or beside an idle one, can be working with very little memory.
         let yields = code.has_shared_memory && matches!(&code.threads[..], [counts] if yields_by_itself(counts));
         let may_get_nowhere = yields || threads.iter().all(|it| it.may_loop);
-        if has_light_work_beside || !may_get_nowhere {
-            return Ok((Work::Computing, name(threads)));
+        if context.has_light_work_beside || !may_get_nowhere {
+            return judged(Work::Computing, Some(threads));
         }
         suspects.push(Suspect { threads, yields });
     }
     let example = suspects.first().map(|it| it.threads).or(processes.last().map(Vec::as_slice));
-    let work = if loops.get_nowhere(subject, &suspects) { Work::Spinning } else { Work::Computing };
-    Ok((work, example.and_then(name)))
+    judged(if loops.get_nowhere(subject, &suspects) { Work::Spinning } else { Work::Computing }, example)
+}
+
+/// As NCCL's proxy thread does. Where that is linked into a program without symbols, its code looks like the user's.
+fn mostly_polls(counts: &SampleCounts) -> bool {
+    let all = total(counts);
+    all >= FEWEST_SAMPLES as f64 && f64::from(counts.yields + counts.in_socket_calls) >= POLLING_SHARE * all
 }
 
 fn total(counts: &SampleCounts) -> f64 {

@@ -14,7 +14,8 @@ use super::Skipped;
 use crate::inspect::confine::belongs_to;
 use crate::inspect::maps::{Maps, Modules};
 use crate::inspect::memory::Memory;
-use crate::process::{read_text, status};
+use crate::process::{command_line, read_text, status};
+use crate::process_name::ProcessName;
 
 /// Of a running main thread. Several tell a wait from a place that it only passes.
 const SAMPLES: usize = 5;
@@ -36,7 +37,8 @@ const REGISTERS: u64 = 1 << 29 | 1 << 30 | 1 << 31 | 1 << 32;
 pub struct Target {
     pub pid: u32,
     pub parent: u32,
-    pub comm: String,
+    pub name: ProcessName,
+    pub arguments: Vec<u8>,
     pub maps: Maps,
     pub environment: Option<File>,
     pub memory: Memory,
@@ -94,6 +96,7 @@ impl Target {
         tids.truncate(*threads_left);
         *threads_left -= tids.len();
 
+        let arguments = command_line(pid);
         let call = blocked_in(pid).map(|(call, _)| call);
         let look_at = |tid| {
             let mut thread = Thread { tid, is_running: true, snapshots: Vec::new(), sampler: None };
@@ -103,7 +106,8 @@ impl Target {
         Some(Self {
             pid,
             parent: status.ppid as u32,
-            comm: status.name,
+            name: ProcessName::new(status.name, &arguments),
+            arguments,
             threads: [pid].into_iter().chain(tids).map(look_at).collect(),
             waits_for_child: matches!(call, Some(libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_rt_sigsuspend)),
             maps,

@@ -85,7 +85,7 @@ fn are_same_lines(a: &[Frame], b: &[Frame]) -> bool {
 pub fn add(groups: &mut Vec<StackGroup>, new: StackGroup, limit: usize) -> bool {
     let is_alike = |group: &&mut StackGroup| {
         group.ranks.is_empty() == new.ranks.is_empty()
-            && (!new.ranks.is_empty() || group.comm == new.comm)
+            && (!new.ranks.is_empty() || (&group.comm, &group.script) == (&new.comm, &new.script))
             && is_same_place(&group.stack, &new.stack)
     };
     let has_room = groups.len() < limit;

@@ -7,6 +7,7 @@ mod environment;
 pub mod fuzz;
 pub mod group;
 mod native;
+mod notebook;
 mod place;
 mod python;
 mod ranks;
@@ -25,7 +26,8 @@ use ranks::Process;
 
 use super::address_space::AddressSpace;
 use super::confine::{self, Account};
-use crate::conventions::{Conventions, Launcher};
+use crate::conventions::Conventions;
+use crate::frameworks::{self, Launcher};
 use crate::process::credentials;
 
 const MAX_PROCESSES: usize = 4096;
@@ -91,20 +93,31 @@ fn examine(target: &Target, interpreters: &mut Interpreters, launchers: &[Launch
     let space = AddressSpace { maps: &target.maps, memory: &target.memory };
     let mut threads = target.threads.iter().map(|thread| native::stack_of(thread, &space));
     let main = threads.next().flatten();
+    let mut variables = environment::read(target, &space, launchers);
     let (main, others) = match target.runs_python.then(|| interpreters.stacks_of(target, main.clone())).flatten() {
-        Some(stacks) => stacks,
+        Some(python) => {
+            variables.extend(python.spawn_index.map(|index| (environment::SPAWN_INDEX.into(), index)));
+            (python.main, python.others)
+        }
         None => match main {
             Some(main) => (main, threads.flatten().collect()),
             None => anyhow::bail!("they are running, and the kernel gave no sample of them"),
         },
     };
-    Ok(Process {
+    let mut process = Process {
         pid: target.pid,
         parent: target.parent,
-        comm: target.comm.clone(),
+        comm: target.name.short.clone(),
+        script: target.name.script().map(String::from),
         waits_for_child: target.waits_for_child,
-        variables: environment::read(target, &space, launchers),
+        runs_python: target.runs_python,
+        variables,
         main,
         others,
-    })
+    };
+    // A monitor is often installed among the user's files, and so would pass for their code.
+    if target.name.matches(&frameworks::known().monitors) {
+        process.make_monitor();
+    }
+    Ok(process)
 }

@@ -24,11 +24,13 @@ const LOCKS: [&str; 3] = ["pthread_spin_", "sched_yield", "pthread_yield"];
 pub fn stack_of(thread: &Thread, space: &AddressSpace) -> Option<Stack> {
     let looks: Vec<Stack> = thread.snapshots.iter().map(|snapshot| sort(&unwind(snapshot, space))).collect();
     let ever_communicates = looks.iter().any(|look| look.communicates);
+    let ever_waits_for_gpu = looks.iter().any(|look| look.waits_for_gpu);
     let (mut stack, is_steady) = most_frequent(looks)?;
     let waits =
         stack.communicates || stack.call.as_ref().is_some_and(|call| LOCKS.iter().any(|it| call.starts_with(it)));
     stack.moving = thread.is_running && !(is_steady && waits);
     stack.communicates |= ever_communicates;
+    stack.waits_for_gpu |= ever_waits_for_gpu;
     Some(bounded(stack))
 }
 
@@ -53,7 +55,7 @@ fn sort(locations: &[Location]) -> Stack {
                 is_inside_library = false;
                 stack.frames.push(frame);
             } else if is_inside_library {
-                stack.communicates |= is_gpu_driver(location);
+                stack.waits_for_gpu |= is_gpu_driver(location);
                 stack.library_frames.push(frame);
             }
         }
@@ -61,7 +63,8 @@ fn sort(locations: &[Location]) -> Stack {
     let mut named = stack.library_frames.iter().map(|frame| frame.function.clone()).filter(|name| name != "?");
     let nearest = if stack.frames.is_empty() { named.next() } else { named.next_back() };
     stack.call = call_at.and_then(|index| communication(&plain[index], &locations[index])).or(nearest);
-    stack.communicates |= call_at.is_some();
+    stack.waits_for_gpu |= stack.call.as_ref().is_some_and(|call| call.starts_with("cuda"));
+    stack.communicates = stack.waits_for_gpu || call_at.is_some();
     stack
 }
 

@@ -7,8 +7,10 @@ use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy, StackTrace};
 
 use super::capture::Target;
+use super::notebook::{self, RunningCell};
 use super::place::{bounded, most_frequent};
 use super::stand_in::{self, StandIn};
+use crate::frameworks;
 
 /// The process is not stopped, so a look can be torn, or can catch a loop that polls between its sleeps.
 const LOOKS: usize = 3;
@@ -22,13 +24,30 @@ const COMMUNICATION: [&str; 5] = [
 ];
 /// What decorators and modules put between a call and its function.
 const WRAPPERS: &str = "wrapper wrapped inner _fn decorate_context __call__ _call_impl _wrapped_call_impl";
-/// Packages whose programs only start the user's.
-const LAUNCHERS: [&str; 4] = ["torch", "accelerate", "deepspeed", "mpi4py"];
+/// The function with which PyTorch's `spawn` starts a process, and its parameter for that process's number.
+const SPAWN: Local = Local { file: "torch/multiprocessing/spawn.py", function: "_wrap", name: "i" };
+const CELL_NUMBER: Local =
+    Local { file: "IPython/core/interactiveshell.py", function: "run_cell_async", name: "execution_count" };
+
+/// A local variable. `file` is the end of a path.
+struct Local {
+    file: &'static str,
+    function: &'static str,
+    name: &'static str,
+}
+
+pub struct PythonStacks {
+    pub main: Stack,
+    pub others: Vec<Stack>,
+    pub spawn_index: Option<u32>,
+}
 
 pub struct Interpreters {
     stand_in: anyhow::Result<StandIn>,
     /// Finding an interpreter is slow. A fork has it at the same addresses, as it has its stack.
     by_stack_mapping: HashMap<(Option<u64>, Option<u64>), PythonSpy>,
+    /// The last one found. A pool's workers, which are read after the program that has started them, run its code too.
+    own_package: Option<String>,
     pub problem: Option<String>,
 }
 
@@ -37,11 +56,11 @@ impl Interpreters {
     pub fn prepare(targets: &[Target], user: u32) -> Self {
         let has_python = targets.iter().any(|target| target.runs_python);
         let stand_in = if has_python { StandIn::mount(user) } else { Err(anyhow::anyhow!("it runs no Python")) };
-        Self { stand_in, by_stack_mapping: HashMap::new(), problem: None }
+        Self { stand_in, by_stack_mapping: HashMap::new(), own_package: None, problem: None }
     }
 
-    /// The main thread's stack and the others'. `None` if it runs no Python code, or that cannot be read.
-    pub fn stacks_of(&mut self, target: &Target, native: Option<Stack>) -> Option<(Stack, Vec<Stack>)> {
+    /// `None` if it runs no Python code, or that cannot be read.
+    pub fn stacks_of(&mut self, target: &Target, native: Option<Stack>) -> Option<PythonStacks> {
         // A program such as LAMMPS links the interpreter, and may never start it.
         let is_in_python = native.as_ref().is_none_or(|native| native.frames.is_empty());
         let looks = self.look(target).inspect_err(|cause| {
@@ -49,17 +68,22 @@ impl Interpreters {
                 return;
             }
             let cause: String = cause.to_string().chars().take(200).collect();
-            self.problem.get_or_insert(format!("the Python frames of {} (pid {}): {cause}", target.comm, target.pid));
+            self.problem.get_or_insert(format!(
+                "the Python frames of {} (pid {}): {cause}",
+                target.name.shown(),
+                target.pid
+            ));
         });
         let looks = looks.ok()?;
         // The interpreter lists the newest thread first.
         let (main, others) = looks.last()?.split_last().filter(|(main, _)| !main.frames.is_empty())?;
-        let package = own_package(main);
+        let package = self.own_package(main);
         let sorted = looks.iter().filter_map(|look| look.last()).map(|trace| sort(trace, package.as_deref()));
         let (mut stack, _) = most_frequent(sorted.collect())?;
 
         stack.moving = native.as_ref().is_none_or(|native| native.moving);
         if let Some(native) = native {
+            stack.waits_for_gpu = native.waits_for_gpu;
             if native.communicates && !stack.communicates {
                 stack.call = native.call;
                 stack.communicates = true;
@@ -69,13 +93,41 @@ impl Interpreters {
                 stack.library_frames.splice(0..0, native.library_frames);
             }
         }
-        Some((bounded(stack), others.iter().map(|trace| bounded(sort(trace, package.as_deref()))).collect()))
+        let mut others: Vec<Stack> = others.iter().map(|trace| sort(trace, package.as_deref())).collect();
+        if let Some(cell) = RunningCell::find(main, || self.number_in(&CELL_NUMBER, main, target)) {
+            others.iter_mut().chain([&mut stack]).flat_map(|it| &mut it.frames).for_each(|frame| cell.rename(frame));
+        }
+        let spawn_index = self.number_in(&SPAWN, main, target);
+        Some(PythonStacks { main: bounded(stack), others: others.into_iter().map(bounded).collect(), spawn_index })
+    }
+
+    /// If all of a program is installed, the package that it has started in is the user's.
+    fn own_package(&mut self, main: &StackTrace) -> Option<String> {
+        let files = || main.frames.iter().rev().map(|frame| frame.filename.as_str());
+        let package = files().filter_map(package_of).find(|package| *package != "mpi4py");
+        let package = package.filter(|_| !files().any(is_users))?;
+        if !frameworks::known().packages.matches(package) {
+            self.own_package = Some(package.to_owned());
+        }
+        self.own_package.clone()
+    }
+
+    /// Local variables are slow to read, so that is done only if `main` shows their function.
+    fn number_in(&mut self, local: &Local, main: &StackTrace, target: &Target) -> Option<u32> {
+        let has_it = |it: &&py_spy::Frame| unqualified(&it.name) == local.function && it.filename.ends_with(local.file);
+        main.frames.iter().find(has_it)?;
+        let spy = self.by_stack_mapping.get_mut(&key_of(target))?;
+        spy.config.dump_locals = 1;
+        let traces = spy.get_stack_traces();
+        spy.config.dump_locals = 0;
+        let locals = traces.ok()?.pop()?.frames.iter().find(has_it)?.locals.clone()?;
+        locals.into_iter().find(|it| it.name == local.name)?.repr?.parse().ok()
     }
 
     fn look(&mut self, target: &Target) -> anyhow::Result<Vec<Vec<StackTrace>>> {
         let stand_in = self.stand_in.as_ref().map_err(|cause| anyhow::anyhow!("{cause:#}"))?;
         stand_in.use_memory_of(target);
-        let key = (target.maps.stack_end, target.maps.ranges.first().map(|range| range.start));
+        let key = key_of(target);
         if let Some(spy) = self.by_stack_mapping.get_mut(&key)
             && let Ok(looks) = look_with(spy)
         {
@@ -89,6 +141,10 @@ impl Interpreters {
     }
 }
 
+fn key_of(target: &Target) -> (Option<u64>, Option<u64>) {
+    (target.maps.stack_end, target.maps.ranges.first().map(|range| range.start))
+}
+
 fn look_with(spy: &mut PythonSpy) -> anyhow::Result<Vec<Vec<StackTrace>>> {
     let (looks, errors): (Vec<_>, Vec<_>) = (0..LOOKS).map(|_| spy.get_stack_traces()).partition(Result::is_ok);
     if looks.is_empty() { errors } else { looks }.into_iter().collect()
@@ -96,21 +152,16 @@ fn look_with(spy: &mut PythonSpy) -> anyhow::Result<Vec<Vec<StackTrace>>> {
 
 /// The installed package that a file is part of.
 fn package_of(file: &str) -> Option<&str> {
-    let (_, inside) = file.rsplit_once("/site-packages/").or_else(|| file.rsplit_once("/dist-packages/"))?;
+    let (_, inside) =
+        ["/site-packages/", "/dist-packages/", "/pyspark.zip/"].iter().find_map(|it| file.rsplit_once(it))?;
     inside.split('/').next()
 }
 
 fn is_users(file: &str) -> bool {
     let is_standard = ["/lib/python", "/lib64/python"].iter().any(|folder| file.contains(folder));
     let is_entry_point = file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
-    !file.starts_with('<') && !is_standard && !is_entry_point && package_of(file).is_none()
-}
-
-/// If all of a program is installed, the package that it has started in is the user's.
-fn own_package(main: &StackTrace) -> Option<String> {
-    let files = || main.frames.iter().rev().map(|frame| frame.filename.as_str());
-    let package = files().filter_map(package_of).find(|package| *package != "mpi4py")?;
-    (!files().any(is_users) && !LAUNCHERS.contains(&package)).then(|| package.to_owned())
+    let has_file = !file.starts_with('<') || notebook::is_cell(file);
+    has_file && !is_standard && !is_entry_point && package_of(file).is_none()
 }
 
 /// From Python 3.11, a method's name comes with its class.

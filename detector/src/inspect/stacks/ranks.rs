@@ -6,46 +6,67 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use detector_client::protocol::{Stack, StackGroup};
 
 use super::group::{self, NodeStacks, Numbering};
-use crate::conventions::Launcher;
+use crate::frameworks::Launcher;
 
 #[derive(Clone, Default)]
 pub struct Process {
     pub pid: u32,
     pub parent: u32,
     pub comm: String,
+    pub script: Option<String>,
     pub waits_for_child: bool,
-    pub variables: HashMap<&'static str, u32>,
+    pub runs_python: bool,
+    pub variables: HashMap<String, u32>,
     pub main: Stack,
     pub others: Vec<Stack>,
 }
 
 impl Process {
-    fn rank_by(&self, launcher: Launcher) -> Option<u32> {
+    /// Its stacks say nothing about the job.
+    pub fn make_monitor(&mut self) {
+        self.main = Stack::default();
+        self.others.clear();
+    }
+
+    fn variable(&self, name: Option<&String>) -> Option<u32> {
+        self.variables.get(name?).copied()
+    }
+
+    /// On its node, if the launcher counts so.
+    fn rank_by(&self, launcher: &Launcher) -> Option<u32> {
         // One task alone is no rank.
-        let is_parallel = launcher.size.is_none_or(|size| self.variables.get(size).is_some_and(|&size| size > 1));
-        self.variables.get(launcher.rank).copied().filter(|_| is_parallel)
+        let is_parallel = launcher.size.is_none() || self.variable(launcher.size.as_ref()) > Some(1);
+        self.variable(Some(&launcher.rank)).filter(|_| is_parallel)
     }
 
     fn is_in_own_code(&self) -> bool {
         !self.main.frames.is_empty()
     }
 
+    fn has_thread_in_own_code(&self) -> bool {
+        self.is_in_own_code() || self.others.iter().any(|stack| !stack.frames.is_empty())
+    }
+
     fn alone(&self, stack: &Stack, rank: Option<u32>) -> StackGroup {
         let (ranks, comm, stack) = (Vec::from_iter(rank), self.comm.clone(), stack.clone());
-        StackGroup { count: 1, ranks, pid: self.pid, comm, stack, ..StackGroup::default() }
+        StackGroup { count: 1, ranks, pid: self.pid, comm, script: self.script.clone(), stack, ..StackGroup::default() }
     }
 }
 
 struct Tree<'a> {
     processes: BTreeMap<u32, &'a Process>,
     children: HashMap<u32, Vec<&'a Process>>,
-    launcher: Option<Launcher>,
+    launcher: Option<&'a Launcher>,
+    /// How many ranks each node has, if the launcher counts from 0 on each.
+    ranks_per_node: u32,
 }
 
 pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
     // An inner launcher starts more processes than the one that has started it.
     let distinct = |launcher| processes.iter().filter_map(|it| it.rank_by(launcher)).collect::<BTreeSet<_>>().len();
-    let in_use = launchers.iter().copied().enumerate().filter(|&(_, launcher)| distinct(launcher) > 0);
+    // A script that is run alone is often given the option for a rank all the same.
+    let fewest = |launcher: &Launcher| if launcher.node.is_some() && launcher.size.is_none() { 2 } else { 1 };
+    let in_use = launchers.iter().enumerate().filter(|&(_, launcher)| distinct(launcher) >= fewest(launcher));
     let chosen = in_use.min_by_key(|&(precedence, launcher)| (Reverse(distinct(launcher)), precedence));
     let tree = Tree::new(processes, chosen.map(|(_, launcher)| launcher));
 
@@ -55,8 +76,8 @@ pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
     }
     let numbering = chosen.map(|(precedence, launcher)| {
         let ranked = || processes.iter().filter(|process| process.rank_by(launcher).is_some());
-        let largest = |name: Option<&str>| ranked().filter_map(|it| it.variables.get(name?)).max().copied();
-        let (world_size, local_size) = (largest(launcher.size), largest(launcher.local_size));
+        let largest = |name: &Option<String>| ranked().filter_map(|it| it.variable(name.as_ref())).max();
+        let (world_size, local_size) = (largest(&launcher.size), largest(&launcher.local_size));
         let has_launcher = ranked().any(|it| tree.parent(it).is_some_and(|parent| tree.rank(parent) != tree.rank(it)));
         Numbering { precedence, world_size, is_whole: has_launcher && local_size.is_some() && local_size == world_size }
     });
@@ -64,16 +85,19 @@ pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
 }
 
 impl<'a> Tree<'a> {
-    fn new(processes: &'a [Process], launcher: Option<Launcher>) -> Self {
+    fn new(processes: &'a [Process], launcher: Option<&'a Launcher>) -> Self {
         let mut children: HashMap<u32, Vec<&Process>> = HashMap::new();
         for process in processes.iter() {
             children.entry(process.parent).or_default().push(process);
         }
-        Self { processes: processes.iter().map(|process| (process.pid, process)).collect(), children, launcher }
+        let highest = processes.iter().filter_map(|process| process.rank_by(launcher?)).max();
+        let processes = processes.iter().map(|process| (process.pid, process)).collect();
+        Self { processes, children, launcher, ranks_per_node: highest.unwrap_or(0).saturating_add(1) }
     }
 
     fn rank(&self, process: &Process) -> Option<u32> {
-        process.rank_by(self.launcher?)
+        let node = process.variable(self.launcher?.node.as_ref()).unwrap_or(0);
+        process.rank_by(self.launcher?)?.checked_add(node.checked_mul(self.ranks_per_node)?)
     }
 
     fn parent(&self, process: &Process) -> Option<&'a Process> {
@@ -117,11 +141,23 @@ impl<'a> Tree<'a> {
         let has_own_code = |top: &'a Process| self.family(top).into_iter().any(Process::is_in_own_code);
         let with_own_code: BTreeSet<u32> =
             tops.iter().filter(|top| has_own_code(top)).filter_map(|top| self.rank(top)).collect();
+        // Beside a process in the user's code, a pool's idle workers and a framework's services explain nothing.
+        let any_in_own_code = self.processes.values().any(|process| process.has_thread_in_own_code());
+        let is_service = |program: &&'a Process| {
+            let has_no_stack = program.main == Stack::default();
+            let is_idle = !self.family(program).into_iter().any(Process::has_thread_in_own_code);
+            any_in_own_code && is_idle && (program.runs_python || has_no_stack)
+        };
         let mut members = Vec::new();
         for top in tops {
             let (programs, family) = (self.programs(top), self.family(top));
             let Some(rank) = self.rank(top) else {
-                members.extend(programs.into_iter().map(|program| self.member(program, self.family(program))));
+                members.extend(
+                    programs
+                        .into_iter()
+                        .filter(|it| !is_service(it))
+                        .map(|program| self.member(program, self.family(program))),
+                );
                 continue;
             };
             // A launcher can have a rank's variables, and so can a helper whose parent has exited.
@@ -154,8 +190,10 @@ mod tests {
 
     use super::*;
 
-    const LAUNCHERS: [Launcher; 2] =
-        [Launcher::new("RANK", Some("SIZE"), Some("LOCAL")), Launcher::new("TASK", Some("TASKS"), None)];
+    fn launchers() -> [Launcher; 3] {
+        let on_node = Launcher { node: Some("NODE".into()), ..Launcher::new("LOCAL", None) };
+        [Launcher::new("RANK", Some("SIZE")), Launcher::new("TASK", Some("TASKS")), on_node]
+    }
 
     /// Each process is `PID PARENT LINE VARIABLES...`. Line 0 is outside the user's code, and `wait` waits for a child.
     fn groups(processes: &[&'static str]) -> Vec<String> {
@@ -168,13 +206,13 @@ mod tests {
                 pid: words[0].parse().unwrap(),
                 parent: words[1].parse().unwrap(),
                 waits_for_child: words.contains(&"wait"),
-                variables: variables.map(|(name, value)| (name, value.parse().unwrap())).collect(),
+                variables: variables.map(|(name, value)| (name.into(), value.parse().unwrap())).collect(),
                 main: Stack { frames: Vec::from_iter(frames), ..Stack::default() },
                 ..Process::default()
             }
         };
         let line = |group: &StackGroup| group.stack.frames.first().and_then(|frame| frame.line).unwrap_or(0);
-        let found = group(&processes.iter().map(process).collect::<Vec<_>>(), &LAUNCHERS);
+        let found = group(&processes.iter().map(process).collect::<Vec<_>>(), &launchers());
         let shown = found.groups.iter().filter(|it| !it.ranks.is_empty() || line(it) > 0);
         let helpers = |group: &StackGroup| group.helpers.iter().map(line).collect::<Vec<_>>();
         shown
@@ -212,6 +250,13 @@ mod tests {
         let found =
             groups(&["1 0 0 RANK=1 SIZE=2", "2 1 9 RANK=2 SIZE=4", "3 1 9 RANK=3 SIZE=4", "4 0 0 RANK=3 SIZE=4"]);
         assert_eq!(found, ["[2, 3] at 9, helpers [] + 0"]);
+    }
+
+    #[test]
+    fn ranks_that_count_from_0_on_each_node_follow_those_of_the_nodes_before() {
+        let found = groups(&["1 0 20 TASK=1 TASKS=2 NODE=1 LOCAL=0", "2 1 18 TASK=1 TASKS=2 NODE=1 LOCAL=1"]);
+        assert_eq!(found, ["[2] at 20, helpers [] + 0", "[3] at 18, helpers [] + 0"]);
+        assert_eq!(groups(&["1 0 20 LOCAL=0"]), ["[] at 20, helpers [] + 0"]);
     }
 
     #[test]

@@ -296,6 +296,7 @@ fn condition_reason(reason: Why) -> &'static str {
         Why::FailedToStart => "FailedToStart",
         Why::BlockedInStorage => "BlockedInStorage",
         Why::Repeating => "Repeating",
+        Why::Idle => "Idle",
         Why::NoProgress => "NoProgress",
         Why::FatalOutput => "FatalOutput",
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use detector_client::policy::{Outcome, Settings};
+use detector_client::policy::Settings;
 use detector_client::protocol::{Refusal, RefusalKind, Reply};
 use detector_core::{EndCause, Unknown};
 use tracing::{error, warn};
@@ -83,9 +83,7 @@ impl Discovery {
         let reply = |watched, notes| Reply::Step { watched, notes, job_option };
         // A step inherits the job's option, and only a different one is the step's own.
         let Some((step, text)) = step.zip(option).filter(|(_, text)| Some(*text) != job.option.as_deref()) else {
-            let is_at_risk = host
-                .job(&job.name())
-                .is_some_and(|known| [known.policy.on_stall, known.policy.repeat_outcome()] != [Outcome::Report; 2]);
+            let is_at_risk = host.job(&job.name()).is_some_and(|known| known.policy.ends_hung_jobs());
             return reply(is_at_risk || watched_as(host, &job.name()).is_some_and(|known| known.asked), Vec::new());
         };
         // The step's host list comes from its environment, which the user controls.

@@ -52,6 +52,10 @@ pub struct Script {
     pub kind: Kind,
     pub load: Load,
     pub needs: Vec<String>,
+    /// Python packages. With any, it runs in the frameworks' environment.
+    pub pypi: Vec<String>,
+    /// The place that the verdict should name, such as `train.py:18`.
+    pub culprit: Option<String>,
     pub prepare: Option<String>,
     pub timeout: Duration,
     pub hangs_after: Duration,
@@ -97,6 +101,8 @@ fn read(path: &Path) -> Result<Script> {
             Some(other) => bail!("load is busy or parallel, not {other}"),
         },
         needs: take("needs").unwrap_or_default().split_whitespace().map(String::from).collect(),
+        pypi: take("pypi").unwrap_or_default().split_whitespace().map(String::from).collect(),
+        culprit: take("culprit").map(culprit).transpose()?,
         prepare: take("prepare").map(String::from),
         timeout: seconds(take("timeout"), 4).context("timeout is in seconds")?,
         hangs_after: seconds(take("hangs-after"), 3).context("hangs-after is in seconds")?,
@@ -108,6 +114,16 @@ fn read(path: &Path) -> Result<Script> {
     };
     ensure!(fields.is_empty(), "the header has unknown keys: {:?}", fields.keys());
     Ok(script)
+}
+
+/// `field` is a place, or a program in which one line is marked.
+fn culprit(field: &str) -> Result<String> {
+    if field.contains(':') {
+        return Ok(field.into());
+    }
+    let program = fs::read_to_string(dir().join("programs").join(field))?;
+    let marked = program.lines().position(|line| line.ends_with("# CULPRIT"));
+    Ok(format!("{field}:{}", marked.with_context(|| format!("no line of {field} ends with # CULPRIT"))? + 1))
 }
 
 /// The `# KEY: VALUE` lines between the first bare `#` and the first empty line.

@@ -31,11 +31,11 @@ impl Policy {
 }
 
 pub enum Outcome {
-    /// It was not killed, and had no `stalled` or `repeating` event.
+    /// It was not killed, and had no `stalled`, `repeating` or `idle` event.
     Ran,
     /// It was not killed, and had a `stalled` event.
     Reported,
-    /// It was not killed, and had a `repeating` event.
+    /// It was not killed, and had a `repeating` or an `idle` event.
     Noticed,
     Killed,
     KilledWithProgress,
@@ -65,6 +65,40 @@ pub struct Score<'a> {
     pub script: &'a Script,
     pub policy: Policy,
     pub outcome: Outcome,
+    /// For a job that was killed, and whose culprit is known.
+    pub blame: Option<Blame>,
+}
+
+/// What the job's output says of who hung.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blame {
+    Right,
+    Missing,
+    /// It points at something else.
+    Wrong,
+}
+
+impl Blame {
+    fn of(culprit: &str, stderr: &str) -> Self {
+        let names_it =
+            |line: &str| line.starts_with("iostall:") && format!("{line} ").contains(&format!(" {culprit} "));
+        let lines: Vec<&str> = stderr.lines().collect();
+        // A rank that stands out can be waiting for its helper, in the line below.
+        let is_right = |at: usize| {
+            lines[at..]
+                .iter()
+                .take(2)
+                .enumerate()
+                .any(|(below, it)| names_it(it) && (below == 0 || it.contains("helper")))
+        };
+        if (0..lines.len()).any(|at| lines[at].contains("<- differs") && !is_right(at)) {
+            Self::Wrong
+        } else if lines.into_iter().any(names_it) {
+            Self::Right
+        } else {
+            Self::Missing
+        }
+    }
 }
 
 impl Score<'_> {
@@ -80,6 +114,10 @@ impl Score<'_> {
             (Kind::NeedsProgress(_), Policy::Default, _) => true,
             (Kind::NeedsProgress(_) | Kind::ReportOnly, _, outcome) => !matches!(outcome, Ran),
         }
+    }
+
+    pub fn names_culprit(&self) -> bool {
+        self.blame.is_none_or(|blame| blame == Blame::Right)
     }
 
     pub fn is_broken(&self) -> bool {
@@ -110,11 +148,12 @@ pub fn score(script: &Script, policy: Policy, run: impl Fn(Option<&Typed>) -> Tr
         }
         (_, _, End::Survived) => survivor(&first),
     };
-    Score { script, policy, outcome }
+    let culprit = script.culprit.as_ref().filter(|_| matches!(first.end, End::Killed));
+    Score { script, policy, outcome, blame: culprit.map(|culprit| Blame::of(culprit, &first.stderr)) }
 }
 
 fn survivor(trial: &Trial) -> Outcome {
-    if trial.has_event("repeating") {
+    if trial.has_event("repeating") || trial.has_event("idle") {
         Outcome::Noticed
     } else if trial.has_event("stalled") {
         Outcome::Reported

@@ -9,6 +9,7 @@ mod trial;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
@@ -36,22 +37,36 @@ struct Options {
     /// Only print the Debian packages that the jobs need
     #[arg(long)]
     needs: bool,
+    /// Only print the Python packages that the jobs need
+    #[arg(long)]
+    pypi: bool,
+    /// The Python environment that has those
+    #[arg(long, value_name = "DIR")]
+    environment: Option<PathBuf>,
+    /// Give every job this many seconds as its timeout, and so find the noise that comes seldom
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u64>,
     /// Run only the jobs whose names hold one of these
     names: Vec<String>,
 }
 
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    let scripts = corpus::select(&options.names, options.quick)?;
-    if options.needs {
-        scripts.iter().flat_map(|script| &script.needs).for_each(|package| println!("{package}"));
+    let mut scripts = corpus::select(&options.names, options.quick)?;
+    if options.needs || options.pypi {
+        let packages = scripts.iter().flat_map(|script| if options.pypi { &script.pypi } else { &script.needs });
+        packages.for_each(|package| println!("{package}"));
         return Ok(ExitCode::SUCCESS);
     }
+    for script in &mut scripts {
+        script.timeout = options.timeout.map_or(script.timeout, Duration::from_secs);
+    }
     let _shared_memory = isolate()?;
-    let runner = Runner { node: Node::with(""), logs: options.logs.clone() };
+    let runner = Runner { node: Node::with(""), logs: options.logs.clone(), environment: options.environment.clone() };
     let scores = run_all(&runner, &scripts, &options);
     table::print(&scores);
-    let has_failed = scores.iter().any(|score| score.is_broken() || (options.quick && !score.is_right()));
+    let has_failed =
+        scores.iter().any(|score| score.is_broken() || (options.quick && !(score.is_right() && score.names_culprit())));
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
@@ -62,7 +77,7 @@ fn isolate() -> Result<Mounted> {
     nix::unistd::sethostname("localhost")?;
     finish(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
     unshare_mounts();
-    Ok(Mounted::tmpfs("/dev/shm".as_ref(), "1g"))
+    Ok(Mounted::tmpfs("/dev/shm".as_ref(), "8g"))
 }
 
 fn run_all<'a>(runner: &Runner, scripts: &'a [Script], options: &Options) -> Vec<Score<'a>> {
@@ -75,7 +90,7 @@ fn run_all<'a>(runner: &Runner, scripts: &'a [Script], options: &Options) -> Vec
         let lane = || {
             while let Some((script, policy)) = next() {
                 let score = judge::score(script, policy, |typed| runner.run(script, policy, typed));
-                eprintln!("{}, {}: {}", script.name, policy.name(), score.outcome);
+                eprintln!("{}, {}: {}", script.name, policy.name(), table::cell(&score));
                 scores.lock().unwrap().push(score);
             }
         };

@@ -1,7 +1,7 @@
 //! Prints each job's results, and the totals beside their targets.
 
 use crate::corpus::Kind;
-use crate::judge::{Outcome, Policy, Score};
+use crate::judge::{Blame, Outcome, Policy, Score};
 
 /// `scores` has each job's results next to each other.
 pub fn print(scores: &[Score]) {
@@ -11,7 +11,6 @@ pub fn print(scores: &[Score]) {
     for results in scores.chunk_by(|a, b| a.script.name == b.script.name) {
         let script = results[0].script;
         let label = if script.kind.is_hung() { "hung" } else { "healthy" };
-        let cell = |score: &Score| format!("{}{}", if score.is_right() { "" } else { "WRONG: " }, score.outcome);
         row(&script.name, label, script.kind.name(), results.iter().map(cell));
     }
     for policy in policies {
@@ -20,14 +19,27 @@ pub fn print(scores: &[Score]) {
             Policy::Default => default_totals(&scores),
             Policy::OnRepeatKill => on_repeat_kill_totals(&scores),
         }
+        let blamed = only(&scores, |it| it.blame.is_some());
+        total("kills that named the right line", &blamed, |it| it.blame == Some(Blame::Right), 90);
+        total("kills that named no wrong one", &blamed, |it| it.blame != Some(Blame::Wrong), 100);
         let wrong: Vec<&str> = scores.iter().filter(|it| !it.is_right()).map(|it| it.script.name.as_str()).collect();
         println!("  wrong: {}", if wrong.is_empty() { "none".into() } else { wrong.join(", ") });
     }
 }
 
+pub fn cell(score: &Score) -> String {
+    let blame = match score.blame {
+        None => "",
+        Some(Blame::Right) => ", right line",
+        Some(Blame::Missing) => ", NO LINE",
+        Some(Blame::Wrong) => ", WRONG LINE",
+    };
+    format!("{}{}{blame}", if score.is_right() { "" } else { "WRONG: " }, score.outcome)
+}
+
 fn row(job: &str, label: &str, kind: &str, results: impl Iterator<Item = String>) {
     let results: String = results.map(|result| format!("{result:36} ")).collect();
-    println!("{job:27} {label:8} {kind:15} {}", results.trim_end());
+    println!("{job:30} {label:8} {kind:15} {}", results.trim_end());
 }
 
 fn default_totals(scores: &[&Score]) {

@@ -18,8 +18,8 @@ use crate::judge::Policy;
 /// Java, MPI and torch look their user up, so the jobs need one with an account.
 const NOBODY: u32 = 65_534;
 const STALLED: i32 = 124;
-/// A healthy job that runs for longer is mislabelled.
-const HEALTHY_LIMIT: Duration = Duration::from_secs(90);
+/// A healthy job that runs for longer than this and three timeouts is mislabelled.
+const HEALTHY_LIMIT: Duration = Duration::from_mins(5);
 
 const ENVIRONMENT: [(&str, &str); 6] = [
     ("USER", "nobody"),
@@ -28,6 +28,21 @@ const ENVIRONMENT: [(&str, &str); 6] = [
     ("OMPI_MCA_btl", "self,vader"),
     ("OMPI_MCA_plm_rsh_agent", "false"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+];
+
+/// Nothing may look for a service or a cloud.
+const FOR_FRAMEWORKS: [(&str, &str); 11] = [
+    ("DO_NOT_TRACK", "1"),
+    ("AWS_EC2_METADATA_DISABLED", "true"),
+    ("WANDB_MODE", "offline"),
+    ("WANDB_ERROR_REPORTING", "false"),
+    ("RAY_USAGE_STATS_ENABLED", "0"),
+    ("MLFLOW_DISABLE_TELEMETRY", "true"),
+    ("HF_HUB_OFFLINE", "1"),
+    ("HF_HUB_DISABLE_TELEMETRY", "1"),
+    ("GLOO_SOCKET_IFNAME", "lo"),
+    ("OMP_NUM_THREADS", "1"),
+    ("PYTHONPATH", "programs"),
 ];
 
 pub enum End {
@@ -60,6 +75,7 @@ impl Trial {
 pub struct Runner {
     pub node: Arc<Node>,
     pub logs: Option<PathBuf>,
+    pub environment: Option<PathBuf>,
 }
 
 impl Runner {
@@ -68,6 +84,13 @@ impl Runner {
         let command = |program| {
             let mut command = job.command("", program);
             command.envs(ENVIRONMENT).env("TMPDIR", job.dir.path()).env("PORT", port.to_string());
+            command.env("TIMEOUT", script.timeout.as_secs().to_string());
+            if let Some(environment) = self.environment.as_ref().filter(|_| !script.pypi.is_empty()) {
+                let usual =
+                    command.get_envs().find(|(name, _)| *name == "PATH").and_then(|(_, path)| path).unwrap_or_default();
+                let path = format!("{}/bin:{}", environment.display(), usual.display());
+                command.envs(FOR_FRAMEWORKS).env("PATH", path);
+            }
             command
         };
         copy_files(script, &job);
@@ -79,7 +102,7 @@ impl Runner {
             }
         }
 
-        let limit = if script.kind.is_hung() { script.hangs_after + 3 * script.timeout } else { HEALTHY_LIMIT };
+        let limit = 3 * script.timeout + if script.kind.is_hung() { script.hangs_after } else { HEALTHY_LIMIT };
         let mut run = Running::start(add_arguments(&mut command("iostall"), script, policy, typed));
         let (start, name) = (Instant::now(), format!("run-{NOBODY}-{}", run.pid()));
         while !run.has_ended() && start.elapsed() < limit {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::nvml::{Answer, Snapshot};
+use super::nvml::{Answer, Snapshots};
 use crate::os;
 
 /// By then the driver's buffer of samples has run over.
@@ -26,7 +26,7 @@ impl Helper {
         os::unblock_signals(&mut command).spawn().map(Self).context("cannot start the helper for NVML")
     }
 
-    pub fn answer(&mut self) -> Result<Vec<Snapshot>> {
+    pub fn answer(&mut self) -> Result<Snapshots> {
         let output = self.0.stdout.as_mut().context("no pipe from the helper for NVML")?;
         let deadline = Instant::now() + DEADLINE;
         let mut line = Vec::new();

@@ -13,6 +13,11 @@ pub struct Interval {
     pub minor: u32,
     /// The highest percentages.
     pub gpu: Gpu,
+    pub lowest_use_percent: Option<u32>,
+    /// Arithmetic, or traffic on its links.
+    pub has_other_work: bool,
+    /// Of its limit.
+    pub power_share: Option<f64>,
     /// The processes that had a context on it at the start, and at the end.
     pub pids_before: Vec<u32>,
     pub pids: Vec<u32>,
@@ -31,27 +36,31 @@ struct Previous {
     use_samples: Cursor,
     memory_traffic_samples: Cursor,
     pids: Vec<u32>,
+    link_kibibytes: Option<u64>,
 }
 
 impl History {
     /// `age` is the time since the GPUs were first wanted, which a GPU's first snapshot has to cover.
     pub fn advance(&mut self, snapshot: Snapshot, age: Duration) -> Interval {
-        let Snapshot { mut gpu, minor, pids, mut problem, use_samples, memory_traffic_samples } = snapshot;
+        let Snapshot { mut gpu, minor, pids, mut problem, power_share, .. } = snapshot;
         let previous = self.0.entry(minor).or_default();
+        let in_use = previous.use_samples.advance(&snapshot.use_samples, age);
+        let traffic = previous.memory_traffic_samples.advance(&snapshot.memory_traffic_samples, age);
+        let lowest_use_percent = gpu.use_percent.into_iter().chain(in_use.as_ref().and_then(|it| it.lowest)).min();
         let mut has_gap = false;
-        for (cursor, samples, peak) in [
-            (&mut previous.use_samples, use_samples, &mut gpu.use_percent),
-            (&mut previous.memory_traffic_samples, memory_traffic_samples, &mut gpu.memory_traffic_percent),
-        ] {
-            if let Some(new) = cursor.advance(&samples, age) {
+        for (new, peak) in [(in_use, &mut gpu.use_percent), (traffic, &mut gpu.memory_traffic_percent)] {
+            if let Some(new) = new {
                 *peak = new.peak.max(*peak);
                 has_gap |= new.has_gap;
             } else {
                 problem.get_or_insert_with(|| "its driver keeps no samples, so short work may go unseen".to_owned());
             }
         }
+        let link_before = std::mem::replace(&mut previous.link_kibibytes, snapshot.link_kibibytes);
+        let has_other_work =
+            snapshot.has_other_work || link_before.zip(snapshot.link_kibibytes).is_some_and(|(a, b)| a != b);
         let pids_before = std::mem::replace(&mut previous.pids, pids.clone());
-        Interval { minor, gpu, pids_before, pids, problem, has_gap }
+        Interval { minor, gpu, lowest_use_percent, has_other_work, power_share, pids_before, pids, problem, has_gap }
     }
 }
 
@@ -62,6 +71,7 @@ struct Cursor(Option<u64>);
 struct NewSamples {
     /// `None` if there are none. Some drivers take no samples of an idle GPU.
     peak: Option<u32>,
+    lowest: Option<u32>,
     has_gap: bool,
 }
 
@@ -78,6 +88,7 @@ impl Cursor {
             None => Duration::from_micros(newest - oldest) < age,
         };
         let new = buffer.iter().filter(|sample| has_gap || Some(sample.microseconds) > last_read);
-        Some(NewSamples { peak: new.map(|sample| sample.percent).max(), has_gap })
+        let percents = new.map(|sample| sample.percent);
+        Some(NewSamples { peak: percents.clone().max(), lowest: percents.min(), has_gap })
     }
 }

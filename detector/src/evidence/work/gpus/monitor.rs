@@ -9,6 +9,7 @@ use detector_core::Reading;
 
 use super::helper::Helper;
 use super::history::{History, Interval};
+use super::nvml::Snapshots;
 use super::owners::{are_clients, owner};
 use super::period::Period;
 use crate::cgroup::Cgroup;
@@ -27,7 +28,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     is_reading_wanted: false,
     busy_since: None,
     finished_readings: 0,
-    latest: Reading::Known(BTreeSet::new()),
+    latest: Reading::Known(Coverage::NONE),
 });
 static CHANGED: Condvar = Condvar::new();
 
@@ -39,8 +40,19 @@ struct State {
     /// When the thread began to wait for a helper's answer, or for its exit.
     busy_since: Option<Instant>,
     finished_readings: u64,
-    /// The minor numbers of the GPUs in the latest reading.
-    latest: Reading<BTreeSet<u32>>,
+    latest: Reading<Coverage>,
+}
+
+/// Which GPUs a reading has accounted for.
+#[derive(Clone)]
+pub struct Coverage {
+    pub minors: BTreeSet<u32>,
+    /// How many others have fallen off the bus.
+    pub lost: usize,
+}
+
+impl Coverage {
+    pub const NONE: Self = Self { minors: BTreeSet::new(), lost: 0 };
 }
 
 struct Subscriber {
@@ -65,9 +77,8 @@ impl Subscription {
         Self(subscriber)
     }
 
-    /// Returns what was read since the previous call, and the minor numbers of the GPUs for which that reaches up to
-    /// now.
-    pub fn end_period(&self, cgroup: Option<Arc<Cgroup>>) -> (Period, Reading<BTreeSet<u32>>) {
+    /// Returns what was read since the previous call, and the GPUs for which that reaches up to now.
+    pub fn end_period(&self, cgroup: Option<Arc<Cgroup>>) -> (Period, Reading<Coverage>) {
         let up_to_date = await_reading().unwrap_or_else(|cause| Reading::Unknown(format!("{cause:#}")));
         let mut subscriber = lock(&self.0);
         subscriber.cgroup = cgroup;
@@ -75,7 +86,7 @@ impl Subscription {
     }
 }
 
-fn await_reading() -> Result<Reading<BTreeSet<u32>>> {
+fn await_reading() -> Result<Reading<Coverage>> {
     let mut state = lock(&STATE);
     state.start_thread()?;
     state.is_reading_wanted = true;
@@ -112,10 +123,10 @@ fn monitor() {
             Ok(helper) => helper.answer(),
             Err(cause) => Err(anyhow!("{cause:#}")),
         };
-        let latest = snapshots.map(|snapshots| {
-            let intervals: Vec<_> = snapshots.into_iter().map(|it| history.advance(it, started.elapsed())).collect();
+        let latest = snapshots.map(|Snapshots { gpus, lost }| {
+            let intervals: Vec<_> = gpus.into_iter().map(|it| history.advance(it, started.elapsed())).collect();
             distribute(&intervals);
-            intervals.iter().map(|interval| interval.minor).collect()
+            Coverage { minors: intervals.iter().map(|interval| interval.minor).collect(), lost }
         });
         finish_reading(latest.into());
         // This waits for its exit, so that helpers which are stuck in the driver do not pile up.
@@ -145,7 +156,7 @@ fn distribute(intervals: &[Interval]) {
     }
 }
 
-fn finish_reading(latest: Reading<BTreeSet<u32>>) {
+fn finish_reading(latest: Reading<Coverage>) {
     let mut state = lock(&STATE);
     state.latest = latest;
     state.finished_readings += 1;
@@ -157,7 +168,17 @@ fn finish_reading(latest: Reading<BTreeSet<u32>>) {
 fn pause() {
     lock(&STATE).busy_since = None;
     std::thread::sleep(SHORTEST_PAUSE);
-    drop(CHANGED.wait_timeout_while(lock(&STATE), PAUSE - SHORTEST_PAUSE, |state| !state.is_reading_wanted));
+    loop {
+        let waited = CHANGED.wait_timeout_while(lock(&STATE), PAUSE - SHORTEST_PAUSE, |state| !state.is_reading_wanted);
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let subscribers: Vec<_> = state.subscribers.iter().filter_map(Weak::upgrade).collect();
+        let is_wanted = state.is_reading_wanted;
+        drop(state);
+        // A healthy job shows work at once, and then needs no reading until its period ends.
+        if is_wanted || subscribers.is_empty() || !subscribers.iter().all(|it| lock(it).period.has_jobs_work()) {
+            return;
+        }
+    }
 }
 
 impl Subscriber {

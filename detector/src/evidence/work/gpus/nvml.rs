@@ -1,20 +1,42 @@
 //! The helper process, which reads all of the node's GPUs once through NVML.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use detector_client::protocol::Gpu;
-use nvml_wrapper::enum_wrappers::device::Sampling;
+use nvml_wrapper::enum_wrappers::device::{PcieUtilCounter, Sampling};
 use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::gpm::gpm_metrics_get;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::sys_exports::field_id::{
+    NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+};
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 /// Ends a hung helper whose daemon has died.
 const LIFETIME_SECONDS: u32 = 15;
+/// Less may be a kernel that polls a flag in the host's memory.
+const PCIE_KILOBYTES_PER_SECOND: u32 = 50_000;
+/// A kernel that waits keeps the integer units busy, but none of these.
+const ARITHMETIC: [GpmMetricId; 4] =
+    [GpmMetricId::Fp64Util, GpmMetricId::Fp32Util, GpmMetricId::Fp16Util, GpmMetricId::AnyTensorUtil];
+/// NVML wants over 100 ms between two samples of those.
+const ARITHMETIC_WINDOW: Duration = Duration::from_millis(120);
 
 /// What the helper prints, as one line of JSON.
-pub type Answer = Result<Vec<Snapshot>, String>;
+pub type Answer = Result<Snapshots, String>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Snapshots {
+    /// It leaves out a GPU that does not answer, so that this affects only the jobs that hold it.
+    pub gpus: Vec<Snapshot>,
+    /// How many have fallen off the bus. Zero if another fails for some other reason, since none tells its number.
+    pub lost: usize,
+}
 
 /// All that the driver knows of one GPU at one time.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +52,12 @@ pub struct Snapshot {
     /// The driver's whole buffer. Empty if it has none.
     pub use_samples: Vec<Sample>,
     pub memory_traffic_samples: Vec<Sample>,
+    /// What its first NVLink has carried so far.
+    pub link_kibibytes: Option<u64>,
+    /// It is doing arithmetic now, or moving data over PCIe. Looked for only without memory traffic.
+    pub has_other_work: bool,
+    /// Of its limit.
+    pub power_share: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -53,31 +81,74 @@ pub fn print_readings() -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?)
 }
 
-/// Leaves out a GPU that does not answer at all, so that it affects only the jobs that hold it.
-fn read_all(nvml: &Nvml) -> Result<Vec<Snapshot>, NvmlError> {
-    Ok((0..nvml.device_count()?).filter_map(|index| read(nvml, index).ok()).collect())
+fn read_all(nvml: &Nvml) -> Result<Snapshots, NvmlError> {
+    let (mut all, mut has_other_failure) = (Snapshots::default(), false);
+    for index in 0..nvml.device_count()? {
+        match read(nvml, index) {
+            Ok(snapshot) => all.gpus.push(snapshot),
+            Err(NvmlError::GpuLost) => all.lost += 1,
+            Err(_) => has_other_failure = true,
+        }
+    }
+    look_for_arithmetic(nvml, &mut all.gpus);
+    Ok(Snapshots { lost: if has_other_failure { 0 } else { all.lost }, ..all })
 }
 
 fn read(nvml: &Nvml, index: u32) -> Result<Snapshot, NvmlError> {
     let device = nvml.device_by_index(index)?;
-    let rates = if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
-        Err("it is in MIG mode".to_owned())
-    } else {
-        device.utilization_rates().map_err(|cause| cause.to_string())
+    let rates = match device.utilization_rates() {
+        Err(NvmlError::GpuLost) => return Err(NvmlError::GpuLost),
+        _ if device.mig_mode().is_ok_and(|mode| mode.current != 0) => Err("it is in MIG mode".to_owned()),
+        rates => rates.map_err(|cause| cause.to_string()),
     };
+    let (milliwatts, pids) = (device.power_usage().ok().map(f64::from), processes(&device).unwrap_or_default());
+    // Each of these two readings takes 20 ms.
+    let may_only_copy = rates.as_ref().is_ok_and(|rates| rates.memory == 0 && (rates.gpu > 0 || !pids.is_empty()));
+    let is_copying = |direction| device.pcie_throughput(direction).is_ok_and(|rate| rate >= PCIE_KILOBYTES_PER_SECOND);
     Ok(Snapshot {
         gpu: Gpu {
             index,
             use_percent: rates.as_ref().ok().map(|rates| rates.gpu),
             memory_traffic_percent: rates.as_ref().ok().map(|rates| rates.memory),
-            power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
+            power_watts: milliwatts.map(|milliwatts| milliwatts / 1000.0),
         },
         minor: device.minor_number()?,
-        pids: processes(&device).unwrap_or_default(),
+        pids,
         problem: rates.err(),
         use_samples: samples(&device, Sampling::GpuUtilization),
         memory_traffic_samples: samples(&device, Sampling::MemoryUtilization),
+        link_kibibytes: link_kibibytes(&device),
+        has_other_work: may_only_copy && (is_copying(PcieUtilCounter::Send) || is_copying(PcieUtilCounter::Receive)),
+        power_share: milliwatts
+            .zip(device.enforced_power_limit().ok())
+            .map(|(now, limit)| now / f64::from(limit.max(1))),
     })
+}
+
+fn link_kibibytes(device: &Device) -> Option<u64> {
+    let fields = [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX].map(FieldId);
+    let values = device.field_values_for(&fields).ok()?.into_iter().map(|field| field.ok()?.value.ok());
+    values
+        .map(|value| if let SampleValue::U64(count) = value? { Some(count) } else { None })
+        .try_fold(0u64, |sum, count| Some(sum.wrapping_add(count?)))
+}
+
+/// Tells a kernel that computes within its caches from one that waits. It takes Hopper or later.
+fn look_for_arithmetic(nvml: &Nvml, snapshots: &mut [Snapshot]) {
+    let mut begun = Vec::new();
+    for snapshot in
+        snapshots.iter_mut().filter(|it| it.gpu.use_percent > Some(0) && it.gpu.memory_traffic_percent == Some(0))
+    {
+        let device = nvml.device_by_index(snapshot.gpu.index).ok().filter(|it| it.gpm_support().unwrap_or(false));
+        begun.extend(device.and_then(|device| Some((device.gpm_sample().ok()?, device, snapshot))));
+    }
+    if !begun.is_empty() {
+        std::thread::sleep(ARITHMETIC_WINDOW);
+    }
+    for (first, device, snapshot) in begun {
+        let shares = device.gpm_sample().and_then(|second| gpm_metrics_get(nvml, &first, &second, &ARITHMETIC));
+        snapshot.has_other_work |= shares.into_iter().flatten().flatten().any(|share| share.value > 0.0);
+    }
 }
 
 fn samples(device: &Device, kind: Sampling) -> Vec<Sample> {

@@ -3,10 +3,15 @@
 use std::collections::BTreeMap;
 
 use detector_client::protocol::Gpu;
-use detector_core::Reading;
+use detector_core::{Reading, Work};
 
 use super::history::Interval;
 use super::owners::Owner;
+
+/// A kernel that waits never lets go of the GPU. Short kernels do, and can work without a percent of memory traffic.
+const STEADY_USE_PERCENT: u32 = 95;
+/// Hung collectives are reported to draw about a fifth of the limit. Arithmetic draws more.
+const MOST_POWER_OF_WAIT: f64 = 0.4;
 
 /// By minor number. It leaves out what other jobs did.
 #[derive(Default)]
@@ -17,6 +22,9 @@ pub struct Usage {
     pub gpu: Gpu,
     /// One of the job's processes had a context on it.
     pub is_used_by_job: bool,
+    is_steady: bool,
+    draws_much_power: bool,
+    has_other_work: bool,
     problem: Option<String>,
 }
 
@@ -25,17 +33,32 @@ impl Period {
         if owner == Owner::Others {
             return;
         }
-        let first = || Usage { gpu: interval.gpu.clone(), is_used_by_job: false, problem: None };
+        let first = || Usage {
+            gpu: interval.gpu.clone(),
+            is_used_by_job: false,
+            is_steady: true,
+            draws_much_power: false,
+            has_other_work: false,
+            problem: None,
+        };
         let usage = self.0.entry(interval.minor).or_insert_with(first);
         usage.gpu.use_percent = usage.gpu.use_percent.max(interval.gpu.use_percent);
         usage.gpu.memory_traffic_percent = usage.gpu.memory_traffic_percent.max(interval.gpu.memory_traffic_percent);
         usage.gpu.power_watts = interval.gpu.power_watts;
         usage.is_used_by_job |= owner == Owner::Job;
+        usage.is_steady &= interval.lowest_use_percent >= Some(STEADY_USE_PERCENT);
+        usage.draws_much_power |= interval.power_share > Some(MOST_POWER_OF_WAIT);
+        usage.has_other_work |= interval.has_other_work;
         if interval.problem.is_some() {
             usage.problem.clone_from(&interval.problem);
         } else if interval.has_gap {
             usage.problem = Some("there is a gap in its samples".to_owned());
         }
+    }
+
+    /// Nothing more can change its result.
+    pub fn has_jobs_work(&self) -> bool {
+        self.0.values().any(|usage| usage.is_used_by_job && usage.work() == Reading::Known(Work::Computing))
     }
 
     pub fn by_minor(&self) -> impl Iterator<Item = (&u32, &Usage)> {
@@ -44,13 +67,15 @@ impl Period {
 }
 
 impl Usage {
-    pub fn is_working(&self) -> Reading<bool> {
+    /// `Spinning` holds only if the job has a live library for collectives.
+    pub fn work(&self) -> Reading<Work> {
         let Gpu { index, use_percent, memory_traffic_percent, .. } = self.gpu;
         match (use_percent, memory_traffic_percent, &self.problem) {
-            (_, Some(1..), _) => Reading::Known(true),
+            _ if self.has_other_work => Reading::Known(Work::Computing),
+            (_, Some(1..), _) => Reading::Known(Work::Computing),
             (_, _, Some(problem)) => Reading::Unknown(format!("GPU {index} cannot be read: {problem}")),
-            (Some(0), Some(0), None) => Reading::Known(false),
-            // A hung collective looks like this, but so does a kernel that computes within its caches.
+            (Some(0), Some(0), None) => Reading::Known(Work::Asleep),
+            (_, Some(0), None) if self.is_steady && !self.draws_much_power => Reading::Known(Work::Spinning),
             _ => Reading::Unknown(format!("GPU {index} is in use without memory traffic")),
         }
     }

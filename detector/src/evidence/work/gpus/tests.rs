@@ -17,20 +17,42 @@ fn figures(minor: u32, (used, traffic): (u32, u32)) -> Gpu {
 
 fn interval(minor: u32, load: (u32, u32)) -> Interval {
     let gpu = figures(minor, load);
-    Interval { minor, gpu, pids_before: Vec::new(), pids: Vec::new(), problem: None, has_gap: false }
+    Interval {
+        minor,
+        gpu,
+        lowest_use_percent: Some(load.0),
+        has_other_work: false,
+        power_share: None,
+        pids_before: Vec::new(),
+        pids: Vec::new(),
+        problem: None,
+        has_gap: false,
+    }
 }
 
 fn paths(names: &str) -> BTreeSet<PathBuf> {
     names.split(' ').map(|name| Path::new("/dev").join(name)).collect()
 }
 
-fn judged(held: &str, intervals: &[Interval], owner: Owner) -> Option<bool> {
+fn conclusion(held: &str, period: &Period, coverage: &Reading<Coverage>, has_collective: bool) -> Reading<Work> {
+    let mut findings = Findings::default();
+    findings.add_nvidia(&paths(held), period, coverage);
+    findings.add_unreadable(&paths(held));
+    findings.conclude(|| has_collective).work
+}
+
+fn work(held: &str, intervals: &[Interval], owner: Owner, has_collective: bool) -> Option<Work> {
     let mut period = Period::default();
     for interval in intervals {
         period.add(interval, owner);
     }
-    let up_to_date = Reading::Known(intervals.iter().map(|interval| interval.minor).collect());
-    judge(&paths(held), &period, &up_to_date).is_working.known().copied()
+    let coverage = Coverage { minors: intervals.iter().map(|interval| interval.minor).collect(), lost: 0 };
+    conclusion(held, &period, &Reading::Known(coverage), has_collective).known().copied()
+}
+
+/// Whether a job without collectives is working.
+fn judged(held: &str, intervals: &[Interval], owner: Owner) -> Option<bool> {
+    work(held, intervals, owner, false).map(|work| work == Work::Computing)
 }
 
 /// The minor numbers count up from 0.
@@ -49,6 +71,9 @@ fn snapshot(seconds: Range<u64>) -> Snapshot {
         problem: None,
         use_samples: samples.clone(),
         memory_traffic_samples: samples,
+        link_kibibytes: None,
+        has_other_work: false,
+        power_share: None,
     }
 }
 
@@ -60,8 +85,8 @@ fn after(history: &mut History, seconds: Range<u64>) -> Option<bool> {
 fn a_job_without_an_accelerator_is_not_working_on_one() {
     let devices = paths("null pts/0 infiniband/uverbs0 nvme0n1 shm/nvidia0");
     let mut gpus = Gpus::start(None, &devices);
-    let found = gpus.since_last(None, &devices);
-    assert_eq!((found.is_working, found.gpus), (Reading::Known(false), Vec::new()));
+    let found = gpus.since_last(None, &devices, || false);
+    assert_eq!((found.work, found.gpus), (Reading::Known(Work::Asleep), Vec::new()));
     assert!(gpus.subscription.is_none());
 }
 
@@ -84,12 +109,12 @@ fn work_on_any_held_gpu_wins_and_then_doubt() {
 
 #[test]
 fn an_accelerator_that_cannot_be_read_is_unknown_until_a_period_after_it_is_closed() {
-    for name in ["kfd", "dri/renderD128", "accel0", "accel/accel0", "hl0", "neuron3", "vfio/12"] {
+    for name in ["kfd", "dri/renderD999", "accel0", "accel/accel0", "hl0", "neuron3", "vfio/12"] {
         let mut gpus = Gpus::start(None, &paths("null"));
         for held in [name, name, "null"] {
-            assert!(gpus.since_last(None, &paths(held)).is_working.why_unknown().unwrap().contains(name));
+            assert!(gpus.since_last(None, &paths(held), || false).work.why_unknown().unwrap().contains(name));
         }
-        assert_eq!(gpus.since_last(None, &paths("null")).is_working, Reading::Known(false));
+        assert_eq!(gpus.since_last(None, &paths("null"), || false).work, Reading::Known(Work::Asleep));
     }
 }
 
@@ -97,9 +122,9 @@ fn an_accelerator_that_cannot_be_read_is_unknown_until_a_period_after_it_is_clos
 fn an_idle_gpu_that_was_not_read_at_the_end_of_the_period_is_unknown() {
     let mut period = Period::default();
     period.add(&interval(0, IDLE), Owner::Job);
-    let why = |up_to_date| judge(&paths("nvidiactl"), &period, &up_to_date).is_working;
+    let why = |coverage| conclusion("nvidiactl", &period, &coverage, false);
     assert_eq!(why(Reading::Unknown("NVML crashed".to_owned())).why_unknown(), Some("NVML crashed"));
-    assert_eq!(why(Reading::Known(BTreeSet::new())).why_unknown(), Some("NVML cannot read /dev/nvidia0"));
+    assert_eq!(why(Reading::Known(Coverage::NONE)).why_unknown(), Some("NVML cannot read /dev/nvidia0"));
 }
 
 #[test]
@@ -108,6 +133,40 @@ fn work_or_a_gap_at_any_time_holds_for_the_whole_period() {
     for (middle, expected) in [(interval(0, IDLE), Some(false)), (interval(0, WORKING), Some(true)), (gap, None)] {
         assert_eq!(judged("nvidia0", &[interval(0, IDLE), middle, interval(0, IDLE)], Owner::Job), expected);
     }
+}
+
+#[test]
+fn only_a_steady_cool_kernel_beside_a_live_collective_is_spinning() {
+    let waiting = || interval(0, WAITING);
+    let cases = [
+        ("a hung collective", waiting(), true, Some(Work::Spinning)),
+        ("no collective", waiting(), false, None),
+        ("short kernels", Interval { lowest_use_percent: Some(60), ..waiting() }, true, None),
+        ("much power", Interval { power_share: Some(0.8), ..waiting() }, true, None),
+        ("a gap", Interval { has_gap: true, ..waiting() }, true, None),
+        ("arithmetic or link traffic", Interval { has_other_work: true, ..waiting() }, true, Some(Work::Computing)),
+        ("a burst", interval(0, WORKING), true, Some(Work::Computing)),
+    ];
+    for (name, middle, has_collective, expected) in cases {
+        assert_eq!(work("nvidia0", &[waiting(), middle, waiting()], Owner::Job, has_collective), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_lost_gpu_accounts_for_only_one_that_cannot_be_read() {
+    let one_lost = Reading::Known(Coverage { lost: 1, ..Coverage::NONE });
+    let found = ["nvidia0", "nvidia0 nvidia1"].map(|held| conclusion(held, &Period::default(), &one_lost, false));
+    assert_eq!(found.map(|it| it.known().copied()), [Some(Work::Asleep), None]);
+}
+
+#[test]
+fn traffic_on_a_link_between_two_readings_is_work() {
+    let mut history = History::default();
+    let after = |kibibytes| {
+        let snapshot = Snapshot { link_kibibytes: Some(kibibytes), ..snapshot(100..112) };
+        judged("nvidia0", &[history.advance(snapshot, Duration::ZERO)], Owner::Job)
+    };
+    assert_eq!([5, 5, 6].map(after), [Some(false), Some(false), Some(true)]);
 }
 
 #[test]
