@@ -127,10 +127,17 @@ pub struct Details {
 pub struct WorkDetails {
     /// The process that the activity is most about.
     pub process: Option<String>,
-    /// The one that has used the processor most since it started.
-    pub busiest: Option<String>,
+    pub main: Option<MainProgram>,
     pub unflushed: Option<Unflushed>,
     pub gpus: Vec<Gpu>,
+}
+
+/// The process that has used the processor most since it started.
+#[derive(Clone, Debug)]
+pub struct MainProgram {
+    pub name: String,
+    /// The files that are its standard output and error, without their folders.
+    pub outputs: Vec<String>,
 }
 
 /// A file that a process has open for writing, and has not written to though it has been running.

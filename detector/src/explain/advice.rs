@@ -60,20 +60,21 @@ impl Situation<'_> {
         }
     }
 
-    /// `None` unless they leave out all of its recent I/O, and not its main program.
+    /// `None` unless they leave out all of its recent I/O, and neither its main program nor the output of that.
     fn globs_for_noise(&self) -> Option<Vec<String>> {
+        let main = self.work.main.as_ref()?;
+        let spares_main =
+            |it: &String| !main.outputs.iter().chain([&main.name]).any(|name| glob::matches(it, name.as_bytes()));
         let mut globs = Vec::new();
         for source in &self.io.counted {
             let of_process = self.io.counted.iter().filter(|other| other.process == source.process);
-            let mut files: Option<Vec<String>> = of_process.map(Source::glob_for_file).collect();
+            let mut files: Option<Vec<String>> = of_process.map(|it| it.glob_for_file().filter(spares_main)).collect();
             files.iter_mut().for_each(keep_one_of_each);
             let files = files.filter(|files| files.len() <= MOST_FILES_OF_PROCESS);
-            globs.extend(files.or_else(|| Some(vec![source.glob_for_process()?]))?);
+            globs.extend(files.or_else(|| Some(vec![source.glob_for_process().filter(spares_main)?]))?);
         }
         keep_one_of_each(&mut globs);
-        let main = self.work.busiest.as_deref()?;
-        let spares_main = globs.iter().all(|it| !glob::matches(it, main.as_bytes()));
-        (spares_main && (1..=MOST_GLOBS).contains(&globs.len())).then_some(globs)
+        (1..=MOST_GLOBS).contains(&globs.len()).then_some(globs)
     }
 
     /// The verdict goes by the `launch-timeout`, which a job has for its first match if that is the longer limit.

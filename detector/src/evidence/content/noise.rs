@@ -63,19 +63,21 @@ impl Noise {
 impl Source {
     pub fn describe(&self) -> String {
         let (name, file) = (&self.process, if self.file.is_empty() { "a file" } else { &self.file });
+        // A shell's `echo > FILE` writes to stdout too. A terminal's name is only a number.
+        let redirected = if self.file.contains(char::is_alphabetic) { format!(" ({file})") } else { String::new() };
         match self.activity {
             EXEC => format!("runs of {name}"),
             META => format!("{name} changing {file}"),
             READ => format!("{name} reading {file}"),
-            activity if activity & STDOUT != 0 => format!("{name} writing to stdout"),
-            activity if activity & STDERR != 0 => format!("{name} writing to stderr"),
+            activity if activity & STDOUT != 0 => format!("{name} writing to stdout{redirected}"),
+            activity if activity & STDERR != 0 => format!("{name} writing to stderr{redirected}"),
             _ => format!("{name} writing to {file}"),
         }
     }
 
-    /// What `ignore` needs to leave its file out, in the next run too. `None` if it has no file, or that is the console.
+    /// What `ignore` needs to leave its file out, in the next run too. `None` if it has no file.
     pub fn glob_for_file(&self) -> Option<String> {
-        let glob = glob_for(&self.file).filter(|_| self.activity & (STDOUT | STDERR) == 0)?;
+        let glob = glob_for(&self.file)?;
         Some(if self.file.len() >= FILE_NAME_BYTES - 1 { glob + "*" } else { glob })
     }
 

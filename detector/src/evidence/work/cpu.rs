@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use procfs_core::process::{Schedstat, Stat};
 
-use crate::evidence::interface::{Listing, Subject};
+use crate::evidence::interface::{Listing, MainProgram, Subject};
 use crate::frameworks;
 use crate::probe::Standing;
 use crate::process::{parse, status};
@@ -143,10 +143,12 @@ impl Usage {
         self.processes.get(&pid).filter(|before| before.program.started == process.program.started)
     }
 
-    /// The name of the process that has run longest.
-    pub fn busiest(&self) -> Option<String> {
-        let own = self.processes.values().filter(|process| !process.keeps_house);
-        own.max_by(|a, b| a.running.total_cmp(&b.running)).map(|process| process.name.clone())
+    pub fn main_program(&self) -> Option<MainProgram> {
+        let own = self.processes.iter().filter(|(_, process)| !process.keeps_house);
+        let (pid, process) = own.max_by(|a, b| a.1.running.total_cmp(&b.1.running))?;
+        let paths = [1, 2].into_iter().filter_map(|it| fs::read_link(format!("/proc/{pid}/fd/{it}")).ok());
+        let outputs = paths.filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned())).collect();
+        Some(MainProgram { name: process.name.clone(), outputs })
     }
 
     pub fn has(&self, program: &Program) -> bool {

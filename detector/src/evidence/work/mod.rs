@@ -201,7 +201,7 @@ impl Measurement {
             },
         ];
         self.otherwise = readings.into_iter().max_by_key(weight);
-        self.details.busiest = usage.busiest();
+        self.details.main = usage.main_program();
         self.usage = usage;
         self.files = files;
         self.details.gpus = accelerators.gpus;
