@@ -22,7 +22,11 @@ fn the_owner_is_told_once_who_writes_what_and_what_is_offered_kills_the_hang() {
     let cases = [
         ("python3 beat.py beat-$$.log 0 &", "beat.py writing to beat-", "--ignore=beat-*.log"),
         ("python3 beat.py /dev/stdout 0 &", "beat.py writing to ", "--ignore="),
-        ("i=0; while sleep 0.3; do i=$((i + 1)); echo $i > alive; done &", "job.sh writing to stdout (alive)", "--ignore=alive"),
+        (
+            "i=0; while sleep 0.3; do i=$((i + 1)); echo $i > alive; done &",
+            "job.sh writing to stdout (alive)",
+            "--ignore=alive",
+        ),
     ];
     for (noise, source, offer) in cases {
         let job = Job::shared();

@@ -2,7 +2,7 @@
 # The script blocks, while a thread of MLflow logs the machine's statistics to files.
 #
 # label: hung
-# kind: silent
+# kind: repeating
 # load: busy
 # pypi: mlflow-skinny psutil
 # timeout: 10

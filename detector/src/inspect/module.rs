@@ -37,12 +37,13 @@ fn path_of(descriptor: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd())
 }
 
+/// Opening a device or a FIFO could block, or have an effect.
+fn open_if_regular(descriptor: &File) -> Option<File> {
+    descriptor.metadata().ok()?.is_file().then(|| File::open(path_of(descriptor)).ok())?
+}
+
 fn map_file(descriptor: &File) -> Option<Elf> {
-    // Opening a device or a FIFO could block, or have an effect.
-    if !descriptor.metadata().ok()?.is_file() {
-        return None;
-    }
-    let file = File::open(path_of(descriptor)).ok()?;
+    let file = open_if_regular(descriptor)?;
     // SAFETY: the owner can change the file under the mapping, which can only crash this process of theirs.
     let mapped = unsafe { memmap2::Mmap::map(&file) }.ok()?;
     // The inspector is short-lived, and needs each file to its end.
@@ -185,16 +186,22 @@ impl Module {
         let by_id = by_id.map(|id| format!("/usr/lib/debug/.build-id/{}/{}.debug", &id[..2], &id[2..]));
         let link = elf.gnu_debuglink().ok().flatten().map(|(name, _)| String::from_utf8_lossy(name));
         let by_link = link.iter().flat_map(|name| ["", ".debug/"].map(|below| format!("{folder}/{below}{name}")));
-        let mut candidates = by_id.into_iter().chain(by_link).filter_map(|path| self.open_in_root(&path));
+        let mut candidates =
+            by_id.into_iter().chain(by_link).filter_map(|path| map_file(&self.find_in_root(path.as_ref())?));
         // A debug file from another build would give wrong lines.
         line_tables(&candidates.find(|candidate| candidate.build_id().ok() == elf.build_id().ok())?)
     }
 
+    /// Opens another file of the job that has this one mapped.
+    pub fn open_in_root(&self, path: &Path) -> Option<File> {
+        open_if_regular(&self.find_in_root(path)?)
+    }
+
     /// Neither an absolute link nor `..` leads out of the job's root.
-    fn open_in_root(&self, path: &str) -> Option<Elf> {
+    fn find_in_root(&self, path: &Path) -> Option<File> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let descriptor: OwnedFd = openat2(self.root.as_deref()?, path, flags, Mode::empty(), resolve).ok()?;
-        map_file(&descriptor.into())
+        Some(descriptor.into())
     }
 }

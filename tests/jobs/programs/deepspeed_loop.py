@@ -4,6 +4,8 @@ import deepspeed
 import phase
 import torch
 
+# It would compile this optional operator at every start, for minutes.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 model = torch.nn.Linear(64, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -4,6 +4,8 @@
 //! calls such as `epoll_wait` fail.
 
 use std::fs::{self, File};
+use std::io::Read;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use perf_event::data::Record;
@@ -17,6 +19,8 @@ use crate::inspect::memory::Memory;
 use crate::process::{command_line, read_text, status};
 use crate::process_name::ProcessName;
 
+/// A notebook holds its plots too.
+const MAX_TEXT_FILE_BYTES: u64 = 8 << 20;
 /// Of a running main thread. Several tell a wait from a place that it only passes.
 const SAMPLES: usize = 5;
 const SAMPLE_SPACING: Duration = Duration::from_micros(1103);
@@ -39,6 +43,7 @@ pub struct Target {
     pub parent: u32,
     pub name: ProcessName,
     pub arguments: Vec<u8>,
+    directory: PathBuf,
     pub maps: Maps,
     pub environment: Option<File>,
     pub memory: Memory,
@@ -108,6 +113,7 @@ impl Target {
             parent: status.ppid as u32,
             name: ProcessName::new(status.name, &arguments),
             arguments,
+            directory: fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default(),
             threads: [pid].into_iter().chain(tids).map(look_at).collect(),
             waits_for_child: matches!(call, Some(libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_rt_sigsuspend)),
             maps,
@@ -116,6 +122,14 @@ impl Target {
             runs_python,
             has_more_threads,
         })
+    }
+
+    /// Reads a text file as the process would name it. This is for after the inspector has dropped its privileges.
+    pub fn read_file(&self, path: &str) -> Option<String> {
+        let file = self.maps.program()?.module.open_in_root(&self.directory.join(path))?;
+        let mut bytes = Vec::new();
+        file.take(MAX_TEXT_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 }
 

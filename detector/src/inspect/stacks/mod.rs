@@ -8,6 +8,7 @@ pub mod fuzz;
 pub mod group;
 mod native;
 mod notebook;
+mod pickled;
 mod place;
 mod python;
 mod ranks;
@@ -71,13 +72,14 @@ pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conven
             skipped.add("stack-timeout was too short");
             continue;
         }
-        let examine = || examine(target, &mut interpreters, &launchers);
+        let examine = || examine(target, &targets, &mut interpreters, &launchers);
         match catch_unwind(AssertUnwindSafe(examine)) {
             Ok(Ok(process)) => processes.push(process),
             Ok(Err(cause)) => skipped.add(format!("{cause:#}")),
             Err(_) => skipped.add("their memory made no sense"),
         }
     }
+    pickled::name_files(&mut processes, &targets);
     let has_more_threads = targets.iter().any(|target| target.has_more_threads);
     let mut found = ranks::group(&processes, &launchers);
     found.is_partial = !skipped.0.is_empty();
@@ -89,12 +91,17 @@ pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conven
     Ok(found)
 }
 
-fn examine(target: &Target, interpreters: &mut Interpreters, launchers: &[Launcher]) -> Result<Process> {
+fn examine(
+    target: &Target,
+    all: &[Target],
+    interpreters: &mut Interpreters,
+    launchers: &[Launcher],
+) -> Result<Process> {
     let space = AddressSpace { maps: &target.maps, memory: &target.memory };
     let mut threads = target.threads.iter().map(|thread| native::stack_of(thread, &space));
     let main = threads.next().flatten();
     let mut variables = environment::read(target, &space, launchers);
-    let (main, others) = match target.runs_python.then(|| interpreters.stacks_of(target, main.clone())).flatten() {
+    let (main, others) = match target.runs_python.then(|| interpreters.stacks_of(target, all, main.clone())).flatten() {
         Some(python) => {
             variables.extend(python.spawn_index.map(|index| (environment::SPAWN_INDEX.into(), index)));
             (python.main, python.others)

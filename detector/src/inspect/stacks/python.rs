@@ -8,6 +8,7 @@ use py_spy::{Config, PythonSpy, StackTrace};
 
 use super::capture::Target;
 use super::notebook::{self, RunningCell};
+use super::pickled;
 use super::place::{bounded, most_frequent};
 use super::stand_in::{self, StandIn};
 use crate::frameworks;
@@ -24,10 +25,14 @@ const COMMUNICATION: [&str; 5] = [
 ];
 /// What decorators and modules put between a call and its function.
 const WRAPPERS: &str = "wrapper wrapped inner _fn decorate_context __call__ _call_impl _wrapped_call_impl";
+/// Packages that an installed program passes through on the way to its own.
+const ENTRY_PACKAGES: [&str; 3] = ["mpi4py", "click", "typer"];
 /// The function with which PyTorch's `spawn` starts a process, and its parameter for that process's number.
 const SPAWN: Local = Local { file: "torch/multiprocessing/spawn.py", function: "_wrap", name: "i" };
-const CELL_NUMBER: Local =
-    Local { file: "IPython/core/interactiveshell.py", function: "run_cell_async", name: "execution_count" };
+/// The text of the cell that a Jupyter kernel is running.
+const CELL_TEXT: Local = Local { file: "ipykernel/kernelbase.py", function: "execute_request", name: "code" };
+/// py-spy shows 128 characters of a value for each.
+const VERBOSITY: u64 = 16;
 
 /// A local variable. `file` is the end of a path.
 struct Local {
@@ -60,7 +65,7 @@ impl Interpreters {
     }
 
     /// `None` if it runs no Python code, or that cannot be read.
-    pub fn stacks_of(&mut self, target: &Target, native: Option<Stack>) -> Option<PythonStacks> {
+    pub fn stacks_of(&mut self, target: &Target, all: &[Target], native: Option<Stack>) -> Option<PythonStacks> {
         // A program such as LAMMPS links the interpreter, and may never start it.
         let is_in_python = native.as_ref().is_none_or(|native| native.frames.is_empty());
         let looks = self.look(target).inspect_err(|cause| {
@@ -94,17 +99,19 @@ impl Interpreters {
             }
         }
         let mut others: Vec<Stack> = others.iter().map(|trace| sort(trace, package.as_deref())).collect();
-        if let Some(cell) = RunningCell::find(main, || self.number_in(&CELL_NUMBER, main, target)) {
+        if let Some(cell) =
+            RunningCell::find(main, || notebook::number_of(&self.value_of(&CELL_TEXT, main, target)?, all))
+        {
             others.iter_mut().chain([&mut stack]).flat_map(|it| &mut it.frames).for_each(|frame| cell.rename(frame));
         }
-        let spawn_index = self.number_in(&SPAWN, main, target);
+        let spawn_index = self.value_of(&SPAWN, main, target).and_then(|it| it.parse().ok());
         Some(PythonStacks { main: bounded(stack), others: others.into_iter().map(bounded).collect(), spawn_index })
     }
 
     /// If all of a program is installed, the package that it has started in is the user's.
     fn own_package(&mut self, main: &StackTrace) -> Option<String> {
         let files = || main.frames.iter().rev().map(|frame| frame.filename.as_str());
-        let package = files().filter_map(package_of).find(|package| *package != "mpi4py");
+        let package = files().filter_map(package_of).find(|package| !ENTRY_PACKAGES.contains(package));
         let package = package.filter(|_| !files().any(is_users))?;
         if !frameworks::known().packages.matches(package) {
             self.own_package = Some(package.to_owned());
@@ -113,15 +120,15 @@ impl Interpreters {
     }
 
     /// Local variables are slow to read, so that is done only if `main` shows their function.
-    fn number_in(&mut self, local: &Local, main: &StackTrace, target: &Target) -> Option<u32> {
+    fn value_of(&mut self, local: &Local, main: &StackTrace, target: &Target) -> Option<String> {
         let has_it = |it: &&py_spy::Frame| unqualified(&it.name) == local.function && it.filename.ends_with(local.file);
         main.frames.iter().find(has_it)?;
         let spy = self.by_stack_mapping.get_mut(&key_of(target))?;
-        spy.config.dump_locals = 1;
+        spy.config.dump_locals = VERBOSITY;
         let traces = spy.get_stack_traces();
         spy.config.dump_locals = 0;
         let locals = traces.ok()?.pop()?.frames.iter().find(has_it)?.locals.clone()?;
-        locals.into_iter().find(|it| it.name == local.name)?.repr?.parse().ok()
+        locals.into_iter().find(|it| it.name == local.name)?.repr
     }
 
     fn look(&mut self, target: &Target) -> anyhow::Result<Vec<Vec<StackTrace>>> {
@@ -160,7 +167,7 @@ fn package_of(file: &str) -> Option<&str> {
 fn is_users(file: &str) -> bool {
     let is_standard = ["/lib/python", "/lib64/python"].iter().any(|folder| file.contains(folder));
     let is_entry_point = file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
-    let has_file = !file.starts_with('<') || notebook::is_cell(file);
+    let has_file = !file.starts_with('<') || notebook::is_cell(file) || file == pickled::FILE;
     has_file && !is_standard && !is_entry_point && package_of(file).is_none()
 }
 
