@@ -20,6 +20,7 @@ pub struct Frameworks {
     pub monitors: Globs,
     pub files: Globs,
     pub rendezvous: Vec<String>,
+    pub servers: Globs,
     pub relays: Globs,
     pub packages: Globs,
     pub wait_libraries: Globs,
@@ -67,6 +68,7 @@ impl Frameworks {
         for (list, more) in [
             (&mut all.monitors, &self.monitors),
             (&mut all.files, &self.files),
+            (&mut all.servers, &self.servers),
             (&mut all.relays, &self.relays),
             (&mut all.packages, &self.packages),
             (&mut all.wait_libraries, &self.wait_libraries),

@@ -1,5 +1,7 @@
 //! I/O that is not a job's own: that of monitors, and of ignored scripts and files. The scorecard has the real frameworks.
 
+use std::net::TcpListener;
+
 use iostall_tests::*;
 
 /// Four times a second, appends a new record to the file `$1`: `$2` bytes of data, or a line if that is 0.
@@ -35,14 +37,14 @@ fn a_monitor_that_moves_much_data_is_progress() {
 }
 
 #[test]
-fn ignore_matches_a_script_a_module_and_a_file_and_no_folder() {
+fn ignore_matches_a_script_a_module_and_a_file_unless_it_is_broad() {
     for (ignored, command) in [("beat.py", "./beat.py"), ("beat", "-m beat"), ("*.log", "beat.py")] {
         let job = Job::shared();
         job.dir.write("beat.py", LOGGER);
         job.start(&format!("exec python3 {command} alive.log 0")).dir.wait_for("ready");
         assert_eq!(job.watch(&["--ignore", ignored]).is_killed()["reason"], "no-io", "{ignored}");
     }
-    logging(&Node::shared(), "simon/train.py", "train.log 0").watch(&["--ignore", "*mon*"]).lives_for(3.0);
+    logging(&Node::shared(), "simon/monte_carlo.py", "monthly.csv 0").watch(&["--ignore", "*mon*"]).lives_for(3.0);
 }
 
 #[test]
@@ -105,4 +107,51 @@ fn a_rendezvous_traffic_is_no_work_and_the_same_traffic_of_a_program_is() {
     let [agent, program] = ["pt_elastic", "python3"].map(|name| sending("store", &format!("{name} store 8000")));
     assert_eq!(program.is_only_reported()["activity"], "transferring");
     agent.is_killed();
+}
+
+/// A process with the name `$1` and `$2` idle children. Every 20 ms it has `$3` bytes echoed by the server at port `$4`, or by
+/// itself if that is 0.
+const CALLER: &str = "import ctypes, os, socket, sys, threading, time
+ctypes.CDLL(None).prctl(15, sys.argv[1].encode())
+children, size, port = map(int, sys.argv[2:])
+for _ in range(children):
+    if os.fork() == 0: time.sleep(1000)
+def echo(connection):
+    while True: connection.sendall(connection.recv(65536))
+own = socket.create_server(('127.0.0.1', 0))
+inner = socket.create_connection(own.getsockname())
+threading.Thread(target=echo, args=own.accept()[:1]).start()
+server = socket.create_connection(('127.0.0.1', port)) if port else inner
+open('ready', 'w').close()
+while True:
+    server.sendall(bytes(size))
+    server.recv(65536)
+    time.sleep(0.02)";
+
+/// Returns a job that calls a server outside it, and one that calls itself.
+fn calling(arguments: &str) -> [Job; 2] {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || listener.accept().and_then(|(caller, _)| std::io::copy(&mut &caller, &mut &caller)));
+    [port, 0].map(|port| {
+        let job = Job::shared();
+        job.dir.write("caller.py", CALLER);
+        job.start(&format!("exec python3 caller.py {arguments} {port}")).dir.wait_for("ready");
+        job.watch(&["--on-busy", "report"]);
+        job
+    })
+}
+
+#[test]
+fn a_large_jobs_heartbeats_are_no_work_and_the_same_traffic_with_a_server_is() {
+    let [with_server, with_itself] = calling("python3 80 2500");
+    assert_eq!(with_server.is_only_reported()["activity"], "transferring");
+    with_itself.is_killed();
+}
+
+#[test]
+fn the_head_of_a_cluster_lives_while_it_is_connected_to_the_outside() {
+    let [head, whole_cluster] = calling("gcs_server 0 10");
+    assert_eq!(head.is_only_reported()["activity"], "delegating");
+    whole_cluster.is_killed();
 }

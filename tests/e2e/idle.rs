@@ -68,3 +68,17 @@ fn a_trickle_dies_once_the_job_has_stopped_what_else_it_computes_writes_or_pings
         assert_has(verdict["message"].as_str().unwrap(), "beat.py writing to alive.log");
     }
 }
+
+#[test]
+fn the_notice_does_not_name_another_users_process_or_its_file() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.write("secret.py", LOGGER);
+    job.start("exec sleep 1000");
+    let job = job.owned_by(0);
+    job.start("exec python3 secret.py secret.log 0");
+    let job = job.owned_by(ANN);
+    job.watch(&[]);
+    let message = job.wait_for_event("idle")["message"].to_string();
+    assert_has(&message, "another user's process writing to a file");
+    assert!(!message.contains("secret") && !message.contains("ignore="), "{message}");
+}

@@ -157,6 +157,11 @@ impl From<Globs> for Vec<String> {
     }
 }
 
+/// False for one like `*mon*`, which is meant for a few programs and would match many a script or result.
+pub fn is_specific(pattern: &str) -> bool {
+    !pattern.starts_with('*') || pattern.contains(['.', '/'])
+}
+
 /// The glob that matches only `name`.
 pub fn escape(name: &str) -> String {
     name.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect()

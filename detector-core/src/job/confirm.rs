@@ -10,7 +10,7 @@ use super::members::RoundPlan;
 use super::restraints::{self, ANY, LASTING};
 use super::step::Step;
 use crate::mutation::Safeguard;
-use crate::{JobEffect, MonotonicTime, NodeView, Role};
+use crate::{JobEffect, MonotonicTime, NodeView, Restraint, Role, Unknown};
 
 const RETRIES_PER_TIMEOUT: u32 = 10;
 const LONGEST_WAIT_TO_ASK_AGAIN: Duration = Duration::from_secs(10);
@@ -63,8 +63,12 @@ fn missing_reading(suspicion: Suspicion, facts: &Facts, node: &NodeView) -> Opti
     // That this node waits for storage is worth reporting whatever the others do.
     let is_local_report = reason == Reason::BlockedInStorage && is_restrained(LASTING);
     if matches!(facts.role, Role::Scheduled | Role::Lead | Role::Isolated) && !is_local_report {
-        // A round that began for another purpose may have left the scheduler out.
-        let lacks_run = members.skipped_scheduler() && is_final && !is_restrained(ANY);
+        // A round that began for another purpose may have left the scheduler out. Its last failure may be long past.
+        let could_kill = match restraints::for_verdict(reason, ANY, facts, node) {
+            Some(Restraint::Unknown(Unknown::Scheduler)) => !is_restrained(LASTING),
+            restraint => restraint.is_none(),
+        };
+        let lacks_run = members.skipped_scheduler() && is_final && could_kill;
         if members.others().is_none() || Safeguard::FreshRound.when(members.started() < due || lacks_run) {
             return Some(Missing::Round);
         }

@@ -400,10 +400,13 @@ impl Enforcement {
             self.reopen_if_it_has_stopped(verdict, facts, step);
         }
         let spacing = facts.policy.timeout / 2;
-        let awaits_scheduler =
-            restraints::from(&[Source::Members], facts, step.node) == Some(Restraint::Unknown(Unknown::Scheduler));
-        if awaits_scheduler && step.now >= facts.members.scheduler_tried() + spacing {
+        let awaited = restraints::from(&[Source::Members], facts, step.node).and_then(Restraint::unknown);
+        let compares_policies = awaited == Some(Unknown::Policy) && facts.role == Role::Scheduled;
+        if awaited == Some(Unknown::Scheduler) && step.now >= facts.members.scheduler_tried() + spacing {
             confirm::start_round(Some(Duration::ZERO), false, facts, step);
+        } else if compares_policies && step.now >= facts.members.finished() + spacing {
+            // Under `scope=lead`, only a round before a kill asks the other nodes.
+            confirm::start_round(None, true, facts, step);
         } else {
             // Only the other nodes know whether the job has recovered there.
             confirm::poll_peers(spacing, self.has_verdict(), facts, step);
@@ -417,9 +420,13 @@ impl Enforcement {
         let was_for_this = next.reason == verdict.reason && verdict.restraint != Some(Restraint::Busy);
         let is_spared = Detector::of(next.reason).spares_for_work(facts)
             || restraints::for_verdict(next.reason, LASTING, facts, step.node).is_some();
-        // A trickle can have gaps of nearly a timeout.
-        let time_to_warn = if verdict.reason == Reason::Idle { Duration::ZERO } else { next.limit / 2 };
-        if step.now + time_to_warn >= next.at && !was_for_this && !is_spared {
+        let has_stopped = match (verdict.reason, facts.role) {
+            // A trickle can have gaps of nearly a timeout, and one on another node shows only in a round.
+            (Reason::Idle, Role::Lead) => facts.members.others().is_some() && facts.members.started() >= next.at,
+            (Reason::Idle, _) => step.now >= next.at,
+            _ => step.now + next.limit / 2 >= next.at,
+        };
+        if has_stopped && !was_for_this && !is_spared {
             self.phase = Phase::Watching;
         }
     }
@@ -442,6 +449,9 @@ impl Enforcement {
                 self.note_withdrawal(acting, step.now);
             }
             return self.stop_kill(verdict, restraint, facts, step);
+        }
+        if verdict.reason == Reason::Idle && idle::has_ended(verdict, facts, step.now) {
+            return self.withdraw(acting, Restraint::Recovered, facts, step);
         }
         if has_worked_since(verdict, facts, step.now) {
             return self.withdraw(acting, Restraint::Busy, facts, step);
@@ -592,9 +602,7 @@ impl Acting {
 fn has_worked_since(verdict: Verdict, facts: &Facts, now: MonotonicTime) -> bool {
     let detector = Detector::of(verdict.reason);
     let kills = verdict.outcome == Outcome::Kill && !verdict.kills_instead_of_requeue;
-    (verdict.reason == Reason::Idle && idle::has_ended(verdict, facts, now))
-        || now < detector.idle_long_enough_at(facts, verdict.limit)
-        || (kills && detector.outcome(facts) != Outcome::Kill)
+    now < detector.idle_long_enough_at(facts, verdict.limit) || (kills && detector.outcome(facts) != Outcome::Kill)
 }
 
 /// A cgroup that holds process 1 or the daemon gets no signal of any kind.

@@ -5,6 +5,7 @@ use std::path::Path;
 use detector_client::protocol::{Failure, LastIo, ThreadGroup};
 
 use crate::cgroup::{Mount, read_mounts};
+use crate::evidence::content::{RecentIo, Source};
 use crate::process::credentials;
 
 const ANOTHER_USERS: &str = "another user's process";
@@ -39,6 +40,13 @@ impl Owner {
 
     pub fn view_of_io(self, io: LastIo) -> LastIo {
         if self.may_see(io.pid) { io } else { LastIo { comm: ANOTHER_USERS.into(), script: None, file: None, ..io } }
+    }
+
+    pub fn view_of_recent_io(self, io: RecentIo) -> RecentIo {
+        let view = |source: Source| if self.may_see(source.pid) { source } else { source.anonymous(ANOTHER_USERS) };
+        let [repeats, counted, uncounted] =
+            [io.repeats, io.counted, io.uncounted].map(|sources| sources.into_iter().map(view).collect());
+        RecentIo { repeats, counted, uncounted }
     }
 
     pub fn view_of_failure(self, failure: Failure) -> Failure {

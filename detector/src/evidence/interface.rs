@@ -29,6 +29,8 @@ pub struct Subject {
     pub counts_reads: bool,
     /// Set for the leftovers of a run, which get only seconds.
     pub counts_light_work: bool,
+    /// No peer outside these processes can be a part of the job.
+    pub is_whole_job: bool,
     pub doubts_launch: bool,
     pub for_report: bool,
     pub work: Option<WorkOrder>,

@@ -40,7 +40,8 @@ fn plain(name: &str) -> String {
 /// A colon and the list, or nothing.
 pub(super) fn list(sources: &[Source]) -> String {
     let mut named: Vec<String> = Vec::new();
-    for source in sources.iter().map(|source| plain(&source.describe())) {
+    let is_named_anyway = |run: &Source| sources.iter().any(|it| !it.is_run() && it.process == run.process);
+    for source in sources.iter().filter(|it| !it.is_run() || !is_named_anyway(it)).map(|it| plain(&it.describe())) {
         if !named.contains(&source) {
             named.push(source);
         }

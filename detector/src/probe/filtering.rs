@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use detector_client::policy::Policy;
-use detector_client::policy::glob::Globs;
+use detector_client::policy::glob::{self, Globs};
 use detector_common::NameFilter;
 use detector_common::tap::FILE_NAME_BYTES;
 
@@ -29,6 +29,7 @@ pub struct Filtering {
     filter: Option<Arc<NameFilter>>,
     default_ignore: bool,
     discounts_monitors: bool,
+    /// Those that apply to scripts and files too.
     ignore: Globs,
     target: Globs,
     /// Processes that enter the job's PID namespace from outside do not count.
@@ -47,7 +48,7 @@ impl Filtering {
             filter,
             default_ignore: policy.default_ignore,
             discounts_monitors: policy.default_ignore && !policy.counts_monitors,
-            ignore: Globs::of(&policy.ignore),
+            ignore: Globs::of(&Vec::from_iter(policy.ignore.iter().filter(|it| glob::is_specific(it)).cloned())),
             target: Globs::of(&policy.target),
             excludes_visitors,
         }

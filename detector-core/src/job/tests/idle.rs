@@ -60,9 +60,12 @@ fn a_job_that_works_is_measured_seldom_and_is_told_again_each_time_that_it_stops
     let mut world = World::new("timeout=10", Role::Alone);
     world.each_second(20, World::trickle);
     world.work = Some(Reading::Known(Work::Computing));
-    world.log.retain(|(_, effect)| !matches!(effect, JobEffect::Sample { .. }));
-    world.each_second(100, World::trickle);
-    assert!(world.count(|effect| matches!(effect, JobEffect::Sample { .. })) <= 22);
+    let mut measured_seconds = 0;
+    for _ in 0..100 {
+        world.each_second(1, World::trickle);
+        measured_seconds += u32::from(world.job.view().work_order(world.now).is_some());
+    }
+    assert!(measured_seconds <= 22, "{measured_seconds}");
     world.work = Some(Reading::Known(Work::Asleep));
     world.each_second(25, World::trickle);
     assert_eq!(world.idle_notices(), [false, true]);

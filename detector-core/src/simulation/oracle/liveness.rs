@@ -18,13 +18,15 @@ pub enum Audit {
 /// A hung job is ended or reported within this time of the last change in its circumstances.
 ///
 /// Of the three limits, one is the silence itself. One is for the lead to learn that an excuse or a restraint has ended
-/// elsewhere. One is for a verdict that was withdrawn because its actions provoked I/O.
+/// elsewhere. One is for a verdict that was withdrawn because its actions provoked I/O. A job with a trickle takes one more,
+/// since its work is not measured for a timeout after some was found.
 fn bound(run: &Run, now: MonotonicTime) -> Duration {
     let policy = &run.parts[0].policy;
     let waits = run.facts.end_of(&[Kind::StorageWait, Kind::StuckWait, Kind::HelperWait], None, now).is_some();
     let limit = (run.longest_timeout() * if waits { 2 } else { 1 }).max(policy.launch_timeout.unwrap_or_default());
     let grace = policy.signal.map_or(Duration::ZERO, |_| policy.grace);
-    limit * 3 + policy.startup.unwrap_or_default() + grace + Duration::from_secs(10)
+    let has_trickle = run.noise.is_some_and(|noise| noise.kind == Kind::Chatter) && policy.progress.is_none();
+    limit * (3 + u32::from(has_trickle)) + policy.startup.unwrap_or_default() + grace + Duration::from_secs(10)
 }
 
 /// The time from which `fact` leaves the daemons free to judge.
@@ -85,6 +87,10 @@ fn expected(run: &Run, now: MonotonicTime) -> Expected {
     let is_spared = works && policy.busy_outcome() == Outcome::Report;
     let has_matched = run.parts_that_count().any(|it| it.has_shown_match && it.policy.progress == policy.progress);
     let awaits_match = policy.progress.is_some() && policy.launch_timeout.is_none() && !has_matched;
+    let hides_idleness = [Kind::UnreadableProcesses, Kind::StuckWait, Kind::HelperWait];
+    let may_be_active = works
+        || has_paused_trickle(run, now)
+        || run.facts.0.iter().any(|it| hides_idleness.contains(&it.kind) && it.holds_at(now));
     match noise {
         // The lead may hear none of it, and take the job for silent.
         Some(_) if run.parts.iter().any(|part| !run.counts(Some(part.node))) => Expected::Runs,
@@ -95,7 +101,7 @@ fn expected(run: &Run, now: MonotonicTime) -> Expected {
             _ if works || policy.on_repeat.outcome() == Outcome::Report => Expected::Noticed,
             _ => Expected::Ended,
         },
-        Some(Kind::Chatter) if policy.progress.is_none() && !works => match policy.on_idle {
+        Some(Kind::Chatter) if policy.progress.is_none() && !may_be_active => match policy.on_idle {
             OnNoise::Verdict(Outcome::Report) => Expected::Reported,
             OnNoise::Verdict(_) => Expected::Ended,
             OnNoise::Ignore | OnNoise::Notify => Expected::Runs,
@@ -104,6 +110,16 @@ fn expected(run: &Run, now: MonotonicTime) -> Expected {
         _ if is_spared || awaits_match => Expected::Reported,
         _ => Expected::Ended,
     }
+}
+
+/// A node whose trickle has paused for a whole timeout begins to count its idleness anew.
+fn has_paused_trickle(run: &Run, now: MonotonicTime) -> bool {
+    let pause = run.policy().timeout * 9 / 10;
+    run.parts.iter().any(|part| {
+        let lines = run.facts.0.iter().filter(|it| it.kind == Kind::Chatter && it.is_on(part.node) && it.from <= now);
+        let times: Vec<MonotonicTime> = lines.map(|fact| fact.from).collect();
+        times.windows(2).any(|pair| pair[1] > pair[0] + pause && pair[1] + bound(run, now) > now)
+    })
 }
 
 pub fn audit(run: &Run, is_reported: bool, now: MonotonicTime) -> Result<Audit, String> {

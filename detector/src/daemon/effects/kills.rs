@@ -74,9 +74,13 @@ impl JobContext<'_> {
         let command = through_scheduler.then(|| self.job.scheduled.end(outcome));
         let (here, elsewhere) = (self.kill_here(), self.end_on_other_nodes(judged));
         let ending = self.job.cgroup.clone().filter(|_| through_scheduler && self.job.scheduled.describe().ends_slowly);
-        let (timeout, question) = (self.resources.config.kill_timeout.0, self.ask_nccl());
+        // If the question crashed the job, the scheduler could take that for its own end, and requeue nothing.
+        let question = (outcome != Outcome::Requeue).then(|| self.ask_nccl());
+        let timeout = self.resources.config.kill_timeout.0;
         self.spawn(async move {
-            question.await;
+            if let Some(question) = question {
+                question.await;
+            }
             if let Some(command) = command
                 && !command.await
             {

@@ -15,7 +15,7 @@ use detector_core::{Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown
 
 use super::job::RegisteredJob;
 use super::message::{JobResult, Message};
-use super::privacy::SiteMounts;
+use super::privacy::{Owner, SiteMounts};
 use super::resources::Resources;
 use crate::cluster::PeerGroup;
 use crate::evidence::Resource;
@@ -145,7 +145,8 @@ impl JobContext<'_> {
             waits_for: self.job.details.waits_for.as_ref(),
             work: &self.job.details.work,
             why_unknown: self.decided.why_work_is_unknown(),
-            io: self.job.content.recent_io(self.now - self.decided.timeout()),
+            io: Owner(self.job.registration.uid)
+                .view_of_recent_io(self.job.content.recent_io(self.now - self.decided.timeout())),
         }
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use detector_client::policy::Source;
-use detector_core::{JobEvent, Route, Sample};
+use detector_client::policy::{Scope, Source};
+use detector_core::{JobEvent, Role, Route, Sample};
 use tokio::time::timeout;
 
 use super::JobContext;
@@ -66,6 +66,7 @@ impl JobContext<'_> {
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
             counts_reads: policy.count.contains(Source::Read) && policy.progress.is_none(),
             counts_light_work: self.job.registration.has_leftovers(),
+            is_whole_job: matches!(self.decided.role(), Role::Alone | Role::Scheduled) && policy.scope == Scope::Job,
             doubts_launch: self.decided.doubts_launch(),
             for_report,
             work: self.decided.work_order(self.now),

@@ -167,7 +167,7 @@ impl Judge {
         self.writers.note_start(header.pid, ProcessName::new(name.clone(), arguments), at);
         let writer = self.writers.find(header.pid, name);
         if writer.standing == Standing::Counted {
-            self.findings.counted.add(writer.name.shown(), header.subscribers.activity(), "", at);
+            self.findings.counted.add(header.pid, writer.name.shown(), header.subscribers.activity(), "", at);
             self.findings.take_event(header, (header.identity, &writer.name.short, arguments));
         }
     }
@@ -179,7 +179,7 @@ impl Judge {
         let is_ignored_file = writers.filtering().ignores_file(&file);
         if is_ignored_file || writer.standing != Standing::Counted {
             findings.found.last_uncounted = at;
-            findings.uncounted.add(writer.name.shown(), activity, &file, at);
+            findings.uncounted.add(header.pid, writer.name.shown(), activity, &file, at);
             if writer.standing == Standing::Monitor && !is_ignored_file {
                 findings.take_monitors_io(header, payload);
             }
@@ -187,7 +187,7 @@ impl Judge {
         }
 
         findings.found.last_counted = findings.found.last_counted.max(at);
-        findings.counted.add(writer.name.shown(), activity, &file, at);
+        findings.counted.add(header.pid, writer.name.shown(), activity, &file, at);
         findings.last_counted = Some(StampedIo { at, pid: header.pid, activity, comm: writer.name.short, file });
         match header.kind {
             record_kind::OPERATION => findings.take_event(header, header.identity),

@@ -217,7 +217,9 @@ impl Content {
     }
 
     pub fn recent_io(&self, since: MonotonicTime) -> RecentIo {
-        self.judge.lock().recent_io(since)
+        let (mut io, relayed) = (self.judge.lock().recent_io(since), self.tap.last_relayed());
+        io.counted.extend((relayed > since).then(|| Source::relayed(relayed)));
+        io
     }
 
     /// For a report. `None` without patterns.

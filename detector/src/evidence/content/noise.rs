@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use detector_client::policy::glob;
 use detector_common::activity::{EXEC, META, READ, STDERR, STDOUT};
 use detector_common::tap::FILE_NAME_BYTES;
 use detector_core::MonotonicTime;
@@ -21,15 +22,18 @@ pub struct Noise(Vec<Source>);
 pub struct Source {
     /// As `ProcessName::shown` has it.
     pub process: String,
+    /// The last process that has done this.
+    pub pid: u32,
     activity: u32,
     /// Empty if it has no name.
     file: String,
+    is_anonymous: bool,
     count: u64,
     pub last_seen: MonotonicTime,
 }
 
 impl Noise {
-    pub fn add(&mut self, process: &str, activity: u32, file: &str, at: MonotonicTime) {
+    pub fn add(&mut self, pid: u32, process: &str, activity: u32, file: &str, at: MonotonicTime) {
         let is_run = |it: &Source| it.activity == EXEC && it.process == process && at < it.last_seen + START_OF_RUN;
         if activity == READ && self.0.iter().any(is_run) {
             return;
@@ -40,6 +44,7 @@ impl Noise {
         match self.0.iter_mut().find(|it| it.activity == activity && it.process == process && it.file == file) {
             Some(source) => {
                 source.count += 1;
+                source.pid = pid;
                 source.last_seen = at;
             }
             None => {
@@ -47,7 +52,15 @@ impl Noise {
                     self.0.sort_by_key(|source| std::cmp::Reverse(source.last_seen));
                     self.0.pop();
                 }
-                self.0.push(Source { process: process.into(), activity, file: file.into(), count: 1, last_seen: at });
+                self.0.push(Source {
+                    process: process.into(),
+                    pid,
+                    activity,
+                    file: file.into(),
+                    is_anonymous: false,
+                    count: 1,
+                    last_seen: at,
+                });
             }
         }
     }
@@ -61,6 +74,21 @@ impl Noise {
 }
 
 impl Source {
+    /// Output that a relay has sent.
+    pub fn relayed(last_seen: MonotonicTime) -> Self {
+        let (process, file) = ("a notebook's cell".into(), String::new());
+        Self { process, pid: 0, activity: STDOUT, file, is_anonymous: true, count: 1, last_seen }
+    }
+
+    pub fn is_run(&self) -> bool {
+        self.activity == EXEC
+    }
+
+    /// Without the names of its process and its file.
+    pub fn anonymous(self, process: &str) -> Self {
+        Self { process: process.into(), file: String::new(), is_anonymous: true, ..self }
+    }
+
     pub fn describe(&self) -> String {
         let (name, file) = (&self.process, if self.file.is_empty() { "a file" } else { &self.file });
         // A shell's `echo > FILE` writes to stdout too. A terminal's name is only a number.
@@ -82,7 +110,7 @@ impl Source {
     }
 
     pub fn glob_for_process(&self) -> Option<String> {
-        glob_for(&self.process)
+        glob_for(&self.process).filter(|_| !self.is_anonymous)
     }
 }
 
@@ -100,13 +128,12 @@ fn glob_for(name: &str) -> Option<String> {
     }
     let stem = glob.rsplit_once('.').map_or(glob.as_str(), |(stem, _)| stem);
     let letters = if glob.contains('*') { stem.matches(char::is_alphabetic).count() } else { usize::MAX };
-    (letters >= FEWEST_LETTERS && !glob.is_empty() && !glob.eq_ignore_ascii_case("none")).then_some(glob)
+    let is_usable = !glob.is_empty() && !glob.eq_ignore_ascii_case("none") && glob::is_specific(&glob);
+    (letters >= FEWEST_LETTERS && is_usable).then_some(glob)
 }
 
 #[cfg(test)]
 mod tests {
-    use detector_client::policy::glob;
-
     use super::*;
 
     #[test]

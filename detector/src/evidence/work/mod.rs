@@ -13,6 +13,7 @@ mod loops;
 mod processor;
 mod profile;
 mod rdma;
+mod sockets;
 mod traffic;
 
 use std::collections::HashSet;
@@ -30,6 +31,7 @@ use profile::Profile;
 use super::interface::{Buffer, Evidence, Findings, Listing, Subject, Unflushed, WorkDetails};
 use super::launchers::reaches_other_jobs;
 use crate::os;
+use crate::probe::Standing;
 use detector_core::{MonotonicTime, Reading, Work, WorkOrder};
 
 const TRANSFER_PACKETS_PER_SECOND: f64 = 25.0;
@@ -190,7 +192,7 @@ impl Measurement {
             accelerators.work,
             when(traffic::is_work(traffic, seconds, subject, listing), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
-            when(client.is_some() || keeps_asking, Work::Delegating),
+            when(client.is_some() || keeps_asking || traffic::serves_others(subject, listing), Work::Delegating),
             match in_buffer {
                 Ok(Some(Buffer::Fortran)) => {
                     Reading::Unknown("a Fortran program runs, and may hold its output back".into())
@@ -219,7 +221,10 @@ impl Measurement {
     ) -> Result<Option<Buffer>> {
         let mut active = usage.active_since(&self.usage);
         let mut written: Vec<(u32, String)> = files.written_since(&self.files).collect();
-        written.retain(|(pid, _)| active.iter().any(|program| program.pid == *pid));
+        let is_monitor = |pid| listing.processes.iter().any(|it| it.pid == pid && it.standing == Standing::Monitor);
+        written.retain(|(pid, file)| {
+            active.iter().any(|it| it.pid == *pid) && !is_monitor(*pid) && !subject.filtering.ignores_file(file)
+        });
         if !is_asleep {
             // It is needed only for advice then.
             active.retain(|program| written.first().is_some_and(|(pid, _)| program.pid == *pid));

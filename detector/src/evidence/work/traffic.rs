@@ -1,8 +1,10 @@
-//! Whether a job's traffic on sockets and pipes is work.
+//! Whether a job's traffic on sockets and pipes is work, and whether it serves others.
 
 use detector_core::WorkOrder;
 
+use super::sockets::Sockets;
 use crate::evidence::interface::{Listing, Subject};
+use crate::frameworks;
 
 /// Well above the heartbeats of a small idle cluster, and well below a slow download.
 const WORK_BYTES_PER_SECOND: f64 = 32_000.0;
@@ -22,14 +24,33 @@ pub fn is_work(bytes: [u64; 2], seconds: f64, subject: &Subject, listing: &Listi
     if subject.counts_light_work {
         return sent.max(received) >= LIGHT_BYTES_PER_SECOND;
     }
-    beyond_heartbeats(sent, received, listing.processes.len()) >= WORK_BYTES_PER_SECOND
+    if sent.max(received) < WORK_BYTES_PER_SECOND {
+        return false;
+    }
+    // Calls to a server go both ways too, so nothing is left out for a job that may be making some.
+    let talks_only_to_itself = || {
+        let connections = Sockets::of(&listing.pids()).connections();
+        connections.has_internal && connections.to_outside.is_empty()
+    };
+    beyond_heartbeats(sent, received, listing.processes.len()) >= WORK_BYTES_PER_SECOND || !talks_only_to_itself()
+}
+
+/// Whether the job is a part of a cluster whose other parts are not in it, as Ray's head can be.
+pub fn serves_others(subject: &Subject, listing: &Listing) -> bool {
+    let servers = listing.processes.iter().filter(|process| process.name.matches(&frameworks::known().servers));
+    let servers: Vec<u32> = servers.map(|process| process.pid).collect();
+    if servers.is_empty() || !subject.is_whole_job {
+        return false;
+    }
+    let to_outside = Sockets::of(&listing.pids()).connections().to_outside;
+    servers.iter().any(|pid| to_outside.contains(pid))
 }
 
 fn heartbeats(processes: usize) -> f64 {
     HEARTBEAT_BYTES_PER_SECOND * processes.saturating_sub(PROCESSES_OF_SMALL_JOB) as f64
 }
 
-/// What the job says to itself is both sent and received. A download or an upload is not, and counts in full.
+/// What the job says to itself is both sent and received.
 fn beyond_heartbeats(sent: f64, received: f64, processes: usize) -> f64 {
     sent.max(received) - sent.min(received).min(heartbeats(processes))
 }

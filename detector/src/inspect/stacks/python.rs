@@ -24,7 +24,8 @@ const COMMUNICATION: [&str; 5] = [
     "/horovod/",
 ];
 /// What decorators and modules put between a call and its function.
-const WRAPPERS: &str = "wrapper wrapped inner _fn decorate_context __call__ _call_impl _wrapped_call_impl";
+const WRAPPERS: &str =
+    "wrapper auto_init_wrapper wrapped inner _fn decorate_context __call__ _call_impl _wrapped_call_impl";
 /// Packages that an installed program passes through on the way to its own.
 const ENTRY_PACKAGES: [&str; 3] = ["mpi4py", "click", "typer"];
 /// The function with which PyTorch's `spawn` starts a process, and its parameter for that process's number.
@@ -99,10 +100,8 @@ impl Interpreters {
             }
         }
         let mut others: Vec<Stack> = others.iter().map(|trace| sort(trace, package.as_deref())).collect();
-        if let Some(cell) =
-            RunningCell::find(main, || notebook::number_of(&self.value_of(&CELL_TEXT, main, target)?, all))
-        {
-            others.iter_mut().chain([&mut stack]).flat_map(|it| &mut it.frames).for_each(|frame| cell.rename(frame));
+        if let Some(cell) = RunningCell::find(main, all, || self.value_of(&CELL_TEXT, main, target)) {
+            others.iter_mut().chain([&mut stack]).for_each(|it| cell.rename(&mut it.frames));
         }
         let spawn_index = self.value_of(&SPAWN, main, target).and_then(|it| it.parse().ok());
         Some(PythonStacks { main: bounded(stack), others: others.into_iter().map(bounded).collect(), spawn_index })
