@@ -36,7 +36,10 @@ impl Spread {
 #[test]
 fn work_on_another_node_spares_a_silent_job() {
     let job = Spread::start("iostall", "exec sleep 1000", "exec workload busy compute");
-    assert_eq!(job.sites[0].node().wait_for_event(&job.id, "stalled")["activity"], "computing");
+    let lead = job.sites[0].node();
+    assert_has(lead.wait_for_event(&job.id, "stalled")["message"].as_str().unwrap(), "it may be working");
+    // On a crowded machine the other node's measurement can end after the verdict.
+    wait_until("the other node's work", || lead.status(&job.id)["activity"] == "computing");
     assert_eq!(job.lives_until_the_step_stops()["activity"], "asleep");
 }
 

@@ -12,7 +12,7 @@ fn in_an_outage_the_controller_hears_nothing_and_afterwards_one_message() {
     let site = Site::new(|_| String::new());
     let mount = Fuse::of_node(&site.job.dir.join("network"));
     mount.set_down(true);
-    site.prolog(1, &[("SLURM_JOB_COMMENT", "iostall:blocked-timeout=1x")]);
+    site.prolog(1, &[("SLURM_JOB_COMMENT", "iostall:blocked-timeout=1x,on-idle=ignore")]);
     site.start_step(1, "batch", "sync network/file; exec workload write");
     site.node().wait_for_event("1", "stalled");
     site.hang(2, "iostall");
