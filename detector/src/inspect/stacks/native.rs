@@ -11,7 +11,7 @@ use crate::inspect::code::is_wait_library;
 const SYSTEM_FOLDERS: [&str; 7] = ["/usr/lib", "/lib", "/usr/bin/", "/bin/", "/usr/sbin/", "/sbin/", "[vdso]"];
 /// The starts of names of runtimes, wherever they are installed.
 const RUNTIMES: &str = "libc.so libc-2 libm.so libm-2 ld- libpthread librt libdl libstdc++ libc++ libgcc_s libgfortran \
-    libifcore libjvm libjli libtbb";
+    libifcore libnetty libjvm libjli libtbb";
 /// Parts of the paths of sources that are compiled into the user's program, and are not the user's.
 const FOREIGN_SOURCES: [&str; 5] = ["/usr/include/", "/include/c++/", "/lib/gcc/", "/rustc/", "/sysdeps/"];
 const STARTUP: [&str; 6] = ["_start", "__libc_start_main", "__libc_start_call_main", "start_thread", "clone", "clone3"];
