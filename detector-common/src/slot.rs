@@ -52,7 +52,7 @@ pub mod slot_flag {
     pub const MATCHES_LINES: u32 = 1 << 6;
     /// The site does not let the daemon read what jobs write.
     pub const HIDES_TEXT: u32 = 1 << 7;
-    /// The job runs a program that sends its output over ZeroMQ, as a Jupyter kernel does.
+    /// Some of the job's output goes over a socket: from a Jupyter kernel, or to wandb's service.
     pub const HAS_RELAY: u32 = 1 << 8;
 }
 

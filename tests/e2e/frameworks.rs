@@ -102,6 +102,31 @@ fn what_a_kernel_relays_is_output_and_its_heartbeats_are_not() {
     other.is_killed();
 }
 
+/// Sends what `wandb.log` does until `stop`, and then polls. Its child has the name `$1`.
+const WANDB_CLIENT: &str = r"import ctypes, os, socket, sys, time
+ours, theirs = socket.socketpair()
+if os.fork() == 0:
+    ctypes.CDLL(None).prctl(15, sys.argv[1].encode())
+    while True: theirs.recv(65536)
+row = b'\n\x0c\n\x04loss\x82\x01\x031.0' * 30 + b'\n \n\n_timestamp\x82\x01\x111798840822.954824'
+open('ready', 'w').close()
+while True:
+    ours.send((b'poll' if os.path.exists('stop') else row) + b'\xc2\x0c\n\n\x081zwq4490')
+    time.sleep(0.2)";
+
+#[test]
+fn what_is_logged_to_wandb_is_output_and_its_polls_are_not() {
+    let [logger, other] = ["wandb-core", "service"].map(|name| {
+        let job = Job::shared();
+        job.dir.write("logger.py", WANDB_CLIENT);
+        job.start(&format!("exec python3 logger.py {name}")).dir.wait_for("ready");
+        job.watch(&["--on-busy", "report"]);
+        job
+    });
+    logger.lives_for(3.0).dies_a_timeout_after(|| _ = logger.dir.write("stop", ""));
+    other.is_killed();
+}
+
 #[test]
 fn a_rendezvous_traffic_is_no_work_and_the_same_traffic_of_a_program_is() {
     let [agent, program] = ["pt_elastic", "python3"].map(|name| sending("store", &format!("{name} store 8000")));

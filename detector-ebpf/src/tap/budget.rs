@@ -1,21 +1,16 @@
 //! Which jobs get to hear of an event. Each has a budget, so that no job's flood fills the ring for the others.
 
 use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
-use aya_ebpf::helpers::bpf_get_current_comm;
-use detector_common::activity::{CONSOLE, EXEC, NET_SEND, OUTPUT, RECEIVED, SENT};
+use detector_common::activity::{CONSOLE, EXEC, OUTPUT, RECEIVED, SENT};
 use detector_common::tap::{RING_BYTES, Subscribers};
 use detector_common::{Slot, slot_flag};
 
+use super::relays::{is_jupyter_message, relayed};
 use crate::kernel::{at, current_pid, now_ns, pointer, read, read_name};
 use crate::maps::{RING, slot_at};
 
 /// Once the ring is half full, only a job that has used less than this may add to it.
 const FAIR_SHARE: u32 = 8 * 1024;
-
-/// How the name of ZeroMQ's thread for sockets begins.
-const ZEROMQ_THREAD: u64 = u64::from_ne_bytes(*b"ZMQbg/IO");
-/// A Jupyter message has several headers. Heartbeats, and the signals between ZeroMQ's threads, have a few bytes.
-const SHORTEST_RELAYED_BYTES: u64 = 256;
 
 /// What an event is that has not been described.
 pub const NOT_TEXT: u32 = 0;
@@ -43,17 +38,6 @@ pub fn matched(slot: &Slot) -> u32 {
 fn metered(slot: &Slot) -> u32 {
     let [sent, received] = slot.tap.traffic;
     if sent.max(received) < slot.tap.traffic_limit { (SENT | RECEIVED) & !slot.counts } else { 0 }
-}
-
-#[inline(always)]
-fn relayed(slot: &Slot) -> u32 {
-    if slot.flags & slot_flag::HAS_RELAY == 0 { 0 } else { NET_SEND }
-}
-
-#[inline(always)]
-fn is_zeromq_thread() -> bool {
-    let name = bpf_get_current_comm().unwrap_or_default();
-    name.first_chunk().is_some_and(|start| u64::from_ne_bytes(*start) == ZEROMQ_THREAD)
 }
 
 #[inline(always)]
@@ -102,7 +86,7 @@ extern "C" fn admit_one(index: u32, activity: u32, name: u64, bytes: u64) -> u32
         let [sent, received] = &mut slot.tap.traffic;
         *(if activity & SENT != 0 { sent } else { received }) += bytes;
     }
-    if activity & relayed(slot) != 0 && bytes >= SHORTEST_RELAYED_BYTES && is_zeromq_thread() {
+    if activity & relayed(slot) != 0 && is_jupyter_message(bytes) {
         slot.tap.relayed_ns = now_ns();
     }
     if activity & slot.tap.listens == 0 {

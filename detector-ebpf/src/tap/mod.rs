@@ -9,6 +9,7 @@ mod calls;
 mod operations;
 pub mod queue;
 mod records;
+mod relays;
 mod text;
 
 pub use calls::system_call;

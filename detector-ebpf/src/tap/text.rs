@@ -8,6 +8,7 @@ use super::budget::{admit, file_type, has_name, miss};
 use super::operations::{name_identity, size_of_inode};
 use super::queue;
 use super::records::{Subject, copy_from_user, send};
+use super::relays::stamp_if_logged;
 use crate::calls::is_compat;
 use crate::kernel::{Probed, at, current_task, pointer, read_user};
 use crate::maps::SLOTS;
@@ -23,6 +24,9 @@ pub const SAMPLE_BYTES: u64 = 96;
 #[inline(never)]
 pub extern "C" fn write(subscribers: u64, file: u64, buffer: u64, length: u64, segments: u64) -> u64 {
     queue::write(subscribers, file, buffer, length, segments);
+    if segments == 0 {
+        stamp_if_logged(subscribers, buffer, length);
+    }
     let subscribers = Subscribers(admit(subscribers, file, 0, length));
     if subscribers.is_empty() || subscribers.activity() & OUTPUT == 0 {
         return miss(subscribers.0);

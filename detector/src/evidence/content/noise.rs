@@ -76,7 +76,7 @@ impl Noise {
 impl Source {
     /// Output that a relay has sent.
     pub fn relayed(last_seen: MonotonicTime) -> Self {
-        let (process, file) = ("a notebook's cell".into(), String::new());
+        let (process, file) = ("a notebook's cell or wandb.log".into(), String::new());
         Self { process, pid: 0, activity: STDOUT, file, is_anonymous: true, count: 1, last_seen }
     }
 
