@@ -35,6 +35,19 @@ fn a_run_is_found_by_its_name_and_only_by_its_owner() {
 }
 
 #[test]
+fn a_run_that_ends_while_the_daemon_is_down_has_its_end_under_its_name() {
+    let job = Job::on(&Node::with(""));
+    let run =
+        job.spawn("exec iostall run -t 1h --name sweep -- sh -c ': > ready; until [ -e stop ]; do sleep 0.1; done'");
+    job.dir.wait_for("ready");
+    job.node.kill();
+    job.dir.write("stop", "");
+    run.finish().ok();
+    job.node.restart();
+    wait_until("its end", || job.node.cli(&["events", "sweep"]).ok().contains("ended"));
+}
+
+#[test]
 fn the_history_lists_a_users_own_jobs_and_survives_a_restart() {
     let job = Job::on(&Node::with("")).owned_by(ANN);
     job.finish("iostall run --name \"$(printf 'a\\033b')\" -- sh -c 'sleep $T; exit 3'").exits(3, "");

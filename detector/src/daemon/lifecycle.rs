@@ -100,6 +100,7 @@ impl Supervisor {
         let found =
             self.resources.find_cgroup(&scheduled.cgroup_candidates(&self.resources.hierarchies)).ok().flatten();
         let same_cgroup = found.filter(|found| Some(found.identity()) == registration.cgroup);
+        let title = scheduled.describe().title;
         let (cause, why) = if registration.boot_id != self.resources.boot_id {
             (EndCause::NodeRebooted, "the node has rebooted")
         } else if same_cgroup.is_none() && !waits_for_cgroup(&*scheduled) {
@@ -112,7 +113,8 @@ impl Supervisor {
             }
             if let Err(refusal) = self.register(registration.clone(), scheduled, "daemon-restarted", false) {
                 self.resources.counters.error(ErrorKind::State);
-                self.forget(&registration, EndCause::NotRestored, &format!("it cannot be watched again: {refusal}"));
+                let why = format!("it cannot be watched again: {refusal}");
+                self.forget(&registration, title, EndCause::NotRestored, &why);
             } else if let Some(id) = self.jobs.named(&registration.name).map(|job| job.id)
                 && self.core.job(id).is_some_and(|job| matches!(job.role(), Role::Lead | Role::Scheduled))
             {
@@ -122,12 +124,13 @@ impl Supervisor {
             return;
         };
         self.resources.keep_record(&registration, &*scheduled, cause, None, None);
-        self.forget(&registration, cause, why);
+        self.forget(&registration, title, cause, why);
     }
 
-    fn forget(&mut self, registration: &Registration, cause: EndCause, why: &str) {
+    fn forget(&mut self, registration: &Registration, title: Option<String>, cause: EndCause, why: &str) {
         let gap = registration.persisted.totals.longest_gap;
-        self.resources.journal.record(registration.ended(cause.name(), cause, why, gap, None));
+        let event = registration.ended(cause.name(), cause, why, gap, None);
+        self.resources.journal.record(protocol::Event { name: title, ..event });
         self.resources.store.remove_job(&registration.name);
     }
 

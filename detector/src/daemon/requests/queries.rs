@@ -141,7 +141,8 @@ pub fn report(daemon: &Supervisor, caller: &Caller, name: Option<String>) -> Han
     // A report can outlast its job's events.
     let job = stalled.or(name).ok_or_else(|| RefusalKind::NoJob.because(none))?;
     let missing = format!(
-        "you have no report for job {}: one is made at a verdict, and `iostall events` lists those",
+        "you have no report for job {}: one is made at a verdict, and `iostall events` lists those. \
+         For a job on several nodes, ask on the one that decides, which `iostall status` names, or on a login node",
         quoted(&job)
     );
     let (found, caller) = (daemon.resources.reports.find(job), caller.clone());
