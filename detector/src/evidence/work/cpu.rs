@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use procfs_core::process::{Schedstat, Stat};
@@ -29,6 +30,8 @@ const LIGHT_WORK: f64 = 0.05;
 const TASK_LENGTH: f64 = 0.002;
 /// `/proc` counts in hundredths of a second.
 const TICK: f64 = 0.01;
+
+static PROCESSORS: LazyLock<f64> = LazyLock::new(|| aya::util::online_cpus().map_or(1, |all| all.len()) as f64);
 
 /// Times since each process started, in seconds.
 #[derive(Default)]
@@ -188,13 +191,17 @@ impl Usage {
     }
 
     /// Whether tasks other than `busy` have been waiting for a processor. One that has ended shows no time on a run
-    /// queue, and nor does one that has not had its turn yet.
-    fn is_crowded_since(&self, before: &Self, busy: &[BusyThread], seconds: f64) -> bool {
+    /// queue, and nor does one that has not had its turn yet. `pool` is the share that they are known to have had.
+    fn is_crowded_since(&self, before: &Self, busy: &[BusyThread], pool: f64, seconds: f64) -> bool {
         let is_runnable_at_both_ends = self.wants_processor(busy) && before.wants_processor(busy);
-        match self.stalled.zip(before.stalled) {
-            None => is_runnable_at_both_ends,
+        let Some((now, then)) = self.stalled.zip(before.stalled) else { return is_runnable_at_both_ends };
+        let stalled = (now - then) / seconds;
+        if is_runnable_at_both_ends {
+            // The kernel averages over the processors that were used, and each new process may get another one.
+            pool + stalled * *PROCESSORS >= BUSY_POOL
+        } else {
             // The cgroup's figure does not say whose wait it was.
-            Some((now, then)) => (now - then) / seconds >= BUSY_POOL && (busy.is_empty() || is_runnable_at_both_ends),
+            busy.is_empty() && pool + stalled >= BUSY_POOL
         }
     }
 
@@ -233,7 +240,7 @@ impl Usage {
         let has_light_work_beside = pool + children >= LIGHT_WORK;
         pool += f64::max(children, (self.unlisted - before.unlisted) / seconds);
         match busy {
-            _ if pool >= BUSY_POOL || self.is_crowded_since(before, &busy, seconds) => Busy::Diffuse,
+            _ if pool >= BUSY_POOL || self.is_crowded_since(before, &busy, pool, seconds) => Busy::Diffuse,
             busy if busy.is_empty() => Busy::Nobody,
             threads => Busy::Threads { threads, has_light_work_beside },
         }
@@ -300,5 +307,33 @@ impl Thread {
         } else {
             ((self.runnable - before.runnable) / seconds).min(1.0)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A shell whose children have run for `children` seconds. `child` is the present one, if it is runnable.
+    fn shell(children: f64, stalled: f64, child: Option<u32>) -> Usage {
+        let mut processes = HashMap::from([(1, Process { children, ..Process::default() })]);
+        if let Some(pid) = child {
+            let threads = HashMap::from([(pid, Thread { is_runnable: true, ..Thread::default() })]);
+            processes.insert(pid, Process { threads, ..Process::default() });
+        }
+        Usage { processes, stalled: Some(stalled), ..Usage::default() }
+    }
+
+    #[test]
+    fn short_processes_that_wait_on_every_processor_are_work_and_a_polling_loop_is_not() {
+        let works = |children: f64, waited: f64, child: Option<u32>| {
+            let after = shell(children, waited / *PROCESSORS, child);
+            matches!(after.busy_since(&shell(0.0, 0.0, Some(2)), Duration::from_secs(1)), Busy::Diffuse)
+        };
+        for share in [0.01, 0.1, 0.25, 0.39] {
+            assert!(works(share, 1.0 - share, Some(3)), "{share}");
+        }
+        assert!(!works(0.05, 0.1, Some(3)));
+        assert!(!works(0.05, 0.1, None));
     }
 }
