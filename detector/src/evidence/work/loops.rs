@@ -16,8 +16,8 @@ use crate::inspect::{Crashed, Task};
 /// Beyond this, a job is taken to be working.
 const MAX_THREADS: usize = 128;
 const MAX_STATES: usize = 128;
-/// A Python loop that yields and reads the clock changes a few dozen words. Its random generator alone has 312.
-const FEW_WORDS: usize = 128;
+/// A Python loop that yields, reads the clock and logs changes up to 175 words. Its random generator alone has 312.
+const FEW_WORDS: usize = 200;
 /// On a crowded processor a worker that yields takes few steps, and so changes few words too.
 const FEWEST_YIELDS: f64 = 1000.0;
 /// Of processor time, for a thread that spends the least share in that call which still counts as yielding.
