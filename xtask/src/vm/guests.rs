@@ -244,8 +244,15 @@ pub static GUESTS: [Guest; 20] = [
     }
     .only_in_full(),
     // Not the flood: this kernel then skips probes, and the hung job beside it is only reported.
-    Guest { name: "busy-7.3", threads: 1, tests: &["_computes", "guest::skipped_probes::"], skips: &[], ..LINUX_7_3 }
-        .only_in_full(),
+    // Nor the tests of GPUs and trickles: on one emulated processor, their loops that poll count as work.
+    Guest {
+        name: "busy-7.3",
+        threads: 1,
+        tests: &["_computes", "guest::skipped_probes::"],
+        skips: &["gpus::", "idle::"],
+        ..LINUX_7_3
+    }
+    .only_in_full(),
     Guest { name: "alone", threads: 1, tests: &["guest::alone::"], ..LINUX_6_12 }.only_in_full(),
     ARM64.only_in_full(),
     Guest { name: "arm64-syscall", backend: Some("syscall"), ..ARM64 }.only_in_full(),

@@ -85,6 +85,12 @@ guest_tests! {
     fn a_job_is_requeued_up_to_the_limit_and_killed_where_it_cannot_be() {
         Cluster::shared(|_| {
             let [requeued, refusing] = ["", "--no-requeue"].map(|flags| sbatch(&format!("--iostall=on-stall=requeue {flags}"), "echo >> starts; sleep 1000"));
+            if Cluster::release() == "22.05" {
+                // This release can skip the Prolog of a job that comes back before slurmd has forgotten its last run.
+                let state = || shell(&format!("sleep 2; squeue -h -j {} -o '%T %r'", requeued.id));
+                wait_until("the requeue", || state().trim() == "PENDING BeginTime");
+                shell(&format!("scontrol update JobId={} StartTime=now+40", requeued.id));
+            }
             wait_until("the second run", || requeued.dir.read("starts").len() == 2);
             assert_eq!((requeued.end().as_str(), refusing.end().as_str()), ("FAILED", "FAILED"));
             assert_eq!((requeued.dir.read("starts").len(), refusing.dir.read("starts").len()), (2, 1));
