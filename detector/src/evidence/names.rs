@@ -13,7 +13,7 @@ impl Evidence for Names {
         let Findings { sample, details } = findings;
         let says_more = |it: &&Process| it.name.script().is_some() || it.standing != Standing::Counted;
         details.names = listing.processes.iter().filter(says_more).map(|it| (it.pid, it.name.clone())).collect();
-        let is_relay = |it: &Process| it.standing != Standing::Ignored && it.name.matches(&frameworks::known().relays);
+        let is_relay = |it: &Process| !it.is_ignored() && it.name.matches(&frameworks::known().relays);
         details.has_relay = listing.processes.iter().any(is_relay);
         if subject.filtering.has_target() {
             sample.target_seen = listing.any(listing.counted().next().is_some());
