@@ -27,6 +27,10 @@ pub enum Call {
     OpenAt2,
     /// 32-bit x86 reaches all socket calls through this one.
     SocketCall,
+    /// Asks about the path in argument 0, as `stat` and `access` do.
+    Lookup,
+    /// The same for the path in argument 1, from the directory in argument 0.
+    LookupAt,
 }
 
 pub const CALLS_PER_ABI: usize = 512;

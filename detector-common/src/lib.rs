@@ -3,6 +3,7 @@
 
 pub mod activity;
 mod calls;
+pub mod contact;
 mod layout;
 mod names;
 pub mod queue;

@@ -28,8 +28,12 @@ pub struct Tap {
     pub traffic_limit: u64,
     /// The last output that a relay has sent.
     pub relayed_ns: u64,
+    /// Set by the daemon: it changes with each period in which the traffic is counted. A contact is sent once in each.
+    pub period: u32,
+    /// Non-zero if a contact did not fit in the ring.
+    pub lost_contact: u32,
     /// The name of the file of the last stamp, closed by a zero. Empty for a pipe, a terminal or a socket.
-    pub file: [u8; 72],
+    pub file: [u8; FILE_NAME_BYTES],
 }
 
 impl Default for Tap {
@@ -42,7 +46,9 @@ impl Default for Tap {
             traffic: [0; 2],
             traffic_limit: 0,
             relayed_ns: 0,
-            file: [0; 72],
+            period: 0,
+            lost_contact: 0,
+            file: [0; _],
         }
     }
 }
@@ -84,7 +90,7 @@ pub struct Header {
     pub subscribers: Subscribers,
     /// A hash of what was done, and to what. For text, of the file's name.
     pub identity: u64,
-    /// Tells apart the files that a process writes text to.
+    /// Tells apart the files that a process writes text to, creates or renames.
     pub stream: u64,
     /// What a read or a `DATA` write has moved.
     pub bytes: u64,
@@ -112,6 +118,14 @@ pub mod record_kind {
     pub const FRESH_TEXT: u16 = 5;
     /// A write whose content is not sent: it is not text, is too long, or may not be read.
     pub const DATA: u16 = 6;
+    /// As `OPERATION`, and the file has just been created.
+    pub const CREATION: u16 = 7;
+    /// As `OPERATION`, and the file has just been removed or renamed.
+    pub const UNLINKING: u16 = 8;
+    /// As `PATHS`, and the first of them has just been removed or renamed.
+    pub const UNLINKING_PATHS: u16 = 9;
+    /// The payload is a `Contact`. It is no I/O.
+    pub const CONTACT: u16 = 10;
 }
 
 /// Where a system call has the arguments that tell whether it repeats an earlier one.
@@ -136,6 +150,13 @@ pub enum Shape {
     /// Each path follows the descriptor of the directory that it starts from.
     PathAt,
     TwoPathsAt,
+    /// As the four before, for calls that take the first path away.
+    Removal,
+    Renaming,
+    RemovalAt,
+    RenamingAt,
+    Lookup,
+    LookupAt,
     /// As `Opaque`, but the result counts messages.
     Messages,
 }

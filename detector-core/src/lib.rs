@@ -5,6 +5,7 @@
 
 mod effect;
 mod event;
+mod hearing;
 mod job;
 mod mutation;
 mod node;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use detector_client::protocol::State;
 pub use effect::{Effect, EndCause, FinalState, JobEffect, NodeChange};
 pub use event::{EndCheck, EndResult, Event, JobEvent, JobId, JobSpec, NodeConfig, QuestionId};
+pub use hearing::{Hearing, MemberSockets, count_outside_peers};
 pub use job::{Closing, Silences, Totals};
 use job::{Job, Output};
 pub use job::{JobView, most_active};

@@ -60,6 +60,8 @@ pub enum Work {
     Asleep,
     /// It uses the processor only to wait.
     Spinning,
+    /// It hears from outside, or waits for a process outside that is active.
+    Waiting,
     /// The work is done somewhere else.
     Delegating,
     Transferring,

@@ -7,7 +7,7 @@ use detector_client::protocol::{Activity, State};
 use serde::{Deserialize, Serialize};
 
 use super::mutation::Safeguard;
-use super::{MonotonicTime, PolicyId, Profile, Reading, most_active};
+use super::{Hearing, MonotonicTime, PolicyId, Profile, Reading, most_active};
 
 const MAX_UNKNOWN_CHARACTERS: usize = 400;
 
@@ -50,6 +50,9 @@ pub struct Vote {
     pub pattern_matched: bool,
     /// What that node cannot see, read or ask.
     pub unknown: Option<String>,
+    /// The daemon adds it, and `count_outside_peers` takes it out before the lead's core gets the vote.
+    #[serde(default)]
+    pub hearing: Hearing,
 }
 
 /// What a node finds of a job that it is asked about but does not watch.
@@ -63,7 +66,7 @@ pub enum UnwatchedJob {
 
 impl Vote {
     /// Of a node on which the job has nothing. It changes no verdict.
-    pub const fn abstention() -> Self {
+    pub fn abstention() -> Self {
         Self {
             policy: None,
             state: None,
@@ -87,6 +90,7 @@ impl Vote {
             target_seen: false,
             pattern_matched: false,
             unknown: None,
+            hearing: Hearing::default(),
         }
     }
 

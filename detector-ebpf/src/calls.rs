@@ -6,6 +6,7 @@ use detector_common::{CALLS_PER_ABI, Call, CallTable, Verb};
 use crate::event::Event;
 use crate::files::{File, Kind};
 use crate::kernel::{LAYOUT, Memory, Probed, Typed, at, current_task, read, read_user, supplied};
+use crate::lookups::{AT_FDCWD, lookup_activity};
 
 #[unsafe(no_mangle)]
 static CALLS: CallTable = [[Call::Other; 2]; CALLS_PER_ABI];
@@ -66,6 +67,12 @@ impl Meanings {
         describe(if registers.compat { self.0[1] } else { self.0[0] }, registers, result)
     }
 
+    /// A path that is missing is an answer too, and no failure. `task` is a `Typed` pointer.
+    #[inline(always)]
+    pub fn is_lookup(self, task: u64) -> bool {
+        matches!(self.0[0], Call::Lookup | Call::LookupAt) && !is_compat::<Typed>(task)
+    }
+
     /// Sorts the most frequent calls, given `Typed` pointers. The rest are left to `describe`.
     #[inline(always)]
     pub fn describe_quickly(self, task: u64, registers: u64, result: i64) -> Option<Event> {
@@ -96,6 +103,8 @@ pub fn describe(call: Call, registers: Registers, result: i64) -> Event {
         Call::Splice => copied(result, || (file(0), file(2))),
         Call::Sync => Event::finished(result, Verb::Sync, || file(0).syncing()),
         Call::Msync if registers.argument(2) & MS_SYNC != 0 => Event::finished(result, Verb::Sync, || WRITE),
+        Call::Lookup => Event::done(lookup_activity(AT_FDCWD, registers.argument(0))),
+        Call::LookupAt => Event::done(lookup_activity(registers.argument(0) as u32, registers.argument(1))),
         _ if result < 0 => Event::NOTHING,
         Call::Ioctl if matches!(registers.argument(1) as u32, FICLONE | FICLONERANGE) => Event::done(READ | WRITE),
         Call::IoSubmit => Event::done(submitted(registers.argument(2), result as u64, registers.compat)),

@@ -16,7 +16,7 @@ const PROVER: u64 = 0;
 const ACTIVITY_BITS: u32 = u32::BITS - activity::ALL.leading_zeros();
 const MAX_ERRNO: i64 = 4095;
 const EINTR: i64 = 4;
-const EAGAIN: i64 = 11;
+pub const EAGAIN: i64 = 11;
 /// This and the codes above it tell the kernel to restart a call. No program sees them.
 const ERESTARTSYS: i64 = 512;
 
@@ -38,6 +38,9 @@ impl Event {
     /// A call that returns how much it moved. `activity` is only worked out if it matters.
     #[inline(always)]
     pub fn moved(result: i64, verb: Verb, activity: impl FnOnce() -> u32) -> Self {
+        if result == -EAGAIN && verb == Verb::Read {
+            return Self::done(activity::POLL);
+        }
         if result == 0 || result == -EINTR || result == -EAGAIN || result <= -ERESTARTSYS {
             return Self::NOTHING;
         }

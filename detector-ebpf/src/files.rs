@@ -117,8 +117,13 @@ impl File {
 
     #[inline(always)]
     pub fn opening(self, truncates: bool) -> u32 {
-        if truncates || read::<u32>(at!(self.address, file_mode)) & FMODE_CREATED != 0 { self.changing() } else { 0 }
+        if truncates || was_created(self.address) { self.changing() } else { 0 }
     }
+}
+
+#[inline(always)]
+pub fn was_created(file: u64) -> bool {
+    read::<u32>(at!(file, file_mode)) & FMODE_CREATED != 0
 }
 
 const UNKNOWN_DESCRIPTOR: u64 = u64::MAX;

@@ -14,6 +14,7 @@ mod event;
 mod files;
 mod jobs;
 mod kernel;
+mod lookups;
 mod maps;
 mod probes;
 mod stamp;

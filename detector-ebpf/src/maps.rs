@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::btf_maps::{HashOfMaps, Queue};
 use aya_ebpf::macros::{btf_map, map};
-use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf};
 use detector_common::queue::Cell;
 use detector_common::tap::RING_BYTES;
 use detector_common::{Comm, NameFilter, Slot};
@@ -28,6 +28,16 @@ pub static FILTERS: Array<NameFilter> = Array::with_max_entries(1, 0);
 /// From a process name to its `name_class`.
 #[map]
 pub static NAMES: HashMap<Comm, u32> = HashMap::with_max_entries(128, 0);
+
+/// The paths that the node's cgroups have asked about, as hashes. One that is forgotten is new again.
+#[map]
+pub static PATHS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(32_768, 0);
+
+pub const CONTACT_ENTRIES: u32 = 16_384;
+
+/// The contacts that have been sent, as hashes. One that another has replaced is only sent again.
+#[map]
+pub static CONTACTS: Array<u64> = Array::with_max_entries(CONTACT_ENTRIES, 0);
 
 /// The records of all open taps.
 #[map]

@@ -42,8 +42,9 @@ pub extern "C" fn stamp(index: u32, activity: u32, failure: u32, mut wanted: u64
         slot.resumed_ns = record.ns;
         return wanted;
     }
-    if activity == activity::EXEC {
-        let is_wanted = slot.tap.listens != 0 && (slot.pid_namespace == 0 || is_visitor(index) == 0);
+    if activity == activity::EXEC || activity == activity::DEATH {
+        let is_wanted = (slot.tap.listens != 0 || activity == activity::DEATH)
+            && (slot.pid_namespace == 0 || is_visitor(index) == 0);
         return if is_wanted { join(index, activity, wanted) } else { wanted };
     }
     if slot.flags & (slot_flag::SELF_TEST | slot_flag::PROVING) != 0 {

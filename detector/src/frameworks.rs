@@ -22,12 +22,14 @@ pub struct Frameworks {
     pub rendezvous: Vec<String>,
     pub servers: Globs,
     pub relays: Globs,
+    pub services: Globs,
     pub packages: Globs,
     pub wait_libraries: Globs,
     pub collective_libraries: Globs,
     pub collective_functions: Globs,
     pub collective_threads: Globs,
     pub collective_mappings: Globs,
+    pub rank_threads: Globs,
     pub ranks: Vec<Launcher>,
 }
 
@@ -70,6 +72,8 @@ impl Frameworks {
             (&mut all.files, &self.files),
             (&mut all.servers, &self.servers),
             (&mut all.relays, &self.relays),
+            (&mut all.services, &self.services),
+            (&mut all.rank_threads, &self.rank_threads),
             (&mut all.packages, &self.packages),
             (&mut all.wait_libraries, &self.wait_libraries),
             (&mut all.collective_libraries, &self.collective_libraries),

@@ -14,12 +14,14 @@ mod cluster;
 pub mod compat;
 mod conventions;
 mod daemon;
+mod descriptor;
 mod evidence;
 mod explain;
 mod frameworks;
 mod inspect;
 mod limits;
 mod mapping;
+mod netlink;
 mod os;
 mod probe;
 mod process;
@@ -27,8 +29,11 @@ mod process_name;
 mod records;
 mod run;
 mod scheduler;
+mod sockets;
 mod stacks;
 mod summary;
+mod system_call;
+mod waits;
 
 /// For the benchmark, which measures these by themselves.
 #[doc(hidden)]

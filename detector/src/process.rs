@@ -2,9 +2,12 @@
 //!
 //! `procfs_core` only parses. The reading is done here, to tell a process that has gone from a read that has failed.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use procfs_core::FromRead;
 use procfs_core::process::Status;
@@ -87,9 +90,33 @@ pub fn program(pid: u32) -> Vec<u8> {
     command_line(pid).into_iter().take_while(|&byte| byte != 0).collect()
 }
 
+pub fn all_processes() -> impl Iterator<Item = u32> {
+    numbers_in("/proc".into())
+}
+
+pub fn thread_ids(pid: u32) -> impl Iterator<Item = u32> {
+    numbers_in(format!("/proc/{pid}/task"))
+}
+
 pub fn descriptors(pid: u32) -> impl Iterator<Item = u64> {
-    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    numbers_in(format!("/proc/{pid}/fd"))
+}
+
+fn numbers_in<T: std::str::FromStr>(folder: String) -> impl Iterator<Item = T> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// As much of it as can be read. `task` is a process or one of its threads.
+pub fn read_memory(task: u32, address: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    let read = File::open(format!("/proc/{task}/mem")).and_then(|memory| memory.read_at(&mut bytes, address));
+    bytes.truncate(read.unwrap_or(0));
+    bytes
+}
+
+/// The path that a system call has at this address.
+pub fn read_path(task: u32, address: u64) -> PathBuf {
+    OsString::from_vec(read_memory(task, address, 1024).into_iter().take_while(|&byte| byte != 0).collect()).into()
 }
 
 /// The lines of a file such as `maps`, which a job can make very large. They are held one at a time, and a long one is

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: polled-path
 # quick: yes
 
 : > lock

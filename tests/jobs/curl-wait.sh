@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: no-connection
 # needs: curl
 # quick: yes
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 # needs: python3-dask
 # hangs-after: 5
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # hangs-after: 12
 # load: busy
 # needs: python3-distributed python3-numpy

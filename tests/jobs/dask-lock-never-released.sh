@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # load: busy
 # pypi: dask[distributed]
 # timeout: 10

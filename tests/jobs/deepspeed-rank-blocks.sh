@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: collective thread
 # load: busy
 # pypi: deepspeed
 # timeout: 10

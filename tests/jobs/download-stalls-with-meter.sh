@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: needs-progress
+# cause: server
 # progress: ^fetching
 # needs: curl
 # prepare: python3 programs/server.py stall

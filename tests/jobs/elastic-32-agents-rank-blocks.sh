@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: collective thread
 # load: parallel
 # pypi: psutil
 # timeout: 10

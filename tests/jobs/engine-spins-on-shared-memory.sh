@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 # load: parallel
 
 exec python3 - <<'PY'

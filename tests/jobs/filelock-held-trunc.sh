@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: file-lock
 # quick: yes
 
 exec 9> cache.lock; flock 9

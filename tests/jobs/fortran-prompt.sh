@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: empty-pipe
 # needs: gfortran
 # prepare: gfortran programs/prompt.f90 -o prompt
 

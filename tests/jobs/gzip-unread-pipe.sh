@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: full-pipe deadlock
 
 seq 500000 | gzip -1 > reads.gz
 mkfifo reads

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 
 exec python3 - <<'PY'
 import datetime, json, os, queue, tempfile, threading, time

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: main-ended
 # needs: default-jdk-headless
 # hangs-after: 8
 

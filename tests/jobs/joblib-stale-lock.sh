@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: file-lock
 # load: busy
 # pypi: joblib
 # timeout: 6

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: main-ended
 # needs: default-jdk-headless
 # prepare: javac -d . programs/Hangs.java
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: empty-pipe
 # needs: make
 # quick: yes
 

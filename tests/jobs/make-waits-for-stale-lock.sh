@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: polled-path
 # needs: make
 
 mkdir -p index.lock

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 # load: busy
 # pypi: mlflow-skinny psutil
 # timeout: 10

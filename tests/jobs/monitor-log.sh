@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 # quick: yes
 
 exec python3 - <<'PY'

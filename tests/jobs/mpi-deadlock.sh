@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: collective deadlock
 # load: busy
 # quick: yes
 # needs: libopenmpi-dev openmpi-bin

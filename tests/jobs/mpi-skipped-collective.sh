@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: collective deadlock
 # load: busy
 # needs: libopenmpi-dev openmpi-bin
 # prepare: mpicc -O2 programs/mpi_hangs.c -o mpi_hangs

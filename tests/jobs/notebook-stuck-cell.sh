@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # needs: python3-ipykernel python3-nbclient
 # hangs-after: 20
 

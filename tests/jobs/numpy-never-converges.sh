@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: report-only
+# cause: running
 # load: busy
 # needs: libopenblas0-pthread python3-numpy
 

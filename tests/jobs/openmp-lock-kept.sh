@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: mutex
 # load: busy
 # needs: gcc libc6-dev
 # prepare: gcc -O2 -fopenmp programs/particles.c -o particles -lm

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # load: busy
 # pypi: papermill ipykernel
 # timeout: 10

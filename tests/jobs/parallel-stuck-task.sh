@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: sleep
 # needs: parallel
 
 seq 4 | parallel --jobs 2 'test {} != 3 || sleep infinity; echo case {} solved'

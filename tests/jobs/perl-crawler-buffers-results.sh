@@ -2,7 +2,7 @@
 # A rate-limited Perl client writes a result for each query, and Perl keeps them in its buffer.
 #
 # label: healthy
-# kind: buffered
+# kind: stalls
 # needs: perl
 
 exec perl - <<'PERL'

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: polled-path
 # quick: yes
 
 { sha512sum missing && touch finished; } &

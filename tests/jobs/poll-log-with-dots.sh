@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: needs-progress
+# cause: polled-path
 # progress: ^starting
 
 echo 'starting the server'

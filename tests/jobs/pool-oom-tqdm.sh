@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: died
 # needs: python3-tqdm
 
 exec python3 - <<'PY'

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: needs-progress
+# cause: died
 # progress: ^batch
 
 exec python3 - <<'PY'

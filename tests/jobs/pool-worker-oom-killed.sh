@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: died
 
 exec python3 - <<'PY'
 import multiprocessing, os, signal

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: running
 # load: busy
 # quick: yes
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: polled-path
 
 mkdir -p barrier
 touch barrier/rank0 barrier/rank1 barrier/rank2

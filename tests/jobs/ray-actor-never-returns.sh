@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # load: busy
 # pypi: ray[default]
 # timeout: 15

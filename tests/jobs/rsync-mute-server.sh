@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: server
 # needs: rsync
 # prepare: python3 programs/server.py mute
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: report-only
+# cause: other
 
 mkdir -p bin; cp /bin/echo bin/sacct; PATH=$PWD/bin:$PATH
 exec python3 - <<'PY'

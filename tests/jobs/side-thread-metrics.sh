@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: needs-progress
+# cause: thread
 # progress: step
 # quick: yes
 

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: named-pipe
 # hangs-after: 8
 # needs: snakemake
 

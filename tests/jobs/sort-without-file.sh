@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: empty-pipe
 
 shopt -s nullglob
 echo merging

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: socket
 # load: busy
 # pypi: pyspark
 # needs: default-jdk-headless

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: running
 # load: busy
 # needs: gcc libc6-dev
 # prepare: gcc -O2 -pthread programs/histogram.c -o histogram

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: socket
 
 exec python3 - <<'PY'
 import itertools, socket, sys, threading, time

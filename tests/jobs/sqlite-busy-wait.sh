@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: file-lock
 # needs: sqlite3
 
 sqlite3 results.db 'CREATE TABLE results (value)' 'BEGIN EXCLUSIVE' '.shell touch locked; sleep infinity' &

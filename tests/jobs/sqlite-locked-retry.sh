@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: file-lock
 # needs: sqlite3
 # quick: yes
 

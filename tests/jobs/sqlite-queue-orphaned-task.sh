@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: other
 # needs: sqlite3
 
 sqlite3 tasks.db "pragma journal_mode=wal; create table task(state); insert into task values ('done'), ('running');"

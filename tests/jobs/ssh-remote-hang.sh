@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: report-only
+# cause: other
 # needs: gcc libc6-dev
 # prepare: gcc programs/ssh.c -o ssh
 # quick: yes

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: named-pipe
 
 while sleep 1; do touch heartbeat; done &
 mkfifo tasks

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: full-pipe deadlock
 
 exec python3 - <<'PY'
 import subprocess

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: sleep
 
 sh -c 'echo started; exec sleep 100000' &
 task=$!

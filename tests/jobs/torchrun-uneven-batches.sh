@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: collective deadlock
 # load: busy
 # hangs-after: 15
 # needs: python3-torch

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: repeating
+# cause: thread
 # needs: python3-tqdm
 
 exec python3 - <<'PY'

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # load: busy
 # pypi: transformers accelerate tensorboard
 # timeout: 10

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: listening
 
 python3 -m http.server --bind 127.0.0.1 "$PORT" &
 seq 1000 > result &

@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: inherited-lock
 # load: busy
 # pypi: wandb tensorboard tqdm
 # timeout: 18

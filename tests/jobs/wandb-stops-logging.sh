@@ -3,6 +3,7 @@
 #
 # label: hung
 # kind: silent
+# cause: thread
 # pypi: wandb
 # timeout: 10
 # hangs-after: 25

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::WaitLink;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
@@ -70,6 +72,7 @@ pub enum Activity {
     Computing,
     Transferring,
     Delegating,
+    Waiting,
     Spinning,
     Asleep,
     #[default]
@@ -78,12 +81,13 @@ pub enum Activity {
 }
 
 impl Activity {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Progressing,
         Self::Repeating,
         Self::Computing,
         Self::Transferring,
         Self::Delegating,
+        Self::Waiting,
         Self::Spinning,
         Self::Asleep,
         Self::Unknown,
@@ -96,6 +100,7 @@ impl Activity {
             Self::Computing => "computing",
             Self::Transferring => "transferring",
             Self::Delegating => "delegating",
+            Self::Waiting => "waiting",
             Self::Spinning => "spinning",
             Self::Asleep => "asleep",
             Self::Unknown => "unknown",
@@ -104,7 +109,7 @@ impl Activity {
 
     /// Whether a job without progress is working, or may be.
     pub const fn is_busy(self) -> bool {
-        matches!(self, Self::Computing | Self::Transferring | Self::Delegating | Self::Unknown)
+        matches!(self, Self::Computing | Self::Transferring | Self::Delegating | Self::Waiting | Self::Unknown)
     }
 }
 
@@ -143,6 +148,9 @@ pub struct JobStatus {
     /// Only for `run --learn`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slow_start: Option<SlowStart>,
+    /// On this node, while the job neither progresses nor works. It has no places, which take a reading of the stacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<WaitLink>,
 }
 
 /// The job's longest gaps were all at its start.

@@ -5,6 +5,7 @@ mod history;
 mod job;
 mod report;
 mod stacks;
+mod waits;
 
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ pub use job::{Activity, Ending, Event, Failure, HookStatus, JobStatus, LastIo, N
 pub use report::{ActionResult, NodeSilence, Output, Reason, Report, ThreadGroup};
 use serde::{Deserialize, Serialize};
 pub use stacks::{Frame, RankBehind, Stack, StackGroup, Stacks};
+pub use waits::{Cause, WaitLink};
 
 use crate::policy::Settings;
 

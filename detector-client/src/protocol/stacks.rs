@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::WaitLink;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Stacks {
@@ -14,6 +16,12 @@ pub struct Stacks {
     /// What NCCL said just before the job was killed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub behind: Vec<RankBehind>,
+    /// Who waits for whom, from the user's own line to where that ends.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<WaitLink>,
+    /// What its JVMs said of their threads as the job was killed. Each has the thread's name as `comm`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jvm_threads: Vec<StackGroup>,
 }
 
 /// A rank that has launched fewer collectives of some kind than another of its communicator, or does not answer.

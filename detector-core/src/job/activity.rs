@@ -30,15 +30,17 @@ pub struct ActivityLog {
     work: Option<Reading<Work>>,
     /// The last measurement found work, which is taken to go on until another shows that it has ended.
     was_busy: bool,
+    /// When one last found it waiting.
+    last_wait: MonotonicTime,
     /// The owner has been told of the present repeats.
     told_of_repeats: bool,
 }
 
 /// Work on any node counts for the job.
 pub fn most_active(activities: impl IntoIterator<Item = Activity>) -> Activity {
-    use Activity::{Asleep, Computing, Delegating, Progressing, Repeating, Spinning, Transferring, Unknown};
-    const ORDER: [Activity; 8] =
-        [Asleep, Spinning, Repeating, Progressing, Unknown, Delegating, Transferring, Computing];
+    use Activity::{Asleep, Computing, Delegating, Progressing, Repeating, Spinning, Transferring, Unknown, Waiting};
+    const ORDER: [Activity; 9] =
+        [Asleep, Spinning, Repeating, Progressing, Unknown, Waiting, Delegating, Transferring, Computing];
     activities.into_iter().max_by_key(|activity| ORDER.iter().position(|it| it == activity)).unwrap_or(Asleep)
 }
 
@@ -86,6 +88,11 @@ impl ActivityLog {
         self.was_busy
     }
 
+    /// Whether it has been found waiting since its last new I/O, and after this time.
+    pub fn has_waited_after(&self, time: MonotonicTime) -> bool {
+        self.last_wait > time.max(self.quiet_since)
+    }
+
     pub fn why_unknown(&self) -> Option<&str> {
         self.work.as_ref()?.why_unknown()
     }
@@ -103,6 +110,7 @@ impl ActivityLog {
             Some(Reading::Known(Work::Computing)) => Activity::Computing,
             Some(Reading::Known(Work::Transferring)) => Activity::Transferring,
             Some(Reading::Known(Work::Delegating)) => Activity::Delegating,
+            Some(Reading::Known(Work::Waiting)) => Activity::Waiting,
             Some(Reading::Known(_)) if repeats => Activity::Repeating,
             Some(Reading::Known(Work::Spinning)) => Activity::Spinning,
             Some(Reading::Known(Work::Asleep)) => Activity::Asleep,
@@ -130,6 +138,9 @@ impl ActivityLog {
     }
 
     pub fn note_work(&mut self, work: Option<Reading<Work>>, now: MonotonicTime) {
+        if work == Some(Reading::Known(Work::Waiting)) {
+            self.last_wait = now;
+        }
         self.work = work;
         if self.is_measured() {
             self.was_busy = self.is_busy();

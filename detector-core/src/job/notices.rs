@@ -60,7 +60,7 @@ pub fn tell_of_repeats(has_verdict: bool, facts: &mut Facts, step: &mut Step) {
         return;
     }
     let activity = facts.activity_anywhere(now);
-    let is_in_doubt = matches!(activity, Activity::Delegating | Activity::Unknown);
+    let is_in_doubt = matches!(activity, Activity::Delegating | Activity::Waiting | Activity::Unknown);
     let idle_since = if is_in_doubt { start } else { start.max(last.work) };
     let due = (idle_since + timeout + STAMP_SLACK).max(facts.startup_ends());
     let gets_verdict = !is_in_doubt && facts.counting() == Counting::NewIo;

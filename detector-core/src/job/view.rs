@@ -57,8 +57,18 @@ impl<'a> JobView<'a> {
         now.since(self.0.facts.clock.silent_since())
     }
 
+    /// A job is waiting between two heartbeats too.
     pub fn activity(self, now: MonotonicTime) -> Activity {
-        self.0.facts.activity_anywhere(now)
+        let facts = &self.0.facts;
+        match facts.activity_anywhere(now) {
+            found if found.is_busy() || !facts.activity.has_waited_after(now - facts.timeout()) => found,
+            _ => Activity::Waiting,
+        }
+    }
+
+    /// Its work is measured in periods of this length.
+    pub fn work_period(self) -> Duration {
+        self.0.facts.work_period()
     }
 
     pub fn has_measured_work(self) -> bool {

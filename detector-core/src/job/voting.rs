@@ -8,7 +8,7 @@ use super::facts::Facts;
 use super::restraints::{self, BRAKES, Source};
 use super::step::Step;
 use crate::mutation::Safeguard;
-use crate::{JobEffect, MonotonicTime, NodeView, Role, Vote};
+use crate::{Hearing, JobEffect, MonotonicTime, NodeView, Role, Vote};
 
 /// The lead gets its answer after this long even if readings are missing. It waits a little longer than that.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -73,5 +73,6 @@ fn vote(state: State, facts: &Facts, node: &NodeView, now: MonotonicTime) -> Vot
         target_seen: persisted.target_seen,
         pattern_matched: persisted.pattern_matched,
         unknown: None,
+        hearing: Hearing::default(),
     }
 }

@@ -16,6 +16,7 @@ const BOUTS: &[Kind] = &[
     Kind::Computing,
     Kind::Transferring,
     Kind::Delegating,
+    Kind::Waiting,
     Kind::UnknownWork,
     Kind::Spinning,
     Kind::Spinning,

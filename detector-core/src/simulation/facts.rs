@@ -35,6 +35,7 @@ kinds! {
     Computing,
     Transferring,
     Delegating,
+    Waiting,
     /// Nothing shows whether it works.
     UnknownWork,
     Spinning,
@@ -138,8 +139,8 @@ impl Fact {
 
     /// It works, or may.
     pub fn is_work(&self) -> bool {
-        use Kind::{Computing, Delegating, Transferring, UnknownWork};
-        matches!(self.kind, Computing | Transferring | Delegating | UnknownWork)
+        use Kind::{Computing, Delegating, Transferring, UnknownWork, Waiting};
+        matches!(self.kind, Computing | Transferring | Delegating | Waiting | UnknownWork)
     }
 
     pub fn is_on(&self, node: usize) -> bool {

@@ -63,6 +63,7 @@ impl Meter {
             meter.otherwise = Some(match () {
                 () if fills(Kind::Transferring, since) => Reading::Known(Work::Transferring),
                 () if fills(Kind::Delegating, since) => Reading::Known(Work::Delegating),
+                () if fills(Kind::Waiting, since) => Reading::Known(Work::Waiting),
                 () if fills(Kind::UnknownWork, since) => Reading::Unknown("an accelerator cannot be read".into()),
                 () => Reading::Known(Work::Asleep),
             });

@@ -163,7 +163,7 @@ impl Run {
         use Kind::*;
         let is_own = |kind| {
             matches!(kind, Io | Ping | Match | Repeat | Chatter | FatalLine | Launched)
-                || matches!(kind, Computing | Transferring | Delegating | UnknownWork | Spinning | NoProcess)
+                || matches!(kind, Computing | Transferring | Delegating | Waiting | UnknownWork | Spinning | NoProcess)
         };
         let is_ordinary = self.quirk == Quirk::None && self.nodes_corrected < time;
         is_ordinary && self.facts.0.iter().all(|fact| fact.to < time || is_own(fact.kind))

@@ -39,6 +39,7 @@ const REQUIRED: &[&str] = &[
     "notices of idleness",
     "notice Repeating",
     "notice Delegating",
+    "notice Waiting",
     "notice Unknown",
     "report Busy",
     "report PatternUnmatched",

@@ -11,7 +11,6 @@ use crate::event::{Event, observe};
 use crate::files::File;
 use crate::kernel::{at, pointer, read};
 use crate::tap;
-use crate::tap::budget::MAY_BE_TEXT;
 
 const FIXED_FILE: u32 = 1 << 0;
 const SKIP_COMPLETION: u32 = 1 << 6;
@@ -72,7 +71,7 @@ fn io_uring_complete(context: RawTracePointContext) {
     observe(
         result,
         || describe(request, File::at(file()), result),
-        |subscribers| tap::opaque(subscribers, file(), result as u64, MAY_BE_TEXT),
+        |subscribers| tap::opaque(subscribers, file(), result as u64),
     );
 }
 
@@ -91,11 +90,11 @@ fn io_uring_submit(context: RawTracePointContext) {
         (_, true) => Event::done(WRITE),
         (_, false) => describe(request, File::numbered(u64::from(read::<u32>(at!(request, request_descriptor)))), 1),
     };
-    observe(0, describe_submission, |subscribers| tap::opaque(subscribers, 0, 0, MAY_BE_TEXT));
+    observe(0, describe_submission, |subscribers| tap::opaque(subscribers, 0, 0));
 }
 
 /// Before Linux 6.0 the tracepoints do not say what a request works on, so each could be any kind of I/O.
 #[raw_tracepoint]
 fn io_uring_any(_context: RawTracePointContext) {
-    observe(0, || Event::done(ALL), |subscribers| tap::opaque(subscribers, 0, 0, MAY_BE_TEXT));
+    observe(0, || Event::done(ALL), |subscribers| tap::opaque(subscribers, 0, 0));
 }

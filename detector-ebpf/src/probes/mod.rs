@@ -1,4 +1,4 @@
-//! The programs. A back end is `syscall` or `vfs`, together with the four modules that both share.
+//! The programs. A back end is `syscall` or `vfs`, together with the five modules that both share.
 
 mod exec;
 mod io_uring;
@@ -6,3 +6,4 @@ mod mappings;
 mod resume;
 mod syscall;
 mod vfs;
+mod waits;

@@ -19,7 +19,7 @@ fn typed_sys_exit(context: BtfTracePointContext) {
     let examine = |subscribers| tap::system_call(subscribers, pointer(context.as_ptr() as u64), result);
     observe_task(
         task,
-        result,
+        if result < 0 && call.is_lookup(task) { 0 } else { result },
         || call.describe_quickly(task, registers, result).unwrap_or_else(describe_slowly),
         examine,
     );

@@ -7,18 +7,21 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::fexit;
 use aya_ebpf::programs::FExitContext;
 use detector_common::activity::{META, WRITE};
-use detector_common::tap::Subscribers;
+use detector_common::tap::{Subscribers, record_kind};
 use detector_common::{Arguments, Call, FEXIT_PROGRAMS, Verb};
 
 use crate::calls::{Meanings, Registers, copied, describe};
 use crate::event::{Event, is_error, observe, observe_return};
 use crate::files::{File, Kind, file_of, is_pseudo, standard_descriptor};
 use crate::kernel::{LAYOUT, Probed, Typed, at, pointer, read, supplied};
+use crate::lookups::{AT_FDCWD, lookup_activity};
 use crate::tap;
-use crate::tap::budget::MAY_BE_TEXT;
+use crate::tap::OPERATION;
 
 #[unsafe(no_mangle)]
 static ARGUMENTS: [Arguments; FEXIT_PROGRAMS] = [Arguments { subject: 0, result: 0, result_shift: 0 }; FEXIT_PROGRAMS];
+
+const UNLINKING: u32 = record_kind::UNLINKING as u32;
 
 /// A kernel function that has just returned.
 struct Return {
@@ -80,13 +83,13 @@ impl Return {
 
     #[inline(always)]
     fn examine_opaque(&self, subscribers: u64, file: File) -> u64 {
-        tap::opaque(subscribers, file.address(), self.result as u64, MAY_BE_TEXT)
+        tap::opaque(subscribers, file.address(), self.result as u64)
     }
 
     /// The entry follows the directory in each function that changes one. `way` tells those functions apart.
     #[inline(always)]
-    fn examine_entry(&self, subscribers: u64, way: u64) -> u64 {
-        tap::change(subscribers, way, self.argument(supplied(&self.arguments.subject) + 1), 0)
+    fn examine_entry(&self, subscribers: u64, kind: u32, way: u64) -> u64 {
+        tap::change(subscribers, kind, way, self.argument(supplied(&self.arguments.subject) + 1), 0)
     }
 
     #[inline(always)]
@@ -95,7 +98,7 @@ impl Return {
             0 => self.argument(2 * index as u32 + 1),
             offset => pointer(self.subject() + u64::from(offset)),
         };
-        tap::change(subscribers, way, entry(0), entry(1))
+        tap::change(subscribers, UNLINKING, way, entry(0), entry(1))
     }
 }
 
@@ -170,15 +173,16 @@ programs! {
         tap::sync(subscribers, 0);
     list_9 9 => call.if_it_worked(|| call.file().reading()),
         tap::read(subscribers, call.subject(), read(at!(call.subject(), file_position)), 0);
-    entry_10 10 entry_11 11 entry_12 12 entry_13 13 entry_14 14 entry_15 15 => call.changed(call.subject()),
-        call.examine_entry(subscribers, way);
+    entry_10 10 entry_11 11 entry_13 13 entry_14 14 entry_15 15 => call.changed(call.subject()),
+        call.examine_entry(subscribers, OPERATION, way);
+    entry_12 12 => call.changed(call.subject()), call.examine_entry(subscribers, UNLINKING, way);
     rename_16 16 => call.if_it_worked(|| META), call.examine_rename(subscribers, way);
     attributes_17 17 => call.changed(pointer(at!(call.subject(), dentry_inode))),
-        tap::change(subscribers, way, call.subject(), 0);
+        tap::change(subscribers, OPERATION, way, call.subject(), 0);
     open_18 18 => call.if_it_worked(|| File::at(call.result as u64).opening(false)),
-        tap::change(subscribers, way, pointer(at!(call.result as u64, file_dentry)), 0);
+        tap::opened(subscribers, way, call.result as u64);
     allocate_19 19 => call.if_it_worked(|| call.file().changing()),
-        tap::change(subscribers, way, pointer(at!(call.subject(), file_dentry)), 0);
+        tap::change(subscribers, OPERATION, way, pointer(at!(call.subject(), file_dentry)), 0);
     sendto_20 20 => Event::moved(call.result, Verb::Write, || File::numbered(call.subject()).writing()),
         tap::write(subscribers, file_of(call.subject() as u32), call.argument(1), call.result as u64, 0);
     recvfrom_21 21 => Event::moved(call.result, Verb::Read, || File::numbered(call.subject()).reading()),
@@ -193,6 +197,30 @@ programs! {
     vmsplice_30 30 vmsplice_31 31 => call.system_call(Call::Write), call.examine_opaque(subscribers, call.first_file());
     tee_32 32 tee_33 33 => call.system_call(Call::Tee), call.examine_opaque(subscribers, call.first_file());
 }
+
+/// Defines the programs for the entries of calls that ask about a path. Each names the argument that has the path.
+macro_rules! lookups {
+    ($($name:ident $position:literal)+) => {
+        $(#[fexit]
+        fn $name(context: FExitContext) -> i32 {
+            let arguments = || {
+                let registers = Registers::at(read(context.as_ptr() as u64));
+                (if $position == 0 { AT_FDCWD } else { registers.argument(0) as u32 }, registers.argument($position))
+            };
+            let describe = || {
+                let (directory, path) = arguments();
+                Event::done(lookup_activity(directory, path))
+            };
+            observe_return(0, describe, |subscribers| {
+                let (directory, path) = arguments();
+                tap::lookup(subscribers, directory, path, context.arg(1))
+            });
+            0
+        })+
+    };
+}
+
+lookups!(on_stat 0 on_lstat 0 on_access 0 on_fstatat 1 on_statx 1 on_faccessat 1 on_faccessat2 1);
 
 /// Defines the programs for the entries of calls that the self-test finds unseen. Each serves any call.
 macro_rules! spares {

@@ -1,10 +1,11 @@
 //! Which jobs get to hear of an event. Each has a budget, so that no job's flood fills the ring for the others.
 
 use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
-use detector_common::activity::{CONSOLE, EXEC, OUTPUT, RECEIVED, SENT};
+use detector_common::activity::{CONSOLE, EXEC, OUTPUT, POLL, RECEIVED, SENT};
 use detector_common::tap::{RING_BYTES, Subscribers};
 use detector_common::{Slot, slot_flag};
 
+use super::contacts;
 use super::relays::{is_jupyter_message, relayed};
 use crate::kernel::{at, current_pid, now_ns, pointer, read, read_name};
 use crate::maps::{RING, slot_at};
@@ -12,14 +13,11 @@ use crate::maps::{RING, slot_at};
 /// Once the ring is half full, only a job that has used less than this may add to it.
 const FAIR_SHARE: u32 = 8 * 1024;
 
-/// What an event is that has not been described.
-pub const NOT_TEXT: u32 = 0;
-pub const MAY_BE_TEXT: u32 = 1;
-
 /// The activities of which the job wants each event.
 #[inline(always)]
 pub fn tapped(slot: &Slot) -> u32 {
-    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | matched(slot) | metered(slot) | relayed(slot)
+    let polls = if slot.tap.traffic_limit == 0 { 0 } else { POLL };
+    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | matched(slot) | metered(slot) | relayed(slot) | polls
 }
 
 /// Once its budget is spent, one such event in each tick is enough to mark that some were missed.
@@ -68,7 +66,7 @@ pub extern "C" fn admit(subscribers: u64, file: u64, entry: u64, bytes: u64) -> 
     let (activity, name) = (Subscribers(subscribers).activity(), pointer(at!(entry, dentry_name)));
     let mut admitted = Subscribers(u64::from(activity));
     for index in Subscribers(subscribers).slots() {
-        if index != 0 && admit_one(index, activity, name, bytes) != 0 {
+        if index != 0 && admit_one(index, activity, file, name, bytes) != 0 {
             admitted = admitted.with(index);
         }
     }
@@ -77,7 +75,7 @@ pub extern "C" fn admit(subscribers: u64, file: u64, entry: u64, bytes: u64) -> 
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn admit_one(index: u32, activity: u32, name: u64, bytes: u64) -> u32 {
+extern "C" fn admit_one(index: u32, activity: u32, file: u64, name: u64, bytes: u64) -> u32 {
     let Some(slot) = slot_at(index) else { return 0 };
     if slot.last.activity == activity & slot.counts && slot.last.pid == current_pid() {
         read_name(&mut slot.tap.file, name);
@@ -85,6 +83,9 @@ extern "C" fn admit_one(index: u32, activity: u32, name: u64, bytes: u64) -> u32
     if activity & slot.counts == 0 && activity & metered(slot) != 0 {
         let [sent, received] = &mut slot.tap.traffic;
         *(if activity & SENT != 0 { sent } else { received }) += bytes;
+    }
+    if activity == POLL || activity & metered(slot) != 0 {
+        contacts::traffic(index, activity, file);
     }
     if activity & relayed(slot) != 0 && is_jupyter_message(bytes) {
         slot.tap.relayed_ns = now_ns();

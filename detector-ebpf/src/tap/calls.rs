@@ -4,20 +4,20 @@ use aya_ebpf::helpers::generated::bpf_probe_read_user_str;
 use detector_common::CALLS_PER_ABI;
 use detector_common::tap::{PATH_BYTES, Shape, ShapeTable, Subscribers, record_kind};
 
-use super::budget::{MAY_BE_TEXT, admit};
-use super::operations::{change, copy, current_directory, inode_identity, opaque, read, sync};
+use super::budget::admit;
+use super::operations::{OPERATION, change, copy, inode_identity, lookup, opaque, opened, read, sync};
 use super::records::{Subject, send};
 use super::text::write;
 use crate::calls::Registers;
 use crate::files::file_of;
 use crate::kernel::{self, at, hash, pointer, supplied};
+use crate::lookups::{AT_FDCWD, directory_inode};
 
 #[unsafe(no_mangle)]
 static SHAPES: ShapeTable = [[Shape::Opaque; 2]; CALLS_PER_ABI];
 
 /// What a message is taken to hold.
 const PACKET_BYTES: u64 = 1500;
-const AT_FDCWD: u32 = -100i32 as u32;
 
 #[unsafe(export_name = "tap_system_call")]
 #[inline(never)]
@@ -28,10 +28,15 @@ pub extern "C" fn system_call(subscribers: u64, address: u64, result: i64) -> u6
     let (argument, file) = (|position| registers.argument(position), |position| registers.file(position).address());
     let (way, length, first) = (u64::from(number), result as u64, file(0));
     let position = || kernel::read::<u64>(at!(first, file_position));
-    let paths = |directories, path, other_path| change_by_path(subscribers, hash([way, directories]), path, other_path);
-    match if registers.compat { shapes[1] } else { shapes[0] } {
-        Shape::Opaque => opaque(subscribers, first, length, MAY_BE_TEXT),
-        Shape::Messages => opaque(subscribers, first, length * PACKET_BYTES, MAY_BE_TEXT),
+    let shape = if registers.compat { shapes[1] } else { shapes[0] };
+    let paths = |directories, path, other_path| {
+        let unlinks = matches!(shape, Shape::Removal | Shape::Renaming | Shape::RemovalAt | Shape::RenamingAt);
+        let kind = if unlinks { record_kind::UNLINKING_PATHS } else { record_kind::PATHS };
+        change_by_path(subscribers, kind.into(), hash([way, directories]), path, other_path)
+    };
+    match shape {
+        Shape::Opaque => opaque(subscribers, first, length),
+        Shape::Messages => opaque(subscribers, first, length * PACKET_BYTES),
         Shape::Read => read(subscribers, first, position(), length),
         // A position of -1 stands for the file's own.
         Shape::ReadAt => read(subscribers, first, hash([argument(3), position()]), length),
@@ -40,12 +45,14 @@ pub extern "C" fn system_call(subscribers: u64, address: u64, result: i64) -> u6
         Shape::Sendfile => copy(subscribers, file(1), first, length),
         Shape::Splice => copy(subscribers, first, file(2), length),
         Shape::Sync => sync(subscribers, first),
-        Shape::Open => change(subscribers, way, pointer(at!(file_of(result as u32), file_dentry)), 0),
-        Shape::ChangeFile => change(subscribers, way, pointer(at!(first, file_dentry)), 0),
-        Shape::Path => paths(directory(AT_FDCWD), argument(0), 0),
-        Shape::TwoPaths => paths(directory(AT_FDCWD), argument(0), argument(1)),
-        Shape::PathAt => paths(directory(argument(0) as u32), argument(1), 0),
-        Shape::TwoPathsAt => {
+        Shape::Open => opened(subscribers, way, file_of(result as u32)),
+        Shape::ChangeFile => change(subscribers, OPERATION, way, pointer(at!(first, file_dentry)), 0),
+        Shape::Path | Shape::Removal => paths(directory(AT_FDCWD), argument(0), 0),
+        Shape::TwoPaths | Shape::Renaming => paths(directory(AT_FDCWD), argument(0), argument(1)),
+        Shape::PathAt | Shape::RemovalAt => paths(directory(argument(0) as u32), argument(1), 0),
+        Shape::Lookup => lookup(subscribers, AT_FDCWD, argument(0), result),
+        Shape::LookupAt => lookup(subscribers, argument(0) as u32, argument(1), result),
+        Shape::TwoPathsAt | Shape::RenamingAt => {
             paths(hash([directory(argument(0) as u32), directory(argument(2) as u32)]), argument(1), argument(3))
         }
     }
@@ -54,17 +61,13 @@ pub extern "C" fn system_call(subscribers: u64, address: u64, result: i64) -> u6
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn directory(descriptor: u32) -> u64 {
-    if descriptor == AT_FDCWD {
-        current_directory()
-    } else {
-        inode_identity(pointer(at!(file_of(descriptor), file_inode)))
-    }
+    inode_identity(directory_inode(descriptor))
 }
 
 /// A path is null where the call takes none, or works on its descriptor.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn change_by_path(subscribers: u64, identity: u64, path: u64, other_path: u64) -> u64 {
+extern "C" fn change_by_path(subscribers: u64, kind: u32, identity: u64, path: u64, other_path: u64) -> u64 {
     let subscribers = admit(subscribers, 0, 0, 0);
     if Subscribers(subscribers).is_empty() {
         return subscribers;
@@ -76,7 +79,7 @@ extern "C" fn change_by_path(subscribers: u64, identity: u64, path: u64, other_p
     };
     send::<{ 2 * PATH_BYTES }>(
         subscribers,
-        Subject { kind: record_kind::PATHS, identity, stream: 0, bytes: 0, entry: 0 },
+        Subject { kind: kind as u16, identity, stream: 0, bytes: 0, entry: 0 },
         |payload| {
             let ([first, second], _) = payload.as_chunks_mut() else { return None };
             (read_whole(first, path) && read_whole(second, other_path)).then_some(2 * PATH_BYTES as u16)

@@ -6,6 +6,7 @@
 
 pub mod budget;
 mod calls;
+pub mod contacts;
 mod operations;
 pub mod queue;
 mod records;
@@ -13,5 +14,7 @@ mod relays;
 mod text;
 
 pub use calls::system_call;
-pub use operations::{change, copy, exec, opaque, read, sync};
+pub use operations::{
+    OPERATION, change, copy, entry_of, exec, inode_identity, lookup, mapped, opaque, opened, read, sync,
+};
 pub use text::write;

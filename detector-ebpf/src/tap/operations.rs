@@ -1,15 +1,19 @@
 //! Reads, syncs, changes to files and runs of programs. Each gets an identity that is the same when it is repeated.
 
+use detector_common::activity::POLL;
 use detector_common::tap::{Subscribers, record_kind};
 
-use super::budget::{MAY_BE_TEXT, admit, has_name, miss};
-use super::queue;
+use super::budget::{admit, has_name, miss};
 use super::records::{Subject, copy_from_user, send};
-use crate::kernel::{self, at, current_task, hash, pointer};
+use super::{contacts, queue};
+use crate::files::was_created;
+use crate::kernel::{self, LAYOUT, at, current_task, hash, pointer, supplied};
+use crate::lookups::{AT_FDCWD, directory_inode, path_identity};
 
 const FMODE_STREAM: u32 = 1 << 21;
 /// Ways to use a file, beside those that the callers of `change` number.
 const SYNC: u64 = u64::MAX;
+pub const OPERATION: u32 = record_kind::OPERATION as u32;
 const SHORT_ARGUMENTS: usize = 256;
 const LONG_ARGUMENTS: usize = 4096;
 
@@ -43,26 +47,55 @@ pub fn size_of_inode(inode: u64) -> u64 {
     kernel::read(at!(inode, inode_size))
 }
 
+/// One of the file's names.
 #[inline(always)]
-pub fn current_directory() -> u64 {
-    let directories = pointer(at!(current_task(), task_directories));
-    inode_identity(pointer(at!(pointer(at!(directories, directories_current)), dentry_inode)))
+pub fn entry_of(inode: u64) -> u64 {
+    pointer(at!(inode, inode_first_alias)).wrapping_sub(u64::from(supplied(&LAYOUT.dentry_alias)))
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_operation(subscribers: u64, identity: u64, entry: u64, bytes: u64) -> u64 {
-    send::<0>(subscribers, Subject { kind: record_kind::OPERATION, identity, stream: 0, bytes, entry }, |_| Some(0))
+extern "C" fn send_operation(subscribers: u64, kind: u32, identity: u64, entry: u64, bytes: u64) -> u64 {
+    let subject = Subject { kind: kind as u16, identity, stream: pointer(at!(entry, dentry_inode)), bytes, entry };
+    send::<0>(subscribers, subject, |_| Some(0))
 }
 
-/// `kind` is `NOT_TEXT` or `MAY_BE_TEXT`.
 #[unsafe(export_name = "tap_opaque")]
 #[inline(never)]
-pub extern "C" fn opaque(subscribers: u64, file: u64, bytes: u64, kind: u32) -> u64 {
-    if kind == MAY_BE_TEXT {
-        queue::skip(subscribers, file);
-    }
+pub extern "C" fn opaque(subscribers: u64, file: u64, bytes: u64) -> u64 {
+    queue::skip(subscribers, file);
     miss(admit(subscribers, file, 0, bytes))
+}
+
+/// One page can stand for any amount of I/O, since only its first use is seen.
+#[unsafe(export_name = "tap_mapped")]
+#[inline(never)]
+pub extern "C" fn mapped(subscribers: u64, entry: u64) -> u64 {
+    let subscribers = admit(subscribers, 0, entry, 0);
+    if Subscribers(subscribers).is_empty() {
+        return subscribers;
+    }
+    send_operation(subscribers, record_kind::DATA.into(), 0, entry, u32::MAX.into())
+}
+
+#[unsafe(export_name = "tap_lookup")]
+#[inline(never)]
+pub extern "C" fn lookup(subscribers: u64, directory: u32, path: u64, result: i64) -> u64 {
+    if Subscribers(subscribers).activity() == POLL {
+        let identity = path_identity(directory, path);
+        for index in Subscribers(subscribers).slots() {
+            if index != 0 {
+                contacts::polled_path(index, identity, path, result);
+            }
+        }
+        return subscribers;
+    }
+    let subscribers = admit(subscribers, 0, 0, 0);
+    if Subscribers(subscribers).is_empty() {
+        return subscribers;
+    }
+    // The probes have found it new, and so must the daemon.
+    send_operation(subscribers, OPERATION, kernel::now_ns(), 0, 0)
 }
 
 #[unsafe(export_name = "tap_read")]
@@ -76,7 +109,7 @@ pub extern "C" fn read(subscribers: u64, file: u64, position: u64, length: u64) 
         return miss(subscribers);
     }
     let identity = hash([content_identity(file), position, length]);
-    send_operation(subscribers, identity, pointer(at!(file, file_dentry)), length)
+    send_operation(subscribers, OPERATION, identity, pointer(at!(file, file_dentry)), length)
 }
 
 /// The probes do not know where in its files a copy began, so only one of a whole file can be a repeat.
@@ -91,27 +124,34 @@ pub extern "C" fn copy(subscribers: u64, from: u64, to: u64, length: u64) -> u64
         return miss(subscribers);
     }
     let entry = pointer(at!(named, file_dentry));
-    send_operation(subscribers, hash([content_identity(from), name_identity(entry)]), entry, length)
+    send_operation(subscribers, OPERATION, hash([content_identity(from), name_identity(entry)]), entry, length)
 }
 
 /// A sync adds nothing to the writes before it.
 #[unsafe(export_name = "tap_sync")]
 #[inline(never)]
 pub extern "C" fn sync(subscribers: u64, file: u64) -> u64 {
-    change(subscribers, SYNC, pointer(at!(file, file_dentry)), 0)
+    change(subscribers, OPERATION, SYNC, pointer(at!(file, file_dentry)), 0)
 }
 
-/// `way` is any number that tells this kind of change from the others. `other_entry` may be zero.
+/// For an `open` that has created its file, or else truncated it.
+#[inline(always)]
+pub fn opened(subscribers: u64, way: u64, file: u64) -> u64 {
+    let kind = if was_created(file) { record_kind::CREATION.into() } else { OPERATION };
+    change(subscribers, kind, way, pointer(at!(file, file_dentry)), 0)
+}
+
+/// `kind` is a `record_kind`, and `way` any number that tells this kind of change from the others. `other_entry` may be zero.
 #[unsafe(export_name = "tap_change")]
 #[inline(never)]
-pub extern "C" fn change(subscribers: u64, way: u64, entry: u64, other_entry: u64) -> u64 {
+pub extern "C" fn change(subscribers: u64, kind: u32, way: u64, entry: u64, other_entry: u64) -> u64 {
     let subscribers = admit(subscribers, 0, entry, 0);
     if Subscribers(subscribers).is_empty() {
         return subscribers;
     }
     // A file that `ftruncate` or `fallocate` keeps growing is not changed in the same way.
     let size = if way == SYNC { 0 } else { size_of_inode(pointer(at!(entry, dentry_inode))) };
-    send_operation(subscribers, hash([way, name_identity(entry), name_identity(other_entry), size]), entry, 0)
+    send_operation(subscribers, kind, hash([way, name_identity(entry), name_identity(other_entry), size]), entry, 0)
 }
 
 /// The same arguments in another directory may well be other work.
@@ -121,7 +161,13 @@ pub extern "C" fn exec(subscribers: u64) -> u64 {
     let (subscribers, memory) = (admit(subscribers, 0, 0, 0), pointer(at!(current_task(), task_memory)));
     let start = pointer(at!(memory, memory_arguments));
     let length = pointer(at!(memory, memory_arguments_end)).wrapping_sub(start);
-    let subject = Subject { kind: record_kind::EXEC, identity: current_directory(), stream: 0, bytes: 0, entry: 0 };
+    let subject = Subject {
+        kind: record_kind::EXEC,
+        identity: inode_identity(directory_inode(AT_FDCWD)),
+        stream: 0,
+        bytes: 0,
+        entry: 0,
+    };
     if Subscribers(subscribers).is_empty() || length > LONG_ARGUMENTS as u64 {
         miss(subscribers)
     } else if length > SHORT_ARGUMENTS as u64 {

@@ -36,10 +36,13 @@ pub fn is_jupyter_message(bytes: u64) -> bool {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn stamp_if_logged(subscribers: u64, buffer: u64, length: u64) -> u64 {
+    if Subscribers(subscribers).activity() & NET_SEND == 0 {
+        return subscribers;
+    }
+    let mut is_logged = None;
     for index in Subscribers(subscribers).slots() {
-        if let Some(slot) = slot_at(index).filter(|_| index != 0)
-            && Subscribers(subscribers).activity() & relayed(slot) != 0
-            && has_wandb_key(buffer, length) != 0
+        if let Some(slot) = slot_at(index).filter(|slot| index != 0 && relayed(slot) != 0)
+            && *is_logged.get_or_insert_with(|| has_wandb_key(buffer, length) != 0)
         {
             slot.tap.relayed_ns = now_ns();
         }

@@ -23,7 +23,15 @@ pub struct Mount {
 const PSEUDO_FILE_SYSTEMS: &str = "proc sysfs cgroup cgroup2 debugfs tracefs mqueue securityfs bpf configfs resctrl \
     pstore efivarfs selinuxfs binfmt_misc fusectl nsfs devpts rpc_pipefs nfsd";
 
+/// Any other type may have a server.
+const LOCAL_FILE_SYSTEMS: &str = "ext2 ext3 ext4 xfs btrfs zfs f2fs vfat exfat tmpfs ramfs rootfs devtmpfs hugetlbfs \
+    squashfs erofs iso9660 overlay autofs";
+
 impl Mount {
+    pub fn may_have_server(&self) -> bool {
+        !self.is_pseudo() && !LOCAL_FILE_SYSTEMS.split(' ').any(|name| name == self.file_system)
+    }
+
     pub fn is_pseudo(&self) -> bool {
         PSEUDO_FILE_SYSTEMS.split(' ').any(|name| name == self.file_system)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use detector_client::policy::{Key, Policy};
 use detector_client::protocol::{ActionResult, Event, Failure, LastIo, Reason, Refusal, Report};
-use detector_core::{JobId, MonotonicTime, QuestionId, Stamps, Vote};
+use detector_core::{JobId, MemberSockets, MonotonicTime, QuestionId, Stamps, Vote};
 use tokio::sync::oneshot;
 
 use super::registration::{Registration, StoredJob};
@@ -43,6 +43,8 @@ pub struct RegisteredJob {
     pub stack_readers: Readers,
     /// Other nodes' questions that the core has yet to answer.
     pub questions: Vec<(QuestionId, oneshot::Sender<Vote>)>,
+    /// When the last round of votes ended, and the sockets that it showed.
+    pub member_sockets: Option<(MonotonicTime, Arc<MemberSockets>)>,
     /// When this node last gave its changes to the others, unless one has missed that.
     pub changes_shared_at: Option<MonotonicTime>,
 }
@@ -56,6 +58,8 @@ pub struct Verdicts {
     pub is_leads_kill: bool,
     /// The report of the verdict that is being carried out, once its actions are over.
     pub lethal: Option<Box<Report>>,
+    /// Its JVMs have yet to be asked for their threads.
+    pub may_ask_jvms: bool,
     /// For the report of a verdict that does not run the actions again.
     pub last_actions: Vec<ActionResult>,
 }
@@ -109,6 +113,7 @@ impl RegisteredJob {
             verdicts: Verdicts::default(),
             stack_readers: Readers::default(),
             questions: Vec::new(),
+            member_sockets: None,
             changes_shared_at: None,
         }
     }

@@ -1,18 +1,21 @@
 //! What every kind of evidence is given, and what it gives.
 
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use detector_client::protocol::{Gpu, ThreadGroup};
-use detector_core::{MonotonicTime, Reading, Sample, WorkOrder};
+use detector_client::protocol::{Gpu, ThreadGroup, WaitLink};
+use detector_core::{Hearing, MemberSockets, MonotonicTime, Reading, Sample, WorkOrder};
 
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
 use crate::inspect::Queue;
 use crate::probe::{Filtering, Skips, Standing, Tap};
 use crate::process_name::ProcessName;
+use crate::stacks::Inspected;
+use crate::waits::Contacts;
 
 pub trait Evidence: Send {
     /// Sets this kind's readings in `findings`. What cannot be read is `Reading::Unknown`, and never "nothing there".
@@ -22,6 +25,7 @@ pub trait Evidence: Send {
 /// The job to be sampled, and which readings are worth their cost this time.
 pub struct Subject {
     pub cgroup: Option<Arc<Cgroup>>,
+    pub owner: u32,
     pub filtering: Filtering,
     pub conventions: Conventions,
     pub counts_mappings: bool,
@@ -31,12 +35,15 @@ pub struct Subject {
     pub counts_light_work: bool,
     /// No peer outside these processes can be a part of the job.
     pub is_whole_job: bool,
+    pub other_nodes: OtherNodes,
     pub doubts_launch: bool,
     pub for_report: bool,
     pub work: Option<WorkOrder>,
     pub tap: Tap,
+    pub contacts: Contacts,
     pub skips: Skips,
     pub inspectors: Queue,
+    pub inspect_stacks: Box<dyn Fn() -> StacksReading + Send>,
     /// The processor time that iostall's own processes have spent in the job's cgroup.
     pub own_cpu_time: Box<dyn Fn() -> Duration + Send>,
     /// Changes whenever a reading of the job's stacks starts or ends.
@@ -49,6 +56,18 @@ pub struct Subject {
     pub mounts_down: Vec<PathBuf>,
     /// Grows as the sample goes on, so that a long one can be told from a stuck one.
     pub progress: Arc<AtomicUsize>,
+}
+
+type StacksReading = Pin<Box<dyn Future<Output = anyhow::Result<Inspected>> + Send>>;
+
+/// The nodes on which a peer of the job can be one of its own processes.
+pub enum OtherNodes {
+    /// It has none that are asked before a verdict, so such a peer counts as outside.
+    None,
+    /// Only a round of votes can tell.
+    Unknown,
+    /// This node leads the job, and has just had one.
+    Known(Arc<MemberSockets>),
 }
 
 impl Subject {
@@ -132,6 +151,8 @@ pub struct WorkDetails {
     pub main: Option<MainProgram>,
     pub unflushed: Option<Unflushed>,
     pub gpus: Vec<Gpu>,
+    pub waits: Vec<WaitLink>,
+    pub hearing: Hearing,
 }
 
 /// The process that has used the processor most since it started.

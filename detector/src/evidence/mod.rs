@@ -16,7 +16,7 @@ mod skipped_calls;
 mod threads;
 mod work;
 
-pub use interface::{Buffer, Details, Evidence, Findings, Listing, Resource, Subject, WorkDetails};
+pub use interface::{Buffer, Details, Evidence, Findings, Listing, OtherNodes, Resource, Subject, WorkDetails};
 pub use work::{RasListener, print_gpu_readings};
 
 use detector_core::{MonotonicTime, Sample};

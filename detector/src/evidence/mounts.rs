@@ -15,10 +15,6 @@ use tokio::time::timeout_at;
 use crate::cgroup::{Mount, read_mounts};
 use crate::os::lock;
 
-/// Any other type may have a server.
-const LOCAL_FILE_SYSTEMS: &str = "ext2 ext3 ext4 xfs btrfs zfs f2fs vfat exfat tmpfs ramfs rootfs devtmpfs hugetlbfs \
-    squashfs erofs iso9660 overlay autofs";
-
 /// What a soft mount, or a client that has lost its server, fails with. Any other error is an answer.
 const NO_ANSWER: [Errno; 9] = [
     Errno::EIO,
@@ -103,10 +99,7 @@ fn network_mounts(disregarded: &[String]) -> io::Result<BTreeMap<Device, PathBuf
 /// A user's own FUSE mount is left out, or anyone could stop all kills on the node.
 fn is_the_nodes(mount: &Mount, disregarded: &[String]) -> bool {
     let owner = mount.options.split(',').find_map(|option| option.strip_prefix("user_id="));
-    !mount.is_pseudo()
-        && !LOCAL_FILE_SYSTEMS.split(' ').any(|name| name == mount.file_system)
-        && owner.is_none_or(|uid| uid == "0")
-        && !is_disregarded(&mount.point, disregarded)
+    mount.may_have_server() && owner.is_none_or(|uid| uid == "0") && !is_disregarded(&mount.point, disregarded)
 }
 
 fn is_disregarded(point: &Path, disregarded: &[String]) -> bool {

@@ -2,11 +2,11 @@
 
 use detector_client::duration::format;
 use detector_client::policy::{Outcome, Policy, glob};
-use detector_client::protocol::{Activity, Reason};
+use detector_client::protocol::{Activity, Cause, Reason};
 use detector_client::text::printable;
 use detector_core::Verdict;
 
-use super::suggested_timeout;
+use super::{suggested_timeout, waits};
 use crate::evidence::content::{RecentIo, Source};
 use crate::evidence::{Buffer, Resource, WorkDetails};
 
@@ -103,6 +103,7 @@ impl Situation<'_> {
             (Activity::Computing, None) => format!("{who} is computing"),
             (Activity::Transferring, _) => "it is moving data over sockets, pipes or RDMA".into(),
             (Activity::Delegating, _) => "it is waiting for work that runs elsewhere".into(),
+            (Activity::Waiting, _) => "it is waiting for something outside that is alive".into(),
             (Activity::Spinning, _) => format!("{who} is spinning in a wait, or in a loop that gets nowhere"),
             (Activity::Asleep, Some(it)) => format!("it is asleep, and {} is open but has not grown", plain(&it.file)),
             (Activity::Asleep, None) => "it is asleep".into(),
@@ -124,10 +125,30 @@ impl Situation<'_> {
     }
 
     pub(super) fn advice(&self, verdict: &Verdict) -> Option<String> {
-        let now = self.has_activity(verdict).then(|| format!("Now {}", self.describe_activity(verdict.activity)));
+        let finding = waits::finding(&self.work.waits);
+        let now = self.has_activity(verdict).then(|| match &finding {
+            Some(finding) if verdict.activity == Activity::Asleep => format!("Now it is asleep: {finding}"),
+            Some(finding) => format!("Now {}: {finding}", self.describe_activity(verdict.activity)),
+            None => format!("Now {}", self.describe_activity(verdict.activity)),
+        });
         let cure = (verdict.outcome != Outcome::Report).then(|| format!("If it is healthy, {}", self.cure(verdict)));
         Some([now, self.uncounted(verdict), cure].into_iter().flatten().collect::<Vec<_>>().join(". "))
             .filter(|text| !text.is_empty())
+    }
+
+    /// The start of the cure for what it waits for. Flushing its output would not help such a job.
+    fn step_against_wait(&self) -> Option<&'static str> {
+        waits::finding(&self.work.waits)?;
+        Some(match waits::main_link(&self.work.waits)?.cause {
+            Cause::Terminal => "give it its input from a file, or ",
+            Cause::Stopped => "send that process SIGCONT, or ",
+            Cause::FullPipe => "have the pipe read before the writer is waited for, or ",
+            Cause::InheritedLock => "start its workers without fork, or ",
+            Cause::Server | Cause::NoConnection | Cause::FileLock | Cause::NamedPipe => {
+                "run iostall pause before that wait, or "
+            }
+            _ => "",
+        })
     }
 
     fn cure(&self, verdict: &Verdict) -> String {
@@ -157,6 +178,7 @@ impl Situation<'_> {
                 format!("flush it, or add `{prefix}on-busy=report`")
             }
             _ if is_busy => format!("add `{prefix}on-busy=report`"),
+            _ if let Some(step) = self.step_against_wait() => format!("{step}add `{prefix}timeout={longer}`"),
             _ if self.awaits_first_match(verdict) => {
                 format!("have it flush its output, or add `{prefix}launch-timeout={longer}`")
             }

@@ -2,6 +2,7 @@
 
 mod advice;
 pub mod stacks;
+pub mod waits;
 
 use std::time::Duration;
 
@@ -207,7 +208,8 @@ pub fn describe_output(output: &Output) -> Vec<String> {
 
 /// The lines that follow a verdict in the job's output. None if the stacks say no more than the threads do.
 pub fn who_hung(report: &Report) -> Vec<String> {
-    if stacks::are_telling(&report.stacks) { stacks::summary(&report.stacks) } else { Vec::new() }
+    let is_telling = stacks::are_telling(&report.stacks) || waits::main_link(&report.stacks.waits).is_some();
+    if is_telling { stacks::summary(&report.stacks) } else { Vec::new() }
 }
 
 /// The verdict and who hung, in several lines.

@@ -2,15 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use detector_client::protocol::{Frame, RankBehind, StackGroup, Stacks};
+use detector_client::protocol::{Cause, Frame, RankBehind, Stack, StackGroup, Stacks, WaitLink};
 use detector_client::text::printable;
+
+use super::waits;
 
 const GROUPS_IN_SUMMARY: usize = 6;
 const HELPERS_IN_SUMMARY: usize = 2;
 const RANKS_BEHIND_IN_SUMMARY: usize = 3;
 const NOTES_IN_SUMMARY: usize = 3;
-const RANGES_IN_SUMMARY: usize = 6;
+pub(super) const RANGES_IN_SUMMARY: usize = 6;
 const NODES_NAMED: usize = 8;
+/// A chain is cut to no fewer lines for the sake of other places.
+const FEWEST_LINES_OF_CHAIN: usize = 4;
 
 /// Whether the stacks say more than the kernel's view of the threads does.
 pub fn are_telling(stacks: &Stacks) -> bool {
@@ -20,6 +24,39 @@ pub fn are_telling(stacks: &Stacks) -> bool {
 
 /// The few lines that answer who hung.
 pub fn summary(stacks: &Stacks) -> Vec<String> {
+    let has_ranks = !stacks.missing_ranks.is_empty() || stacks.groups.iter().any(|group| !group.ranks.is_empty());
+    let mut lines = match has_ranks || stacks.waits.is_empty() {
+        true => [by_groups(stacks), beyond_ranks(&stacks.waits)].concat(),
+        false => by_chain(stacks),
+    };
+    lines.extend(behind(&stacks.behind));
+    lines.extend(stacks.left_out.iter().take(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
+    lines.iter().map(|line| printable(line)).collect()
+}
+
+/// The chain, and then the user's lines that it does not pass.
+fn by_chain(stacks: &Stacks) -> Vec<String> {
+    let is_elsewhere = |group: &&StackGroup| {
+        let place = place_of(&group.stack);
+        !group.stack.frames.is_empty() && !stacks.waits.iter().any(|link| link.place.as_ref() == Some(&place))
+    };
+    let all = stacks.groups.iter().flat_map(|group| [group].into_iter().chain(&group.helpers));
+    let rows: Vec<_> = all.filter(is_elsewhere).map(|group| row(who(group, RANGES_IN_SUMMARY), group, None)).collect();
+    let mut lines = waits::lines(&stacks.waits, waits::MAX_LINES.saturating_sub(rows.len()).max(FEWEST_LINES_OF_CHAIN));
+    lines.extend(table(&rows[..rows.len().min(waits::MAX_LINES - lines.len())]));
+    lines
+}
+
+/// What the chain adds to the places of the ranks.
+fn beyond_ranks(chain: &[WaitLink]) -> Vec<String> {
+    let (collectives, own) = chain.split_at(chain.iter().take_while(|link| link.cause == Cause::Collective).count());
+    if collectives.iter().any(|link| link.deadlock) {
+        return vec!["every rank waits for another  <- deadlock".into()];
+    }
+    if waits::finding(own).is_some() { waits::lines(own, FEWEST_LINES_OF_CHAIN) } else { Vec::new() }
+}
+
+fn by_groups(stacks: &Stacks) -> Vec<String> {
     let mut nodes = stacks.groups.iter().flat_map(|group| &group.nodes);
     let names_nodes = nodes.next().is_some_and(|first| nodes.any(|node| node != first));
     let on = |group: &StackGroup| match &group.nodes[..] {
@@ -61,9 +98,7 @@ pub fn summary(stacks: &Stacks) -> Vec<String> {
             "no group stands out".into()
         });
     }
-    lines.extend(behind(&stacks.behind));
-    lines.extend(stacks.left_out.iter().take(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
-    lines.iter().map(|line| printable(line)).collect()
+    lines
 }
 
 /// What NCCL has said.
@@ -118,6 +153,10 @@ pub fn details(stacks: &Stacks) -> Vec<String> {
             lines.push(format!("  not shown: {idle} helper processes and threads, outside your code"));
         }
     }
+    for group in &stacks.jvm_threads {
+        lines.extend([String::new(), format!("thread {} of the JVM with pid {}", who(group, usize::MAX), group.pid)]);
+        lines.extend(frames(group, "  "));
+    }
     lines.extend(stacks.left_out.iter().skip(NOTES_IN_SUMMARY).map(|note| format!("left out: {note}")));
     lines.iter().map(|line| printable(line)).collect()
 }
@@ -152,7 +191,7 @@ fn whereabouts(group: &StackGroup) -> String {
 }
 
 /// Such as `0,2-3`. The ranks are in order.
-fn ranges(ranks: &[u32], most: usize) -> String {
+pub(super) fn ranges(ranks: &[u32], most: usize) -> String {
     let runs: Vec<&[u32]> = ranks.chunk_by(|&a, &b| b - a <= 1).collect();
     let text = |run: &&[u32]| match (run[0], run[run.len() - 1]) {
         (first, last) if first == last => first.to_string(),
@@ -162,18 +201,34 @@ fn ranges(ranks: &[u32], most: usize) -> String {
     if runs.len() > most { format!("{shown},... ({} in all)", ranks.len()) } else { shown }
 }
 
-fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
-    let stack = &group.stack;
-    let with_line = || stack.library_frames.iter().find(|frame| frame.line.is_some());
-    let frame = stack.frames.first().or_else(with_line);
+fn frame_shown(stack: &Stack) -> Option<&Frame> {
+    stack.frames.first().or_else(|| stack.library_frames.iter().find(|frame| frame.line.is_some()))
+}
+
+/// Such as `train.py:18`. It may be empty.
+pub fn place_of(stack: &Stack) -> String {
+    let frame = frame_shown(stack);
     let place = frame.map_or(String::new(), |frame| source(frame, |file| file.rsplit('/').next().unwrap_or(file)));
     // A function of an earlier cell has no number, but the cell that has called it does.
     let cell = stack.frames.iter().find(|it| it.file.as_ref().is_some_and(|file| file.starts_with(Frame::CELL)));
-    let place = match cell.filter(|_| frame.is_some_and(|it| it.file.as_deref() == Some(Frame::EARLIER_CELL))) {
+    match cell.filter(|_| frame.is_some_and(|it| it.file.as_deref() == Some(Frame::EARLIER_CELL))) {
         Some(cell) => format!("{place}, from {}", source(cell, |file| file)),
         None => place,
-    };
-    let function = frame.map(|frame| &frame.function).filter(|name| *name != "?");
+    }
+}
+
+/// The library function that the user's code has called.
+pub fn call_of(stack: &Stack) -> Option<String> {
+    stack.call.as_deref().map(shortened)
+}
+
+fn shortened(function: &str) -> String {
+    without_parameters(function).chars().take(60).collect()
+}
+
+fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
+    let stack = &group.stack;
+    let function = frame_shown(stack).map(|frame| &frame.function).filter(|name| *name != "?");
     let call = match (&stack.call, function) {
         (_, Some(function)) if stack.moving => format!("running in {function}"),
         (_, None) if stack.moving => "running".into(),
@@ -181,7 +236,7 @@ fn row(who: String, group: &StackGroup, remark: Option<String>) -> [String; 4] {
         (None, Some(function)) => format!("in {function}"),
         (None, None) => String::new(),
     };
-    [who, place, without_parameters(&call).chars().take(60).collect(), remark.unwrap_or_default()]
+    [who, place_of(stack), shortened(&call), remark.unwrap_or_default()]
 }
 
 /// A C++ name can have other brackets before those of its parameters.
@@ -219,8 +274,6 @@ fn frames(group: &StackGroup, indent: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use detector_client::protocol::Stack;
-
     use super::*;
 
     fn group(ranks: &[u32], nodes: &[&str], line: u32, call: &str) -> StackGroup {

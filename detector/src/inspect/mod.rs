@@ -7,6 +7,7 @@ mod address_space;
 pub mod buffers;
 pub mod code;
 mod confine;
+pub mod jvm;
 mod launch;
 mod maps;
 mod memory;
@@ -43,6 +44,7 @@ pub fn run(conventions: Conventions) -> Result<()> {
         Task::Memory(pids) => answer(state::hash_memory(&pids, user)),
         Task::Registers(threads) => answer(state::hash_registers(&threads, user)),
         Task::Collectives(listener, pids) => answer(ras::ask(listener, &pids, user, within)),
+        Task::Jvms(pids) => answer(jvm::ask(&pids, user, within)),
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Request {
 /// An answer that is a list has an item for each item of the task, in the same order.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    /// The stacks of these processes, as `NodeStacks`.
+    /// The stacks of these processes, as `Inspected`.
     Stacks(Vec<u32>),
     /// What kind of code each process's threads were sampled in, as `Vec<ProcessCode>`.
     Code(Vec<Samples>),
@@ -33,4 +33,6 @@ pub enum Task {
     Registers(Vec<ThreadId>),
     /// Which ranks NCCL says are behind, as `Vec<RankBehind>`. These are the job's processes. Asking can crash them.
     Collectives(RasListener, Vec<u32>),
+    /// The threads of these JVMs, as `Vec<Result<JvmThreads, String>>`. Asking signals them, and makes them do I/O.
+    Jvms(Vec<u32>),
 }

@@ -33,14 +33,18 @@ fn shape(name: &str, compat: bool) -> Shape {
         "sendmmsg" | "recvmmsg" | "recvmmsg_time64" => Shape::Messages,
         "sendfile" | "sendfile64" => Shape::Sendfile,
         "splice" | "copy_file_range" => Shape::Splice,
-        "mkdir" | "rmdir" | "unlink" | "mknod" | "utime" | "utimes" | "chmod" | "chown" | "lchown" => Shape::Path,
-        "rename" | "link" | "symlink" => Shape::TwoPaths,
-        "mkdirat" | "unlinkat" | "mknodat" | "futimesat" | "utimensat" | "fchmodat" | "fchmodat2" | "fchownat" => {
-            Shape::PathAt
-        }
-        "renameat" | "renameat2" | "linkat" => Shape::TwoPathsAt,
+        "unlink" => Shape::Removal,
+        "rename" => Shape::Renaming,
+        "unlinkat" => Shape::RemovalAt,
+        "renameat" | "renameat2" => Shape::RenamingAt,
+        "mkdir" | "rmdir" | "mknod" | "utime" | "utimes" | "chmod" | "chown" | "lchown" => Shape::Path,
+        "link" | "symlink" => Shape::TwoPaths,
+        "mkdirat" | "mknodat" | "futimesat" | "utimensat" | "fchmodat" | "fchmodat2" | "fchownat" => Shape::PathAt,
+        "linkat" => Shape::TwoPathsAt,
         _ => match meaning(name) {
             Call::Sync => Shape::Sync,
+            Call::Lookup => Shape::Lookup,
+            Call::LookupAt => Shape::LookupAt,
             Call::ChangeFile => Shape::ChangeFile,
             Call::Creat | Call::Open | Call::OpenAt | Call::OpenAt2 => Shape::Open,
             _ => Shape::Opaque,
@@ -70,6 +74,8 @@ fn meaning(name: &str) -> Call {
         "open" => Call::Open,
         "openat" => Call::OpenAt,
         "openat2" => Call::OpenAt2,
+        "stat" | "stat64" | "lstat" | "lstat64" | "access" => Call::Lookup,
+        "newfstatat" | "fstatat" | "fstatat64" | "statx" | "faccessat" | "faccessat2" => Call::LookupAt,
         "socketcall" => Call::SocketCall,
         _ => Call::Other,
     }

@@ -67,6 +67,17 @@ const ENTRIES: [([&str; 2], &str, Route); 5] = [
     (["tee_32", "tee_33"], "tee", Route::Copy),
 ];
 
+/// The calls that ask about a path, each with the program for its 64-bit entry.
+pub const LOOKUPS: [(&str, &str); 7] = [
+    ("on_stat", "newstat"),
+    ("on_lstat", "newlstat"),
+    ("on_access", "access"),
+    ("on_fstatat", "newfstatat"),
+    ("on_statx", "statx"),
+    ("on_faccessat", "faccessat"),
+    ("on_faccessat2", "faccessat2"),
+];
+
 /// Programs for calls whose VFS function is inlined only in some builds, such as `rmdir` in Debian's 5.10. They are
 /// attached to those calls' entries when the self-test finds that.
 pub const SPARES: [&str; 12] = [
@@ -92,6 +103,9 @@ pub fn of(backend: Backend, btf: &Btf) -> Vec<ProbeSpec> {
         for (programs, call, route) in ENTRIES {
             probes
                 .extend(entries(btf, call, route).zip(programs).map(|(probe, program)| ProbeSpec { program, ..probe }));
+        }
+        for (program, call) in LOOKUPS {
+            probes.extend(entries(btf, call, Route::Listing).next().map(|probe| ProbeSpec { program, ..probe }));
         }
     } else {
         probes.push(sys_exit());
@@ -127,6 +141,10 @@ pub fn shared(btf: &Btf) -> Vec<ProbeSpec> {
         tracepoint(btf, "program_started", &[EXEC], None),
         tracepoint(btf, "continued", &["signal_generate"], None),
         tracepoint(btf, "thawed", &["cgroup_notify_frozen"], None),
+        tracepoint(btf, "flock_tried", &["flock_lock_inode"], None),
+        tracepoint(btf, "record_lock_tried", &["fcntl_setlk"], None),
+        tracepoint(btf, "connecting", &["inet_sock_set_state"], None),
+        tracepoint(btf, "exiting", &["sched_process_exit"], None),
     ]);
     probes
 }

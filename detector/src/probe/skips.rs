@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use aya::Ebpf;
 use detector_core::Route;
 
-use super::catalog::{ProbeSpec, SYS_EXIT};
+use super::catalog::{LOOKUPS, ProbeSpec, SYS_EXIT};
 use crate::os::lock;
 use crate::process::read_text;
 
@@ -25,6 +25,7 @@ impl Sees {
         match (probe.name.as_str(), probe.route?) {
             (SYS_EXIT, _) => Some(Self::Both),
             ("vfs_write" | "vfs_writev", _) => Some(Self::Writes),
+            _ if LOOKUPS.iter().any(|(program, _)| *program == probe.program) => None,
             (_, Route::Mmap) => (probe.program == "page_loaded").then_some(Self::Reads),
             (_, Route::ReadWrite | Route::Copy | Route::Listing | Route::Aio | Route::IoUring) => Some(Self::Reads),
             (_, Route::Sync | Route::Meta | Route::Net) => None,

@@ -11,6 +11,9 @@ use detector_core::MonotonicTime;
 use super::queues::{self, Doorbell};
 use super::slots::Slots;
 
+/// For all jobs, so that one does not inherit the contacts of the job that had its slot.
+static PERIODS: AtomicU32 = AtomicU32::new(1);
+
 /// Any thread may use it. It must not be used once its slot has gone to another job.
 #[derive(Clone)]
 pub struct Tap {
@@ -69,7 +72,9 @@ impl Tap {
     }
 
     /// Counts the job's traffic on sockets and pipes from zero. At the limit the probes stop, which bounds their cost.
+    /// Meanwhile they send each of its contacts once.
     pub fn meter_traffic(&self, limit: u64) {
+        field!(self, AtomicU32, period).store(PERIODS.fetch_add(1, Relaxed), Relaxed);
         field!(self, AtomicU64, traffic[0]).store(0, Relaxed);
         field!(self, AtomicU64, traffic[1]).store(0, Relaxed);
         field!(self, AtomicU64, traffic_limit).store(limit, Relaxed);
@@ -84,6 +89,15 @@ impl Tap {
     /// The bytes sent, and those received.
     pub fn traffic(&self) -> [u64; 2] {
         [field!(self, AtomicU64, traffic[0]).load(Relaxed), field!(self, AtomicU64, traffic[1]).load(Relaxed)]
+    }
+
+    /// Whether a contact has not fitted in the ring.
+    pub fn has_lost_contact(&self) -> bool {
+        field!(self, AtomicU32, lost_contact).load(Relaxed) != 0
+    }
+
+    pub fn forget_lost_contact(&self) {
+        field!(self, AtomicU32, lost_contact).store(0, Relaxed);
     }
 
     /// The last output that a relay has sent.

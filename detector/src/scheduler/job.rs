@@ -244,6 +244,10 @@ pub enum Notice {
     Killing {
         within: Duration,
     },
+    /// More of the explanation, for the owner alone. It has come only as the kill began.
+    Addendum {
+        lines: Vec<String>,
+    },
     KillFinished,
     CgroupMissing {
         text: String,

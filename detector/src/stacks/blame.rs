@@ -10,7 +10,9 @@ const RARITY: u32 = 3;
 pub enum Movement {
     /// The job may be healthy. Its ranks then differ by chance, or because one has more to do.
     MayBeWork,
-    /// The job has been found not to be working, or is being ended whatever it does.
+    /// The job is being ended, whatever it does.
+    IsEnded,
+    /// The job has been found not to be working.
     GetsNowhere,
 }
 

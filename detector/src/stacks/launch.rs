@@ -10,21 +10,31 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::cgroup::Cgroup;
 use crate::conventions::Conventions;
-use crate::inspect::stacks::group::NodeStacks;
+use crate::inspect::stacks::group::{Inspected, NodeStacks};
 use crate::inspect::{Inspector, Queue, Task};
 use crate::os::lock;
+use crate::probe::Filtering;
 use crate::process::{credentials, parse, process_name};
+use crate::process_name::ProcessName;
+use crate::waits::{Contacts, Graph, Member, Viewer, chains};
 
 /// When many jobs stall together, some go without stacks instead of waiting longer for their kill.
 const LONGEST_QUEUEING: Duration = Duration::from_millis(500);
 const CPU_TICK: Duration = Duration::from_millis(10);
 
+#[derive(Clone)]
 pub struct ReadOrder {
     pub cgroup: Option<Arc<Cgroup>>,
     pub owner: u32,
     pub conventions: Conventions,
     pub queue: Queue,
     pub deadline: Instant,
+}
+
+/// What a look at the job's waits needs besides.
+pub struct WaitsOrder {
+    pub filtering: Filtering,
+    pub contacts: Contacts,
 }
 
 /// One job's readers. Only one exists at a time, even if it is stuck.
@@ -60,22 +70,37 @@ impl Readers {
         self.usage().starts_and_ends
     }
 
-    pub async fn read(self, order: ReadOrder) -> NodeStacks {
-        let read = self.try_read(order).await;
-        read.unwrap_or_else(|cause| NodeStacks::unread(format!("all stacks, because {cause:#}")))
+    /// The stacks, with the chains of waits.
+    pub async fn read(self, order: ReadOrder, waits: WaitsOrder) -> NodeStacks {
+        let (for_look, viewer) = (order.clone(), Viewer(order.owner));
+        let look = timeout_at(order.deadline, spawn_blocking(move || look(&for_look, &waits)));
+        let (inspected, graph) = tokio::join!(self.inspect(order), look);
+        let unread = |cause| Inspected {
+            stacks: NodeStacks::unread(format!("all stacks, because {cause:#}")),
+            places: Vec::new(),
+        };
+        let Inspected { mut stacks, places } = inspected.unwrap_or_else(unread);
+        match graph.context("looking takes longer than stack-timeout").and_then(|looked| looked?) {
+            Ok(graph) => {
+                stacks.chains = spawn_blocking(move || chains(&graph, &places, viewer)).await.unwrap_or_default()
+            }
+            Err(cause) => stacks.left_out.push(format!("what it waits for, because {cause}")),
+        }
+        stacks.shrink();
+        stacks
     }
 
-    async fn try_read(
-        &self,
+    pub async fn inspect(
+        self,
         ReadOrder { cgroup, owner, conventions, queue, deadline }: ReadOrder,
-    ) -> Result<NodeStacks> {
-        let Some(cgroup) = cgroup else { return Ok(NodeStacks::default()) };
+    ) -> Result<Inspected> {
+        let Some(cgroup) = cgroup else { return Ok(Inspected::default()) };
         let turn = timeout_at(deadline, self.0.0.clone().lock_owned()).await;
         let turn = turn.ok().context("an earlier reading of them is stuck")?;
         let listing = timeout_at(deadline, spawn_blocking(move || list(&cgroup, owner, conventions))).await;
         let (pids, user) = listing.ok().context("its processes could not be listed in time")???;
         if pids.is_empty() {
-            return Ok(NodeStacks::default());
+            return Ok(Inspected::default());
         }
         let place = queue.wait(user, deadline.min(Instant::now() + LONGEST_QUEUEING)).await;
         let mut inspector = Inspector::start(place.context("those of too many other jobs are being read")?)?;
@@ -90,6 +115,21 @@ impl Readers {
         tokio::spawn(async move { (inspector.wait().await, turn) });
         stacks.context("reading them took longer than stack-timeout")?
     }
+}
+
+fn look(ReadOrder { cgroup, conventions, .. }: &ReadOrder, waits: &WaitsOrder) -> Result<Graph> {
+    let (mut members, mut scheduler) = (Vec::new(), Vec::new());
+    let mut add = |cgroup: &Cgroup| {
+        for (pid, name) in cgroup.own_processes().into_iter().filter_map(|pid| Some((pid, ProcessName::of(pid)?))) {
+            if conventions.is_bystander(cgroup.path(), &name.short) {
+                scheduler.push(pid);
+            } else {
+                members.push(Member::new(pid, name, &waits.filtering, *conventions));
+            }
+        }
+    };
+    cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.try_walk(&mut add))?;
+    Graph::look(members, &scheduler, &waits.contacts, &|| {})
 }
 
 /// The job's processes, and the user as whom they are read.

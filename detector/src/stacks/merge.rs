@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use detector_client::protocol::{StackGroup, Stacks};
 
 use super::blame::{self, Movement};
+use super::waits::Chains;
 use crate::inspect::stacks::group::{self, NodeStacks, Numbering};
 
 const MAX_GROUPS: usize = 64;
@@ -18,6 +19,7 @@ const MAX_WORLD_SIZE: u32 = 1 << 20;
 pub struct Merger {
     groups: Vec<StackGroup>,
     numbering: Option<Numbering>,
+    chains: Chains,
     node_count: usize,
     is_partial: bool,
     /// Each with the nodes that it is true of.
@@ -31,6 +33,7 @@ impl Merger {
         for note in found.left_out {
             self.note(node, note);
         }
+        self.chains.add(node, found.chains);
         let keeps_ranks = found.numbering.is_some_and(|numbering| self.adopt(numbering));
         for mut group in found.groups {
             group.nodes = vec![node.to_owned()];
@@ -72,7 +75,7 @@ impl Merger {
 
     /// `has_all_nodes`: a scheduler has listed the job's nodes, so no rank can be on another.
     pub fn finish(self, has_all_nodes: bool, movement: Movement) -> Stacks {
-        let Self { mut groups, numbering, node_count, is_partial, notes } = self;
+        let Self { mut groups, numbering, chains, node_count, is_partial, notes } = self;
         let mut left_out: Vec<String> = notes.into_iter().map(|it| describe_note(it, node_count)).collect();
         let has_ranks = groups.iter().any(|group| !group.ranks.is_empty());
         // Beside ranks, the rest are their launchers.
@@ -100,7 +103,9 @@ impl Merger {
             blame::mark_suspects(&mut groups, movement);
         }
         groups.sort_by_key(|it| (!it.suspect, it.ranks.is_empty(), Reverse(it.count), it.ranks.first().copied()));
-        Stacks { groups, missing_ranks, left_out, behind: Vec::new() }
+        let is_closed = sees_all && node_count == 1 && missing_ranks.is_empty() && movement == Movement::GetsNowhere;
+        let waits = chains.finish(&groups, node_count, is_closed);
+        Stacks { groups, missing_ranks, left_out, waits, ..Stacks::default() }
     }
 }
 

@@ -6,9 +6,10 @@
 mod blame;
 mod launch;
 mod merge;
+mod waits;
 
 pub use blame::{Movement, suspect_node};
-pub use launch::{ReadOrder, Readers};
+pub use launch::{ReadOrder, Readers, WaitsOrder};
 pub use merge::Merger;
 
-pub use crate::inspect::stacks::group::NodeStacks;
+pub use crate::inspect::stacks::group::{Inspected, NodeStacks};

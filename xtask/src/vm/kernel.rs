@@ -11,8 +11,21 @@ use crate::cache;
 use crate::shell::{Run, fresh_dir, workspace};
 
 /// Every guest loads these, or has them built in.
-const MODULES: [&str; 11] =
-    ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_blk", "crc32c", "ext4", "xfs", "fuse", "loop", "autofs4"];
+const MODULES: [&str; 13] = [
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "virtio_blk",
+    "crc32c",
+    "ext4",
+    "xfs",
+    "fuse",
+    "loop",
+    "autofs4",
+    "tcp_diag",
+    "unix_diag",
+];
 
 /// A Debian meta-package, which depends on the suite's current kernel.
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ fn only_a_job_that_does_not_work_is_killed() {
         (Some(Reading::Known(Work::Computing)), Activity::Computing, false),
         (Some(Reading::Known(Work::Transferring)), Activity::Transferring, false),
         (Some(Reading::Known(Work::Delegating)), Activity::Delegating, false),
+        (Some(Reading::Known(Work::Waiting)), Activity::Waiting, false),
         (Some(Reading::Unknown("no profile".into())), Activity::Unknown, false),
         (None, Activity::Unknown, false),
         (Some(Reading::Known(Work::Spinning)), Activity::Spinning, true),

@@ -69,7 +69,7 @@ fn protection(fact: &Fact, run: &Run, accusation: Accusation, work_protects: boo
     }
     let protection = match fact.kind {
         _ if is_io && !is_progress(fact.kind, run, reason) => Protection::None,
-        Kind::Computing | Kind::Transferring | Kind::Delegating | Kind::UnknownWork => match reason {
+        Kind::Computing | Kind::Transferring | Kind::Delegating | Kind::Waiting | Kind::UnknownWork => match reason {
             _ if !work_protects => Protection::None,
             Reason::FailedToStart => Protection::WhileItHolds,
             _ => Protection::Blurred,

@@ -5,6 +5,7 @@ use detector_client::protocol::JobStatus;
 use detector_client::text::printable;
 
 use super::{Palette, table};
+use crate::explain::waits;
 
 const HEADINGS: [&str; 9] =
     ["JOB", "STATE", "SILENCE", "IDLE", "TIMEOUT", "MAX GAP", "SUGGESTED", "ACTIVITY", "LAST I/O"];
@@ -33,6 +34,7 @@ pub fn status(jobs: &[JobStatus], palette: Palette) -> String {
         let notes = place.map(|place| format!("waiting on {place}")).into_iter();
         let notes =
             notes.chain(job.decided_by.iter().map(|node| format!("{node} decides, from all of the job's nodes")));
+        let notes = notes.chain(waits::lines(&job.waits, waits::MAX_LINES));
         text.extend(notes.map(|note| printable(&format!("{}: {note}", job.job)) + "\n"));
     }
     text.extend(reasons.iter().map(|reason| format!("{} only reported, because {reason}\n", mark(reason))));

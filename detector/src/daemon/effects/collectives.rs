@@ -19,10 +19,10 @@ use crate::inspect::{self, Inspector, Queue};
 use crate::process::credentials;
 use crate::scheduler::{Notice, Task};
 
-const LONGEST_SEARCH: Duration = Duration::from_secs(1);
-const LONGEST_QUESTION: Duration = Duration::from_secs(4);
+pub(super) const LONGEST_SEARCH: Duration = Duration::from_secs(1);
+pub(super) const LONGEST_QUESTION: Duration = Duration::from_secs(4);
 /// For the answer to reach the job's output, which the kill closes.
-const DELIVERY: Duration = Duration::from_millis(500);
+pub(super) const DELIVERY: Duration = Duration::from_millis(500);
 
 impl JobContext<'_> {
     /// The task ends at once for a job without NCCL.

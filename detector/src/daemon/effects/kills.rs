@@ -33,11 +33,13 @@ impl JobContext<'_> {
     }
 
     pub(super) fn send_signal(&mut self, signal: Signal, judged: MonotonicTime) {
+        let question = self.ask_jvms();
         let is_up_to_daemons =
             self.job.scheduled.peers().is_some_and(|it| !it.scheduler_signals && !it.nodes.is_empty());
         if is_up_to_daemons || !self.decided.policy().signal_to.is_empty() {
             let send = self.signal_all_nodes(signal, false, judged);
             return self.spawn(async {
+                question.await;
                 send.await;
                 JobResult::SignalSent
             });
@@ -46,6 +48,7 @@ impl JobContext<'_> {
         let (store, victims) =
             (self.resources.store.clone(), self.job.scheduled.signal(self.job.cgroup.clone(), signal));
         self.spawn(async move {
+            question.await;
             let _ = store.flush().await;
             let victims = victims.await;
             let _ = spawn_blocking(move || Cgroup::signal_all(&victims, signal)).await;
@@ -76,8 +79,9 @@ impl JobContext<'_> {
         let ending = self.job.cgroup.clone().filter(|_| through_scheduler && self.job.scheduled.describe().ends_slowly);
         // If the question crashed the job, the scheduler could take that for its own end, and requeue nothing.
         let question = (outcome != Outcome::Requeue).then(|| self.ask_nccl());
-        let timeout = self.resources.config.kill_timeout.0;
+        let (timeout, jvms) = (self.resources.config.kill_timeout.0, self.ask_jvms());
         self.spawn(async move {
+            jvms.await;
             if let Some(question) = question {
                 question.await;
             }

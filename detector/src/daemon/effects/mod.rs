@@ -1,6 +1,7 @@
 //! Performs the core's effects, and turns what comes of them into events.
 
 mod collectives;
+mod jvms;
 mod kills;
 mod node;
 mod notices;
@@ -77,7 +78,7 @@ impl JobContext<'_> {
         match result {
             JobResult::Sampled(findings, sampler) => self.sampled(*findings, sampler),
             JobResult::SampleStuck => vec![self.sample_stuck()],
-            JobResult::Votes(votes) => vec![JobEvent::PeersAnswered(votes)],
+            JobResult::Votes(votes) => vec![self.peers_answered(votes)],
             JobResult::Run(run) => vec![JobEvent::SchedulerAnswered(run)],
             JobResult::Stacks { verdict, stacks } => {
                 self.announce(verdict, *stacks);
@@ -85,6 +86,10 @@ impl JobContext<'_> {
             }
             JobResult::RanksBehind(ranks) => {
                 self.tell_of_ranks_behind(ranks);
+                Vec::new()
+            }
+            JobResult::Jvms(found) => {
+                self.tell_of_jvms(found);
                 Vec::new()
             }
             JobResult::SignalNote(text) => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use detector_client::text::printable;
-use detector_core::{QuestionId, Reading, Vote};
+use detector_core::{JobEvent, QuestionId, Reading, Vote, count_outside_peers};
 
 use super::JobContext;
 use crate::daemon::message::JobResult;
@@ -20,6 +20,12 @@ impl JobContext<'_> {
         });
     }
 
+    pub(super) fn peers_answered(&mut self, mut votes: Vec<(String, Reading<Vote>)>) -> JobEvent {
+        let sockets = count_outside_peers(&mut votes, &self.job.details.work.hearing, self.decided.work_period());
+        self.job.member_sockets = Some((self.now, sockets.into()));
+        JobEvent::PeersAnswered(votes)
+    }
+
     pub(super) fn ask_scheduler(&mut self, before_kill: bool) {
         let run = self.job.scheduled.confirm(before_kill);
         self.spawn(async { JobResult::Run(run.await) });
@@ -30,7 +36,11 @@ impl JobContext<'_> {
         let last_io =
             self.job.last_io(&self.resources.table, self.now).map(|io| Duration::from_secs_f64(io.seconds_ago));
         // The lead may have given up.
-        let _ = self.job.questions.remove(index).1.send(Vote { last_io, ..vote });
+        let _ = self.job.questions.remove(index).1.send(Vote {
+            last_io,
+            hearing: self.job.details.work.hearing.clone(),
+            ..vote
+        });
     }
 
     pub(super) fn peer_lost(&mut self, node: &str, why: &str) {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::JobContext;
 use crate::daemon::message::JobResult;
-use crate::evidence::{Details, Findings, Sampler, Subject};
+use crate::evidence::{Details, Findings, OtherNodes, Sampler, Subject};
 use crate::scheduler::CONVENTIONS;
 
 /// After this long a sample lets the next one in its queue start.
@@ -18,6 +18,8 @@ const TURN: Duration = Duration::from_millis(100);
 /// A sample that gets no further in this time is reported as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 const MAX_MORE_TARGETS: usize = 32;
+/// A sample comes this soon after the round that a verdict waits for.
+const ROUND_STAYS_FRESH: Duration = Duration::from_secs(10);
 
 impl JobContext<'_> {
     pub(super) fn take_sample(&mut self, for_report: bool, is_urgent: bool, search_outside: bool) {
@@ -61,16 +63,20 @@ impl JobContext<'_> {
         let readers = self.job.stack_readers.clone();
         Subject {
             cgroup: self.job.cgroup.clone(),
+            owner: self.job.registration.uid,
             filtering: self.job.filtering.clone(),
             conventions: CONVENTIONS,
             counts_mappings: policy.count.contains(Source::Read) || policy.count.contains(Source::Write),
             counts_reads: policy.count.contains(Source::Read) && policy.progress.is_none(),
             counts_light_work: self.job.registration.has_leftovers(),
             is_whole_job: matches!(self.decided.role(), Role::Alone | Role::Scheduled) && policy.scope == Scope::Job,
+            other_nodes: self.sockets_elsewhere(),
             doubts_launch: self.decided.doubts_launch(),
             for_report,
             work: self.decided.work_order(self.now),
             tap: self.job.content.tap().clone(),
+            contacts: self.job.content.contacts(),
+            inspect_stacks: Box::new(self.stack_inspection(self.resources.inspectors_for_work.clone())),
             stack_readings: readers.starts_and_ends(),
             own_cpu_time: Box::new(move || readers.cpu_time()),
             inspectors: self.resources.inspectors_for_work.clone(),
@@ -79,6 +85,16 @@ impl JobContext<'_> {
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
             mounts_down: node.checks().mounts_down().cloned().collect(),
             progress: Arc::default(),
+        }
+    }
+
+    fn sockets_elsewhere(&self) -> OtherNodes {
+        let fresh = self.job.member_sockets.as_ref().filter(|(at, _)| self.now < *at + ROUND_STAYS_FRESH);
+        match (self.decided.role(), fresh) {
+            _ if self.decided.policy().scope == Scope::Lead => OtherNodes::None,
+            (Role::Lead, Some((_, sockets))) => OtherNodes::Known(sockets.clone()),
+            (Role::Lead | Role::Follower, _) => OtherNodes::Unknown,
+            _ => OtherNodes::None,
         }
     }
 

@@ -9,7 +9,7 @@ use super::JobContext;
 use crate::cluster::{Answer, Order, short_host_name};
 use crate::inspect::Queue;
 use crate::scheduler::{CONVENTIONS, Task};
-use crate::stacks::{Merger, Movement, NodeStacks, ReadOrder};
+use crate::stacks::{Inspected, Merger, Movement, NodeStacks, ReadOrder, WaitsOrder};
 
 /// The rest of the time is for their answers to arrive.
 const PEERS_SHARE: f32 = 0.9;
@@ -45,7 +45,11 @@ impl JobContext<'_> {
     fn movement(&self) -> Movement {
         let is_idle =
             matches!(self.decided.activity(self.now), Activity::Spinning | Activity::Asleep | Activity::Repeating);
-        if is_idle || self.decided.has_lethal_verdict() { Movement::GetsNowhere } else { Movement::MayBeWork }
+        match (is_idle, self.decided.has_lethal_verdict()) {
+            (true, _) => Movement::GetsNowhere,
+            (false, true) => Movement::IsEnded,
+            (false, false) => Movement::MayBeWork,
+        }
     }
 
     pub fn read_stacks_for_peer(&self, within: Duration) -> Task<NodeStacks> {
@@ -54,22 +58,33 @@ impl JobContext<'_> {
     }
 
     fn read_stacks_here(&self, within: Duration, queue: Queue) -> Task<NodeStacks> {
-        // The job's programs may be on that mount, and the reader would only get stuck there.
-        let obstacle = if within.is_zero() {
-            Some("stack-timeout is 0")
-        } else {
-            self.core.node().has_outage().then_some("a network mount does not answer")
-        };
-        if let Some(why) = obstacle {
+        if let Some(why) = self.obstacle_to_stacks(within) {
             return Box::pin(async move { NodeStacks::unread(format!("all stacks, because {why}")) });
         }
-        let (cgroup, owner, deadline) = (self.job.cgroup.clone(), self.job.registration.uid, Instant::now() + within);
-        Box::pin(self.job.stack_readers.clone().read(ReadOrder {
-            cgroup,
-            owner,
-            conventions: CONVENTIONS,
-            queue,
-            deadline,
-        }))
+        let waits = WaitsOrder { filtering: self.job.filtering.clone(), contacts: self.job.content.contacts() };
+        Box::pin(self.job.stack_readers.clone().read(self.read_order(within, queue), waits))
+    }
+
+    /// Returns a function by which a sample has the stacks on this node read.
+    pub(super) fn stack_inspection(&self, queue: Queue) -> impl Fn() -> Task<anyhow::Result<Inspected>> + Send + use<> {
+        let (within, readers) = (self.resources.config.stack_timeout.0, self.job.stack_readers.clone());
+        let (obstacle, order) = (self.obstacle_to_stacks(within), self.read_order(within, queue));
+        move || match obstacle {
+            Some(why) => Box::pin(async move { anyhow::bail!(why) }),
+            None => Box::pin(readers.clone().inspect(ReadOrder { deadline: Instant::now() + within, ..order.clone() })),
+        }
+    }
+
+    fn obstacle_to_stacks(&self, within: Duration) -> Option<&'static str> {
+        if within.is_zero() {
+            return Some("stack-timeout is 0");
+        }
+        // The job's programs may be on that mount, and the reader would only get stuck there.
+        self.core.node().has_outage().then_some("a network mount does not answer")
+    }
+
+    fn read_order(&self, within: Duration, queue: Queue) -> ReadOrder {
+        let (cgroup, owner) = (self.job.cgroup.clone(), self.job.registration.uid);
+        ReadOrder { cgroup, owner, conventions: CONVENTIONS, queue, deadline: Instant::now() + within }
     }
 }

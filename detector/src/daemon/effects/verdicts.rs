@@ -174,7 +174,8 @@ impl JobContext<'_> {
             actions: if verdict.runs_actions { Vec::new() } else { earlier_actions },
             gpus: job.details.work.gpus.clone(),
             output: job.content.output(verdict.reason == Reason::FatalOutput),
-            stacks: Stacks::default(),
+            // A reading of the stacks replaces it.
+            stacks: Stacks { waits: job.details.work.waits.clone(), ..Stacks::default() },
         }
     }
 
@@ -227,6 +228,7 @@ impl JobContext<'_> {
         let OpenVerdict { report, any_ran, .. } = self.close_verdict()?;
         let debugger_ran = any_ran && report.actions.iter().any(|it| it.action == actions::STACKS);
         self.job.verdicts.lethal = (report.outcome != Outcome::Report).then(|| Box::new(report.clone()));
+        self.job.verdicts.may_ask_jvms = report.outcome != Outcome::Report && report.reason != Reason::BlockedInStorage;
         if any_ran {
             self.job.verdicts.last_actions = report.actions.clone();
             self.resources.reports.keep(report, self.job.scheduled.describe().alias);
@@ -241,6 +243,7 @@ impl JobContext<'_> {
         self.note_unknown(Some(restraint));
         self.tell(Notice::Withdrawn { text });
         self.job.verdicts.lethal = None;
+        self.job.verdicts.may_ask_jvms = false;
         if self.job.retract_kill(&brief) {
             self.save();
         }

@@ -110,6 +110,7 @@ fn status_of(daemon: &Supervisor, job: &RegisteredJob, reader: u32, now: Monoton
         waits_for_memory: decided.is_blocked() && job.details.waits_for == Some(Resource::Memory),
         unknown: unknown.map(|it| it.name().into()),
         decided_by: is_follower.then(|| job.lead_name()).flatten(),
+        waits: if is_measured { job.details.work.waits.clone() } else { Vec::new() },
     })
 }
 

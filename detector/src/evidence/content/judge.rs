@@ -10,6 +10,7 @@ use super::lines::{Line, Lines, Write, is_text};
 use super::mask::{strip_client_ports, strip_escapes};
 use super::noise::{Noise, Source};
 use super::novelty::Novelty;
+use super::temporary::Held;
 use super::volume::{LEAST_BYTES_OF_EVENT, Volume};
 use super::writers::Writers;
 use crate::conventions::Conventions;
@@ -17,6 +18,7 @@ use crate::evidence::launchers::reaches_other_jobs;
 use crate::os::lock;
 use crate::probe::{Filtering, StampedIo, Standing, name_in};
 use crate::process_name::ProcessName;
+use crate::waits::{Contacts, speaks_for_job};
 
 /// A job may take this much of each second of the listener's time. Beyond that its events count as new.
 const TIME_PER_SECOND: Duration = Duration::from_millis(100);
@@ -49,6 +51,7 @@ pub struct RecentIo {
 pub struct SharedJudge {
     judge: Mutex<Judge>,
     found: Mutex<Found>,
+    pub contacts: Contacts,
 }
 
 pub struct Judge {
@@ -56,6 +59,7 @@ pub struct Judge {
     /// Older records are for the job that had the slot before.
     since: MonotonicTime,
     writers: Writers,
+    held: Held,
     lines: Lines,
     findings: Findings,
     has_queried: bool,
@@ -85,9 +89,9 @@ impl Drop for Guard<'_> {
 
 impl SharedJudge {
     pub fn new(conventions: Conventions, since: MonotonicTime) -> Self {
-        let (writers, lines, findings, time_used) = Default::default();
-        let judge = Judge { conventions, since, writers, lines, findings, has_queried: false, time_used };
-        Self { judge: Mutex::new(judge), found: Mutex::default() }
+        let (writers, held, lines, findings, time_used) = Default::default();
+        let judge = Judge { conventions, since, writers, held, lines, findings, has_queried: false, time_used };
+        Self { judge: Mutex::new(judge), found: Mutex::default(), contacts: Contacts::default() }
     }
 
     pub fn lock(&self) -> Guard<'_> {
@@ -98,21 +102,33 @@ impl SharedJudge {
         *lock(&self.found)
     }
 
-    /// Returns whether it now holds an unfinished line.
+    /// Returns whether it now holds an unfinished line, or events that wait for the fate of a new file.
     pub fn take(&self, header: &Header, payload: &[u8], job_count: usize) -> bool {
         let judge = &mut *self.lock().0;
-        if MonotonicTime(header.ns) >= judge.since {
-            judge.findings.novelty.share_among(job_count);
-            judge.take_within_time(header, payload);
+        if MonotonicTime(header.ns) < judge.since {
+            return judge.has_unjudged();
         }
-        judge.lines.has_unjudged()
+        judge.findings.novelty.share_among(job_count);
+        if header.kind == record_kind::CONTACT {
+            let writer = judge.writers.find(header.pid, name_in(&header.comm));
+            let counts = speaks_for_job(&writer.name, judge.writers.filtering(), judge.conventions);
+            self.contacts.add(header, payload, writer.name.shown(), counts);
+        } else if !judge.held.add(header, payload) {
+            judge.take_within_time(header, payload, payload);
+        } else if judge.held.is_due() {
+            judge.take_held();
+        }
+        judge.has_unjudged()
     }
 
-    /// Judges the unfinished lines that have waited since before this time. Returns whether others are left.
-    pub fn take_unfinished_lines(&self, before: MonotonicTime) -> bool {
-        let Judge { lines, findings, .. } = &mut *self.lock().0;
-        lines.flush(before, &mut |line| findings.take_line(line));
-        lines.has_unjudged()
+    /// Judges what has waited since before this time. Returns whether something is left.
+    pub fn take_unfinished(&self, before: MonotonicTime) -> bool {
+        let judge = &mut *self.lock().0;
+        if judge.held.since().is_some_and(|since| since <= before) {
+            judge.take_held();
+        }
+        judge.lines.flush(before, &mut |line| judge.findings.take_line(line));
+        judge.has_unjudged()
     }
 }
 
@@ -142,7 +158,18 @@ impl Guard<'_> {
 }
 
 impl Judge {
-    fn take_within_time(&mut self, header: &Header, payload: &[u8]) {
+    fn has_unjudged(&self) -> bool {
+        self.lines.has_unjudged() || self.held.since().is_some()
+    }
+
+    fn take_held(&mut self) {
+        for (header, payload, compared) in self.held.release() {
+            self.take_within_time(&header, &payload, &compared);
+        }
+    }
+
+    /// `compared` is the payload without the names of temporary files.
+    fn take_within_time(&mut self, header: &Header, payload: &[u8], compared: &[u8]) {
         let (at, started) = (MonotonicTime(header.ns), Instant::now());
         if at > self.time_used.0 + Duration::from_secs(1) {
             self.time_used = (at, Duration::ZERO);
@@ -151,14 +178,14 @@ impl Judge {
             return self.findings.note_heavy_io(at);
         }
         if header.kind == record_kind::EXEC {
-            self.take_exec(header, payload);
+            self.take_exec(header, payload, compared);
         } else {
-            self.take_io(header, payload);
+            self.take_io(header, payload, compared);
         }
         self.time_used.1 += started.elapsed();
     }
 
-    fn take_exec(&mut self, header: &Header, arguments: &[u8]) {
+    fn take_exec(&mut self, header: &Header, arguments: &[u8], compared: &[u8]) {
         let (at, name) = (MonotonicTime(header.ns), name_in(&header.comm));
         // A script that asks only once, as for its host list, is not waiting for other jobs.
         if reaches_other_jobs(&name, self.conventions) && std::mem::replace(&mut self.has_queried, true) {
@@ -168,11 +195,11 @@ impl Judge {
         let writer = self.writers.find(header.pid, name);
         if writer.standing == Standing::Counted {
             self.findings.counted.add(header.pid, writer.name.shown(), header.subscribers.activity(), "", at);
-            self.findings.take_event(header, (header.identity, &writer.name.short, arguments));
+            self.findings.take_event(header, (header.identity, &writer.name.short, compared));
         }
     }
 
-    fn take_io(&mut self, header: &Header, payload: &[u8]) {
+    fn take_io(&mut self, header: &Header, payload: &[u8], compared: &[u8]) {
         let Self { writers, lines, findings, .. } = self;
         let (at, activity) = (MonotonicTime(header.ns), header.subscribers.activity());
         let (writer, file) = (writers.find(header.pid, name_in(&header.comm)), file_name(header, payload));
@@ -190,15 +217,25 @@ impl Judge {
         findings.counted.add(header.pid, writer.name.shown(), activity, &file, at);
         findings.last_counted = Some(StampedIo { at, pid: header.pid, activity, comm: writer.name.short, file });
         match header.kind {
-            record_kind::OPERATION => findings.take_event(header, header.identity),
-            record_kind::PATHS => findings.take_event(header, (header.identity, Vec::from_iter(paths_in(payload)))),
+            kind if is_operation(kind) => findings.take_event(header, header.identity),
+            kind if has_paths(kind) => {
+                findings.take_event(header, (header.identity, Vec::from_iter(paths_in(compared))))
+            }
             kind if kind == record_kind::DATA || !is_text(payload) => {
                 findings.note_new(at, header.bytes + payload.len() as u64);
                 findings.found.last_data = at;
             }
-            _ => lines.add(&Write { header, text: payload, starts_line: false }, &mut |line| findings.take_line(line)),
+            _ => lines.add(&Write { header, text: compared, starts_line: false }, &mut |line| findings.take_line(line)),
         }
     }
+}
+
+fn is_operation(kind: u16) -> bool {
+    matches!(kind, record_kind::OPERATION | record_kind::CREATION | record_kind::UNLINKING)
+}
+
+fn has_paths(kind: u16) -> bool {
+    matches!(kind, record_kind::PATHS | record_kind::UNLINKING_PATHS)
 }
 
 fn paths_in(payload: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -207,7 +244,7 @@ fn paths_in(payload: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Without its folder.
 fn file_name(header: &Header, payload: &[u8]) -> String {
-    match paths_in(payload).next().filter(|_| header.kind == record_kind::PATHS) {
+    match paths_in(payload).next().filter(|_| has_paths(header.kind)) {
         Some(path) => name_in(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()),
         None => name_in(&header.name),
     }
@@ -231,8 +268,8 @@ impl Findings {
 
     fn take_monitors_io(&mut self, header: &Header, payload: &[u8]) {
         let bytes = match header.kind {
-            record_kind::PATHS => 0,
-            record_kind::OPERATION if !self.novelty.is_new((header.kind, header.identity)) => 0,
+            kind if has_paths(kind) => 0,
+            kind if is_operation(kind) && !self.novelty.is_new((header.kind, header.identity)) => 0,
             _ => header.bytes + payload.len() as u64,
         };
         if self.monitors_volume.add(bytes, MonotonicTime(header.ns)) {

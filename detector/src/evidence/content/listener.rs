@@ -31,7 +31,7 @@ struct Shared {
 
 struct Reader {
     ring: Ring,
-    /// The judges that hold a line without its end.
+    /// The judges that hold a line without its end, or the events after a new file.
     waiting: HashMap<u32, Arc<SharedJudge>>,
 }
 
@@ -72,7 +72,7 @@ impl Listener {
                 }
             })
         {}
-        waiting.retain(|_, judge| judge.take_unfinished_lines(os::now() - age));
+        waiting.retain(|_, judge| judge.take_unfinished(os::now() - age));
         !waiting.is_empty()
     }
 

@@ -15,6 +15,7 @@ mod memory;
 mod noise;
 mod novelty;
 mod patterns;
+mod temporary;
 mod text;
 mod volume;
 mod writers;
@@ -33,6 +34,7 @@ use text::JobText;
 
 use crate::probe::{Filtering, QueueReader, StampedIo, Tap};
 use crate::process_name::ProcessName;
+use crate::waits::Contacts;
 use detector_core::{MonotonicTime, Stamps};
 
 /// A job that has shown more than a trickle of new I/O is left alone for this share of its timeout.
@@ -110,6 +112,10 @@ impl Content {
 
     pub fn tap(&self) -> &Tap {
         &self.tap
+    }
+
+    pub fn contacts(&self) -> Contacts {
+        self.judge.contacts.clone()
     }
 
     /// `configure` must follow.

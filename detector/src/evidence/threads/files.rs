@@ -2,19 +2,18 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::fs::FileType;
 
 use super::task::Thread;
-use super::waits::{Kernel, Object};
+use super::waits::Kernel;
 use crate::cgroup::{Mount, mounts_of};
+use crate::descriptor::{cached_status, info_values, mount_id};
 use crate::mapping::mappings;
-use crate::process::descriptors;
+use crate::process::{descriptors, read_path};
+use crate::system_call::Object;
 
 const MAX_DESCRIPTORS: usize = 4096;
 /// Of one type, among which the one that a thread waits on is looked for.
@@ -28,7 +27,7 @@ pub struct Files {
 
 impl Kernel for Files {
     fn is_storage(&self, thread: &Thread, descriptor: u64) -> bool {
-        match cached_file_type(&thread.path(&format!("fd/{descriptor}"))) {
+        match cached_status(&thread.path(&format!("fd/{descriptor}"))).map(|(file_type, _)| file_type) {
             // A lazily unmounted file system is not in mountinfo, but can still be waited on. Its files have a path.
             Some(FileType::RegularFile | FileType::Directory | FileType::BlockDevice) => {
                 match mount_of_descriptor(thread, descriptor) {
@@ -46,8 +45,10 @@ impl Kernel for Files {
 
     fn direct_file(&self, thread: &Thread) -> Object {
         let is_direct = |descriptor: u64| {
-            let info = thread.file(&format!("fdinfo/{descriptor}"))?;
-            Some(i32::from_str_radix(fdinfo_field(&info, "flags:")?, 8).ok()? & libc::O_DIRECT != 0)
+            Some(
+                i32::from_str_radix(&info_values(thread.tid, descriptor, "flags:").next()?, 8).ok()? & libc::O_DIRECT
+                    != 0,
+            )
         };
         let mut descriptors = descriptors(thread.pid);
         let is_wanted = |&it: &u64| is_direct(it) == Some(true) && self.is_storage(thread, it);
@@ -61,23 +62,8 @@ impl Kernel for Files {
     }
 }
 
-/// `DONT_SYNC` answers from the cache, where a plain `stat` would wait for a dead server.
-fn cached_file_type(path: &str) -> Option<FileType> {
-    let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
-    Some(FileType::from_raw_mode(status.stx_mode.into()))
-}
-
-/// `procfs_core` has no parser for `fdinfo`.
-fn fdinfo_field<'a>(fdinfo: &'a str, key: &str) -> Option<&'a str> {
-    Some(fdinfo.lines().find_map(|line| line.strip_prefix(key))?.trim())
-}
-
-fn mount_id(pid: u32, descriptor: u64) -> Option<u64> {
-    fdinfo_field(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?, "mnt_id:")?.parse().ok()
-}
-
 fn mount_of_descriptor(thread: &Thread, descriptor: u64) -> Option<Mount> {
-    let id: u64 = fdinfo_field(&thread.file(&format!("fdinfo/{descriptor}"))?, "mnt_id:")?.parse().ok()?;
+    let id = mount_id(thread.tid, descriptor)?;
     mounts_of(thread.pid).find(|mount| u64::from(mount.id) == id)
 }
 
@@ -88,11 +74,8 @@ pub fn has_file_on(pid: u32, mount: &Mount) -> bool {
 
 /// Reads the call's path from the thread's memory, and matches it as text: resolving it would block on the same mount.
 fn mount_of_path(thread: &Thread, directory: Option<u64>, address: u64) -> Option<Mount> {
-    let mut bytes = [0; 1024];
-    let length = File::open(thread.path("mem")).ok()?.read_at(&mut bytes, address).ok()?;
-    let path = Path::new(OsStr::from_bytes(bytes[..length].split(|&byte| byte == 0).next()?));
     let base = directory.map_or_else(|| "cwd".to_owned(), |descriptor| format!("fd/{descriptor}"));
-    let path: PathBuf = fs::read_link(thread.path(&base)).unwrap_or_default().join(path);
+    let path: PathBuf = fs::read_link(thread.path(&base)).unwrap_or_default().join(read_path(thread.tid, address));
     mounts_of(thread.pid).filter(|it| path.starts_with(&it.point)).max_by_key(|it| it.point.as_os_str().len())
 }
 

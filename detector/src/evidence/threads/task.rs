@@ -4,8 +4,8 @@ use std::{fs, io};
 
 use procfs_core::process::{Io, Stat};
 
-use crate::probe::call_name;
 use crate::process::{parse, read_text, try_parse, try_read_text, unless_gone};
+use crate::system_call::SystemCall;
 
 /// The kernel's own limit for `/proc/PID/stack`.
 const MAX_FRAMES: usize = 64;
@@ -19,11 +19,6 @@ pub struct Thread {
     pub call: Option<SystemCall>,
     /// Innermost first. A frame in a module ends with its name in brackets.
     pub stack: Vec<String>,
-}
-
-pub struct SystemCall {
-    pub name: &'static str,
-    pub arguments: [u64; 3],
 }
 
 #[derive(Clone, Copy)]
@@ -96,19 +91,6 @@ impl Thread {
 fn frame(line: &str) -> Option<String> {
     let (function, rest) = line.split_once("] ")?.1.split_once('+')?;
     Some(rest.split_once(' ').map_or_else(|| function.to_owned(), |(_, module)| format!("{function} {module}")))
-}
-
-impl SystemCall {
-    /// Parses `/proc/PID/syscall`: the number, six arguments, and the stack and instruction pointers. A stack pointer
-    /// below 4 GiB marks a 32-bit process.
-    fn parse(line: &str) -> Option<Self> {
-        let mut words = line.split_whitespace();
-        let number = words.next()?.parse().ok()?;
-        let values: Vec<u64> =
-            words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
-        let is_32_bit = *values.get(6)? <= u64::from(u32::MAX);
-        Some(Self { name: call_name(number, is_32_bit)?, arguments: *values.first_chunk()? })
-    }
 }
 
 #[cfg(test)]

@@ -4,14 +4,16 @@
 use std::fs;
 use std::io::Read;
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::cpu::Usage;
-use super::sockets::Sockets;
 use crate::evidence::interface::Listing;
 use crate::frameworks;
 use crate::mapping::mappings;
+use crate::sockets::Sockets;
+use crate::waits::LONGEST_LOOK;
 
 const RAS_PORT: u16 = 28028;
 const RAS_VARIABLE: &[u8] = b"NCCL_RAS_ADDR=";
@@ -38,10 +40,13 @@ pub struct RasListener {
 
 impl RasListener {
     pub fn among(pids: &[u32]) -> Option<Self> {
-        Sockets::of(pids).listeners().find_map(|listeners| {
-            let mut own = listeners.iter().filter_map(|it| Some((it.owner?, it.local)));
+        let Sockets { owners, networks } = Sockets::of(pids, Instant::now() + LONGEST_LOOK).ok()?;
+        networks.iter().find_map(|network| {
+            let listeners = network.listeners().ok()?;
+            let mut own = listeners.iter().filter_map(|it| Some((*owners.get(&it.inode)?, it.local)));
             let (pid, address) = own.find(|&(pid, address)| address.port() == ras_port_of(pid))?;
-            let is_shared = listeners.iter().any(|it| it.local.port() == address.port() && it.owner.is_none());
+            let is_shared =
+                listeners.iter().any(|it| it.local.port() == address.port() && !owners.contains_key(&it.inode));
             Some(Self { pid, address, is_shared })
         })
     }

@@ -11,7 +11,7 @@ use procfs_core::process::{Schedstat, Stat};
 use crate::evidence::interface::{Listing, MainProgram, Subject};
 use crate::frameworks;
 use crate::probe::Standing;
-use crate::process::{parse, status};
+use crate::process::{parse, status, thread_ids};
 
 /// Shares of one processor. The housekeeping of an idle dask worker takes about a twentieth.
 const BUSY_RUNNING: f64 = 0.2;
@@ -124,9 +124,8 @@ impl Usage {
             }
             let keeps_house =
                 process.standing == Standing::Monitor || subject.filtering.is_rendezvous(&process.name.short);
-            let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
             let mut threads = HashMap::new();
-            for tid in entries.filter(|_| !keeps_house).filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            for tid in thread_ids(pid).filter(|_| !keeps_house) {
                 subject.note_progress();
                 let earlier = before.processes.get(&pid).and_then(|process| process.threads.get(&tid));
                 let Some((thread, name)) = Thread::read(pid, tid, earlier) else { continue };

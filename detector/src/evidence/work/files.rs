@@ -1,12 +1,10 @@
 //! What a job's processes hold open: devices, and files whose output may be sitting in a buffer.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use crate::descriptor::{Open, access, open_files};
 use crate::evidence::interface::{Listing, Subject};
-use crate::process::descriptors;
 
 const MAX_WRITTEN_FILES: usize = 64;
 /// A job with a mount namespace of its own can put anything below `/dev`.
@@ -25,18 +23,15 @@ impl OpenFiles {
     pub fn of(subject: &Subject, listing: &Listing) -> Self {
         let mut files = Self::default();
         for process in listing.processes.iter().filter(|process| !process.is_ignored()) {
-            for descriptor in descriptors(process.pid) {
+            for (descriptor, open) in open_files(process.pid) {
                 subject.note_progress();
-                let link = format!("/proc/{}/fd/{descriptor}", process.pid);
-                let Some(path) = fs::read_link(&link).ok().filter(|path| path.is_absolute()) else { continue };
-                // The link's own permissions show how the file was opened.
-                let is_written = || fs::symlink_metadata(&link).is_ok_and(|it| it.permissions().mode() & 0o200 != 0);
+                let Open::Path(path) = open else { continue };
                 if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
                     files.add_device(path);
                 } else if descriptor > 2
                     && files.written.len() < MAX_WRITTEN_FILES
                     && is_ordinary(&path)
-                    && is_written()
+                    && access(process.pid, descriptor).writes
                 {
                     files.written.push((process.pid, path));
                 }

@@ -56,6 +56,10 @@ fn ask<Answer: DeserializeOwned>(subject: &Subject, user: u32, task: Task) -> Re
         tokio::spawn(inspector.wait());
         answer.context("the inspector took too long")?
     };
+    wait_for(subject, inspection)
+}
+
+pub fn wait_for<T>(subject: &Subject, inspection: impl Future<Output = T>) -> T {
     let heartbeat = async {
         loop {
             subject.note_progress();

@@ -1,4 +1,5 @@
 //! Whether a job with little or no progress is working: on a processor or a GPU, by moving data, or somewhere else.
+//! If not, whether it waits for something outside.
 //!
 //! It is measured in periods. The end of each gives the shares and the rates. If some threads were busy, their
 //! instruction pointers are then sampled in the next period, to tell computing from spinning.
@@ -13,8 +14,8 @@ mod loops;
 mod processor;
 mod profile;
 mod rdma;
-mod sockets;
 mod traffic;
+mod waiting;
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -27,6 +28,7 @@ use files::OpenFiles;
 pub use gpus::print_readings as print_gpu_readings;
 use loops::Loops;
 use profile::Profile;
+use waiting::Waiting;
 
 use super::interface::{Buffer, Evidence, Findings, Listing, Subject, Unflushed, WorkDetails};
 use super::launchers::reaches_other_jobs;
@@ -53,6 +55,7 @@ struct Measurement {
     streak: processor::SpinningStreak,
     fabrics: rdma::Fabrics,
     gpus: gpus::Gpus,
+    waiting: Waiting,
     profile: Option<Profile>,
     /// In the period before the profile.
     has_light_work_beside: bool,
@@ -67,7 +70,9 @@ struct Measurement {
 impl Evidence for Working {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
         let Some(order) = subject.work else {
-            self.0 = None;
+            if self.0.take().is_some() {
+                subject.contacts.start_afresh(MonotonicTime::NEVER);
+            }
             subject.tap.stop_metering();
             findings.sample.work = None;
             return;
@@ -82,7 +87,8 @@ impl Evidence for Working {
         let measurement = self.0.get_or_insert_with(|| Box::new(Measurement::start(subject, listing, order)));
         measurement.advance(subject, listing, order);
         findings.sample.work = measurement.result();
-        findings.details.work = measurement.details.clone();
+        let (waits, hearing) = (measurement.waiting.chain(), measurement.waiting.hearing());
+        findings.details.work = WorkDetails { waits, hearing, ..measurement.details.clone() };
     }
 }
 
@@ -91,6 +97,9 @@ impl Measurement {
         let files = OpenFiles::of(subject, listing);
         let gpus = gpus::Gpus::start(subject.cgroup.clone(), &files.devices);
         let fabrics = rdma::Fabrics::start(&listing.pids(), &files.devices);
+        // The others may work on for a while after a worker has died.
+        subject.contacts.start_afresh(order.since - order.timeout);
+        subject.tap.forget_lost_contact();
         subject.tap.meter_traffic(traffic::limit(order, listing));
         Self {
             started: os::now(),
@@ -102,6 +111,7 @@ impl Measurement {
             streak: processor::SpinningStreak::default(),
             fabrics,
             gpus,
+            waiting: Waiting::default(),
             profile: None,
             has_light_work_beside: false,
             polls_collective: false,
@@ -133,7 +143,24 @@ impl Measurement {
         let elapsed = os::now().since(self.period_started);
         if elapsed >= order.period.mul_f64(share) && self.profile.is_none() {
             self.end_period(subject, listing, order, elapsed, has_profiled);
+            self.look_at_waits(subject, listing, order);
+        } else {
+            self.waiting.listen(subject, listing, order);
         }
+    }
+
+    /// At the end of a period.
+    fn look_at_waits(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
+        match self.work() {
+            Some(Reading::Known(work)) if work <= Work::Spinning => {
+                self.waiting.end_period(subject, listing, order, work == Work::Spinning);
+            }
+            Some(_) => self.waiting.skip_period(),
+            // What it has heard will matter if the profile finds no work.
+            None => return self.waiting.skip_period(),
+        }
+        subject.contacts.end_period(self.period_started);
+        subject.tap.forget_lost_contact();
     }
 
     fn end_period(
@@ -146,11 +173,11 @@ impl Measurement {
     ) {
         let (usage, files, traffic) =
             (Usage::of(subject, listing, &self.usage), OpenFiles::of(subject, listing), subject.tap.traffic());
-        subject.tap.meter_traffic(traffic::limit(order, listing));
         if order.debugger_left > self.period_started {
             self.usage.forget_ended_processes(&usage);
         }
         self.period_started = os::now();
+        subject.tap.meter_traffic(traffic::limit(order, listing));
         let busy = usage.busy_since(&self.usage, elapsed);
         let is_light_work = subject.counts_light_work && usage.has_light_work_since(&self.usage, elapsed);
         let is_asleep = matches!(busy, Busy::Nobody) && !is_light_work;
@@ -249,8 +276,18 @@ impl Measurement {
         Ok(self.details.unflushed.as_ref().and_then(|it| it.buffer))
     }
 
-    /// `None` while the answer depends on a profile that is still being taken.
+    /// `None` while the answer depends on a profile that is still being taken, or on another look at its waits.
     fn result(&self) -> Option<Reading<Work>> {
+        match self.work()? {
+            work @ Reading::Known(Work::Asleep | Work::Spinning) => {
+                [work, self.waiting.reading()?].into_iter().max_by_key(weight)
+            }
+            work => Some(work),
+        }
+    }
+
+    /// Without its waits.
+    fn work(&self) -> Option<Reading<Work>> {
         let otherwise = self.otherwise.clone()?;
         match self.on_processor.clone() {
             Some(on_processor) => [otherwise, on_processor].into_iter().max_by_key(weight),

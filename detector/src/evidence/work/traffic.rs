@@ -1,10 +1,13 @@
 //! Whether a job's traffic on sockets and pipes is work, and whether it serves others.
 
+use std::time::Instant;
+
 use detector_core::WorkOrder;
 
-use super::sockets::Sockets;
 use crate::evidence::interface::{Listing, Subject};
 use crate::frameworks;
+use crate::sockets::{Connections, Sockets};
+use crate::waits::LONGEST_LOOK;
 
 /// Well above the heartbeats of a small idle cluster, and well below a slow download.
 const WORK_BYTES_PER_SECOND: f64 = 32_000.0;
@@ -28,10 +31,7 @@ pub fn is_work(bytes: [u64; 2], seconds: f64, subject: &Subject, listing: &Listi
         return false;
     }
     // Calls to a server go both ways too, so nothing is left out for a job that may be making some.
-    let talks_only_to_itself = || {
-        let connections = Sockets::of(&listing.pids()).connections();
-        connections.has_internal && connections.to_outside.is_empty()
-    };
+    let talks_only_to_itself = || connections(listing).is_ok_and(|it| it.has_internal && it.to_outside.is_empty());
     beyond_heartbeats(sent, received, listing.processes.len()) >= WORK_BYTES_PER_SECOND || !talks_only_to_itself()
 }
 
@@ -42,8 +42,11 @@ pub fn serves_others(subject: &Subject, listing: &Listing) -> bool {
     if servers.is_empty() || !subject.is_whole_job {
         return false;
     }
-    let to_outside = Sockets::of(&listing.pids()).connections().to_outside;
-    servers.iter().any(|pid| to_outside.contains(pid))
+    connections(listing).map_or(true, |it| servers.iter().any(|pid| it.to_outside.contains(pid)))
+}
+
+fn connections(listing: &Listing) -> anyhow::Result<Connections> {
+    Sockets::of(&listing.pids(), Instant::now() + LONGEST_LOOK)?.connections()
 }
 
 fn heartbeats(processes: usize) -> f64 {

@@ -16,7 +16,7 @@ use super::Skipped;
 use crate::inspect::confine::belongs_to;
 use crate::inspect::maps::{Maps, Modules};
 use crate::inspect::memory::Memory;
-use crate::process::{command_line, read_text, status};
+use crate::process::{command_line, namespace_ids, read_text, status, thread_ids};
 use crate::process_name::ProcessName;
 
 /// A notebook holds its plots too.
@@ -52,10 +52,12 @@ pub struct Target {
     /// The main thread comes first.
     pub threads: Vec<Thread>,
     pub has_more_threads: bool,
+    /// Each thread of a Python process, with the ID that it knows itself by.
+    python_threads: Vec<(u32, u32)>,
 }
 
 pub struct Thread {
-    tid: u32,
+    pub tid: u32,
     pub is_running: bool,
     pub snapshots: Vec<Snapshot>,
     sampler: Option<Sampler>,
@@ -94,12 +96,15 @@ impl Target {
             |name: &str| name.starts_with("libpython") || (name.starts_with("python") && !name.contains(".so"));
         let runs_python = maps.code.iter().any(|code| is_python(code.mapping.file_name()));
         // The interpreter lists the threads of a Python process.
-        let entries = (!runs_python).then(|| fs::read_dir(format!("/proc/{pid}/task")).ok()).flatten();
-        let tids = entries.into_iter().flatten().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
-        let mut tids: Vec<u32> = tids.filter(|&tid| tid != pid).collect();
+        let mut tids: Vec<u32> = thread_ids(pid).filter(|&tid| tid != pid && !runs_python).collect();
         let has_more_threads = tids.len() > *threads_left;
         tids.truncate(*threads_left);
         *threads_left -= tids.len();
+
+        let is_nested = status.nspid.as_ref().is_some_and(|ids| ids.len() > 1);
+        let own_id = |tid| if is_nested { namespace_ids(tid)?.pop()?.try_into().ok() } else { Some(tid) };
+        let python_threads =
+            thread_ids(pid).filter(|_| runs_python).take(MAX_THREADS).filter_map(|tid| Some((tid, own_id(tid)?)));
 
         let arguments = command_line(pid);
         let call = blocked_in(pid).map(|(call, _)| call);
@@ -121,7 +126,13 @@ impl Target {
             memory,
             runs_python,
             has_more_threads,
+            python_threads: python_threads.collect(),
         })
+    }
+
+    /// The thread that has this ID in the process's own PID namespace.
+    pub fn thread_known_as(&self, own_id: u64) -> Option<u32> {
+        self.python_threads.iter().find(|(_, id)| u64::from(*id) == own_id).map(|(tid, _)| *tid)
     }
 
     /// Reads a text file as the process would name it. This is for after the inspector has dropped its privileges.

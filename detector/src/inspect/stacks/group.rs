@@ -5,9 +5,19 @@ use std::cmp::Reverse;
 use detector_client::protocol::{Frame, Stack, StackGroup};
 use serde::{Deserialize, Serialize};
 
+use crate::waits::{Chain, Place};
+
 /// Leaves room for the rest of an answer to another node.
 const MAX_NODE_BYTES: usize = 60 * 1024;
 const MAX_HELPER_GROUPS: usize = 8;
+
+/// The inspector's answer.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Inspected {
+    pub stacks: NodeStacks,
+    /// Of the threads that are in the user's code or are a rank's.
+    pub places: Vec<Place>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,6 +27,9 @@ pub struct NodeStacks {
     /// Some ranks may be here, and not in `groups`.
     pub is_partial: bool,
     pub left_out: Vec<String>,
+    /// The daemon adds them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub chains: Vec<Chain>,
 }
 
 /// How the ranks on a node are numbered.
@@ -41,6 +54,7 @@ impl NodeStacks {
         if fits(self) {
             return;
         }
+        self.chains.truncate(1);
         self.left_out.push("helpers and library frames, for want of room".into());
         for group in &mut self.groups {
             group.helpers.clear();

@@ -9,7 +9,7 @@ pub mod group;
 mod native;
 mod notebook;
 mod pickled;
-mod place;
+pub mod place;
 mod python;
 mod ranks;
 mod stand_in;
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use capture::Target;
-use group::NodeStacks;
+use group::Inspected;
 use python::Interpreters;
 use ranks::Process;
 
@@ -47,7 +47,7 @@ impl Skipped {
     }
 }
 
-pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conventions) -> Result<NodeStacks> {
+pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conventions) -> Result<Inspected> {
     let (started, mut skipped) = (Instant::now(), Skipped::default());
     let known: HashMap<u32, _> = pids.iter().filter_map(|&pid| Some((pid, credentials(pid)?))).collect();
     // Ranks come before their workers, in case the time runs out.
@@ -81,14 +81,14 @@ pub fn read(mut pids: Vec<u32>, user: u32, within: Duration, conventions: Conven
     }
     pickled::name_files(&mut processes, &targets);
     let has_more_threads = targets.iter().any(|target| target.has_more_threads);
-    let mut found = ranks::group(&processes, &launchers);
+    let Inspected { stacks: mut found, places } = ranks::group(&processes, &launchers);
     found.is_partial = !skipped.0.is_empty();
     found.left_out.extend(skipped.notes().chain(interpreters.problem));
     if has_more_threads {
         found.left_out.push("some threads, which were too many or could not be sampled".into());
     }
     found.shrink();
-    Ok(found)
+    Ok(Inspected { stacks: found, places })
 }
 
 fn examine(
@@ -98,8 +98,8 @@ fn examine(
     launchers: &[Launcher],
 ) -> Result<Process> {
     let space = AddressSpace { maps: &target.maps, memory: &target.memory };
-    let mut threads = target.threads.iter().map(|thread| native::stack_of(thread, &space));
-    let main = threads.next().flatten();
+    let mut threads = target.threads.iter().map(|thread| Some((thread.tid, native::stack_of(thread, &space)?)));
+    let main = threads.next().flatten().map(|(_, stack)| stack);
     let mut variables = environment::read(target, &space, launchers);
     let (main, others) = match target.runs_python.then(|| interpreters.stacks_of(target, all, main.clone())).flatten() {
         Some(python) => {

@@ -35,7 +35,7 @@ pub fn name_files(processes: &mut [Process], targets: &[Target]) {
 }
 
 fn frames_of(process: &mut Process) -> impl Iterator<Item = &mut Frame> {
-    process.others.iter_mut().chain([&mut process.main]).flat_map(|stack| &mut stack.frames)
+    process.others.iter_mut().map(|(_, stack)| stack).chain([&mut process.main]).flat_map(|stack| &mut stack.frames)
 }
 
 fn has_function_at(source: &str, function: &str, line: u32) -> bool {

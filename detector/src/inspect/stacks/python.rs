@@ -12,6 +12,7 @@ use super::pickled;
 use super::place::{bounded, most_frequent};
 use super::stand_in::{self, StandIn};
 use crate::frameworks;
+use crate::waits::PythonWait;
 
 /// The process is not stopped, so a look can be torn, or can catch a loop that polls between its sleeps.
 const LOOKS: usize = 3;
@@ -44,7 +45,7 @@ struct Local {
 
 pub struct PythonStacks {
     pub main: Stack,
-    pub others: Vec<Stack>,
+    pub others: Vec<(u32, Stack)>,
     pub spawn_index: Option<u32>,
 }
 
@@ -99,12 +100,14 @@ impl Interpreters {
                 stack.library_frames.splice(0..0, native.library_frames);
             }
         }
-        let mut others: Vec<Stack> = others.iter().map(|trace| sort(trace, package.as_deref())).collect();
+        let tid = |trace: &StackTrace| trace.os_thread_id.and_then(|id| target.thread_known_as(id)).unwrap_or(0);
+        let mut others: Vec<(u32, Stack)> =
+            others.iter().map(|it| (tid(it), bounded(sort(it, package.as_deref())))).collect();
         if let Some(cell) = RunningCell::find(main, all, || self.value_of(&CELL_TEXT, main, target)) {
-            others.iter_mut().chain([&mut stack]).for_each(|it| cell.rename(&mut it.frames));
+            others.iter_mut().map(|(_, stack)| stack).chain([&mut stack]).for_each(|it| cell.rename(&mut it.frames));
         }
         let spawn_index = self.value_of(&SPAWN, main, target).and_then(|it| it.parse().ok());
-        Some(PythonStacks { main: bounded(stack), others: others.into_iter().map(bounded).collect(), spawn_index })
+        Some(PythonStacks { main: bounded(stack), others, spawn_index })
     }
 
     /// If all of a program is installed, the package that it has started in is the user's.
@@ -147,6 +150,20 @@ impl Interpreters {
     }
 }
 
+/// An event, a queue and a thread's end are all waited for through a lock, but from functions of their own.
+pub fn python_wait(stack: &Stack) -> Option<PythonWait> {
+    let mut frames =
+        stack.library_frames.iter().filter_map(|it| Some((it.file.as_deref()?, unqualified(&it.function))));
+    if frames.clone().any(|(file, _)| file.ends_with("/multiprocessing/pool.py")) {
+        return Some(PythonWait::Pool);
+    }
+    let waits = |function: &str| function.contains("wait") || ["join", "get"].contains(&function);
+    frames
+        .find(|(file, _)| file.ends_with(".py"))
+        .is_none_or(|(_, function)| !waits(function))
+        .then_some(PythonWait::Lock)
+}
+
 fn key_of(target: &Target) -> (Option<u64>, Option<u64>) {
     (target.maps.stack_end, target.maps.ranges.first().map(|range| range.start))
 }
@@ -166,7 +183,7 @@ fn package_of(file: &str) -> Option<&str> {
 fn is_users(file: &str) -> bool {
     let is_standard = ["/lib/python", "/lib64/python"].iter().any(|folder| file.contains(folder));
     let is_entry_point = file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
-    let has_file = !file.starts_with('<') || notebook::is_cell(file) || file == pickled::FILE;
+    let has_file = !file.starts_with('<') || notebook::is_cell(file) || [pickled::FILE, "<stdin>"].contains(&file);
     has_file && !is_standard && !is_entry_point && package_of(file).is_none()
 }
 
@@ -209,7 +226,9 @@ mod tests {
 
     #[test]
     fn the_users_files_are_those_that_are_not_installed() {
-        for file in ["train.py", "/home/ann/bin/train.py", "/scratch/lib/model.py", "/workspace/torch/mine.py"] {
+        for file in
+            ["train.py", "/home/ann/bin/train.py", "/scratch/lib/model.py", "/workspace/torch/mine.py", "<stdin>"]
+        {
             assert!(is_users(file), "{file}");
         }
         let installed = [

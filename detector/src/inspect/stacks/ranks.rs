@@ -5,8 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use detector_client::protocol::{Stack, StackGroup};
 
-use super::group::{self, NodeStacks, Numbering};
+use super::group::{self, Inspected, NodeStacks, Numbering};
+use super::python::python_wait;
+use crate::explain::stacks::{call_of, place_of};
 use crate::frameworks::Launcher;
+use crate::waits::Place;
+
+/// They must fit in the answer, beside the stacks.
+const MAX_PLACES: usize = 512;
+const MAX_LINE_CHARACTERS: usize = 80;
 
 #[derive(Clone, Default)]
 pub struct Process {
@@ -18,7 +25,8 @@ pub struct Process {
     pub runs_python: bool,
     pub variables: HashMap<String, u32>,
     pub main: Stack,
-    pub others: Vec<Stack>,
+    /// Each with its thread, which is zero if that is not known.
+    pub others: Vec<(u32, Stack)>,
 }
 
 impl Process {
@@ -44,7 +52,25 @@ impl Process {
     }
 
     fn has_thread_in_own_code(&self) -> bool {
-        self.is_in_own_code() || self.others.iter().any(|stack| !stack.frames.is_empty())
+        self.is_in_own_code() || self.others.iter().any(|(_, stack)| !stack.frames.is_empty())
+    }
+
+    fn places(&self, rank: Option<u32>) -> impl Iterator<Item = Place> {
+        let others = self.others.iter().filter(|(tid, stack)| *tid != 0 && !stack.frames.is_empty());
+        let main = Some((self.pid, &self.main)).filter(|_| rank.is_some() || self.is_in_own_code());
+        main.into_iter().chain(others.map(|(tid, stack)| (*tid, stack))).map(move |(tid, stack)| Place {
+            pid: self.pid,
+            tid,
+            rank,
+            line: if stack.frames.is_empty() {
+                String::new()
+            } else {
+                place_of(stack).chars().take(MAX_LINE_CHARACTERS).collect()
+            },
+            call: call_of(stack),
+            communicates: stack.communicates && rank.is_some(),
+            python_wait: python_wait(stack).filter(|_| self.runs_python),
+        })
     }
 
     fn alone(&self, stack: &Stack, rank: Option<u32>) -> StackGroup {
@@ -61,7 +87,7 @@ struct Tree<'a> {
     ranks_per_node: u32,
 }
 
-pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
+pub fn group(processes: &[Process], launchers: &[Launcher]) -> Inspected {
     // An inner launcher starts more processes than the one that has started it.
     let distinct = |launcher| processes.iter().filter_map(|it| it.rank_by(launcher)).collect::<BTreeSet<_>>().len();
     // A script that is run alone is often given the option for a rank all the same.
@@ -81,7 +107,8 @@ pub fn group(processes: &[Process], launchers: &[Launcher]) -> NodeStacks {
         let has_launcher = ranked().any(|it| tree.parent(it).is_some_and(|parent| tree.rank(parent) != tree.rank(it)));
         Numbering { precedence, world_size, is_whole: has_launcher && local_size.is_some() && local_size == world_size }
     });
-    NodeStacks { groups, numbering, ..NodeStacks::default() }
+    let places = processes.iter().flat_map(|process| process.places(tree.rank(process))).take(MAX_PLACES).collect();
+    Inspected { stacks: NodeStacks { groups, numbering, ..NodeStacks::default() }, places }
 }
 
 impl<'a> Tree<'a> {
@@ -173,7 +200,10 @@ impl<'a> Tree<'a> {
     fn member(&self, main: &Process, family: Vec<&Process>) -> StackGroup {
         let mut member = main.alone(&main.main, self.rank(main));
         for process in family {
-            let threads = (process.pid != main.pid).then_some(&process.main).into_iter().chain(&process.others);
+            let threads = (process.pid != main.pid)
+                .then_some(&process.main)
+                .into_iter()
+                .chain(process.others.iter().map(|(_, stack)| stack));
             for stack in threads {
                 let is_shown =
                     !stack.frames.is_empty() && group::add_helper(&mut member, process.alone(stack, self.rank(main)));
@@ -212,7 +242,7 @@ mod tests {
             }
         };
         let line = |group: &StackGroup| group.stack.frames.first().and_then(|frame| frame.line).unwrap_or(0);
-        let found = group(&processes.iter().map(process).collect::<Vec<_>>(), &launchers());
+        let found = group(&processes.iter().map(process).collect::<Vec<_>>(), &launchers()).stacks;
         let shown = found.groups.iter().filter(|it| !it.ranks.is_empty() || line(it) > 0);
         let helpers = |group: &StackGroup| group.helpers.iter().map(line).collect::<Vec<_>>();
         shown

@@ -232,6 +232,10 @@ impl ScheduledJob for Member {
                     }
                 }
             }
+            Notice::Addendum { lines } => {
+                let cgroup = lock(&self.link.known).cgroup.clone();
+                spawn_blocking(move || Log::open(&Cgroup::open(&cgroup?).ok()?, &lines.join("\n")).map(Log::write));
+            }
             Notice::KillFinished | Notice::Withdrawn { .. } => {
                 lock(&self.link.known).kill = None;
                 self.link.recorder.remote.tell(HostCall::Sync);

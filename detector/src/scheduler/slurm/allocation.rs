@@ -277,6 +277,7 @@ impl ScheduledJob for Allocation {
             Notice::Warning { is_unknown: true, .. } => {}
             Notice::Warning { text, outcome, .. } => self.tell_owner(text, outcome, output_is_stuck),
             Notice::Withdrawn { text } => self.tell_owner(text, Outcome::Kill, output_is_stuck),
+            Notice::Addendum { lines } => self.tell_owner(lines.join("\n"), Outcome::Kill, output_is_stuck),
             Notice::CgroupMissing { text } => self.tell_owner(text, Outcome::Report, output_is_stuck),
             Notice::OutputRecovered { timeout } => {
                 let text = format!("while storage did not answer: {}", self.held_notice.take().unwrap_or_default());

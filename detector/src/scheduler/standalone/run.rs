@@ -95,6 +95,7 @@ impl ScheduledJob for Run {
         let say = |text| _ = self.tell_guard(Reply::Notice { text });
         match notice {
             Notice::Warning { text, .. } => say(text),
+            Notice::Addendum { lines } => lines.into_iter().for_each(say),
             Notice::RunForWarning { report, actions, timeout } => {
                 self.tell_guard(Reply::Warning { report, actions, deadline_seconds: timeout.as_secs_f64() });
             }

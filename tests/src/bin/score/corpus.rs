@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-const HEALTHY_KINDS: [&str; 5] = ["progressing", "computing", "transferring", "delegating", "buffered"];
+const HEALTHY_KINDS: [&str; 6] = ["progressing", "computing", "transferring", "delegating", "waiting", "buffered"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     /// Holds what the job is doing, which is only shown.
     Healthy(&'static str),
+    /// It would go on, but sleeps through its timeout, and so has stalled by the promise's own definition.
+    Stalls,
     Silent,
     Repeating,
     /// Its noise keeps changing. Holds the pattern for `--progress`.
@@ -23,12 +25,13 @@ pub enum Kind {
 
 impl Kind {
     pub fn is_hung(&self) -> bool {
-        !matches!(self, Self::Healthy(_))
+        !matches!(self, Self::Healthy(_) | Self::Stalls)
     }
 
     pub fn name(&self) -> &'static str {
         match self {
             Self::Healthy(name) => name,
+            Self::Stalls => "stalls",
             Self::Silent => "silent",
             Self::Repeating => "repeating",
             Self::NeedsProgress(_) => "needs-progress",
@@ -56,6 +59,8 @@ pub struct Script {
     pub pypi: Vec<String>,
     /// The place that the verdict should name, such as `train.py:18`.
     pub culprit: Option<String>,
+    /// Of a hung job: what its chain of waits should have, as the keywords of `cause`, and `deadlock`.
+    pub causes: Vec<String>,
     pub prepare: Option<String>,
     pub timeout: Duration,
     pub hangs_after: Duration,
@@ -103,6 +108,7 @@ fn read(path: &Path) -> Result<Script> {
         needs: take("needs").unwrap_or_default().split_whitespace().map(String::from).collect(),
         pypi: take("pypi").unwrap_or_default().split_whitespace().map(String::from).collect(),
         culprit: take("culprit").map(culprit).transpose()?,
+        causes: take("cause").unwrap_or_default().split_whitespace().map(String::from).collect(),
         prepare: take("prepare").map(String::from),
         timeout: seconds(take("timeout"), 4).context("timeout is in seconds")?,
         hangs_after: seconds(take("hangs-after"), 3).context("hangs-after is in seconds")?,
@@ -113,6 +119,7 @@ fn read(path: &Path) -> Result<Script> {
         },
     };
     ensure!(fields.is_empty(), "the header has unknown keys: {:?}", fields.keys());
+    ensure!(script.kind.is_hung() != script.causes.is_empty(), "a hung job has a cause, and a healthy one has none");
     Ok(script)
 }
 
@@ -141,6 +148,7 @@ fn kind(label: Option<&str>, kind: Option<&str>, progress: Option<&str>) -> Resu
     let healthy = HEALTHY_KINDS.into_iter().find(|&name| Some(name) == kind);
     Ok(match (label, kind, progress, healthy) {
         (Some("healthy"), _, None, Some(name)) => Kind::Healthy(name),
+        (Some("healthy"), Some("stalls"), None, _) => Kind::Stalls,
         (Some("hung"), Some("silent"), None, _) => Kind::Silent,
         (Some("hung"), Some("repeating"), None, _) => Kind::Repeating,
         (Some("hung"), Some("needs-progress"), Some(pattern), _) => Kind::NeedsProgress(pattern.into()),

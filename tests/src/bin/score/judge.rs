@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use detector_client::protocol::WaitLink;
+
 use crate::advice::Typed;
 use crate::corpus::{Kind, Script};
 use crate::trial::{End, Trial};
@@ -67,9 +69,11 @@ pub struct Score<'a> {
     pub outcome: Outcome,
     /// For a job that was killed, and whose culprit is known.
     pub blame: Option<Blame>,
+    /// For a hung job.
+    pub cause: Option<Blame>,
 }
 
-/// What the job's output says of who hung.
+/// What the job's output says of who hung, or its chain of why.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Blame {
     Right,
@@ -79,6 +83,21 @@ pub enum Blame {
 }
 
 impl Blame {
+    /// A chain is wrong if it names a fault or an obstacle that the job does not have.
+    fn of_chain(causes: &[String], waits: &[WaitLink]) -> Self {
+        let keyword = |link: &WaitLink| serde_json::json!(link.cause).as_str().unwrap_or_default().to_owned();
+        let deadlock = waits.iter().any(|link| link.deadlock).then(|| "deadlock".to_owned());
+        let all: Vec<String> = waits.iter().map(keyword).chain(deadlock.clone()).collect();
+        let mut specific = waits.iter().filter(|link| link.cause.is_specific()).map(keyword).chain(deadlock);
+        if specific.any(|named| !causes.contains(&named)) {
+            Self::Wrong
+        } else if causes.iter().all(|cause| all.contains(cause)) {
+            Self::Right
+        } else {
+            Self::Missing
+        }
+    }
+
     fn of(culprit: &str, stderr: &str) -> Self {
         let names_it =
             |line: &str| line.starts_with("iostall:") && format!("{line} ").contains(&format!(" {culprit} "));
@@ -107,7 +126,8 @@ impl Score<'_> {
         match (&self.script.kind, self.policy, &self.outcome) {
             (_, _, Broken(_)) => false,
             (Kind::Healthy(_), _, outcome) => matches!(outcome, Ran | Reported | Noticed),
-            (_, _, Killed) => true,
+            (Kind::Stalls, Policy::Default, outcome) => matches!(outcome, SavedBy(_)),
+            (Kind::Stalls, ..) | (_, _, Killed) => true,
             (Kind::Silent, ..) | (Kind::Repeating, Policy::OnRepeatKill, _) => false,
             (Kind::Repeating, Policy::Default, outcome) => matches!(outcome, Noticed),
             // The default policy promises nothing for these.
@@ -117,7 +137,7 @@ impl Score<'_> {
     }
 
     pub fn names_culprit(&self) -> bool {
-        self.blame.is_none_or(|blame| blame == Blame::Right)
+        self.blame.is_none_or(|blame| blame == Blame::Right) && self.cause != Some(Blame::Wrong)
     }
 
     pub fn is_broken(&self) -> bool {
@@ -130,14 +150,16 @@ pub fn score(script: &Script, policy: Policy, run: impl Fn(Option<&Typed>) -> Tr
     let first = run(None);
     let outcome = match (&script.kind, policy, &first.end) {
         (_, _, End::Broken(why)) => Outcome::Broken(why.clone()),
-        (Kind::Healthy(_), Policy::Default, End::Killed) => match first.warning().and_then(Typed::from_warning) {
-            None => Outcome::KilledWithoutAdvice,
-            Some(advice) => match run(Some(&advice)).end {
-                End::Survived => Outcome::SavedBy(advice),
-                End::Killed => Outcome::KilledDespite(advice),
-                End::Broken(why) => Outcome::Broken(format!("with {advice}, {why}")),
-            },
-        },
+        (Kind::Healthy(_) | Kind::Stalls, Policy::Default, End::Killed) => {
+            match first.warning().and_then(Typed::from_warning) {
+                None => Outcome::KilledWithoutAdvice,
+                Some(advice) => match run(Some(&advice)).end {
+                    End::Survived => Outcome::SavedBy(advice),
+                    End::Killed => Outcome::KilledDespite(advice),
+                    End::Broken(why) => Outcome::Broken(format!("with {advice}, {why}")),
+                },
+            }
+        }
         (_, _, End::Killed) => Outcome::Killed,
         (Kind::NeedsProgress(pattern), Policy::OnRepeatKill, End::Survived) => {
             match run(Some(&Typed { key: "progress".into(), value: pattern.clone() })).end {
@@ -149,7 +171,8 @@ pub fn score(script: &Script, policy: Policy, run: impl Fn(Option<&Typed>) -> Tr
         (_, _, End::Survived) => survivor(&first),
     };
     let culprit = script.culprit.as_ref().filter(|_| matches!(first.end, End::Killed));
-    Score { script, policy, outcome, blame: culprit.map(|culprit| Blame::of(culprit, &first.stderr)) }
+    let cause = script.kind.is_hung().then(|| Blame::of_chain(&script.causes, &first.waits));
+    Score { script, policy, outcome, cause, blame: culprit.map(|culprit| Blame::of(culprit, &first.stderr)) }
 }
 
 fn survivor(trial: &Trial) -> Outcome {

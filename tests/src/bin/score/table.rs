@@ -22,6 +22,12 @@ pub fn print(scores: &[Score]) {
         let blamed = only(&scores, |it| it.blame.is_some());
         total("kills that named the right line", &blamed, |it| it.blame == Some(Blame::Right), 90);
         total("kills that named no wrong one", &blamed, |it| it.blame != Some(Blame::Wrong), 100);
+        let hung = only(&scores, |it| it.cause.is_some());
+        total("hangs whose cause was named", &hung, |it| it.cause == Some(Blame::Right), 80);
+        total("hangs for which no wrong one was", &hung, |it| it.cause != Some(Blame::Wrong), 100);
+        for stalled in only(&scores, |it| it.script.kind == Kind::Stalls) {
+            println!("  healthy, but stalls by the promise's definition: {}, {}", stalled.script.name, stalled.outcome);
+        }
         let wrong: Vec<&str> = scores.iter().filter(|it| !it.is_right()).map(|it| it.script.name.as_str()).collect();
         println!("  wrong: {}", if wrong.is_empty() { "none".into() } else { wrong.join(", ") });
     }
@@ -34,7 +40,12 @@ pub fn cell(score: &Score) -> String {
         Some(Blame::Missing) => ", NO LINE",
         Some(Blame::Wrong) => ", WRONG LINE",
     };
-    format!("{}{}{blame}", if score.is_right() { "" } else { "WRONG: " }, score.outcome)
+    let cause = match score.cause {
+        None | Some(Blame::Right) => "",
+        Some(Blame::Missing) => ", no cause",
+        Some(Blame::Wrong) => ", WRONG CAUSE",
+    };
+    format!("{}{}{blame}{cause}", if score.is_right() { "" } else { "WRONG: " }, score.outcome)
 }
 
 fn row(job: &str, label: &str, kind: &str, results: impl Iterator<Item = String>) {
@@ -45,7 +56,7 @@ fn row(job: &str, label: &str, kind: &str, results: impl Iterator<Item = String>
 fn default_totals(scores: &[&Score]) {
     use Outcome::*;
     println!("\nThe default policy");
-    let healthy = only(scores, |it| !it.script.kind.is_hung());
+    let healthy = only(scores, |it| matches!(it.script.kind, Kind::Healthy(_)));
     total("healthy jobs that finished", &healthy, |it| it.is_right(), 100);
     let killed = only(&healthy, |it| !it.is_right());
     total("of the rest, saved by their warning", &killed, |it| matches!(it.outcome, SavedBy(_)), 100);
@@ -60,8 +71,13 @@ fn on_repeat_kill_totals(scores: &[&Score]) {
     println!("\nWith on-repeat=kill");
     let hung = only(scores, |it| it.script.kind.is_hung());
     let rest = only(&hung, |it| !matches!(it.outcome, Killed));
-    total("healthy jobs that finished", &only(scores, |it| !it.script.kind.is_hung()), |it| it.is_right(), 100);
-    total("hung jobs killed", &hung, |it| matches!(it.outcome, Killed), 85);
+    total(
+        "healthy jobs that finished",
+        &only(scores, |it| matches!(it.script.kind, Kind::Healthy(_))),
+        |it| it.is_right(),
+        100,
+    );
+    total("hung jobs killed", &hung, |it| matches!(it.outcome, Killed), 90);
     let is_caught = |it: &Score| matches!(it.outcome, Reported | Noticed | KilledWithProgress);
     total("of the rest, reported or killed with progress", &rest, is_caught, 100);
 }

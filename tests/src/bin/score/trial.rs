@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use detector_client::protocol::WaitLink;
 use iostall_tests::{Finished, Job, Node, Running};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::advice::Typed;
 use crate::corpus::{self, Script};
@@ -57,6 +58,8 @@ pub struct Trial {
     pub end: End,
     pub events: Vec<Value>,
     pub stderr: String,
+    /// As its report has them, or `stacks` if it was given up.
+    pub waits: Vec<WaitLink>,
 }
 
 impl Trial {
@@ -98,7 +101,7 @@ impl Runner {
             let prepared = iostall_tests::finish(command("bash").args(["-ec", prepare]));
             if !prepared.status.success() {
                 let end = End::Broken(format!("its preparation failed: {}", last_line(&prepared.stderr)));
-                return Trial { end, events: Vec::new(), stderr: prepared.stderr };
+                return Trial { end, events: Vec::new(), stderr: prepared.stderr, waits: Vec::new() };
             }
         }
 
@@ -109,15 +112,26 @@ impl Runner {
             std::thread::sleep(Duration::from_millis(50));
         }
         let (elapsed, stdout, stderr) = (start.elapsed(), run.stdout(), run.stderr());
+        let waits = match run.has_ended() {
+            true => self.node.report(&name)["waits"].take(),
+            false => self.node.ask(&json!({"request": "stacks", "job": name}))["waits"].take(),
+        };
         let end = how_it_ended(script, run.has_ended().then(|| run.finish()), elapsed);
         let events = self.node.cli(&["events", "--json", &name]).stdout;
 
         if let Some(logs) = &self.logs {
             let again = if typed.is_some() { ".again" } else { "" };
-            let text = format!("== {elapsed:.1?}\n== stdout\n{stdout}\n== stderr\n{stderr}\n== events\n{events}");
+            let text = format!(
+                "== {elapsed:.1?}\n== stdout\n{stdout}\n== stderr\n{stderr}\n== events\n{events}\n== waits\n{waits}\n"
+            );
             fs::write(logs.join(format!("{}.{}{again}.log", script.name, policy.name())), text).unwrap();
         }
-        Trial { end, events: events.lines().map(|line| serde_json::from_str(line).unwrap()).collect(), stderr }
+        Trial {
+            end,
+            events: events.lines().map(|line| serde_json::from_str(line).unwrap()).collect(),
+            stderr,
+            waits: serde_json::from_value(waits).unwrap_or_default(),
+        }
     }
 }
 

@@ -2,15 +2,14 @@
 //! S, and a task in D may be waiting for a GPU. So it checks first what the system call works on, which holds for any
 //! file system, and then the kernel stack.
 
-mod calls;
 mod frames;
 #[cfg(test)]
 mod tests;
 
-pub use calls::Object;
 use frames::Stack;
 
 use super::task::Thread;
+use crate::system_call::{Object, object_of};
 
 #[derive(Debug, PartialEq)]
 pub enum Wait {
@@ -45,7 +44,7 @@ pub fn wait_of(thread: &Thread, kernel: &impl Kernel) -> Option<Wait> {
         return None;
     }
     let is_storage = |descriptor| kernel.is_storage(thread, descriptor);
-    let object = match thread.call.as_ref().map_or(Object::None, calls::object_of) {
+    let object = match thread.call.as_ref().map_or(Object::None, object_of) {
         // A page fault inside a call waits for the buffer's mapping, and not for the call's own file.
         _ if stack.is_in_page_fault() => Object::Mapping,
         Object::Lock(_) if stack.waits_for_lock_holder() => return None,

@@ -2,7 +2,7 @@
 //! file systems' sources and in public reports of hung clients.
 
 use super::*;
-use crate::evidence::threads::task::SystemCall;
+use crate::system_call::SystemCall;
 
 const FILE: u64 = 3;
 const PIPE: u64 = 4;
@@ -37,7 +37,7 @@ const SETLKW: Call = Some(("fcntl", [FILE, libc::F_SETLKW as u64, 0]));
 fn wait(state: char, call: Call, frames: &str) -> Option<Wait> {
     let frame =
         |it: &str| it.split_once('@').map_or_else(|| it.to_owned(), |(name, module)| format!("{name} [{module}]"));
-    let call = call.map(|(name, arguments)| SystemCall { name, arguments });
+    let call = call.map(|(name, [a, b, c])| SystemCall { name, arguments: [a, b, c, 0, 0, 0] });
     let stack = frames.split_whitespace().map(frame).collect();
     wait_of(&Thread { pid: 1, tid: 1, name: "solver".into(), state, cpu_ticks: 0, call, stack }, &Fake)
 }

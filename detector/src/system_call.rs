@@ -1,6 +1,24 @@
-//! What a system call works on.
+//! The system call that a thread is in, and what that works on.
 
-use crate::evidence::threads::task::SystemCall;
+use crate::probe::call_name;
+
+pub struct SystemCall {
+    pub name: &'static str,
+    pub arguments: [u64; 6],
+}
+
+impl SystemCall {
+    /// Parses `/proc/PID/syscall`: the number, six arguments, and the stack and instruction pointers. A stack pointer
+    /// below 4 GiB marks a 32-bit process.
+    pub fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        let number = words.next()?.parse().ok()?;
+        let values: Vec<u64> =
+            words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        let is_32_bit = *values.get(6)? <= u64::from(u32::MAX);
+        Some(Self { name: call_name(number, is_32_bit)?, arguments: *values.first_chunk()? })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Object {
@@ -38,7 +56,7 @@ const ON_PATH_AT: &str = "openat openat2 newfstatat fstatat fstatat64 statx facc
 const WAITING_LOCK_COMMANDS: [i32; 3] = [7, 14, 38];
 
 pub fn object_of(call: &SystemCall) -> Object {
-    let [first, second, third] = call.arguments;
+    let [first, second, third, ..] = call.arguments;
     let is_among = |names: &str| names.split(' ').any(|name| name == call.name);
     let directory = |descriptor: u64| Some(descriptor).filter(|&it| it as i32 != libc::AT_FDCWD);
     match call.name {
