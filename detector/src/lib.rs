@@ -44,6 +44,14 @@ pub mod bench {
     pub use crate::probe::{Backend, Programs};
     pub use crate::stacks::{Merger, Movement};
     pub use detector_core::Vote;
+
+    /// One look at what these processes wait for, as far as their chain.
+    pub fn look_at_waits(pids: Vec<u32>) -> anyhow::Result<usize> {
+        use crate::waits::{Contacts, Graph, Member, Viewer, chains};
+        let member = |pid| Some(Member { pid, name: crate::process_name::ProcessName::of(pid)?, counts: true });
+        let graph = Graph::look(pids.into_iter().filter_map(member).collect(), &[], &Contacts::default(), &|| {})?;
+        Ok(chains(&graph, &[], Viewer(0)).len())
+    }
 }
 
 /// For the fuzz targets.

@@ -36,6 +36,26 @@ fn a_time_on_another_day_than_today() {
 }
 
 #[test]
+fn a_heartbeat_through_a_temporary_file_goes_by_its_text_and_its_final_name() {
+    const HEARTBEAT: &str = "import itertools, os, sys, tempfile, time
+open('ready', 'w')
+for turn in itertools.count():
+    step = -1 if os.path.exists('stop') else turn
+    descriptor, name = tempfile.mkstemp(dir='.')
+    os.write(descriptor, sys.argv[1].format(step).encode())
+    os.replace(name, sys.argv[2].format(step))
+    os.close(descriptor)
+    time.sleep(float(os.environ['T']) / 10)";
+    for arguments in ["step={} status", "done task-{}"] {
+        let job = Job::shared();
+        job.dir.write("heartbeat.py", HEARTBEAT);
+        job.start(&format!("exec python3 heartbeat.py {arguments}")).dir.wait_for("ready");
+        job.watch(&KILL_REPEATS).lives_for(3.0).dies_a_timeout_after(|| _ = job.dir.write("stop", ""));
+        assert_eq!(job.wait_for_event("stalled")["reason"], "repeating", "{arguments}");
+    }
+}
+
+#[test]
 fn a_line_with_a_clients_port() {
     is_new_while_it_differs("n=$((n + 1)); echo 127.0.0.1:$((40000 + n)) GET /item/$i", "sh writing to stdout");
 }

@@ -34,6 +34,7 @@ routes_that_count! {
     fsync "write", fdatasync "write", msync "write", syncfs "write", sync_file_range "write",
     aio_write "write", uring_write "write", uring_sqpoll "write", uring_no_completion "write", mmap_write "write",
     read "read", readv "read", splice "read", aio_read "read", uring_read "read", mmap_read "read", listing "read",
+    new_paths "read",
     create "meta", mkdir "meta", rename "meta", remove "meta", truncate "meta", reopen_truncating "meta", touch "meta",
     rmdir "meta", link "meta", symlink "meta",
     stdout "stdout", stderr "stderr", socket "net", pipe "ipc", device "ipc",

@@ -3,7 +3,7 @@
 use iostall_tests::*;
 
 /// The same job on the nodes n1 and n2.
-fn pair() -> [Job; 2] {
+pub fn pair() -> [Job; 2] {
     let (ports, name) = ([free_port(), free_port()], unique("job"));
     [0, 1].map(|index| {
         let node = Node::down("");
@@ -23,7 +23,7 @@ fn pair() -> [Job; 2] {
     })
 }
 
-const BOTH: [&str; 2] = ["--nodes", "n[1-2]"];
+pub const BOTH: [&str; 2] = ["--nodes", "n[1-2]"];
 
 /// A command line that notes what it is told in the file `told`.
 fn recorder(job: &Job) -> String {
@@ -32,7 +32,7 @@ fn recorder(job: &Job) -> String {
 }
 
 #[track_caller]
-fn all_die(jobs: &[Job; 2]) {
+pub fn all_die(jobs: &[Job; 2]) {
     jobs[0].is_killed();
     wait_until("the other node's processes to die", || jobs[1].cgroup.processes().is_empty());
 }

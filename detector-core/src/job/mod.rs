@@ -341,7 +341,10 @@ impl Job {
         let in_spite_of_io = if is_wanted_anyway { MonotonicTime::default() } else { facts.light_work_measured_from() };
         let with_io = repeats_since.min(in_spite_of_io.max(facts.samples.finished() + period));
         let with_io = step.node.seeing_since.map_or(MonotonicTime::NEVER, |since| since.max(with_io));
-        let due = (quiet_since + spacing).min(with_io).max(facts.samples.finished() + spacing);
+        // Work and waits are seen only from the sample that begins their measurement, so that one is not spaced out.
+        let begins_measuring = facts.samples.started() < repeats_since && step.now >= repeats_since;
+        let gap = if begins_measuring { SHORTEST_SAMPLE_SPACING } else { spacing };
+        let due = (quiet_since + spacing).min(with_io).max(facts.samples.finished() + gap);
         let is_due = facts.samples.is_wanted() || step.now >= due;
         if is_due && !enforcement.is_running_actions() && !enforcement.is_ending() {
             let for_report = !enforcement.has_verdict() && step.now >= detectors::deadline(facts).at;

@@ -2,7 +2,9 @@
 //! the chain is the one that leads to the most telling wait.
 
 use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::iter::successors;
 
 use detector_client::protocol::{Cause, WaitLink};
 use serde::{Deserialize, Serialize};
@@ -77,9 +79,13 @@ pub fn chains(graph: &Graph, places: &[Place], viewer: Viewer) -> Vec<Chain> {
     let next: HashMap<Task, Task> = walker.steps.keys().filter_map(|&task| Some((task, walker.next(task)?))).collect();
     let starts = walker.spokesmen.values().flatten();
     let mut walks: Vec<Walk> = starts.map(|&start| walker.walk(start, &next)).collect();
-    walks.sort_by_key(|walk| {
-        let (start, has_line) = (walk.tasks[0], walk.tasks.iter().any(|task| walker.has_line(*task)));
-        Reverse((graph.processes[&start.pid].counts, walk.weight, has_line, walk.tasks.len(), start))
+    walks.sort_by_cached_key(|walk| {
+        let start = walk.tasks[0];
+        let starts_in_own_code = walk.tasks.get(walker.wrappers(walk)).is_some_and(|task| walker.has_line(*task));
+        let ancestors =
+            successors(Some(start.pid), |pid| Some(graph.processes.get(pid)?.parent)).take(MAX_LINKS).count();
+        let from_top = (Reverse(ancestors), start.is_main(), walk.tasks.len());
+        Reverse((graph.processes[&start.pid].counts, walk.weight, starts_in_own_code, from_top, start))
     });
 
     let mut chains: Vec<Chain> = Vec::new();
@@ -161,7 +167,7 @@ impl<'a> Walker<'a> {
         for step in heaviest_first {
             let mut open = vec![step.task];
             while let Some(task) = open.pop() {
-                if let std::collections::hash_map::Entry::Vacant(entry) = reach.entry(task) {
+                if let Entry::Vacant(entry) = reach.entry(task) {
                     entry.insert(step.weight);
                     open.extend(predecessors.get(&task).into_iter().flatten());
                 }
@@ -190,11 +196,16 @@ impl<'a> Walker<'a> {
         Walk { weight: heaviest.max(deadlock.map_or(0, |_| DEADLOCK_WEIGHT)), tasks, deadlock }
     }
 
+    /// How many of its first threads only wait for a child, outside the user's code.
+    fn wrappers(&self, walk: &Walk) -> usize {
+        let is_wrapper = |task: &&Task| !self.has_line(**task) && matches!(self.steps[task].wait, Wait::Children(_));
+        walk.tasks.iter().take_while(is_wrapper).count()
+    }
+
     fn links(&self, walk: &Walk, next: &HashMap<Task, Task>, words: &Words) -> Vec<WaitLink> {
         let Walk { tasks, deadlock, .. } = walk;
         // The shells above the user's code explain nothing, unless they are part of the cause.
-        let is_wrapper = |task: &&Task| !self.has_line(**task) && matches!(self.steps[task].wait, Wait::Children(_));
-        let wrappers = tasks.iter().take_while(is_wrapper).count();
+        let wrappers = self.wrappers(walk);
         let has_line = tasks.get(wrappers).is_some_and(|task| self.has_line(*task));
         let first = deadlock.unwrap_or(usize::MAX).min(if has_line { wrappers } else { 0 });
 

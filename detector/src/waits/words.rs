@@ -114,7 +114,7 @@ impl<'a> Words<'a> {
             }
             (Cause::Output, wait) => {
                 let reader = wait.channel().and_then(|it| others(&it.ends)).unwrap_or_else(|| "its reader".into());
-                format!("waits to write its output, which {reader} is not reading")
+                format!("waits to write its output, which is not being read by {reader}")
             }
             (Cause::Unknown, Wait::Other(Some(name))) => format!("waits in {name}; for what is not known"),
             (Cause::Unknown, _) | (_, Wait::Wakeup | Wait::Other(_)) => {
@@ -154,7 +154,8 @@ impl<'a> Words<'a> {
             (_, Wait::Mutex { owner: None }) => "waits for a mutex whose owner is not one of its threads".into(),
             (_, Wait::Join(tid)) => format!("waits for {} to end", thread(step.task.pid, *tid)),
             (_, Wait::Futex { .. }) => {
-                format!("waits{inside_call} for a lock, an event or a queue; who would end that is not known")
+                let inside_call = call.map_or(String::new(), |call| format!(", in {call}()"));
+                format!("waits for a lock, an event or a queue{inside_call}; who would end that is not known")
             }
             (_, Wait::Connection(address)) => format!("keeps connecting to {address}, and gets no answer"),
             (_, Wait::Path { name, is_missing: true }) => {
@@ -188,7 +189,7 @@ impl<'a> Words<'a> {
             1 => first,
             // How many processes another user has is theirs to know.
             _ if first.starts_with(ANOTHER_USERS) => first,
-            count => format!("{first} or {} more", count - 1),
+            count => format!("{first} and {} more", count - 1),
         })
     }
 
@@ -231,7 +232,7 @@ fn pipe(name: Option<&str>, channel: &Channel, others: Option<String>) -> String
     match (channel.writes, others) {
         (true, Some(readers)) => format!("waits to write to {what} that only {readers} can read"),
         (true, None) => format!("waits to write to {what} that nobody reads"),
-        (false, Some(writers)) => format!("waits to read from {what} that {writers} writes to"),
+        (false, Some(writers)) => format!("waits to read from {what} that is fed by {writers}"),
         (false, None) => format!("waits to read from {what} whose writer is not known"),
     }
 }
@@ -260,8 +261,8 @@ fn socket(peer: &Peer, channel: &Channel, others: Option<String>) -> String {
 fn file_lock(lock: &FileLock, is_polled: bool, holders: Option<String>) -> String {
     let start = format!("{} a lock on {}", if is_polled { "keeps trying for" } else { "waits for" }, plain(&lock.name));
     match holders {
-        Some(holder) if lock.is_inherited => format!("{start}, which {holder} has inherited across fork"),
-        Some(holder) => format!("{start}, which {holder} holds"),
+        Some(holder) if lock.is_inherited => format!("{start}, inherited across fork by {holder}"),
+        Some(holder) => format!("{start}, held by {holder}"),
         None if lock.is_remote => format!("{start}, which is held on another node"),
         None => format!("{start}, whose holder is not known"),
     }

@@ -98,6 +98,20 @@ guest_tests! {
         outage(4, LOST_PACKETS, &DIRECT);
     }
 
+    fn a_wait_for_a_lock_that_no_process_here_is_seen_to_hold_is_unknown() {
+        let (mounted, holder, job) = (mount(4), Job::shared(), Job::shared());
+        // On the server's side and by another name, as a process of another node would have it.
+        holder.dir.copy("waits.py");
+        let files = "/scratch/export/lock /scratch/export/other";
+        holder.start(&format!(": > /scratch/export/lock; ln {files}; exec python3 waits.py hold /scratch/export/other posix"));
+        holder.dir.wait_for("held");
+        job.start(&format!("flock {}/lock true; exec sleep 1000", mounted.0.display()));
+        let verdict = job.watch(&["--on-busy", "report", "-t", &seconds(limit())]).is_only_reported();
+        assert_has(verdict["message"].as_str().unwrap(), "held on another node");
+        drop(holder);
+        job.is_killed();
+    }
+
     fn a_wait_for_a_lock_that_another_process_holds_is_a_hang() {
         for version in [3, 4] {
             let (mounted, job) = (mount(version), Job::shared());

@@ -112,6 +112,23 @@ const LINUX_7_3: Guest = Guest {
 const TEXT_7_3: Guest =
     Guest { name: "text-7.3", threads: 1, tests: &["patterns::", "repeats::"], skips: LINUX_6_1.skips, ..LINUX_7_3 };
 
+/// With more tests at once, waiting for the one processor would count as work.
+const WAITS_5_10: Guest = Guest {
+    name: "waits-5.10",
+    threads: 2,
+    tests: &[
+        "waiting::short_",
+        "waiting::own_short_",
+        "waiting::an_flock",
+        "waiting::a_",
+        "waiting::an_ofd",
+        "chains::status_",
+        "chains::a_worker",
+    ],
+    full_only: &["waiting::a_", "waiting::an_ofd", "chains::status_", "chains::a_worker"],
+    ..LINUX_5_10
+};
+
 /// Its root has only busybox, so it runs the tests that need no other program.
 const ARM64: Guest = Guest {
     name: "arm64",
@@ -212,7 +229,7 @@ const KUBERNETES: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 20] = [
+pub static GUESTS: [Guest; 22] = [
     KUBERNETES.only_in_full(),
     SLURM_24_11,
     Guest { beside: Some(SLURM_24_11.name), ..SLURM_26_05 }.only_in_full(),
@@ -235,6 +252,8 @@ pub static GUESTS: [Guest; 20] = [
         full_only: &["loops::a_native_", "loops::work_in_registers"],
         ..LINUX_5_10
     },
+    WAITS_5_10,
+    Guest { name: "waits-7.3", kernel: LINUX_7_3.kernel, ..WAITS_5_10 }.only_in_full(),
     Guest {
         name: "alone-6.1",
         threads: 1,

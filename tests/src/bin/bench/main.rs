@@ -7,6 +7,7 @@ mod jobs;
 mod peers;
 mod runs;
 mod stacks;
+mod waits;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use serde_json::json;
 const ALWAYS_ATTACHED: &str = "rest = false\nlinger = 0";
 
 fn main() {
-    let parts: [(&str, fn()); 9] = [
+    let parts: [(&str, fn()); 10] = [
         ("calls", calls::added_time),
         ("jobs", jobs::with_syscall),
         ("sampling", daemon::sampling),
@@ -27,6 +28,7 @@ fn main() {
         ("prolog", daemon::prolog),
         ("peers", peers::ask_a_thousand),
         ("stacks", stacks::measure),
+        ("waits", waits::measure),
         ("cluster", cluster::measure),
         ("scale", daemon::scale),
     ];

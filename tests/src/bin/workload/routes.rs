@@ -116,6 +116,7 @@ pub fn step(route: &str) -> Step {
             while fcntl::copy_file_range(&data, Some(&mut 0), &other, Some(&mut end), PAGE).is_ok() {}
             try_fast_calls(&data);
         }),
+        "new_paths" => each(|| fs::metadata(fastrand::u64(..).to_string()).unwrap_err()),
         "looking" => each(|| (fs::metadata("data").unwrap(), File::open("data").unwrap())),
         // The one write comes in the same tick as many events that are not progress.
         "write_among_noise" => {
