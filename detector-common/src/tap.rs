@@ -6,6 +6,8 @@ use crate::Comm;
 pub const RING_BYTES: u32 = 1 << 20;
 /// The most of one write that is sent.
 pub const MAX_WRITE_BYTES: u64 = 64 * 1024;
+/// What the first use of a mapped page is said to have moved. It can stand for any amount.
+pub const MAPPED_BYTES: u64 = u32::MAX as u64;
 /// The room for each of the two paths in a record of the kind `PATHS`.
 pub const PATH_BYTES: usize = 256;
 /// The room for a file's name in a record.
@@ -120,12 +122,16 @@ pub mod record_kind {
     pub const DATA: u16 = 6;
     /// As `OPERATION`, and the file has just been created.
     pub const CREATION: u16 = 7;
-    /// As `OPERATION`, and the file has just been removed or renamed.
+    /// As `OPERATION`, and the file has just been removed.
     pub const UNLINKING: u16 = 8;
     /// As `PATHS`, and the first of them has just been removed or renamed.
     pub const UNLINKING_PATHS: u16 = 9;
     /// The payload is a `Contact`. It is no I/O.
     pub const CONTACT: u16 = 10;
+    /// As `OPERATION`, and the file has just got the name that the record has.
+    pub const RENAMING: u16 = 11;
+    /// The first question about the path in the payload.
+    pub const LOOKUP: u16 = 12;
 }
 
 /// Where a system call has the arguments that tell whether it repeats an earlier one.

@@ -50,7 +50,9 @@ pub extern "C" fn path_identity(directory: u32, path: u64) -> u64 {
     let mut identity = match read_user::<u8>(path) {
         // This is `fstat`.
         0 => return NO_FILE,
-        b'/' if matches!(&read_user::<[u8; 5]>(path), b"/proc" | b"/sys/") => return NO_FILE,
+        b'/' if matches!(&read_user::<[u8; 6]>(path), b"/proc/" | b"/proc\0" | [_, b's', b'y', b's', b'/', _]) => {
+            return NO_FILE;
+        }
         b'/' => 0,
         _ => {
             let inode = directory_inode(directory);

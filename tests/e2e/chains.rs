@@ -112,6 +112,15 @@ os.wait() if os.fork() else lock.acquire() if sys.argv[1] == 'lock' else threadi
 }
 
 #[test]
+fn an_event_loop_that_watches_only_itself_is_no_deadlock() {
+    let job = Job::shared();
+    job.dir.write("job.py", "import asyncio\nasyncio.run(asyncio.Event().wait())");
+    let lines = explanation(&job, "python3 job.py");
+    let chain = &job.report()["waits"];
+    assert_eq!((causes(chain), deadlocks(chain)), (vec!["event-loop"], vec![false]), "{lines:?}");
+}
+
+#[test]
 fn a_long_chain_takes_six_lines_and_ends_at_its_cause() {
     let job = Job::shared();
     job.dir.script("nest", r#"if [ "$1" = 0 ]; then kill -STOP $$; else ./nest $(($1 - 1)); fi; exit"#);

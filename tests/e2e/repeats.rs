@@ -56,6 +56,49 @@ for turn in itertools.count():
 }
 
 #[test]
+fn a_heartbeat_through_mv_is_a_repeat() {
+    for name in ["$(mktemp -p .)", "status.$((n += 1))"] {
+        let heartbeat = format!("draft={name}; echo step $i > $draft; mv $draft status");
+        let job = Job::shared();
+        job.start(&format!("while :; do [ -e stop ] || i=$((i + 1)); {heartbeat}; sleep 0.2; done"));
+        job.watch(&KILL_REPEATS).lives_for(2.0).dir.write("stop", "");
+        assert_eq!(job.is_killed()["reason"], "repeating", "{name}");
+    }
+}
+
+#[test]
+fn a_tasks_own_file_is_new_although_it_soon_goes_or_is_named_like_an_index() {
+    const TASKS: &str = "import itertools, os, sys, time
+from pathlib import Path
+os.mkdir('inbox'); os.mkdir('done'); open('ready', 'w')
+for turn in itertools.count():
+    name = 'new-task' if os.path.exists('stop') else f'task-{turn}'
+    exec(sys.argv[1])
+    time.sleep(float(os.environ['T']) / 10)";
+    let steps = [
+        "Path(name).touch(); os.unlink(name)",
+        "Path('inbox', 'new' + name).touch(); os.rename('inbox/new' + name, 'done/new' + name)",
+        "Path(name + '.tmp').write_text('ok'); os.rename(name + '.tmp', name)",
+        "print(name, file=open('results-shm', 'a'))",
+        "os.path.exists('/processed/' + name); open('beat', 'w')",
+    ];
+    let jobs = steps.map(|step| {
+        let job = Job::shared();
+        job.dir.write("tasks.py", TASKS);
+        job.start(&format!("exec python3 tasks.py \"{step}\"")).dir.wait_for("ready");
+        job.watch(&KILL_REPEATS);
+        job
+    });
+    wait_timeouts(3.0);
+    for job in &jobs {
+        job.lives_for(0.0).dir.write("stop", "");
+    }
+    for (job, step) in jobs.iter().zip(steps) {
+        assert_eq!(job.is_killed()["reason"], "repeating", "{step}");
+    }
+}
+
+#[test]
 fn a_line_with_a_clients_port() {
     is_new_while_it_differs("n=$((n + 1)); echo 127.0.0.1:$((40000 + n)) GET /item/$i", "sh writing to stdout");
 }

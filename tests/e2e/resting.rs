@@ -33,6 +33,8 @@ fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attac
         let stamp_age = job.status()["last_io"]["seconds_ago"].as_f64()?;
         (stamp_age > start.elapsed().as_secs_f64()).then_some(start)
     });
+    // While this busy process could write to the pipe, the job is waiting for it.
+    drop(go);
     job.is_killed();
     assert!(unseen_write.elapsed() >= Duration::from_secs(50));
 

@@ -57,7 +57,7 @@ fn a_wrapper_that_wakes_after_the_kill_still_says_where_the_command_hung() {
     let pid = job.dir.pid_in("pid");
     wait_until("the kill", || !is_alive(pid));
     run.signal(Signal::SIGCONT);
-    run.finish().exits(124, "sleep waiting in");
+    run.finish().exits(124, "sleep  sleeps");
 }
 
 /// Returns a run whose first attempt has been killed, and which has found the daemon gone since.

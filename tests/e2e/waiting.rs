@@ -140,6 +140,49 @@ fn a_pipe_whose_writer_works_or_sends_a_little() {
 }
 
 #[test]
+fn a_named_pipe_that_the_job_holds_open_too_and_datagrams() {
+    for (sender, receiver) in [
+        (
+            "Path('input').write_text('x')",
+            "mkfifo input; sleep 1000 <> input > input & exec <> input; : > ready; exec tail -c 1",
+        ),
+        ("socket(AF_UNIX, SOCK_DGRAM).sendto(b'x', 'input')", "exec python3 waits.py receive input"),
+    ] {
+        let scene = Scene::new();
+        let script = format!(
+            "from socket import *; from pathlib import *; import time
+while not Path('stop').exists(): {sender}; Path('sent').touch(); time.sleep(0.2)"
+        );
+        scene.job.dir.write("sender.py", script);
+        scene.start(receiver).start_outside("exec python3 sender.py", "sent").waits_until_stop();
+    }
+}
+
+#[test]
+fn a_holder_that_only_downloads() {
+    let (scene, port) = (Scene::new(), free_port());
+    let server = Job::shared();
+    server.dir.copy("waits.py");
+    server.start(&format!("exec python3 waits.py serve {port} answer")).dir.wait_for("listening");
+    scene.start_outside(&format!("exec flock cache.lock python3 waits.py ask {port} keep"), "ready");
+    let job = &scene.start("exec flock cache.lock true").job;
+    assert_eq!(job.watch(&SPARE).is_only_reported()["activity"], "waiting");
+    job.lives_on();
+    server.dir.write("stop", "");
+    job.is_killed();
+}
+
+#[test]
+fn the_jobs_own_pipes_terminals_and_daemons_are_not_outside() {
+    for program in ["runs_commands", "fills_own_terminal", "asks_own_daemon"] {
+        let scene = Scene::new();
+        let job = &scene.start(&format!("exec python3 waits.py {program}")).job;
+        job.watch(&["--on-busy", "report", "--on-repeat", "kill"]).is_killed();
+        assert_eq!(job.events("stalled").len(), 1, "{program}: {:?}", job.events("stalled"));
+    }
+}
+
+#[test]
 fn output_that_a_pager_does_not_read_is_a_wait_and_another_full_pipe_is_not() {
     let pager = "mkfifo screen; exec < screen; until [ -e stop ]; do sleep 0.2; done; exec cat > /dev/null";
     let scene = Scene::new();

@@ -52,6 +52,8 @@ pub enum Cause {
     EmptyPipe,
     /// A peer inside the job.
     Socket,
+    /// It is not known which of the events that it watches would let it go on.
+    EventLoop,
     Sleep,
     Listening,
     Child,
@@ -75,6 +77,7 @@ impl Cause {
             Self::PolledPath => 35,
             Self::Thread => 30,
             Self::EmptyPipe | Self::Socket => 25,
+            Self::EventLoop => 22,
             Self::Sleep => 20,
             Self::Listening => 10,
             Self::Child => 1,

@@ -143,8 +143,13 @@ impl Facts {
     /// What a sample is to measure. `None` for a job that is plainly running, so that it costs nothing.
     pub fn work_order(&self, now: MonotonicTime) -> Option<WorkOrder> {
         let begins_anew = self.is_quiet(now) && !(self.watches_idleness() && self.idleness.outlasts_new_io());
+        let (quiet_since, light_since) = (self.activity.quiet_since(), self.idleness.light_since());
         (self.is_quiet(now) || now >= self.light_work_measured_from()).then(|| WorkOrder {
-            since: if begins_anew { self.activity.quiet_since() } else { self.idleness.light_since() },
+            since: match self.is_quiet(now) {
+                true if begins_anew => quiet_since,
+                true => light_since.min(quiet_since),
+                false => light_since,
+            },
             period: self.work_period(),
             timeout: self.timeout(),
             debugger_left: self.samples.debugger_left(),

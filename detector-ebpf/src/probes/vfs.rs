@@ -98,7 +98,7 @@ impl Return {
             0 => self.argument(2 * index as u32 + 1),
             offset => pointer(self.subject() + u64::from(offset)),
         };
-        tap::change(subscribers, UNLINKING, way, entry(0), entry(1))
+        tap::change(subscribers, record_kind::RENAMING.into(), way, entry(0), entry(1))
     }
 }
 

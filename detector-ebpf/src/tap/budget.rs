@@ -16,8 +16,13 @@ const FAIR_SHARE: u32 = 8 * 1024;
 /// The activities of which the job wants each event.
 #[inline(always)]
 pub fn tapped(slot: &Slot) -> u32 {
-    let polls = if slot.tap.traffic_limit == 0 { 0 } else { POLL };
-    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | matched(slot) | metered(slot) | relayed(slot) | polls
+    (if slot.tap.allowed == 0 { 0 } else { slot.tap.listens }) | matched(slot) | in_contact(slot) | relayed(slot)
+}
+
+/// The activities that show whom a job that is being measured talks to. Its output may go to a pipe that it reads itself.
+#[inline(always)]
+fn in_contact(slot: &Slot) -> u32 {
+    if slot.tap.traffic_limit == 0 { 0 } else { POLL | CONSOLE | metered(slot) }
 }
 
 /// Once its budget is spent, one such event in each tick is enough to mark that some were missed.
@@ -84,7 +89,7 @@ extern "C" fn admit_one(index: u32, activity: u32, file: u64, name: u64, bytes: 
         let [sent, received] = &mut slot.tap.traffic;
         *(if activity & SENT != 0 { sent } else { received }) += bytes;
     }
-    if activity == POLL || activity & metered(slot) != 0 {
+    if activity & in_contact(slot) != 0 {
         contacts::traffic(index, activity, file);
     }
     if activity & relayed(slot) != 0 && is_jupyter_message(bytes) {

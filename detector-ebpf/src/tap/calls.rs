@@ -1,12 +1,11 @@
 //! Describes a system call by its arguments.
 
-use aya_ebpf::helpers::generated::bpf_probe_read_user_str;
 use detector_common::CALLS_PER_ABI;
 use detector_common::tap::{PATH_BYTES, Shape, ShapeTable, Subscribers, record_kind};
 
 use super::budget::admit;
 use super::operations::{OPERATION, change, copy, inode_identity, lookup, opaque, opened, read, sync};
-use super::records::{Subject, send};
+use super::records::{Subject, copy_path, send};
 use super::text::write;
 use crate::calls::Registers;
 use crate::files::file_of;
@@ -72,17 +71,12 @@ extern "C" fn change_by_path(subscribers: u64, kind: u32, identity: u64, path: u
     if Subscribers(subscribers).is_empty() {
         return subscribers;
     }
-    let read_whole = |target: &mut [u8; PATH_BYTES], path: u64| {
-        // SAFETY: the helper checks the address, writes at most the length given, and leaves zeros if it fails.
-        let length = unsafe { bpf_probe_read_user_str(target.as_mut_ptr().cast(), PATH_BYTES as u32, path as _) };
-        path == 0 || (0..PATH_BYTES as i64).contains(&length)
-    };
     send::<{ 2 * PATH_BYTES }>(
         subscribers,
         Subject { kind: kind as u16, identity, stream: 0, bytes: 0, entry: 0 },
         |payload| {
             let ([first, second], _) = payload.as_chunks_mut() else { return None };
-            (read_whole(first, path) && read_whole(second, other_path)).then_some(2 * PATH_BYTES as u16)
+            (copy_path(first, path) && copy_path(second, other_path)).then_some(2 * PATH_BYTES as u16)
         },
     )
 }

@@ -4,7 +4,7 @@
 use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
 use aya_ebpf::helpers::generated::bpf_probe_read_user_str;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_uid_gid};
-use detector_common::activity::{IPC_RECEIVE, IPC_SEND, NET_RECEIVE, NET_SEND, POLL};
+use detector_common::activity::{CONSOLE, IPC_RECEIVE, IPC_SEND, NET_RECEIVE, NET_SEND, POLL};
 use detector_common::contact::{Contact, Endpoint, contact_kind};
 use detector_common::tap::{FILE_NAME_BYTES, Header, RING_BYTES, Subscribers, record_kind};
 
@@ -74,9 +74,9 @@ pub extern "C" fn traffic(index: u32, activity: u32, file: u64) -> u32 {
     let kind = match file_type {
         SOCKET | PIPE if activity == POLL => contact_kind::EMPTY_READ,
         SOCKET if activity & NET_RECEIVE != 0 => contact_kind::RECEIVED,
-        SOCKET if activity & NET_SEND != 0 => contact_kind::SENT,
+        SOCKET if activity & (NET_SEND | CONSOLE) != 0 => contact_kind::SENT,
         PIPE if activity & IPC_RECEIVE != 0 => contact_kind::RECEIVED,
-        PIPE if activity & IPC_SEND != 0 => contact_kind::SENT,
+        PIPE if activity & (IPC_SEND | CONSOLE) != 0 => contact_kind::SENT,
         _ => return 0,
     };
     let inode: u64 = read(at!(pointer(at!(file, file_inode)), inode_number));

@@ -1,10 +1,10 @@
 //! Reads, syncs, changes to files and runs of programs. Each gets an identity that is the same when it is repeated.
 
 use detector_common::activity::POLL;
-use detector_common::tap::{Subscribers, record_kind};
+use detector_common::tap::{MAPPED_BYTES, PATH_BYTES, Subscribers, record_kind};
 
 use super::budget::{admit, has_name, miss};
-use super::records::{Subject, copy_from_user, send};
+use super::records::{Subject, copy_from_user, copy_path, send};
 use super::{contacts, queue};
 use crate::files::was_created;
 use crate::kernel::{self, LAYOUT, at, current_task, hash, pointer, supplied};
@@ -67,7 +67,6 @@ pub extern "C" fn opaque(subscribers: u64, file: u64, bytes: u64) -> u64 {
     miss(admit(subscribers, file, 0, bytes))
 }
 
-/// One page can stand for any amount of I/O, since only its first use is seen.
 #[unsafe(export_name = "tap_mapped")]
 #[inline(never)]
 pub extern "C" fn mapped(subscribers: u64, entry: u64) -> u64 {
@@ -75,7 +74,7 @@ pub extern "C" fn mapped(subscribers: u64, entry: u64) -> u64 {
     if Subscribers(subscribers).is_empty() {
         return subscribers;
     }
-    send_operation(subscribers, record_kind::DATA.into(), 0, entry, u32::MAX.into())
+    send_operation(subscribers, record_kind::DATA.into(), 0, entry, MAPPED_BYTES)
 }
 
 #[unsafe(export_name = "tap_lookup")]
@@ -95,7 +94,8 @@ pub extern "C" fn lookup(subscribers: u64, directory: u32, path: u64, result: i6
         return subscribers;
     }
     // The probes have found it new, and so must the daemon.
-    send_operation(subscribers, OPERATION, kernel::now_ns(), 0, 0)
+    let subject = Subject { kind: record_kind::LOOKUP, identity: kernel::now_ns(), stream: 0, bytes: 0, entry: 0 };
+    send::<PATH_BYTES>(subscribers, subject, |payload| copy_path(payload, path).then_some(PATH_BYTES as u16))
 }
 
 #[unsafe(export_name = "tap_read")]

@@ -1,7 +1,7 @@
 //! Writes a record into the ring.
 
-use aya_ebpf::helpers::generated::bpf_probe_read_user;
-use detector_common::tap::{Header, Subscribers};
+use aya_ebpf::helpers::generated::{bpf_probe_read_user, bpf_probe_read_user_str};
+use detector_common::tap::{Header, PATH_BYTES, Subscribers};
 
 use super::budget::{charge, miss};
 use crate::kernel::{at, current_pid, now_ns, pointer, process_name, read_name};
@@ -53,4 +53,12 @@ pub fn copy_from_user<const N: usize>(target: &mut [u8; N], address: u64, length
     // SAFETY: the helper checks the address, and writes at most `N` bytes.
     let result = unsafe { bpf_probe_read_user(target.as_mut_ptr().cast(), length as u32, address as _) };
     (result == 0).then_some(length as u16)
+}
+
+/// Returns whether all of it has fitted. A null path reads as empty.
+#[inline(always)]
+pub fn copy_path(target: &mut [u8; PATH_BYTES], path: u64) -> bool {
+    // SAFETY: the helper checks the address, writes at most the length given, and leaves zeros if it fails.
+    let length = unsafe { bpf_probe_read_user_str(target.as_mut_ptr().cast(), PATH_BYTES as u32, path as _) };
+    path == 0 || (0..PATH_BYTES as i64).contains(&length)
 }

@@ -144,6 +144,7 @@ impl Situation<'_> {
             Cause::Stopped => "send that process SIGCONT, or ",
             Cause::FullPipe => "have the pipe read before the writer is waited for, or ",
             Cause::InheritedLock => "start its workers without fork, or ",
+            _ if self.work.waits.iter().any(|link| link.deadlock) => "",
             Cause::Server | Cause::NoConnection | Cause::FileLock | Cause::NamedPipe => {
                 "run iostall pause before that wait, or "
             }

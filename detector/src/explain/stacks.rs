@@ -14,7 +14,7 @@ const NOTES_IN_SUMMARY: usize = 3;
 pub(super) const RANGES_IN_SUMMARY: usize = 6;
 const NODES_NAMED: usize = 8;
 /// A chain is cut to no fewer lines for the sake of other places.
-const FEWEST_LINES_OF_CHAIN: usize = 4;
+pub const FEWEST_LINES_OF_CHAIN: usize = 4;
 
 /// Whether the stacks say more than the kernel's view of the threads does.
 pub fn are_telling(stacks: &Stacks) -> bool {

@@ -4,8 +4,8 @@ use crate::descriptor::info_values;
 use crate::process::{read_memory, read_path, read_text, try_read_text};
 use crate::system_call::{Object, SystemCall, object_of};
 
-/// Of one `poll`, `select` or epoll instance.
-const MAX_DESCRIPTORS: usize = 65_536;
+/// That one look takes in.
+pub const MAX_DESCRIPTORS: usize = 65_536;
 const LARGEST_THREAD_ID: u32 = 1 << 22;
 const FUTEX_COMMAND: i32 = !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
 
@@ -19,6 +19,8 @@ pub enum Blocked {
     Signal,
     /// Until any of these is ready.
     Descriptors(Vec<Interest>),
+    /// The same, in `epoll_wait`.
+    EventLoop(Vec<Interest>),
     FileLock(u64),
     /// In opening a named pipe whose other end nobody has.
     NamedPipe {
@@ -90,8 +92,8 @@ impl Thread {
             "restart_syscall" if self.is_in(&["poll"]) => any(self.polled(first, second), true),
             "restart_syscall" if self.is_in(&["nanosleep"]) => (Blocked::Sleep, true),
             "select" | "pselect6" | "_newselect" => any(self.selected(first, [second, third]), fifth != 0),
-            "epoll_wait" | "epoll_pwait" => any(self.registered(first), fourth as i32 >= 0),
-            "epoll_pwait2" => any(self.registered(first), fourth != 0),
+            "epoll_wait" | "epoll_pwait" => (Blocked::EventLoop(self.registered(first)), fourth as i32 >= 0),
+            "epoll_pwait2" => (Blocked::EventLoop(self.registered(first)), fourth != 0),
             "nanosleep" | "clock_nanosleep" | "clock_nanosleep_time64" => (Blocked::Sleep, true),
             "wait4" | "waitpid" => child(first),
             "waitid" => child(if first == u64::from(libc::P_PID) { second } else { 0 }),

@@ -13,11 +13,13 @@ use super::contacts::Death;
 use super::ends::Peer;
 use super::graph::{Graph, Task, Thread, Wait};
 pub use super::words::Viewer;
-use super::words::{Words, weight_of};
+use super::words::{Words, weight_of, weight_of_event_loop};
 
 const MAX_LINKS: usize = 16;
 /// A node sends the chains of this many ranks.
 const MAX_RANKS: usize = 8;
+/// Of one process.
+const MAX_SPOKESMEN: usize = 64;
 const DEADLOCK_WEIGHT: u8 = 90;
 
 /// Where a thread is in its code, as the inspector has found it.
@@ -119,6 +121,10 @@ impl<'a> Walker<'a> {
             }
             walker.steps.insert(task, step);
         }
+        for tasks in walker.spokesmen.values_mut() {
+            tasks.sort_by_key(|task| Reverse((task.is_main(), walker.steps[task].weight)));
+            tasks.truncate(MAX_SPOKESMEN);
+        }
         walker.stuck = stuck_threads(graph);
         walker.reach = walker.find_reach();
         walker
@@ -130,24 +136,23 @@ impl<'a> Walker<'a> {
 
     fn successors(&self, task: Task) -> Vec<Task> {
         let step = &self.steps[&task];
-        let of = |pids: &[u32]| pids.iter().filter_map(|pid| self.spokesmen.get(pid)).flatten().copied().collect();
+        let siblings = || self.spokesmen.get(&task.pid).into_iter().flatten().copied();
         let mut found: Vec<Task> = match step.wait {
             _ if matches!(step.cause, Cause::Collective | Cause::Died | Cause::InheritedLock)
                 && !matches!(step.wait, Wait::FileLock(_)) =>
             {
                 Vec::new()
             }
+            _ if step.cause == Cause::EventLoop => Vec::new(),
             Wait::Mutex { owner: Some(tid) } | Wait::Join(tid) => vec![Task { tid: *tid, ..task }],
             // It is not known for which thread, so only one with a wait of its own to show is followed.
             Wait::Futex { .. } if task.is_main() => {
-                let siblings: Vec<Task> = of(&[task.pid]);
-                siblings.into_iter().filter(|it| self.steps[it].weight > step.weight).collect()
+                siblings().filter(|it| self.steps[it].weight > step.weight).collect()
             }
+            // The other threads of another process have their turn after its main one.
             wait => {
-                let all: Vec<Task> = of(processes_awaited(wait));
-                // The other threads of a process have their turn after its main one.
-                let stands_for = |it: &Task| it.is_main() || it.pid == task.pid;
-                all.into_iter().filter(stands_for).collect()
+                let of = |&pid: &u32| if pid == task.pid { siblings().collect() } else { vec![Task::main_of(pid)] };
+                processes_awaited(wait).iter().flat_map(of).collect()
             }
         };
         found.retain(|it| self.steps.contains_key(it));
@@ -198,7 +203,8 @@ impl<'a> Walker<'a> {
 
     /// How many of its first threads only wait for a child, outside the user's code.
     fn wrappers(&self, walk: &Walk) -> usize {
-        let is_wrapper = |task: &&Task| !self.has_line(**task) && matches!(self.steps[task].wait, Wait::Children(_));
+        let is_wrapper =
+            |task: &&Task| !self.has_line(**task) && matches!(self.steps[task].wait, Wait::Children { .. });
         walk.tasks.iter().take_while(is_wrapper).count()
     }
 
@@ -226,19 +232,24 @@ impl<'a> Walker<'a> {
 
 impl<'a> Step<'a> {
     fn of(task: Task, thread: &'a Thread, place: Option<&'a Place>, graph: &'a Graph) -> Option<Self> {
-        // An event loop also watches its own wakeups and listeners, and so one that has a single other wait is in that.
-        let is_plumbing = |wait: &&Wait| {
-            matches!(wait, Wait::Wakeup | Wait::Socket { peer: Peer::Listener(_), .. })
-                || wait.channel().is_some_and(|it| it.ends.inside == [task.pid])
-        };
-        let real: Vec<&Wait> = thread.waits.iter().filter(|wait| !is_plumbing(wait)).collect();
+        let real: Vec<&Wait> = thread.real_waits(task.pid).collect();
         let is_server = |wait: &&Wait| matches!(wait, Wait::Socket { channel, .. } if channel.ends.inside.is_empty());
         let is_sole = real.len() <= 1 || real.iter().all(is_server);
-        let blocked = if real.is_empty() { thread.waits.iter().collect() } else { real };
+        let has_only_plumbing = real.is_empty();
+        let blocked = if has_only_plumbing { thread.waits.iter().collect() } else { real };
 
         let all = blocked.into_iter().map(|wait| (wait, false)).chain(thread.polls.iter().map(|wait| (wait, true)));
         let step = |(wait, is_polled): (&'a Wait, bool)| {
-            let (cause, weight) = weight_of(wait, is_polled, is_sole, place);
+            let (cause, weight) = match wait {
+                _ if thread.is_event_loop
+                    && !is_polled
+                    && (has_only_plumbing || may_be_idle(wait))
+                    && !is_listener(wait) =>
+                {
+                    weight_of_event_loop(place)
+                }
+                _ => weight_of(wait, is_polled, is_sole, place),
+            };
             Self { task, wait, is_polled, cause, place, death: None, weight }
         };
         let mut best = all.map(step).max_by_key(|step| step.weight)?;
@@ -262,7 +273,7 @@ impl<'a> Step<'a> {
         // A shell kills its helpers on purpose, and goes on.
         let is_relevant = |death: &&Death| match self.wait {
             _ if death.parent != self.task.pid || !self.task.is_main() => false,
-            Wait::Children(_) => death.is_recent && death.signal != libc::SIGKILL,
+            Wait::Children { .. } => death.is_recent && death.signal != libc::SIGKILL,
             _ => death.is_recent || python_wait == Some(PythonWait::Pool),
         };
         let death = graph.deaths.iter().find(is_relevant).filter(|_| self.weight < Cause::Died.weight());
@@ -306,10 +317,20 @@ impl<'a> Step<'a> {
     }
 }
 
+fn is_listener(wait: &Wait) -> bool {
+    matches!(wait, Wait::Socket { peer: Peer::Listener(_), .. })
+}
+
+/// A connection on which the server has spoken last may be a stalled download, or be kept for later.
+fn may_be_idle(wait: &Wait) -> bool {
+    matches!(wait, Wait::Socket { peer: Peer::Tcp(connection), channel }
+        if !connection.has_asked && !channel.writes && channel.ends.inside.is_empty())
+}
+
 /// The job's processes that could end the wait.
 fn processes_awaited(wait: &Wait) -> &[u32] {
     match wait {
-        Wait::Children(children) => children,
+        Wait::Children { pids, .. } => pids,
         Wait::FileLock(lock) => &lock.holders.inside,
         wait => wait.channel().map_or(&[], |channel| &channel.ends.inside),
     }
@@ -329,7 +350,9 @@ fn stuck_threads(graph: &Graph) -> HashSet<Task> {
                 return Some(vec![Waker::Thread(Task { tid: *tid, ..task })]);
             }
             Wait::Futex { is_private: true } => return Some(vec![Waker::Process(task.pid)]),
-            Wait::Children(children) => return Some(children.iter().map(|&pid| Waker::Process(pid)).collect()),
+            Wait::Children { pids, count } => {
+                return (pids.len() == *count).then(|| pids.iter().map(|&pid| Waker::Process(pid)).collect());
+            }
             Wait::FileLock(lock) => &lock.holders,
             wait => &wait.channel()?.ends,
         };

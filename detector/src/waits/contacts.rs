@@ -1,7 +1,7 @@
 //! What the probes have seen of a job's traffic, its vain tries and its dead processes. A connection that lasts a
 //! moment, or a lock that is polled, shows nowhere else.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -16,6 +16,7 @@ use crate::os::{self, lock};
 use crate::probe::name_in;
 
 const MAX_RECEIPTS: usize = 1024;
+const OLDEST_PIPES_KEPT: usize = 128;
 /// In each of two generations.
 const MAX_SENDERS: usize = 2048;
 const MAX_POLLS: usize = 256;
@@ -33,6 +34,8 @@ pub enum Source {
     /// The process that has made the other end of a Unix socket.
     Process(u32),
     Pipe(u64),
+    /// Anyone who sends to a socket of this address family that has no fixed other end.
+    Datagrams(u16),
 }
 
 /// Who has made a contact.
@@ -48,6 +51,8 @@ pub struct Origin {
 pub struct Receipt {
     pub origin: Origin,
     pub source: Source,
+    /// Of the socket or the pipe.
+    pub inode: u64,
     /// Of a Unix socket or a named pipe. Otherwise it is empty.
     pub path: String,
     at: MonotonicTime,
@@ -163,7 +168,7 @@ impl Contacts {
         let peer = match &receipt.source {
             Source::Ip { remote, .. } => remote.to_string(),
             _ if !receipt.path.is_empty() => receipt.path.clone(),
-            Source::Process(_) => "a socket".into(),
+            Source::Process(_) | Source::Datagrams(_) => "a socket".into(),
             Source::Pipe(_) => "a pipe".into(),
         };
         lock(&self.0).note_poll(Polled::Peer(peer.clone()), receipt.origin.clone());
@@ -204,7 +209,7 @@ impl Log {
                 Source::Ip { local: remote, remote: local }
             }
             Some(Source::Process(_)) => Source::Process(pid),
-            Some(pipe) => pipe,
+            Some(other) => other,
             None => return,
         };
         if self.senders[0].len() >= MAX_SENDERS {
@@ -225,13 +230,24 @@ impl Log {
         // A receiver can be seen before its sender.
         if self.receipts.len() >= MAX_RECEIPTS {
             self.drop_own_receipts();
+            self.drop_young_pipes();
             self.has_lost_receipts = self.receipts.len() >= MAX_RECEIPTS / 2;
         }
-        self.receipts.insert((source.clone(), origin.task), Receipt { origin, source, path, at });
+        self.receipts.insert((source.clone(), origin.task), Receipt { origin, source, inode: contact.inode, path, at });
     }
 
     fn drop_own_receipts(&mut self) {
         self.receipts.retain(|(source, _), _| !self.senders.iter().any(|senders| senders.contains(source)));
+    }
+
+    /// A shell makes a pipe for each command whose output it takes, and the probes miss the writes of an ignored one. A
+    /// pipe from outside is inherited, and so is among the oldest, which have the lowest inodes.
+    fn drop_young_pipes(&mut self) {
+        let unnamed = |it: &Receipt| (matches!(it.source, Source::Pipe(_)) && it.path.is_empty()).then_some(it.inode);
+        let inodes: BTreeSet<u64> = self.receipts.values().filter_map(unnamed).collect();
+        if let Some(&limit) = inodes.iter().nth(OLDEST_PIPES_KEPT) {
+            self.receipts.retain(|_, receipt| unnamed(receipt).is_none_or(|inode| inode < limit));
+        }
     }
 
     fn note_answering(&mut self, remote: SocketAddr) {
@@ -257,14 +273,17 @@ impl Log {
     }
 }
 
-/// `None` if the other end cannot be told, or is a name server: that also answers a job whose own server is dead.
+/// `None` for the kernel, and for a name server: that also answers a job whose own server is dead.
 fn source_of(contact: &Contact) -> Option<Source> {
     match i32::from(contact.family) {
         0 => Some(Source::Pipe(contact.inode)),
-        libc::AF_UNIX => (contact.code != 0).then_some(Source::Process(contact.code)),
+        libc::AF_UNIX if contact.code == 0 => Some(Source::Datagrams(contact.family)),
+        libc::AF_UNIX => Some(Source::Process(contact.code)),
+        // One socket can serve both versions.
+        libc::AF_INET | libc::AF_INET6 if contact.remote.port == 0 => Some(Source::Datagrams(libc::AF_INET as u16)),
         libc::AF_INET | libc::AF_INET6 => {
             let (local, remote) = (address(contact, contact.local), address(contact, contact.remote));
-            (![0, DNS_PORT].contains(&remote.port())).then_some(Source::Ip { local, remote })
+            (remote.port() != DNS_PORT).then_some(Source::Ip { local, remote })
         }
         _ => None,
     }

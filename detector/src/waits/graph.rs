@@ -2,19 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::iter::successors;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use procfs_core::process::Stat;
 use rustix::fs::FileType;
 
-use super::blocked::{self, Blocked, Futex, Interest};
+use super::blocked::{self, Blocked, Futex, Interest, MAX_DESCRIPTORS};
 use super::contacts::{Contacts, Death, Origin, Polled};
 use super::ends::{Ends, Peer, Search, Want};
-use super::holders::Object;
+use super::holders::{MAX_HOLDERS, Object};
 use crate::cgroup::mounts_of;
 use crate::conventions::Conventions;
-use crate::descriptor::{Open, access, cached_status, link, mount_id, open_as};
+use crate::descriptor::{Open, access, cached_status, info_values, link, mount_id, open_as, open_files};
 use crate::frameworks;
 use crate::probe::{Filtering, Standing};
 use crate::process::{credentials, status, thread_ids, try_parse};
@@ -65,6 +66,14 @@ pub fn speaks_for_job(name: &ProcessName, filtering: &Filtering, conventions: Co
         && !conventions.is_launcher(&name.short)
 }
 
+/// A process outside the job that could end one of its waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Outsider {
+    pub pid: u32,
+    /// It has the other end of a socket.
+    pub is_server: bool,
+}
+
 pub struct Graph {
     pub(super) processes: BTreeMap<u32, Process>,
     pub(super) threads: BTreeMap<Task, Thread>,
@@ -80,11 +89,13 @@ pub(super) struct Process {
     pub former_user: Option<u32>,
 }
 
+#[derive(Default)]
 pub(super) struct Thread {
     pub name: String,
     /// Any one of them ends the wait.
     pub waits: Vec<Wait>,
     pub is_timed: bool,
+    pub is_event_loop: bool,
     /// What it has lately tried without blocking.
     pub polls: Vec<Wait>,
 }
@@ -94,7 +105,11 @@ pub(super) enum Wait {
     Running,
     Stopped,
     Sleep,
-    Children(Vec<u32>),
+    Children {
+        /// The first of them.
+        pids: Vec<u32>,
+        count: usize,
+    },
     Pipe {
         name: Option<String>,
         channel: Channel,
@@ -169,7 +184,7 @@ impl Graph {
     ) -> Result<Self> {
         let deadline = Instant::now() + LONGEST_LOOK;
         let mut graph = Self { processes: BTreeMap::new(), threads: BTreeMap::new(), deaths: contacts.deaths() };
-        let mut blocked = Vec::new();
+        let (mut blocked, mut descriptor_count) = (Vec::new(), 0);
         for Member { pid, name, counts } in members {
             let mut process = Process { name, counts, parent: 0, is_forked: false, former_user: None };
             for tid in thread_ids(pid) {
@@ -178,11 +193,16 @@ impl Graph {
                 let stat = try_parse::<Stat>(format!("/proc/{pid}/task/{tid}/stat"))?;
                 let Some(stat) = stat.filter(|it| !matches!(it.state, 'Z' | 'X')) else { continue };
                 let Some((call, is_timed)) = blocked::read(pid, tid, stat.state)? else { continue };
+                if let Blocked::Descriptors(interests) | Blocked::EventLoop(interests) = &call {
+                    descriptor_count += interests.len();
+                    ensure!(descriptor_count < MAX_DESCRIPTORS, "it waits on too many descriptors to look at");
+                }
+                let is_event_loop = matches!(call, Blocked::EventLoop(_));
                 process.parent = stat.ppid as u32;
                 process.is_forked |= tid == pid && stat.flags & PF_FORKNOEXEC != 0;
                 graph.threads.insert(
                     Task { pid, tid },
-                    Thread { name: stat.comm, waits: Vec::new(), is_timed, polls: Vec::new() },
+                    Thread { name: stat.comm, is_timed, is_event_loop, ..Thread::default() },
                 );
                 blocked.push((Task { pid, tid }, call));
             }
@@ -254,7 +274,7 @@ impl Graph {
             is_forked: false,
             former_user: Some(origin.uid),
         });
-        let ended = || Thread { name: origin.name.clone(), waits: Vec::new(), is_timed: true, polls: Vec::new() };
+        let ended = || Thread { name: origin.name.clone(), is_timed: true, ..Thread::default() };
         self.threads.entry(origin.task).or_insert_with(ended);
         origin.task
     }
@@ -266,7 +286,7 @@ impl Graph {
     }
 
     /// The processes outside the job that its threads wait for, each with such a thread.
-    pub fn outsiders(&self) -> HashSet<(u32, Task)> {
+    pub fn outsiders(&self) -> HashSet<(Outsider, Task)> {
         let mut found = HashSet::new();
         for (task, thread, wait) in self.counted_waits() {
             let outside = match wait {
@@ -276,10 +296,25 @@ impl Graph {
             };
             // A launcher keeps an eye on its input, and whoever has started the job holds the other end of that.
             let is_input = wait.channel().is_some_and(|it| it.is_standard && !it.writes);
-            let starters = if is_input && thread.waits.len() > 1 { ancestors(task.pid) } else { Vec::new() };
-            found.extend(outside.iter().filter(|pid| !starters.contains(pid)).map(|&pid| (pid, task)));
+            let starters =
+                if is_input && thread.real_waits(task.pid).count() > 1 { ancestors(task.pid) } else { Vec::new() };
+            let is_server = matches!(wait, Wait::Socket { .. });
+            found.extend(
+                outside.iter().filter(|pid| !starters.contains(pid)).map(|&pid| (Outsider { pid, is_server }, task)),
+            );
         }
         found
+    }
+
+    /// The threads that wait on a TCP connection to the outside that has brought data within this time.
+    pub fn hearers_since(&self, time: Duration) -> Vec<Task> {
+        let has_heard = |wait: &Wait| match wait {
+            Wait::Socket { peer: Peer::Tcp(connection), channel } if channel.ends.inside.is_empty() => {
+                connection.silent_for.is_some_and(|silence| silence < time)
+            }
+            _ => false,
+        };
+        self.counted_waits().filter(|(.., wait)| has_heard(wait)).map(|(task, ..)| task).collect()
     }
 
     /// Whether a thread is blocked in writing the job's output to a reader outside, such as a pager.
@@ -306,6 +341,16 @@ impl Graph {
     }
 }
 
+impl Thread {
+    /// Without what an event loop watches at all times: its wakeups and its listeners. `pid` is the thread's process.
+    pub fn real_waits(&self, pid: u32) -> impl Iterator<Item = &Wait> {
+        self.waits.iter().filter(move |wait| {
+            !matches!(wait, Wait::Wakeup | Wait::Socket { peer: Peer::Listener(_), .. })
+                && wait.channel().is_none_or(|it| it.writes || it.ends.inside != [pid])
+        })
+    }
+}
+
 impl Wait {
     pub fn channel(&self) -> Option<&Channel> {
         if let Self::Pipe { channel, .. } | Self::Socket { channel, .. } = self { Some(channel) } else { None }
@@ -325,6 +370,8 @@ fn ancestors(pid: u32) -> Vec<u32> {
 struct Family {
     children: HashMap<u32, Vec<u32>>,
     own_ids: HashMap<Task, Option<u32>>,
+    /// The pseudo-terminals whose other side the job has itself, once they have been looked for.
+    own_terminals: Option<HashSet<PathBuf>>,
 }
 
 impl Family {
@@ -333,7 +380,24 @@ impl Family {
         for (&pid, process) in &graph.processes {
             children.entry(process.parent).or_default().push(pid);
         }
-        Self { children, own_ids: HashMap::new() }
+        Self { children, own_ids: HashMap::new(), own_terminals: None }
+    }
+
+    fn owns_terminal(&mut self, path: &Path) -> bool {
+        let of_process = |&pid: &u32| {
+            let masters =
+                open_files(pid).filter(|(_, open)| matches!(open, Open::Path(path) if path.ends_with("ptmx")));
+            masters.flat_map(move |(descriptor, _)| info_values(pid, descriptor, "tty-index:"))
+        };
+        let find = || {
+            self.children
+                .values()
+                .flatten()
+                .flat_map(of_process)
+                .map(|index| Path::new("/dev/pts").join(index))
+                .collect()
+        };
+        self.own_terminals.get_or_insert_with(find).contains(path)
     }
 
     fn own_id(&mut self, task: Task) -> Option<u32> {
@@ -357,9 +421,9 @@ impl Family {
         let named = wanted
             .and_then(|id| all.iter().copied().find(|&it| it == id || self.own_id(Task::main_of(it)) == Some(id)));
         match named {
-            Some(child) => Wait::Children(vec![child]),
+            Some(child) => Wait::Children { pids: vec![child], count: 1 },
             None if all.is_empty() => Wait::Other(None),
-            None => Wait::Children(all),
+            None => Wait::Children { pids: all.iter().copied().take(MAX_HOLDERS).collect(), count: all.len() },
         }
     }
 
@@ -394,8 +458,13 @@ impl Family {
                 }));
                 return Vec::new();
             }
-            Blocked::Descriptors(interests) => {
-                return interests.into_iter().filter_map(|it| self.wait_on(task, it, pending)).collect();
+            Blocked::EventLoop(interests) if interests.is_empty() => Wait::Wakeup,
+            Blocked::Descriptors(interests) | Blocked::EventLoop(interests) => {
+                let mut has_children = false;
+                // Each pidfd stands for all children.
+                let is_new =
+                    |wait: &Wait| !matches!(wait, Wait::Children { .. }) || !std::mem::replace(&mut has_children, true);
+                return interests.into_iter().filter_map(|it| self.wait_on(task, it, pending)).filter(is_new).collect();
             }
         }]
     }
@@ -411,7 +480,8 @@ impl Family {
             Open::Process => return Some(self.children(task.pid, None)),
             Open::Other => return Some(Wait::Wakeup),
             Open::Path(path) if path.starts_with("/dev/pts") || path.to_string_lossy().starts_with("/dev/tty") => {
-                return Some(Wait::Terminal { writes, is_output: is_standard(task.pid, descriptor, true) });
+                let is_output = writes && is_standard(task.pid, descriptor, true) && !self.owns_terminal(path);
+                return Some(Wait::Terminal { writes, is_output });
             }
             Open::Path(_) if cached_status(&link(task.pid, descriptor)).is_none_or(|it| it.0 != FileType::Fifo) => {
                 return Some(Wait::Other(None));

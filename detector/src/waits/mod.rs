@@ -14,5 +14,5 @@ mod words;
 
 pub use chain::{Chain, Place, PythonWait, Viewer, chains};
 pub use contacts::{Contacts, Receipt, Source};
-pub use graph::{Graph, LONGEST_LOOK, Member, Task, speaks_for_job};
-pub use holders::{Object, find_holders};
+pub use graph::{Graph, LONGEST_LOOK, Member, Outsider, Task, speaks_for_job};
+pub use holders::{Holder, Holders, Object, find_holders};

@@ -11,7 +11,7 @@ use super::chain::{Place, Step};
 use super::contacts::Death;
 use super::ends::{Connection, Ends, Peer};
 use super::graph::{Channel, FileLock, Graph, Task, Wait};
-use crate::process::credentials;
+use crate::inspect::belongs_to;
 use crate::process_name::ProcessName;
 
 const ANOTHER_USERS: &str = "another user's process";
@@ -30,7 +30,7 @@ pub(super) fn weight_of(wait: &Wait, is_polled: bool, is_sole: bool, place: Opti
         Wait::Running => (Cause::Running, has_line),
         Wait::Stopped => (Cause::Stopped, true),
         Wait::Sleep => (Cause::Sleep, has_line),
-        Wait::Children(_) => (Cause::Child, true),
+        Wait::Children { .. } => (Cause::Child, true),
         Wait::Pipe { channel, .. } if channel.writes => (Cause::FullPipe, true),
         Wait::Pipe { .. } => (Cause::EmptyPipe, is_sole && !is_polled),
         Wait::Socket { peer: Peer::Listener(_), .. } => (Cause::Listening, true),
@@ -50,7 +50,15 @@ pub(super) fn weight_of(wait: &Wait, is_polled: bool, is_sole: bool, place: Opti
         Wait::Answers(_) => (Cause::Answered, true),
         Wait::Wakeup | Wait::Other(_) => (Cause::Unknown, true),
     };
-    // One of several, or one outside the user's code, still says a little more than a wait that is not known.
+    weighed(cause, is_clear)
+}
+
+pub(super) fn weight_of_event_loop(place: Option<&Place>) -> (Cause, u8) {
+    weighed(Cause::EventLoop, place.is_some_and(|place| !place.line.is_empty()))
+}
+
+/// One of several waits, or one outside the user's code, still says a little more than a wait that is not known.
+fn weighed(cause: Cause, is_clear: bool) -> (Cause, u8) {
     (cause, if is_clear { cause.weight() } else { cause.weight().div_ceil(10) })
 }
 
@@ -70,8 +78,12 @@ impl<'a> Words<'a> {
 
     /// For a process of the job's.
     pub fn may_see(&self, pid: u32) -> bool {
-        let user = || self.graph.processes[&pid].former_user.or_else(|| Some(credentials(pid)?.uid));
-        self.viewer == 0 || user().is_some_and(|uid| self.is_own_user(uid))
+        self.graph.processes[&pid].former_user.map_or_else(|| self.may_debug(pid), |uid| self.is_own_user(uid))
+    }
+
+    /// What a set-user-ID program waits for is hidden even from the user who has started it.
+    fn may_debug(&self, pid: u32) -> bool {
+        self.viewer == 0 || belongs_to(pid, self.viewer) == Some(true)
     }
 
     pub fn link(&self, step: &Step, next: Option<Task>) -> WaitLink {
@@ -116,6 +128,12 @@ impl<'a> Words<'a> {
                 let reader = wait.channel().and_then(|it| others(&it.ends)).unwrap_or_else(|| "its reader".into());
                 format!("waits to write its output, which is not being read by {reader}")
             }
+            (Cause::EventLoop, Wait::Socket { peer: peer @ Peer::Tcp(_), channel })
+                if channel.ends.inside.is_empty() =>
+            {
+                format!("is in an event loop, and perhaps {}", socket(peer, channel, others(&channel.ends)))
+            }
+            (Cause::EventLoop, _) => "waits in an event loop; for which event is not known".into(),
             (Cause::Unknown, Wait::Other(Some(name))) => format!("waits in {name}; for what is not known"),
             (Cause::Unknown, _) | (_, Wait::Wakeup | Wait::Other(_)) => {
                 format!("waits{inside_call}; for what is not known")
@@ -126,9 +144,9 @@ impl<'a> Words<'a> {
             (_, Wait::Running) => "is running, and is blocked in no call".into(),
             (_, Wait::Stopped) => "is stopped by a signal, and waits for SIGCONT".into(),
             (_, Wait::Sleep) => "sleeps".into(),
-            (_, Wait::Children(children)) => {
-                let child = self.name(next.map_or(children[0], |it| it.pid));
-                match children.len() {
+            (_, Wait::Children { pids, count }) => {
+                let child = self.name(next.map_or(pids[0], |it| it.pid));
+                match count {
                     1 => format!("waits for its child {child}"),
                     count => format!("waits for its {count} children, such as {child}"),
                 }
@@ -144,7 +162,10 @@ impl<'a> Words<'a> {
                     if *writes { "reads" } else { "writes to" }
                 )
             }
-            (_, Wait::FileLock(lock)) => file_lock(lock, step.is_polled, others(&lock.holders)),
+            // The other holders have mostly inherited it from the first.
+            (_, Wait::FileLock(lock)) => {
+                file_lock(lock, step.is_polled, self.name_first(&lock.holders, step.task, next))
+            }
             (_, Wait::Mutex { owner: Some(tid) }) if *tid == step.task.tid => {
                 "waits for a mutex that it holds itself".into()
             }
@@ -157,7 +178,9 @@ impl<'a> Words<'a> {
                 let inside_call = call.map_or(String::new(), |call| format!(", in {call}()"));
                 format!("waits for a lock, an event or a queue{inside_call}; who would end that is not known")
             }
-            (_, Wait::Connection(address)) => format!("keeps connecting to {address}, and gets no answer"),
+            (_, Wait::Connection(address)) => {
+                format!("keeps connecting to {address}, and is refused or gets no answer")
+            }
             (_, Wait::Path { name, is_missing: true }) => {
                 format!("keeps asking for {}, which does not exist", plain(name))
             }
@@ -176,15 +199,19 @@ impl<'a> Words<'a> {
     }
 
     /// `None` if nobody is there.
-    fn name_ends(&self, ends: &Ends, waiter: Task, next: Option<Task>) -> Option<String> {
+    fn name_first(&self, ends: &Ends, waiter: Task, next: Option<Task>) -> Option<String> {
         let pid = next.map(|it| it.pid).filter(|pid| ends.inside.contains(pid)).or(ends.inside.first().copied());
-        let first = match ends.outside.first() {
+        Some(match ends.outside.first() {
             Some(&outsider) if pid.is_none_or(|pid| pid == waiter.pid) || ends.inside.is_empty() => {
                 self.name_outsider(outsider, waiter.pid)
             }
             _ if pid == Some(waiter.pid) => "this process itself".into(),
             _ => self.name(pid?),
-        };
+        })
+    }
+
+    fn name_ends(&self, ends: &Ends, waiter: Task, next: Option<Task>) -> Option<String> {
+        let first = self.name_first(ends, waiter, next)?;
         Some(match ends.inside.len() + ends.outside.len() {
             1 => first,
             // How many processes another user has is theirs to know.
@@ -204,7 +231,7 @@ impl<'a> Words<'a> {
     /// The users of two containers can have one ID, and yet be strangers.
     fn name_outsider(&self, pid: u32, waiter: u32) -> String {
         let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_own = credentials(pid).is_some_and(|it| self.is_own_user(it.uid)) && namespace(pid) == namespace(waiter);
+        let is_own = self.may_debug(pid) && namespace(pid) == namespace(waiter);
         match ProcessName::of(pid).filter(|_| is_own) {
             Some(name) => format!("{} (pid {pid}, outside the job)", plain(name.shown())),
             None => format!("{ANOTHER_USERS} outside the job"),

@@ -51,7 +51,9 @@ impl JobContext<'_> {
             }
         }
         let chain = chains.into_iter().max_by_key(|chain| weight(chain)).unwrap_or_default();
-        let lines = explain::waits::lines(&chain, explain::waits::MAX_LINES);
+        // The verdict has taken some lines, and the heading takes one.
+        let room = explain::waits::MAX_LINES.saturating_sub(explain::stacks::summary(stacks).len() + 1);
+        let lines = explain::waits::lines(&chain, room.max(explain::stacks::FEWEST_LINES_OF_CHAIN));
         splice(&mut stacks.waits, chain);
         let report = (**report).clone();
         self.resources.reports.keep(report, self.job.scheduled.describe().alias);

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use detector_common::tap::{Header, PATH_BYTES, record_kind};
+use detector_common::tap::{Header, MAPPED_BYTES, PATH_BYTES, record_kind};
 use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, Write, is_text};
@@ -221,6 +221,7 @@ impl Judge {
             kind if has_paths(kind) => {
                 findings.take_event(header, (header.identity, Vec::from_iter(paths_in(compared))))
             }
+            _ if sets_up_sqlite_index(header) => findings.take_event(header, name_in(&header.name)),
             kind if kind == record_kind::DATA || !is_text(payload) => {
                 findings.note_new(at, header.bytes + payload.len() as u64);
                 findings.found.last_data = at;
@@ -230,12 +231,19 @@ impl Judge {
     }
 }
 
+/// Every reader of a database with a write-ahead log does so anew: it adds single bytes to the file, and maps it.
+fn sets_up_sqlite_index(header: &Header) -> bool {
+    header.kind == record_kind::DATA
+        && [1, MAPPED_BYTES].contains(&header.bytes)
+        && name_in(&header.name).ends_with("-shm")
+}
+
 fn is_operation(kind: u16) -> bool {
-    matches!(kind, record_kind::OPERATION | record_kind::CREATION | record_kind::UNLINKING)
+    matches!(kind, record_kind::OPERATION | record_kind::CREATION | record_kind::UNLINKING | record_kind::RENAMING)
 }
 
 fn has_paths(kind: u16) -> bool {
-    matches!(kind, record_kind::PATHS | record_kind::UNLINKING_PATHS)
+    matches!(kind, record_kind::PATHS | record_kind::UNLINKING_PATHS | record_kind::LOOKUP)
 }
 
 fn paths_in(payload: &[u8]) -> impl Iterator<Item = &[u8]> {

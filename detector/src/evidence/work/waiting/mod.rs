@@ -10,8 +10,12 @@ use outsiders::Outsiders;
 use peers::Peers;
 
 use super::inspection::wait_for;
-use crate::evidence::interface::{Listing, Subject};
+use crate::evidence::interface::{Listing, OtherNodes, Subject};
+use crate::os;
 use crate::waits::{Graph, Member, Task, Viewer, chains};
+
+/// What comes within this share of the timeout after the last progress belongs to that, as the start of a download does.
+const OPENING_SHARE: f64 = 0.05;
 
 #[derive(Default)]
 pub struct Waiting {
@@ -22,6 +26,8 @@ pub struct Waiting {
     /// Its threads may stand in a collective: some spin, or a library's are among them.
     may_have_ranks: bool,
     chain: Vec<WaitLink>,
+    /// The first period is over.
+    has_begun: bool,
 }
 
 impl Waiting {
@@ -40,6 +46,7 @@ impl Waiting {
     /// For a period in which the job has worked, or may have. Nothing is looked at then.
     pub fn skip_period(&mut self) {
         self.reading = None;
+        self.has_begun = true;
         self.chain.clear();
     }
 
@@ -73,10 +80,18 @@ impl Waiting {
         };
         let members = listing.processes.iter().map(member).collect();
         let mut graph = Graph::look(members, &listing.output_writers, &subject.contacts, &|| subject.note_progress())?;
-        let served = self.outsiders.find_active(graph.outsiders(), subject, listing);
+        let served = self.outsiders.find_active(&graph.outsiders(), subject, listing)?;
+        // The probes did not listen before the measurement, but a TCP connection knows when its last data came.
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
+        let heard_before = match subject.other_nodes {
+            OtherNodes::None if is_first => {
+                graph.hearers_since(os::now().since(order.since + order.timeout.mul_f64(OPENING_SHARE)))
+            }
+            _ => Vec::new(),
+        };
 
         self.may_have_ranks = is_spinning || graph.has_thread_of_collectives();
-        let tasks = heard.iter().map(|it| it.origin.task).chain(served.iter().flatten().copied());
+        let tasks = heard.iter().map(|it| it.origin.task).chain(served.iter().flatten().copied()).chain(heard_before);
         let is_served = self.any_speaks_for_job(subject, tasks);
         for receipt in heard.iter().filter(|_| is_served) {
             graph.add_answer(subject.contacts.note_answer(receipt), &receipt.origin);

@@ -10,8 +10,9 @@ use detector_core::{Hearing, MonotonicTime, WorkOrder};
 
 use super::outsiders::is_service;
 use crate::evidence::interface::{Listing, OtherNodes, Subject};
+use crate::process::all_processes;
 use crate::sockets::Sockets;
-use crate::waits::{LONGEST_LOOK, Object, Receipt, Source, find_holders};
+use crate::waits::{Holder, Holders, LONGEST_LOOK, Object, Receipt, Source, find_holders};
 use crate::{frameworks, os};
 
 /// A vote must fit in one message.
@@ -60,13 +61,14 @@ impl Peers {
         let (receipts, are_all) = subject.contacts.receipts();
         let own = LazyCell::new(|| OwnSockets::of(listing));
         let pids: HashSet<u32> = listing.pids().into_iter().chain(listing.output_writers.iter().copied()).collect();
-        let (mut outside, mut on_pipes, now) = (Vec::new(), Vec::new(), os::now());
+        let (mut outside, mut on_pipes, mut on_unix_sockets, now) = (Vec::new(), Vec::new(), Vec::new(), os::now());
         for receipt in receipts {
             match receipt.source {
-                Source::Pipe(inode) => on_pipes.push((Object::pipe(&receipt.path, inode), receipt)),
+                Source::Pipe(_) if receipt.path.is_empty() => on_pipes.push(receipt),
+                Source::Pipe(_) | Source::Datagrams(_) => outside.push(receipt),
                 Source::Process(pid) if pids.contains(&pid) || is_service(pid, subject) => {}
                 Source::Process(_) if frameworks::known().services.matches_path(&receipt.path) => {}
-                Source::Process(_) => outside.push(receipt),
+                Source::Process(_) => on_unix_sockets.push(receipt),
                 Source::Ip { local, remote } => {
                     let own = own.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
                     let is_on_this_node = remote.ip().is_loopback() || remote.ip() == local.ip();
@@ -83,6 +85,7 @@ impl Peers {
             }
         }
         outside.extend(from_outside_writers(on_pipes, &pids, subject)?);
+        outside.extend(from_outside_sockets(on_unix_sockets, &pids)?);
 
         self.undecided.retain(|_, (at, _)| now < *at + order.timeout);
         if let OtherNodes::Known(members) = &subject.other_nodes {
@@ -99,26 +102,34 @@ impl Peers {
     }
 }
 
-/// A program writes to its standard output without the probes' telling of it, so the pipe's holders decide.
-fn from_outside_writers(
-    receipts: Vec<(Object, Receipt)>,
-    pids: &HashSet<u32>,
-    subject: &Subject,
-) -> Result<Vec<Receipt>> {
-    let pipes = receipts.iter().map(|(pipe, _)| pipe.clone()).collect();
-    let holders =
-        find_holders(pids.iter().copied(), &pipes, Instant::now() + LONGEST_LOOK, &|| subject.note_progress())?;
-    let is_outside = |(pipe, receipt): &(Object, Receipt)| {
-        let holders = holders.get(pipe).map_or(&[][..], Vec::as_slice);
-        let mut writers = holders.iter().filter(|holder| holder.access.writes);
-        match pipe.name() {
-            // A reader often opens a named pipe both ways, so that it sees no end of file.
-            Some(_) => writers.all(|writer| writer.pid == receipt.origin.task.pid || writer.access.reads),
-            // One that has gone was made for a command of the job's.
-            None => !holders.is_empty() && writers.next().is_none(),
-        }
+/// The probes miss the writes of an ignored process, so the holders of an unnamed pipe decide.
+fn from_outside_writers(mut receipts: Vec<Receipt>, pids: &HashSet<u32>, subject: &Subject) -> Result<Vec<Receipt>> {
+    let (deadline, note_progress) = (Instant::now() + LONGEST_LOOK, &|| subject.note_progress());
+    let pipe = |receipt: &Receipt| Object::Pipe(receipt.inode);
+    let any = |holders: &Holders, receipt: &Receipt, is_it: fn(&Holder) -> bool| {
+        holders.get(&pipe(receipt)).is_some_and(|holders| holders.iter().any(is_it))
     };
-    Ok(receipts.into_iter().filter(is_outside).map(|(_, receipt)| receipt).collect())
+    let inside = find_holders(pids.iter().copied(), &receipts.iter().map(pipe).collect(), deadline, note_progress)?;
+    receipts.retain(|it| inside.contains_key(&pipe(it)) && !any(&inside, it, |holder| holder.access.writes));
+    // Standard input is not searched for: it is the usual case, and its writer may be in a PID namespace further out.
+    let is_input = |it: &Receipt| any(&inside, it, |holder| holder.descriptor == 0);
+    let others = receipts.iter().filter(|it| !is_input(it)).map(pipe).collect();
+    let anywhere = find_holders(all_processes(), &others, deadline, note_progress)?;
+    receipts.retain(|it| is_input(it) || any(&anywhere, it, |holder| holder.access.writes));
+    Ok(receipts)
+}
+
+/// The process that has made a socket's other end may have left it to one of the job's, as a daemon's parent does.
+fn from_outside_sockets(mut receipts: Vec<Receipt>, pids: &HashSet<u32>) -> Result<Vec<Receipt>> {
+    if !receipts.is_empty() {
+        let own = Sockets::of(&Vec::from_iter(pids.iter().copied()), Instant::now() + LONGEST_LOOK)?;
+        for network in &own.networks {
+            let sockets = network.unix_sockets(&receipts.iter().map(|it| it.inode).collect())?;
+            let peer = |receipt: &Receipt| sockets.get(&receipt.inode)?.peer;
+            receipts.retain(|it| peer(it).is_none_or(|peer| !own.owners.contains_key(&peer)));
+        }
+    }
+    Ok(receipts)
 }
 
 impl OwnSockets {
