@@ -121,6 +121,20 @@ fn an_event_loop_that_watches_only_itself_is_no_deadlock() {
 }
 
 #[test]
+fn a_loop_is_said_to_check_its_path_and_its_short_lived_children_are_its_owners() {
+    let job = Job::shared().owned_by(ANN);
+    job.dir.script("poll", ": > lock; while [ -e lock ]; do sleep 0.05; done");
+    job.start("exec ./poll").dir.wait_for("lock");
+    job.watch(&["--on-stall", "report"]).wait_for_event("stalled");
+    wait_until("the path to be named", || causes(&job.status()["waits"]).contains(&"polled-path"));
+
+    let job = Job::shared().owned_by(ANN);
+    job.start("while :; do sleep 0.05; done").watch(&["--on-stall", "report"]).wait_for_event("stalled");
+    let chain = stacks_of(&job)["waits"].to_string();
+    assert!(chain.contains("cause") && !chain.contains("another user"), "{chain}");
+}
+
+#[test]
 fn a_long_chain_takes_six_lines_and_ends_at_its_cause() {
     let job = Job::shared();
     job.dir.script("nest", r#"if [ "$1" = 0 ]; then kill -STOP $$; else ./nest $(($1 - 1)); fi; exit"#);

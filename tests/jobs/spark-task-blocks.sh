@@ -3,7 +3,7 @@
 #
 # label: hung
 # kind: silent
-# cause: socket
+# cause: socket deadlock
 # load: busy
 # pypi: pyspark
 # needs: default-jdk-headless

@@ -54,7 +54,7 @@ enum Task {
         /// Count instructions in a guest instead, where the parts are calls and jobs
         #[arg(long)]
         guest: bool,
-        /// Only these parts: calls, jobs, sampling, verdicts, scale, prolog, peers, stacks, cluster
+        /// Only these parts: calls, jobs, sampling, verdicts, scale, prolog, peers, stacks, waits, cluster
         parts: Vec<String>,
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes

@@ -53,10 +53,19 @@ pub fn join_limits_of(pid: u32) -> Result<()> {
 
 /// Whether the user could debug the process. `None` if it has exited.
 pub fn belongs_to(pid: u32, user: u32) -> Option<bool> {
+    Some(users_of(pid)? == [user; 4])
+}
+
+/// The user who could debug the process, if there is one beside root.
+pub fn owner_of(pid: u32) -> Option<u32> {
+    users_of(pid).filter(|users| *users == [users[0]; 4]).map(|users| users[0])
+}
+
+fn users_of(pid: u32) -> Option<[u32; 4]> {
     let status = status(format!("/proc/{pid}")).filter(|status| status.vmsize.is_some())?;
     // The kernel gives the files of a process that forbids debugging to root.
     let files_owner = fs::metadata(format!("/proc/{pid}/mem")).ok()?.uid();
-    Some([status.ruid, status.euid, status.suid, files_owner] == [user; 4])
+    Some([status.ruid, status.euid, status.suid, files_owner])
 }
 
 pub struct Account {

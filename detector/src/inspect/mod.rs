@@ -20,7 +20,7 @@ mod task;
 use std::io::Write;
 
 use anyhow::Result;
-pub use confine::belongs_to;
+pub use confine::owner_of;
 pub use launch::{Crashed, Inspector, Queue};
 use serde::Serialize;
 use task::Request;

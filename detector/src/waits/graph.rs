@@ -17,6 +17,7 @@ use crate::cgroup::mounts_of;
 use crate::conventions::Conventions;
 use crate::descriptor::{Open, access, cached_status, info_values, link, mount_id, open_as, open_files};
 use crate::frameworks;
+use crate::inspect::owner_of;
 use crate::probe::{Filtering, Standing};
 use crate::process::{credentials, status, thread_ids, try_parse};
 use crate::process_name::ProcessName;
@@ -85,8 +86,10 @@ pub(super) struct Process {
     pub counts: bool,
     pub parent: u32,
     pub is_forked: bool,
-    /// For one that has ended, and is known only by what it tried.
-    pub former_user: Option<u32>,
+    /// `None` for a set-user-ID program, whose waits are hidden even from the user who has started it.
+    pub owner: Option<u32>,
+    /// It is known only by what it tried.
+    pub has_ended: bool,
 }
 
 #[derive(Default)]
@@ -186,7 +189,8 @@ impl Graph {
         let mut graph = Self { processes: BTreeMap::new(), threads: BTreeMap::new(), deaths: contacts.deaths() };
         let (mut blocked, mut descriptor_count) = (Vec::new(), 0);
         for Member { pid, name, counts } in members {
-            let mut process = Process { name, counts, parent: 0, is_forked: false, former_user: None };
+            let mut process =
+                Process { name, counts, parent: 0, is_forked: false, owner: owner_of(pid), has_ended: false };
             for tid in thread_ids(pid) {
                 ensure!(Instant::now() < deadline, "it has too many threads to look at");
                 note_progress();
@@ -243,8 +247,10 @@ impl Graph {
         let paths_of =
             |pid| polls.iter().filter(|(it, by)| by.task.pid == pid && matches!(it, Polled::Path { .. })).count();
         for (polled, origin) in &polls {
-            let is_alive = self.processes.get(&origin.task.pid).is_some_and(|it| it.former_user.is_none());
+            let is_alive = self.processes.get(&origin.task.pid).is_some_and(|it| !it.has_ended);
             let is_noise = match polled {
+                // The C library checks its configuration whenever it formats a time or looks up a name.
+                Polled::Path { name, .. } if name.starts_with("/etc/") => true,
                 Polled::Path { .. } => !is_alive || paths_of(origin.task.pid) > MOST_POLLED_PATHS,
                 Polled::Read(_) => !is_alive,
                 _ => false,
@@ -272,7 +278,8 @@ impl Graph {
             counts: true,
             parent: 0,
             is_forked: false,
-            former_user: Some(origin.uid),
+            owner: Some(origin.uid),
+            has_ended: true,
         });
         let ended = || Thread { name: origin.name.clone(), is_timed: true, ..Thread::default() };
         self.threads.entry(origin.task).or_insert_with(ended);

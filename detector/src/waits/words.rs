@@ -11,7 +11,7 @@ use super::chain::{Place, Step};
 use super::contacts::Death;
 use super::ends::{Connection, Ends, Peer};
 use super::graph::{Channel, FileLock, Graph, Task, Wait};
-use crate::inspect::belongs_to;
+use crate::inspect::owner_of;
 use crate::process_name::ProcessName;
 
 const ANOTHER_USERS: &str = "another user's process";
@@ -46,7 +46,9 @@ pub(super) fn weight_of(wait: &Wait, is_polled: bool, is_sole: bool, place: Opti
         Wait::Join(_) => (Cause::Thread, false),
         Wait::Futex { .. } => (Cause::Thread, has_line),
         Wait::Connection(_) => (Cause::NoConnection, true),
-        Wait::Path { is_missing, .. } => (Cause::PolledPath, *is_missing),
+        Wait::Path { is_missing: true, .. } => (Cause::PolledPath, true),
+        // That says more than the sleep between two checks, and less than any other wait.
+        Wait::Path { .. } => return (Cause::PolledPath, Cause::Sleep.weight() + 1),
         Wait::Answers(_) => (Cause::Answered, true),
         Wait::Wakeup | Wait::Other(_) => (Cause::Unknown, true),
     };
@@ -72,18 +74,13 @@ impl<'a> Words<'a> {
         Self { graph, viewer }
     }
 
-    fn is_own_user(&self, uid: u32) -> bool {
-        self.viewer == 0 || uid == self.viewer
+    fn is_own(&self, owner: Option<u32>) -> bool {
+        self.viewer == 0 || owner == Some(self.viewer)
     }
 
     /// For a process of the job's.
     pub fn may_see(&self, pid: u32) -> bool {
-        self.graph.processes[&pid].former_user.map_or_else(|| self.may_debug(pid), |uid| self.is_own_user(uid))
-    }
-
-    /// What a set-user-ID program waits for is hidden even from the user who has started it.
-    fn may_debug(&self, pid: u32) -> bool {
-        self.viewer == 0 || belongs_to(pid, self.viewer) == Some(true)
+        self.is_own(self.graph.processes[&pid].owner)
     }
 
     pub fn link(&self, step: &Step, next: Option<Task>) -> WaitLink {
@@ -191,7 +188,7 @@ impl<'a> Words<'a> {
 
     fn death(&self, death: &Death) -> String {
         let signal = Signal::try_from(death.signal).map_or("a signal", Signal::as_str);
-        if !self.is_own_user(death.origin.uid) {
+        if !self.is_own(Some(death.origin.uid)) {
             return format!("has lost a child, {ANOTHER_USERS}");
         }
         let (name, pid) = (plain(&death.origin.name), death.origin.task.pid);
@@ -231,7 +228,7 @@ impl<'a> Words<'a> {
     /// The users of two containers can have one ID, and yet be strangers.
     fn name_outsider(&self, pid: u32, waiter: u32) -> String {
         let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_own = self.may_debug(pid) && namespace(pid) == namespace(waiter);
+        let is_own = self.is_own(owner_of(pid)) && namespace(pid) == namespace(waiter);
         match ProcessName::of(pid).filter(|_| is_own) {
             Some(name) => format!("{} (pid {pid}, outside the job)", plain(name.shown())),
             None => format!("{ANOTHER_USERS} outside the job"),
