@@ -16,8 +16,9 @@ fn a_rest_of_the_hooks_does_not_shorten_a_gap() {
     let node = Node::down("");
     node.start(&["--backend", "syscall"]);
     let job = Job::on(&node);
-    job.watch(&["-t", "50s"]).finish("sleep 2; echo >> log; sleep 8; echo >> log; sleep 1");
-    assert!(job.status()["longest_gap_seconds"].as_f64().unwrap() >= 7.9, "{}", job.status());
+    // A single write could fall in another rest, and would leave the gap open.
+    job.watch(&["-t", "50s"]).start("sleep 2; echo >> log; sleep 8; while :; do echo >> log; sleep 0.2; done");
+    wait_until("the gap to end at its full length", || job.status()["longest_gap_seconds"].as_f64().unwrap() >= 7.9);
 }
 
 #[test]
