@@ -17,7 +17,8 @@ for _ in range(pairs // 2):
 threading.stack_size(1 << 18)
 for _ in range(threads): threading.Thread(target=threading.Event().wait).start()
 poll = select.poll()
-for each in held[::2] + [open('outside', 'rb', 0)] * (name == 'ready'): held.append(each); poll.register(each, select.POLLIN)
+outside = [open('outside', 'rb', 0)] if name == 'ready' else []
+for each in held[::2] + outside: poll.register(each, select.POLLIN)
 open(name, 'w')
 poll.poll()";
 
@@ -31,7 +32,8 @@ pub fn measure() {
             .dir
             .wait_for(&format!("held-{number}"));
     }
-    for (what, arguments) in [("5,000 threads", "2 5000"), ("20,000 descriptors", "10000 0")] {
+    // A few short of 20,000, which is the limit on open files in some containers.
+    for (what, arguments) in [("5,000 threads", "2 5000"), ("19,980 descriptors", "9990 0")] {
         let job = Job::on(&node);
         job.dir.write("holder.py", HOLDER);
         // Its other end is outside, so that the whole node is searched.
