@@ -92,9 +92,9 @@ pub enum JobResult {
     GuardTimedOut {
         verdict: u64,
     },
-    /// With what the owner should know of a signal, such as that nobody has got it.
     /// What each JVM has said of its threads, or why it has said nothing.
     Jvms(Vec<Result<crate::inspect::jvm::JvmThreads, String>>),
+    /// With what the owner should know of a signal, such as that nobody has got it.
     SignalNote(String),
     /// What NCCL has said just before the kill, or why it has said nothing.
     RanksBehind(Result<Vec<detector_client::protocol::RankBehind>, String>),
