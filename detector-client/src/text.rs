@@ -27,6 +27,11 @@ pub fn quoted(text: &str) -> String {
     format!("'{}{}'", printable(&start), if start.len() < text.len() { "..." } else { "" })
 }
 
+/// A name from a job, for a message in which backticks mark what to type.
+pub fn plain(name: &str) -> String {
+    printable(name).replace('`', "'")
+}
+
 /// The candidate that `word` is most likely a misspelling of. Case and punctuation count for nothing.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let letters = |text: &str| text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect::<String>();

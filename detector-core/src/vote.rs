@@ -51,7 +51,6 @@ pub struct Vote {
     /// What that node cannot see, read or ask.
     pub unknown: Option<String>,
     /// The daemon adds it, and `count_outside_peers` takes it out before the lead's core gets the vote.
-    #[serde(default)]
     pub hearing: Hearing,
 }
 

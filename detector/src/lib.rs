@@ -49,7 +49,9 @@ pub mod bench {
     pub fn look_at_waits(pids: Vec<u32>) -> anyhow::Result<usize> {
         use crate::waits::{Contacts, Graph, Member, Viewer, chains};
         let member = |pid| Some(Member { pid, name: crate::process_name::ProcessName::of(pid)?, counts: true });
-        let graph = Graph::look(pids.into_iter().filter_map(member).collect(), &[], &Contacts::default(), &|| {})?;
+        let sockets = crate::sockets::LazySockets::of(pids.clone());
+        let graph =
+            Graph::look(pids.into_iter().filter_map(member).collect(), &[], &sockets, &Contacts::default(), &|| {})?;
         Ok(chains(&graph, &[], Viewer(0)).len())
     }
 }

@@ -28,6 +28,11 @@ pub fn now() -> MonotonicTime {
     MonotonicTime(Duration::from(time).as_nanos() as u64)
 }
 
+/// The processor time of the calling thread. Unlike the clock, it stands still while a crowded node keeps that waiting.
+pub fn thread_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).expect("Linux always has this clock").into()
+}
+
 /// The wall-clock time, for people to read. No decision depends on it.
 pub fn timestamp() -> String {
     format!("{:.3}", jiff::Timestamp::now())

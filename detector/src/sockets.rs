@@ -1,5 +1,6 @@
 //! Sockets, from the kernel's `sock_diag`. The numbers are from `linux/inet_diag.h` and `linux/unix_diag.h`.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
@@ -11,6 +12,7 @@ use nix::sys::socket::SockProtocol;
 
 use crate::descriptor::{Open, open_files};
 use crate::netlink::{Connection, attributes, find};
+use crate::waits::LONGEST_LOOK;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NO_COOKIE: [u8; 8] = [0xff; 8];
@@ -181,6 +183,30 @@ pub struct Sockets {
     /// A process that holds each, by its inode.
     pub owners: HashMap<u64, u32>,
     pub networks: Vec<Network>,
+    tcp: OnceCell<Vec<(usize, Tcp)>>,
+}
+
+/// Listed when they are first needed, since that is slow and many looks need none.
+pub struct LazySockets {
+    pids: Vec<u32>,
+    listed: OnceCell<Sockets>,
+}
+
+impl LazySockets {
+    pub fn of(pids: Vec<u32>) -> Self {
+        Self { pids, listed: OnceCell::new() }
+    }
+
+    pub fn get(&self) -> Result<&Sockets> {
+        get_or_try(&self.listed, || Sockets::of(&self.pids, Instant::now() + LONGEST_LOOK))
+    }
+}
+
+fn get_or_try<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(found) => Ok(found),
+        None => make().map(|made| cell.get_or_init(|| made)),
+    }
 }
 
 /// Whom a job is connected to.
@@ -204,11 +230,15 @@ impl Sockets {
             }
             holders.dedup();
         }
-        Ok(Self { owners, networks: Network::all_of(holders, deadline)? })
+        Ok(Self { owners, networks: Network::all_of(holders, deadline)?, tcp: OnceCell::new() })
     }
 
     /// Each with the index of its network.
-    pub fn tcp(&self) -> Result<Vec<(usize, Tcp)>> {
+    pub fn tcp(&self) -> Result<&[(usize, Tcp)]> {
+        Ok(get_or_try(&self.tcp, || self.list_tcp())?)
+    }
+
+    fn list_tcp(&self) -> Result<Vec<(usize, Tcp)>> {
         let mut found = Vec::new();
         for (index, network) in self.networks.iter().enumerate() {
             let own = network.tcp_sockets(!(1 << TIME_WAIT), |socket| self.owners.contains_key(&socket.inode))?;
@@ -218,9 +248,9 @@ impl Sockets {
     }
 
     pub fn connections(&self) -> Result<Connections> {
-        let established = self.tcp()?.into_iter().filter(|(_, socket)| socket.is_established());
+        let established = self.tcp()?.iter().filter(|(_, socket)| socket.is_established());
         let own: HashMap<_, u64> =
-            established.map(|(network, it)| ((network, it.local, it.remote), it.inode)).collect();
+            established.map(|(network, it)| ((*network, it.local, it.remote), it.inode)).collect();
         let mut found = Connections::default();
         for (&(network, local, remote), inode) in &own {
             if own.contains_key(&(network, remote, local)) {

@@ -169,6 +169,19 @@ fn the_owner_learns_only_that_another_users_process_exists() {
 }
 
 #[test]
+fn the_waits_of_a_set_user_id_program_are_hidden_from_whoever_started_it() {
+    for (mode, is_shown) in [("4755", false), ("755", true)] {
+        let job = Job::shared();
+        job.finish(&format!("cp /usr/bin/flock locker; chown {BOB} locker; chmod {mode} locker")).ok();
+        let job = job.owned_by(ANN);
+        job.start("umask 0; exec flock secret.lock ./locker secret.lock true");
+        job.watch(&[]).is_killed();
+        let report: Value = serde_json::from_str(&job.node.cli_as(ANN, &["report", &job.name, "--json"]).ok()).unwrap();
+        assert_eq!(causes(&report["waits"]).contains(&"file-lock"), is_shown, "{}", report["waits"]);
+    }
+}
+
+#[test]
 fn a_jvm_says_which_threads_deadlock_as_it_is_killed_and_is_not_asked_before() {
     let job = Job::shared().owned_by(65_534);
     copy_program(&job, "Hangs.java");

@@ -60,10 +60,31 @@ fn a_heartbeat_through_mv_is_a_repeat() {
     for name in ["$(mktemp -p .)", "status.$((n += 1))"] {
         let heartbeat = format!("draft={name}; echo step $i > $draft; mv $draft status");
         let job = Job::shared();
-        job.start(&format!("while :; do [ -e stop ] || i=$((i + 1)); {heartbeat}; sleep 0.2; done"));
+        // Starting its programs any more often would be work.
+        let pause = seconds(span(0.4));
+        job.start(&format!("while :; do [ -e stop ] || i=$((i + 1)); {heartbeat}; sleep {pause}; done"));
         job.watch(&KILL_REPEATS).lives_for(2.0).dir.write("stop", "");
         assert_eq!(job.is_killed()["reason"], "repeating", "{name}");
     }
+}
+
+#[test]
+fn a_temporary_file_that_is_slow_to_go_is_no_news_and_one_that_stays_is() {
+    const DRAFTS: &str = "import os, tempfile, time
+def draft(pause, stays):
+    descriptor, name = tempfile.mkstemp(dir='.')
+    os.close(descriptor)
+    time.sleep(pause)
+    stays or os.replace(name, 'status')
+while True:
+    draft(0, False)
+    open('ready', 'a').close()
+    draft(float(os.environ['T']) / 4, not os.path.exists('stop'))";
+    let job = Job::shared();
+    job.dir.write("drafts.py", DRAFTS);
+    job.start("exec python3 drafts.py").dir.wait_for("ready");
+    job.watch(&KILL_REPEATS).lives_for(3.0).dir.write("stop", "");
+    assert_eq!(job.is_killed()["reason"], "repeating");
 }
 
 #[test]

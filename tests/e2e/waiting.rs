@@ -1,6 +1,7 @@
 //! A job that waits for something outside lives while that is alive, and dies when it is not.
 
 use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
 
 use iostall_tests::*;
 use serde_json::Value;
@@ -125,6 +126,67 @@ fn a_silent_server_that_works_on_the_answer_in_a_network_namespace() {
         let client = format!("exec nsenter --net --target $(cat server) python3 waits.py ask {address} keep");
         assert_eq!(causes(&scene.start(&client).waits_until_stop()), ["server"], "{kind}");
     }
+}
+
+#[test]
+fn the_sibling_of_a_server_may_work_for_it_and_an_idle_servers_own_reads_are_no_work() {
+    let ask = "exec python3 waits.py ask server.socket keep";
+    let scene = Scene::new();
+    scene.start_outside("exec python3 waits.py serve_with_sibling server.socket", "listening");
+    scene.start(ask).waits_until_stop();
+    let scene = Scene::new();
+    scene.start_outside("exec python3 waits.py serve_idly server.socket", "listening");
+    scene.start(ask).dies_unreported();
+}
+
+#[test]
+fn data_that_comes_before_the_first_look_counts() {
+    const SERVER: &str = "import socket, sys, time, os
+listener = socket.create_server(('127.0.0.1', int(sys.argv[1])))
+open('listening', 'w')
+connection, _ = listener.accept()
+while not os.path.exists('send'): time.sleep(0.05)
+connection.send(b'!')
+time.sleep(1000)";
+    let (scene, port) = (Scene::new(), free_port());
+    scene.job.dir.write("server.py", SERVER);
+    scene.start_outside(&format!("exec python3 server.py {port}"), "listening");
+    scene.start(&format!("exec python3 waits.py ask {port} keep")).job.watch(&["--on-busy", "report", "-t", "20"]);
+    // The probes begin to listen after a fifth of the timeout.
+    std::thread::sleep(Duration::from_secs(2));
+    let sent = Instant::now();
+    scene.job.dir.write("send", "");
+    scene.job.wait_for_event("killed");
+    assert!(sent.elapsed() >= Duration::from_secs(20), "{:?}", sent.elapsed());
+}
+
+#[test]
+fn whoever_has_started_the_job_is_awaited_only_if_the_job_waits_for_nothing_else() {
+    const STARTER: &str = "import os, subprocess, sys, time
+enter = lambda: open(sys.argv[1] + '/cgroup.procs', 'w', 1).write('0\\n')
+job = subprocess.Popen(['python3', '-c', sys.argv[2]], stdin=subprocess.PIPE, preexec_fn=enter)
+while not os.path.exists('stop'): sum(range(20_000)); time.sleep(0.002)
+job.wait()";
+    let start = |awaited: &str| {
+        let scene = Scene::new();
+        scene.job.dir.write("starter.py", STARTER);
+        let job = format!(
+            "import os, select; own = os.pipe(); os.fork() or select.select([], [], []); open('ready', 'w'); select.select({awaited}, [], [])"
+        );
+        scene.start_outside(&format!("exec python3 starter.py {} \"{job}\"", scene.job.cgroup.path.display()), "ready");
+        scene
+    };
+    start("[0]").waits_until_stop();
+    start("[0, own[0]]").dies_unreported();
+}
+
+#[test]
+fn a_look_that_is_cut_short_is_unknown() {
+    Scene::new().start("exec python3 waits.py polls_many 2").dies_unreported();
+    let scene = Scene::new();
+    let verdict = scene.start("exec python3 waits.py polls_many 70").job.watch(&SPARE).is_only_reported();
+    assert_eq!(verdict["activity"], "unknown", "{verdict}");
+    scene.job.lives_on();
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use detector_client::duration::format;
 use detector_client::policy::{Outcome, Policy, glob};
 use detector_client::protocol::{Activity, Cause, Reason};
-use detector_client::text::printable;
+use detector_client::text::plain;
 use detector_core::Verdict;
 
 use super::{suggested_timeout, waits};
@@ -30,11 +30,6 @@ pub struct Situation<'a> {
 fn keep_one_of_each(globs: &mut Vec<String>) {
     globs.sort();
     globs.dedup();
-}
-
-/// A name from the job. It must not pass for something to type.
-fn plain(name: &str) -> String {
-    printable(name).replace('`', "'")
 }
 
 /// A colon and the list, or nothing.

@@ -16,6 +16,7 @@ use crate::os::lock;
 use crate::probe::Filtering;
 use crate::process::{credentials, parse, process_name};
 use crate::process_name::ProcessName;
+use crate::sockets::LazySockets;
 use crate::waits::{Contacts, Graph, Member, Viewer, chains};
 
 /// When many jobs stall together, some go without stacks instead of waiting longer for their kill.
@@ -129,7 +130,8 @@ fn look(ReadOrder { cgroup, conventions, .. }: &ReadOrder, waits: &WaitsOrder) -
         }
     };
     cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.try_walk(&mut add))?;
-    Graph::look(members, &scheduler, &waits.contacts, &|| {})
+    let sockets = LazySockets::of(members.iter().map(|member| member.pid).collect());
+    Graph::look(members, &scheduler, &sockets, &waits.contacts, &|| {})
 }
 
 /// The job's processes, and the user as whom they are read.

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::holders::{Holder, Holders, MAX_HOLDERS, Object, find_holders};
 use crate::process::all_processes;
-use crate::sockets::{Network, Sockets, Tcp};
+use crate::sockets::{LazySockets, Network, Sockets, Tcp};
 
 /// The processes at the other end of one wait.
 #[derive(Clone, Debug, Default)]
@@ -68,6 +68,7 @@ impl Search {
         wanted: &HashSet<(Object, Want)>,
         members: &[u32],
         scheduler: &[u32],
+        own_sockets: &LazySockets,
         deadline: Instant,
         note_progress: &dyn Fn(),
     ) -> Result<Self> {
@@ -77,7 +78,7 @@ impl Search {
             |(object, _): &(Object, Want)| if let Object::Socket(inode) = object { Some(*inode) } else { None };
         let sockets: HashSet<u64> = wanted.iter().filter_map(inode_of).collect();
         if !sockets.is_empty() {
-            search.find_peers(sockets, &Sockets::of(members, deadline)?, deadline, note_progress)?;
+            search.find_peers(sockets, own_sockets.get()?, deadline, note_progress)?;
         }
 
         let nearby = || members.iter().chain(scheduler).copied();
@@ -104,13 +105,13 @@ impl Search {
         note_progress: &dyn Fn(),
     ) -> Result<()> {
         let mut all_networks = None;
-        for (index, socket) in own.tcp()?.into_iter().filter(|(_, socket)| wanted.remove(&socket.inode)) {
+        for &(index, ref socket) in own.tcp()?.iter().filter(|(_, socket)| wanted.remove(&socket.inode)) {
             note_progress();
             if socket.is_listening() {
                 self.sockets.insert(socket.inode, (Peer::Listener(Some(socket.local)), None));
                 continue;
             }
-            let mut other_end = other_end_in(&own.networks[index], &socket)?;
+            let mut other_end = other_end_in(&own.networks[index], socket)?;
             // A server on this node can be in a container, or outside the job's.
             if other_end.is_none() && !socket.remote.ip().is_loopback() {
                 if all_networks.is_none() {

@@ -21,6 +21,7 @@ use crate::inspect::owner_of;
 use crate::probe::{Filtering, Standing};
 use crate::process::{credentials, status, thread_ids, try_parse};
 use crate::process_name::ProcessName;
+use crate::sockets::LazySockets;
 
 /// A look that takes longer is cut short, and gives no graph.
 pub const LONGEST_LOOK: Duration = Duration::from_secs(5);
@@ -182,6 +183,7 @@ impl Graph {
     pub fn look(
         members: Vec<Member>,
         scheduler: &[u32],
+        sockets: &LazySockets,
         contacts: &Contacts,
         note_progress: &dyn Fn(),
     ) -> Result<Self> {
@@ -225,7 +227,7 @@ impl Graph {
         }
         graph.add_polls(contacts.polls(), &mut pending);
         let wanted = pending.iter().map(|it| (it.object.clone(), it.want)).collect();
-        let search = Search::run(&wanted, &pids, scheduler, deadline, note_progress)?;
+        let search = Search::run(&wanted, &pids, scheduler, sockets, deadline, note_progress)?;
         for pending in pending {
             ensure!(Instant::now() < deadline, "it waits on too many descriptors to look at");
             note_progress();
@@ -376,9 +378,20 @@ fn ancestors(pid: u32) -> Vec<u32> {
 /// Finds the children and the threads that a call names by their IDs in the caller's PID namespace.
 struct Family {
     children: HashMap<u32, Vec<u32>>,
-    own_ids: HashMap<Task, Option<u32>>,
+    own_ids: OwnIds,
     /// The pseudo-terminals whose other side the job has itself, once they have been looked for.
     own_terminals: Option<HashSet<PathBuf>>,
+}
+
+/// The ID of each thread in its own PID namespace, once it has been read.
+#[derive(Default)]
+struct OwnIds(HashMap<Task, Option<u32>>);
+
+impl OwnIds {
+    fn of(&mut self, task: Task) -> Option<u32> {
+        let read = || status(format!("/proc/{}/task/{}", task.pid, task.tid))?.nspid?.pop()?.try_into().ok();
+        *self.0.entry(task).or_insert_with(read)
+    }
 }
 
 impl Family {
@@ -387,7 +400,7 @@ impl Family {
         for (&pid, process) in &graph.processes {
             children.entry(process.parent).or_default().push(pid);
         }
-        Self { children, own_ids: HashMap::new(), own_terminals: None }
+        Self { children, own_ids: OwnIds::default(), own_terminals: None }
     }
 
     fn owns_terminal(&mut self, path: &Path) -> bool {
@@ -407,26 +420,21 @@ impl Family {
         self.own_terminals.get_or_insert_with(find).contains(path)
     }
 
-    fn own_id(&mut self, task: Task) -> Option<u32> {
-        let read = || status(format!("/proc/{}/task/{}", task.pid, task.tid))?.nspid?.pop()?.try_into().ok();
-        *self.own_ids.entry(task).or_insert_with(read)
-    }
-
     fn sibling(&mut self, task: Task, own_id: u32, graph: &Graph) -> Option<u32> {
-        if self.own_id(task) == Some(task.tid) {
+        if self.own_ids.of(task) == Some(task.tid) {
             return graph.threads.contains_key(&Task { tid: own_id, ..task }).then_some(own_id);
         }
         graph
             .threads_of(task.pid)
             .map(|(other, _)| *other)
-            .find(|&other| self.own_id(other) == Some(own_id))
+            .find(|&other| self.own_ids.of(other) == Some(own_id))
             .map(|it| it.tid)
     }
 
     fn children(&mut self, pid: u32, wanted: Option<u32>) -> Wait {
-        let all = self.children.get(&pid).cloned().unwrap_or_default();
+        let all = self.children.get(&pid).map_or(&[][..], Vec::as_slice);
         let named = wanted
-            .and_then(|id| all.iter().copied().find(|&it| it == id || self.own_id(Task::main_of(it)) == Some(id)));
+            .and_then(|id| all.iter().copied().find(|&it| it == id || self.own_ids.of(Task::main_of(it)) == Some(id)));
         match named {
             Some(child) => Wait::Children { pids: vec![child], count: 1 },
             None if all.is_empty() => Wait::Other(None),

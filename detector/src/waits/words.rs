@@ -4,7 +4,7 @@ use std::fs;
 
 use detector_client::duration::format;
 use detector_client::protocol::{Cause, WaitLink};
-use detector_client::text::printable;
+use detector_client::text::{self, printable};
 use nix::sys::signal::Signal;
 
 use super::chain::{Place, Step};
@@ -236,9 +236,9 @@ impl<'a> Words<'a> {
     }
 }
 
-/// A name from the job. It must not pass for something to type, nor fill the screen.
+/// A name from the job must not fill the screen.
 fn plain(name: &str) -> String {
-    printable(&name.chars().take(MAX_NAME_CHARACTERS).collect::<String>()).replace('`', "'")
+    text::plain(&name.chars().take(MAX_NAME_CHARACTERS).collect::<String>())
 }
 
 fn thread(pid: u32, tid: u32) -> String {

@@ -1,13 +1,13 @@
 //! Decides for one job whether each event counts, whether it is new, and whether it is more than a trickle.
 
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use detector_common::tap::{Header, MAPPED_BYTES, PATH_BYTES, record_kind};
 use detector_core::MonotonicTime;
 
 use super::lines::{Line, Lines, Write, is_text};
-use super::mask::{strip_client_ports, strip_escapes};
+use super::mask::{strip_escapes, strip_probe_details};
 use super::noise::{Noise, Source};
 use super::novelty::Novelty;
 use super::temporary::Held;
@@ -15,12 +15,12 @@ use super::volume::{LEAST_BYTES_OF_EVENT, Volume};
 use super::writers::Writers;
 use crate::conventions::Conventions;
 use crate::evidence::launchers::reaches_other_jobs;
-use crate::os::lock;
+use crate::os::{self, lock};
 use crate::probe::{Filtering, StampedIo, Standing, name_in};
 use crate::process_name::ProcessName;
 use crate::waits::{Contacts, speaks_for_job};
 
-/// A job may take this much of each second of the listener's time. Beyond that its events count as new.
+/// A job may take this much of the listener's processor time in each second. Beyond that its events count as new.
 const TIME_PER_SECOND: Duration = Duration::from_millis(100);
 
 /// When each thing last happened. Zero stands for never.
@@ -109,6 +109,9 @@ impl SharedJudge {
             return judge.has_unjudged();
         }
         judge.findings.novelty.share_among(job_count);
+        if judge.held.ends_presumption(header) {
+            judge.findings.note_new(MonotonicTime(header.ns), 0);
+        }
         if header.kind == record_kind::CONTACT {
             let writer = judge.writers.find(header.pid, name_in(&header.comm));
             let counts = speaks_for_job(&writer.name, judge.writers.filtering(), judge.conventions);
@@ -170,7 +173,7 @@ impl Judge {
 
     /// `compared` is the payload without the names of temporary files.
     fn take_within_time(&mut self, header: &Header, payload: &[u8], compared: &[u8]) {
-        let (at, started) = (MonotonicTime(header.ns), Instant::now());
+        let (at, started) = (MonotonicTime(header.ns), os::thread_time());
         if at > self.time_used.0 + Duration::from_secs(1) {
             self.time_used = (at, Duration::ZERO);
         }
@@ -182,7 +185,7 @@ impl Judge {
         } else {
             self.take_io(header, payload, compared);
         }
-        self.time_used.1 += started.elapsed();
+        self.time_used.1 += os::thread_time() - started;
     }
 
     fn take_exec(&mut self, header: &Header, arguments: &[u8], compared: &[u8]) {
@@ -293,7 +296,7 @@ impl Findings {
 
     fn take_line(&mut self, line: Line) {
         let text = strip_escapes(line.text);
-        let text = strip_client_ports(&text);
+        let text = strip_probe_details(&text);
         if !text.trim_ascii().is_empty() && self.novelty.is_new_line(&Line { text: &text, ..line }, None) {
             self.note_new(MonotonicTime(line.header.ns), text.len() as u64);
         }

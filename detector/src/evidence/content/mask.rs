@@ -217,14 +217,15 @@ pub fn measurements(line: &[u8]) -> Vec<&[u8]> {
     REGEX.find_iter(line).map(|found| found.as_bytes()).collect()
 }
 
-/// A client gets a new port for each connection, so a server's line about the same probe differs only in that.
-pub fn strip_client_ports(line: &[u8]) -> Cow<'_, [u8]> {
-    const CLIENT_PORTS: &str = r"(?x-u)
+/// Takes out what differs between two lines about the same probe: the client's port, or how long it took to fail.
+pub fn strip_probe_details(line: &[u8]) -> Cow<'_, [u8]> {
+    const DETAILS: &str = r"(?x-u)
         ( \b \d{1,3} (?:\.\d{1,3}){3} | \[ [[:xdigit:]:.]+ \] | ::1 | \b localhost )
         (?: : | \x20 port \x20 | ['\x22] , \x20 )
-        (?: 3[2-9] | [45]\d | 6[0-5] ) \d{3} \b";
-    static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(CLIENT_PORTS).expect("it is valid"));
-    REGEX.replace_all(line, b"$1")
+        (?: 3[2-9] | [45]\d | 6[0-5] ) \d{3} \b
+      | ( (?i: failed \x20 to \x20 connect \x20 .* | timed \x20 out ) \x20 after ) \x20 \d+ \x20 (?: ms | milliseconds )";
+    static REGEX: LazyLock<Regex> = LazyLock::new(|| Regex::new(DETAILS).expect("it is valid"));
+    REGEX.replace_all(line, b"$1$2")
 }
 
 pub fn strip_escapes(line: &[u8]) -> Cow<'_, [u8]> {
@@ -238,7 +239,7 @@ mod tests {
 
     fn are_alike(lines: [&str; 2]) -> bool {
         let [first, second] =
-            lines.map(|line| mask_figures(&strip_client_ports(&strip_escapes(line.as_bytes())), false).0);
+            lines.map(|line| mask_figures(&strip_probe_details(&strip_escapes(line.as_bytes())), false).0);
         first == second
     }
 
@@ -274,6 +275,18 @@ mod tests {
             assert!(!are_alike([&with("8000"), &with("8001")]), "a scan of servers' ports: {line}");
         }
         assert!(!are_alike(["chr1:34567", "chr1:45678"]));
+    }
+
+    #[test]
+    fn the_time_that_a_connection_took_to_fail_is_no_measurement() {
+        let differs = |line: &str| {
+            let [first, second] = ["0", "2"].map(|time| line.replace("TIME", time));
+            strip_probe_details(first.as_bytes()) != strip_probe_details(second.as_bytes())
+        };
+        assert!(!differs("curl: (7) Failed to connect to 127.0.0.1 port 8000 after TIME ms: Connection refused"));
+        assert!(!differs("curl: (28) Connection timed out after 500TIME milliseconds"));
+        assert!(differs("curl: (28) Operation timed out after 5000 milliseconds with TIME bytes received"));
+        assert!(differs("converged after TIME ms"));
     }
 
     #[test]

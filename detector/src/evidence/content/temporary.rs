@@ -1,5 +1,10 @@
 //! A temporary file has a new name each time, which would make every heartbeat through one new I/O. So the events after
 //! a file's creation are held back for a moment. If it proves temporary meanwhile, they are judged without its name.
+//!
+//! On a slow file system or a crowded node, a moment is too short. So a file that is named like the last temporary one is
+//! presumed to be another, and counts as new only once it has stayed.
+
+use std::time::Duration;
 
 use detector_common::tap::{FILE_NAME_BYTES, Header, PATH_BYTES, record_kind};
 use detector_core::MonotonicTime;
@@ -12,31 +17,55 @@ const SHORTEST_MASKED_NAME: usize = 6;
 /// Beside `tmp`, these words in its name show that a file is temporary.
 const WORDS: [&str; 5] = ["temp", "part", "partial", "new", "swp"];
 const MASK: &[u8] = b"\x01";
+const LONGEST_PRESUMPTION: Duration = Duration::from_secs(10);
+/// Two temporary files of one program have at least this much of their names' start in common.
+const COMMON_CHARACTERS: usize = 3;
 
 #[derive(Default)]
 pub struct Held {
     records: Vec<(Header, Vec<u8>)>,
     bytes: usize,
     files: Vec<Created>,
+    last_temporary: Option<Created>,
 }
 
+#[derive(Clone)]
 struct Created {
     name: String,
+    at: MonotonicTime,
+    /// Empty unless it has been renamed.
+    new_name: String,
     inode: u64,
     creator: u32,
     /// That program prints the name, and nothing else.
     is_from_mktemp: bool,
     is_temporary: bool,
+    is_presumed_temporary: bool,
 }
 
 impl Held {
+    /// To be asked before `add`. Returns whether the record shows that a file has stayed against the presumption.
+    pub fn ends_presumption(&mut self, header: &Header) -> bool {
+        let has_stayed = |file: &mut Created| {
+            let has_successor = header.kind == record_kind::CREATION && name_in(&header.name) != file.name;
+            file.is_presumed_temporary && (has_successor || MonotonicTime(header.ns) > file.at + LONGEST_PRESUMPTION)
+        };
+        let is_refuted = self.files.extract_if(.., has_stayed).count() > 0;
+        if is_refuted {
+            self.last_temporary = None;
+        }
+        is_refuted
+    }
+
     /// Returns whether it has taken the record.
     pub fn add(&mut self, header: &Header, payload: &[u8]) -> bool {
         let name = name_in(&header.name);
         match header.kind {
             record_kind::CREATION => {
-                let (inode, is_from_mktemp) = (header.stream, name_in(&header.comm) == "mktemp");
-                self.files.push(Created { name, inode, creator: header.pid, is_from_mktemp, is_temporary: false });
+                let mut file = Created::new(header);
+                file.is_presumed_temporary =
+                    self.files.is_empty() && self.last_temporary.as_ref().is_some_and(|last| file.is_named_like(last));
+                self.files.push(file);
             }
             _ if self.files.is_empty() => return false,
             record_kind::UNLINKING => self.note_unlinking(|file| file.name == name, ""),
@@ -63,13 +92,15 @@ impl Held {
 
     /// Whether waiting longer would tell nothing more, or take too much room.
     pub fn is_due(&self) -> bool {
-        self.bytes > MAX_HELD_BYTES || self.files.iter().all(|file| file.is_temporary)
+        self.bytes > MAX_HELD_BYTES || self.files.iter().all(Created::is_masked)
     }
 
     /// The records, in their order. Each has the payload to show, and the one to compare.
     pub fn release(&mut self) -> impl Iterator<Item = (Header, Vec<u8>, Vec<u8>)> + use<> {
-        let Self { records, mut files, .. } = std::mem::take(self);
-        files.retain(|file| file.is_temporary);
+        let Self { records, mut files, last_temporary, .. } = std::mem::take(self);
+        files.retain(Created::is_masked);
+        self.last_temporary = files.iter().rfind(|file| file.is_temporary).cloned().or(last_temporary);
+        self.files = files.iter().filter(|file| !file.is_temporary).cloned().collect();
         records.into_iter().map(move |(mut header, payload)| {
             let compared = files.iter().fold(payload.clone(), |payload, file| file.mask(&mut header, payload));
             (header, payload, compared)
@@ -78,13 +109,41 @@ impl Held {
 }
 
 impl Created {
-    /// `new_name` is empty if the file has been removed. Any other file may be a task's own, and then its name is news.
+    fn new(header: &Header) -> Self {
+        Self {
+            name: name_in(&header.name),
+            at: MonotonicTime(header.ns),
+            new_name: String::new(),
+            inode: header.stream,
+            creator: header.pid,
+            is_from_mktemp: name_in(&header.comm) == "mktemp",
+            is_temporary: false,
+            is_presumed_temporary: false,
+        }
+    }
+
+    fn is_masked(&self) -> bool {
+        self.is_temporary || self.is_presumed_temporary
+    }
+
+    fn is_named_like(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|file| file.name.chars().take(COMMON_CHARACTERS));
+        own.eq(others) && self.has_temporary_name(&other.new_name)
+    }
+
+    /// `new_name` is empty if the file has been removed.
     fn note_unlinking(&mut self, new_name: &str) {
+        self.is_temporary |= self.has_temporary_name(new_name);
+        self.is_presumed_temporary &= !self.is_temporary;
+        self.new_name = new_name.into();
+    }
+
+    /// Any other file may be a task's own, and then its name is news.
+    fn has_temporary_name(&self, new_name: &str) -> bool {
         let is_draft = !new_name.is_empty() && self.name != new_name && self.name.contains(new_name);
         let name = self.name.to_ascii_lowercase();
         let mut words = name.split(|it: char| !it.is_ascii_alphabetic());
-        self.is_temporary |=
-            is_draft || self.is_from_mktemp || name.contains("tmp") || words.any(|it| WORDS.contains(&it));
+        is_draft || self.is_from_mktemp || name.contains("tmp") || words.any(|it| WORDS.contains(&it))
     }
 
     /// A record has only the start of a long name.

@@ -40,7 +40,7 @@ pub struct RasListener {
 
 impl RasListener {
     pub fn among(pids: &[u32]) -> Option<Self> {
-        let Sockets { owners, networks } = Sockets::of(pids, Instant::now() + LONGEST_LOOK).ok()?;
+        let Sockets { owners, networks, .. } = Sockets::of(pids, Instant::now() + LONGEST_LOOK).ok()?;
         networks.iter().find_map(|network| {
             let listeners = network.listeners().ok()?;
             let mut own = listeners.iter().filter_map(|it| Some((*owners.get(&it.inode)?, it.local)));

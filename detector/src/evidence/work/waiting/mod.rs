@@ -12,6 +12,7 @@ use peers::Peers;
 use super::inspection::wait_for;
 use crate::evidence::interface::{Listing, OtherNodes, Subject};
 use crate::os;
+use crate::sockets::LazySockets;
 use crate::waits::{Graph, Member, Task, Viewer, chains};
 
 /// What comes within this share of the timeout after the last progress belongs to that, as the start of a download does.
@@ -59,7 +60,10 @@ impl Waiting {
     /// Between the ends of two periods: a verdict must not miss what has come since the last.
     pub fn listen(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) {
         if self.reading == Some(Reading::Known(Work::Asleep)) {
-            let heard = self.peers.find_outside(subject, listing, order).context("whom it hears from cannot be seen");
+            let heard = self
+                .peers
+                .find_outside(subject, listing, &sockets_of(listing), order)
+                .context("whom it hears from cannot be seen");
             let is_waiting = heard.map(|heard| self.any_speaks_for_job(subject, heard.iter().map(|it| it.origin.task)));
             self.reading = Some(is_waiting.map(work).into());
         }
@@ -72,15 +76,17 @@ impl Waiting {
         order: WorkOrder,
         is_spinning: bool,
     ) -> Result<Option<bool>> {
-        let heard = self.peers.find_outside(subject, listing, order)?;
-        self.peers.list_own_sockets(subject, listing)?;
+        let sockets = sockets_of(listing);
+        let heard = self.peers.find_outside(subject, listing, &sockets, order)?;
+        self.peers.list_own_sockets(subject, &sockets)?;
         let member = |it: &crate::evidence::interface::Process| {
             let member = Member::new(it.pid, it.name.clone(), &subject.filtering, subject.conventions);
             Member { counts: member.counts && !it.is_visitor, ..member }
         };
         let members = listing.processes.iter().map(member).collect();
-        let mut graph = Graph::look(members, &listing.output_writers, &subject.contacts, &|| subject.note_progress())?;
-        let served = self.outsiders.find_active(&graph.outsiders(), subject, listing)?;
+        let mut graph =
+            Graph::look(members, &listing.output_writers, &sockets, &subject.contacts, &|| subject.note_progress())?;
+        let served = self.outsiders.find_active(&graph.outsiders(), subject, listing, &sockets)?;
         // The probes did not listen before the measurement, but a TCP connection knows when its last data came.
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         let heard_before = match subject.other_nodes {
@@ -118,6 +124,10 @@ impl Waiting {
             |task: &Task| found.places.iter().any(|it| (it.pid, it.tid) == (task.pid, task.tid) && it.communicates);
         !all_stand || tasks.iter().any(is_ranks_own)
     }
+}
+
+fn sockets_of(listing: &Listing) -> LazySockets {
+    LazySockets::of([listing.pids(), listing.output_writers.clone()].concat())
 }
 
 fn work(is_waiting: bool) -> Work {

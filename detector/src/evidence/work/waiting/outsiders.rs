@@ -11,7 +11,7 @@ use procfs_core::process::{Io, Stat};
 use crate::evidence::interface::{Listing, Subject};
 use crate::process::{all_processes, parse, thread_ids};
 use crate::process_name::ProcessName;
-use crate::sockets::{Sockets, Tcp};
+use crate::sockets::{LazySockets, Sockets, Tcp};
 use crate::waits::{LONGEST_LOOK, Outsider, Task};
 use crate::{frameworks, os};
 
@@ -62,6 +62,7 @@ impl Outsiders {
         awaited: &HashSet<(Outsider, Task)>,
         subject: &Subject,
         listing: &Listing,
+        jobs_sockets: &LazySockets,
     ) -> Result<Option<Vec<Task>>> {
         let mut outsiders: HashSet<Outsider> = awaited.iter().map(|(outsider, _)| *outsider).collect();
         outsiders.retain(|it| !is_service(it.pid, subject));
@@ -79,7 +80,7 @@ impl Outsiders {
             return Ok(None);
         }
 
-        let talkers = talkers(elapsed, &pids, &members, subject)?;
+        let talkers = talkers(elapsed, &pids, jobs_sockets.get()?, subject)?;
         outsiders.retain(|outsider| {
             // One that was not there before has just been served by another, as in a queue for a lock.
             let is_newcomer = ![Some(&outsider.pid), tree.parents.get(&outsider.pid)]
@@ -101,17 +102,15 @@ impl Outsiders {
     }
 }
 
-/// The processes that have moved data over TCP within this time, other than with the job's `members`. `/proc/PID/io` leaves
+/// The processes that have moved data over TCP within this time, other than with the job. `/proc/PID/io` leaves
 /// out `send` and `recv`.
-fn talkers(time: Duration, pids: &HashSet<u32>, members: &HashSet<u32>, subject: &Subject) -> Result<HashSet<u32>> {
-    let sockets = Sockets::of(&Vec::from_iter(pids.union(members).copied()), Instant::now() + LONGEST_LOOK)?;
-    let established = sockets.tcp()?.into_iter().filter(|(_, socket)| socket.is_established());
-    let (own, others): (Vec<_>, Vec<_>) = established.partition(|(_, it)| members.contains(&sockets.owners[&it.inode]));
-    let to_job: HashSet<_> = own.iter().map(|(_, socket)| (socket.remote, socket.local)).collect();
+fn talkers(time: Duration, pids: &HashSet<u32>, jobs_sockets: &Sockets, subject: &Subject) -> Result<HashSet<u32>> {
+    let sockets = Sockets::of(&Vec::from_iter(pids.iter().copied()), Instant::now() + LONGEST_LOOK)?;
+    let others =
+        sockets.tcp()?.iter().filter(|(_, it)| it.is_established() && !jobs_sockets.owners.contains_key(&it.inode));
+    let to_job: HashSet<_> = jobs_sockets.tcp()?.iter().map(|(_, socket)| (socket.remote, socket.local)).collect();
     let mut found = HashSet::new();
-    for (index, socket) in
-        others.iter().filter(|(_, it)| !to_job.contains(&(it.local, it.remote))).take(MAX_CONNECTIONS)
-    {
+    for (index, socket) in others.filter(|(_, it)| !to_job.contains(&(it.local, it.remote))).take(MAX_CONNECTIONS) {
         subject.note_progress();
         let times = sockets.networks[*index].find_tcp(socket.local, socket.remote)?.filter(Tcp::is_established);
         if times.is_some_and(|it| it.since_sent.min(it.since_received) < time) {

@@ -11,7 +11,7 @@ use detector_core::{Hearing, MonotonicTime, WorkOrder};
 use super::outsiders::is_service;
 use crate::evidence::interface::{Listing, OtherNodes, Subject};
 use crate::process::all_processes;
-use crate::sockets::Sockets;
+use crate::sockets::LazySockets;
 use crate::waits::{Holder, Holders, LONGEST_LOOK, Object, Receipt, Source, find_holders};
 use crate::{frameworks, os};
 
@@ -46,9 +46,9 @@ impl Peers {
     }
 
     /// For the job's other nodes, which hear from these.
-    pub fn list_own_sockets(&mut self, subject: &Subject, listing: &Listing) -> Result<()> {
+    pub fn list_own_sockets(&mut self, subject: &Subject, sockets: &LazySockets) -> Result<()> {
         if !matches!(subject.other_nodes, OtherNodes::None) {
-            let own = OwnSockets::of(listing)?;
+            let own = OwnSockets::of(sockets)?;
             let all = || own.connections.iter().map(|(local, _)| local).chain(&own.listeners);
             self.addresses = all().map(SocketAddr::ip).chain(subject.contacts.local_addresses()).collect();
             self.ports = all().map(SocketAddr::port).collect();
@@ -57,9 +57,15 @@ impl Peers {
     }
 
     /// The receipts of the present period that are known to be from outside.
-    pub fn find_outside(&mut self, subject: &Subject, listing: &Listing, order: WorkOrder) -> Result<Vec<Receipt>> {
+    pub fn find_outside(
+        &mut self,
+        subject: &Subject,
+        listing: &Listing,
+        sockets: &LazySockets,
+        order: WorkOrder,
+    ) -> Result<Vec<Receipt>> {
         let (receipts, are_all) = subject.contacts.receipts();
-        let own = LazyCell::new(|| OwnSockets::of(listing));
+        let own = LazyCell::new(|| OwnSockets::of(sockets));
         let pids: HashSet<u32> = listing.pids().into_iter().chain(listing.output_writers.iter().copied()).collect();
         let (mut outside, mut on_pipes, mut on_unix_sockets, now) = (Vec::new(), Vec::new(), Vec::new(), os::now());
         for receipt in receipts {
@@ -85,7 +91,7 @@ impl Peers {
             }
         }
         outside.extend(from_outside_writers(on_pipes, &pids, subject)?);
-        outside.extend(from_outside_sockets(on_unix_sockets, &pids)?);
+        outside.extend(from_outside_sockets(on_unix_sockets, sockets)?);
 
         self.undecided.retain(|_, (at, _)| now < *at + order.timeout);
         if let OtherNodes::Known(members) = &subject.other_nodes {
@@ -120,9 +126,9 @@ fn from_outside_writers(mut receipts: Vec<Receipt>, pids: &HashSet<u32>, subject
 }
 
 /// The process that has made a socket's other end may have left it to one of the job's, as a daemon's parent does.
-fn from_outside_sockets(mut receipts: Vec<Receipt>, pids: &HashSet<u32>) -> Result<Vec<Receipt>> {
+fn from_outside_sockets(mut receipts: Vec<Receipt>, sockets: &LazySockets) -> Result<Vec<Receipt>> {
     if !receipts.is_empty() {
-        let own = Sockets::of(&Vec::from_iter(pids.iter().copied()), Instant::now() + LONGEST_LOOK)?;
+        let own = sockets.get()?;
         for network in &own.networks {
             let sockets = network.unix_sockets(&receipts.iter().map(|it| it.inode).collect())?;
             let peer = |receipt: &Receipt| sockets.get(&receipt.inode)?.peer;
@@ -133,10 +139,9 @@ fn from_outside_sockets(mut receipts: Vec<Receipt>, pids: &HashSet<u32>) -> Resu
 }
 
 impl OwnSockets {
-    fn of(listing: &Listing) -> Result<Self> {
-        let pids = [listing.pids(), listing.output_writers.clone()].concat();
+    fn of(sockets: &LazySockets) -> Result<Self> {
         let mut own = Self::default();
-        for (_, socket) in Sockets::of(&pids, Instant::now() + LONGEST_LOOK)?.tcp()? {
+        for (_, socket) in sockets.get()?.tcp()? {
             if socket.is_listening() {
                 own.listeners.insert(socket.local);
             } else {
