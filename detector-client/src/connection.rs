@@ -15,6 +15,8 @@ use crate::text::printable;
 
 pub const SOCKET_VARIABLE: &str = "IOSTALL_SOCKET";
 pub const DEFAULT_SOCKET: &str = "/run/iostall/iostall.sock";
+/// The daemon listens here in the network namespace of each pod that it watches.
+pub const POD_SOCKET: &str = "@iostall";
 
 pub fn socket_variable() -> Option<PathBuf> {
     std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
@@ -148,7 +150,13 @@ impl AsFd for Connection {
 
 /// One request on a connection of its own.
 pub fn call(path: &Path, timeout: Duration, request: &Request) -> Result<Reply, ClientError> {
-    Connection::open(path, timeout)?.call(request)
+    let in_pod = |error| match error {
+        ClientError::NoDaemon { .. } if path == DEFAULT_SOCKET => {
+            Connection::open(Path::new(POD_SOCKET), timeout).map_err(|_| error)
+        }
+        error => Err(error),
+    };
+    Connection::open(path, timeout).or_else(in_pod)?.call(request)
 }
 
 const OVERFLOW_UID: u32 = 65534;

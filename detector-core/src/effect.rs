@@ -32,6 +32,8 @@ pub enum Effect {
 pub enum NodeChange {
     MountDown(PathBuf),
     MountUp(PathBuf),
+    /// With its holder.
+    VolumeDown(String),
     ProbesNotAttached(String),
     ProbesBlind(String),
     ProbesSee,

@@ -65,15 +65,15 @@ impl Core {
             Event::NodeChecked(check) => self.node.checked(check, now, &mut effects),
             Event::StuckMountAnswered => self.node.request_check(now, now, &mut effects),
             Event::Watch { job, spec, stamps } => {
-                let node = self.node.view(self.jobs.len() + 1, now);
+                let node = self.node.view(&spec.profile, self.jobs.len() + 1, now);
                 let (started, output) = Job::start(*spec, &stamps, &node, now);
                 self.jobs.insert(job, Box::new(started));
                 self.pass_on(job, output, now, &mut effects);
             }
             Event::Job { job, stamps, event } => self.handle_for_job(job, &stamps, event, now, &mut effects),
             Event::Unwatch { job, stamps } => {
-                let view = self.node.view(self.jobs.len(), now);
                 if let Some(removed) = self.jobs.remove(&job) {
+                    let view = self.node.view(removed.view().profile(), self.jobs.len() + 1, now);
                     effects.push(Effect::Job(job, JobEffect::Unwatched(Box::new(removed.finish(&stamps, &view, now)))));
                 }
                 if self.jobs.is_empty() {
@@ -88,9 +88,9 @@ impl Core {
         &self.node
     }
 
-    /// The node as its jobs find it at this time.
-    pub fn view(&self, now: MonotonicTime) -> NodeView<'_> {
-        self.node.view(self.jobs.len(), now)
+    /// The node as this job finds it at this time.
+    pub fn view(&self, job: JobView, now: MonotonicTime) -> NodeView<'_> {
+        self.node.view(job.profile(), self.jobs.len(), now)
     }
 
     pub fn job(&self, job: JobId) -> Option<JobView<'_>> {
@@ -110,8 +110,9 @@ impl Core {
             let Some(Nesting::Job(key)) = &job.profile().nesting else { return None };
             self.step_allowances().remove(key)
         });
-        let view = self.node.view(self.jobs.len(), now);
+        let job_count = self.jobs.len();
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        let view = self.node.view(job.view().profile(), job_count, now);
         if let Some(allowance) = allowance {
             job.set_step_allowance(allowance, now);
         }
@@ -121,13 +122,14 @@ impl Core {
 
     fn scan(&mut self, stamps: &[(JobId, Stamps)], now: MonotonicTime, effects: &mut Vec<Effect>) {
         let allowances = self.step_allowances();
-        let view = self.node.view(self.jobs.len(), now);
+        let job_count = self.jobs.len();
         let (mut demand, mut next_step, mut outputs) = (Demand::default(), MonotonicTime::NEVER, Vec::new());
         for (id, stamps) in stamps {
             let Some(job) = self.jobs.get_mut(id) else { continue };
             if let Some(Nesting::Job(key)) = &job.view().profile().nesting {
                 job.set_step_allowance(allowances.get(key).copied().unwrap_or_default(), now);
             }
+            let view = self.node.view(job.view().profile(), job_count, now);
             let mut output = job.handle(JobEvent::Refresh, stamps, &view, now);
             job.view().add_to(&mut demand);
             next_step = next_step.min(output.next_step.take().unwrap_or(MonotonicTime::NEVER));

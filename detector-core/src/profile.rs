@@ -21,6 +21,8 @@ pub struct Profile {
     pub part: Part,
     /// Its owner wants its gaps measured, so the probes must not rest.
     pub learns: bool,
+    /// The name under which it holds network mounts that are not the whole node's.
+    pub volumes: Option<String>,
 }
 
 /// The job's nodes, as far as this one knows.

@@ -1,6 +1,6 @@
 //! What the evidence shows of a job, and of the node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -170,6 +170,8 @@ pub struct NodeCheck {
     pub started: MonotonicTime,
     /// How long each network mount took to answer.
     pub mounts: BTreeMap<PathBuf, Reading<Duration>>,
+    /// The holders of a volume that does not answer. See `Profile::volumes`.
+    pub volumes_down: BTreeSet<String>,
     /// Whether the probes saw I/O that was made for the purpose. `None` if they were detached.
     pub proof: Option<Reading<()>>,
     /// The probes had gone blind, and another back end has taken over.

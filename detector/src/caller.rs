@@ -9,6 +9,9 @@ use tokio::sync::{Notify, mpsc};
 
 pub type Handled = Result<Response, Refusal>;
 
+/// In place of the UID of a process in a pod. No user can have it.
+pub const TENANT: u32 = u32::MAX;
+
 #[derive(Clone)]
 pub struct Caller {
     pub uid: u32,

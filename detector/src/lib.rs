@@ -23,6 +23,7 @@ mod limits;
 mod mapping;
 mod netlink;
 mod os;
+mod pauses;
 mod probe;
 mod process;
 mod process_name;

@@ -9,6 +9,14 @@ use serde::{Deserialize, Deserializer};
 
 const WAYS_OUT: usize = 7;
 
+/// Whose share of the node something counts against.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Account {
+    User(u32),
+    /// A namespace of Kubernetes. Its pods choose their own UIDs, so those say nothing.
+    Tenant(String),
+}
+
 /// A duration, as text or as a number of seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span(pub Duration);

@@ -1,5 +1,6 @@
 //! Small pieces of the operating system that several modules use.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -8,10 +9,12 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use detector_client::text::decode_file;
 use detector_core::MonotonicTime;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, setns};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::time::{ClockId, clock_gettime};
@@ -31,6 +34,12 @@ pub fn now() -> MonotonicTime {
 /// The processor time of the calling thread. Unlike the clock, it stands still while a crowded node keeps that waiting.
 pub fn thread_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).expect("Linux always has this clock").into()
+}
+
+/// Does the work in another network namespace. The thread stays there, so it is one that ends.
+pub fn in_network<T: Send>(namespace: &File, work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    let enter = || setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter its network").and_then(|()| work());
+    std::thread::scope(|scope| scope.spawn(enter).join().expect("a panic ends the daemon"))
 }
 
 /// The wall-clock time, for people to read. No decision depends on it.

@@ -7,11 +7,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::SockProtocol;
 
 use crate::descriptor::{Open, open_files};
 use crate::netlink::{Connection, attributes, find};
+use crate::os;
 use crate::waits::LONGEST_LOOK;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -108,12 +108,7 @@ impl Network {
             let Some(name) = fs::read_link(&path).ok().filter(|name| !seen.contains(name)) else { continue };
             let Ok(namespace) = File::open(&path) else { continue };
             anyhow::ensure!(networks.len() < MAX_NETWORKS, "there are over {MAX_NETWORKS} network namespaces");
-            // The thread stays in that namespace, so it must be one that ends.
-            let enter = || {
-                setns(&namespace, CloneFlags::CLONE_NEWNET).context("cannot enter its network").and_then(|()| connect())
-            };
-            let elsewhere = || std::thread::scope(|scope| scope.spawn(enter).join().expect("a panic ends the daemon"));
-            networks.push(Self(if name == own { connect()? } else { elsewhere()? }));
+            networks.push(Self(if name == own { connect()? } else { os::in_network(&namespace, connect)? }));
             seen.insert(name);
         }
         Ok(networks)

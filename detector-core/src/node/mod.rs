@@ -3,6 +3,7 @@
 mod checks;
 mod probes;
 mod rest;
+mod volumes;
 
 use std::time::Duration;
 
@@ -11,7 +12,9 @@ pub use checks::SlowAnswer;
 use probes::Probes;
 pub use rest::{Demand, RestPlanner};
 
-use super::{Effect, MonotonicTime, NodeChange, NodeCheck, NodeConfig, ProbeCoverage, ProbeMode, Reading, Route};
+use super::{
+    Effect, MonotonicTime, NodeChange, NodeCheck, NodeConfig, ProbeCoverage, ProbeMode, Profile, Reading, Route,
+};
 
 const SCANS_PER_TIMEOUT: u32 = 10;
 const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
@@ -50,6 +53,7 @@ pub struct Node {
     probes: Probes,
     rests: RestPlanner,
     checks: Checks,
+    volumes: volumes::Volumes,
     /// Names the mounts that are down.
     outage: Option<String>,
     recovered_at: MonotonicTime,
@@ -91,6 +95,7 @@ impl Node {
             probes: Probes::detached(),
             rests: RestPlanner::default(),
             checks: Checks::default(),
+            volumes: volumes::Volumes::default(),
             outage: None,
             recovered_at: MonotonicTime::default(),
             last_scan: now,
@@ -129,8 +134,8 @@ impl Node {
         &self.unseen_routes
     }
 
-    pub(super) fn view(&self, job_count: usize, now: MonotonicTime) -> NodeView<'_> {
-        NodeView {
+    pub(super) fn view(&self, job: &Profile, job_count: usize, now: MonotonicTime) -> NodeView<'_> {
+        let view = NodeView {
             seeing_since: self.probes.clocks_run_since(),
             lapse: now.since(self.next_scan),
             dry_run: self.config.dry_run,
@@ -143,7 +148,8 @@ impl Node {
             slowest_mount: self.checks.slowest_mount,
             sample_spacing: (SAMPLE_SPACING_PER_JOB * job_count as u32).max(SHORTEST_SAMPLE_SPACING),
             can_ask_peers: self.config.can_ask_peers,
-        }
+        };
+        job.volumes.as_ref().map_or(view, |holder| self.volumes.add_to(view, holder))
     }
 
     pub(super) fn configure(&mut self, config: NodeConfig, now: MonotonicTime) {
@@ -182,6 +188,7 @@ impl Node {
     pub(super) fn checked(&mut self, mut check: NodeCheck, now: MonotonicTime, effects: &mut Vec<Effect>) {
         let had_fault = self.has_fault();
         let (proof, new_coverage) = (check.proof.take(), check.new_coverage.take());
+        self.volumes.checked(std::mem::take(&mut check.volumes_down), now, effects);
         self.checks.finish(check, now, effects);
         let down: Vec<_> = self.checks.mounts_down().take(MOUNTS_NAMED).map(|it| it.to_string_lossy()).collect();
         self.outage = (!down.is_empty()).then(|| down.join(", "));

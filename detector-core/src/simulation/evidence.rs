@@ -73,6 +73,7 @@ impl Cluster {
         let check = NodeCheck {
             started,
             mounts: [("/home".into(), mount)].into(),
+            volumes_down: Default::default(),
             proof: daemon.probes_are_on.then_some(proof),
             new_coverage: falls_back.then(|| self.coverage(node)),
         };

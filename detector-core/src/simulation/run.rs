@@ -207,6 +207,7 @@ impl Run {
                 _ => protocol::Part::Whole,
             },
             learns: false,
+            volumes: None,
         }
     }
 }

@@ -7,6 +7,7 @@ mod help;
 mod helpers;
 mod job_names;
 mod output;
+mod pod;
 mod queries;
 mod summary;
 
@@ -138,7 +139,7 @@ fn tell(socket: &Path, request: &Request) -> Result<()> {
 }
 
 fn notes_on(socket: &Path, request: &Request) -> Result<Vec<String>> {
-    let Reply::Done { notes } = connection::call(socket, REPLY_TIMEOUT, request)? else { return Ok(Vec::new()) };
+    let Reply::Done { notes } = pod::call(socket, request)? else { return Ok(Vec::new()) };
     Ok(notes)
 }
 

@@ -30,6 +30,9 @@ pub struct Config {
     pub socket: PathBuf,
     pub state_dir: PathBuf,
     pub listen: Option<SocketAddr>,
+    pub health_listen: Option<SocketAddr>,
+    /// Whether `listen` names jobs and partitions. By default it does, unless they are tenants'.
+    pub job_metrics: Option<bool>,
     pub backend: Backend,
     pub dry_run: bool,
     /// Nothing is killed while this exists, or cannot be checked.
@@ -65,6 +68,8 @@ impl Default for Config {
             socket: connection::DEFAULT_SOCKET.into(),
             state_dir: "/var/lib/iostall".into(),
             listen: None,
+            health_listen: None,
+            job_metrics: None,
             backend: Backend::Auto,
             dry_run: false,
             brake_file: None,
@@ -221,7 +226,7 @@ impl Config {
     /// A hash for each top-level key, by which nodes can be compared. It ignores comments, layout and order.
     pub fn hashes(&self) -> BTreeMap<String, String> {
         let mut keys: toml::Table = toml::from_str(&self.text).unwrap_or_default();
-        keys.retain(|key, _| !["socket", "state-dir", "listen", "cluster"].contains(&key));
+        keys.retain(|key, _| !["socket", "state-dir", "listen", "health-listen", "cluster"].contains(&key));
         let tables = keys.iter_mut().filter_map(|(_, value)| value.as_table_mut());
         for table in tables {
             table.remove("bin-dir");
@@ -260,6 +265,7 @@ impl Config {
             keep("socket", &mut self.socket, &running.socket),
             keep("state-dir", &mut self.state_dir, &running.state_dir),
             keep("listen", &mut self.listen, &running.listen),
+            keep("health-listen", &mut self.health_listen, &running.health_listen),
             keep("backend", &mut self.backend, &running.backend),
             keep("read-output", &mut self.read_output, &running.read_output),
             keep("limits.max-jobs", &mut self.limits.max_jobs, &running.limits.max_jobs),

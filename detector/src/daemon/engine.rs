@@ -12,12 +12,12 @@ use tracing::{info, warn};
 
 use super::config::Config;
 use super::message::{Mailbox, Message};
-use super::metrics::ErrorKind;
+use super::metrics::{ErrorKind, Reader};
 use super::requests;
 use super::resources::Parts;
 use super::store::Saved;
 use super::supervisor::Supervisor;
-use crate::caller::{Caller, Handled, Response};
+use crate::caller::{Caller, Handled, Response, TENANT};
 use crate::cluster::{Answer, NodeAnswer, Order, Question};
 use crate::os;
 use crate::scheduler::{Health, PeerJob, Scheduler, Task};
@@ -78,7 +78,10 @@ impl Engine {
             Message::Call(step) => step(&mut self.supervisor),
             Message::Metrics(reply) => {
                 let health = self.health();
-                _ = reply.send(requests::snapshot(&mut self.supervisor, health, 0));
+                let snapshot = requests::snapshot(&mut self.supervisor, health, 0);
+                let has_tenants = self.schedulers.iter().any(|it| it.has_tenants());
+                let names_jobs = self.supervisor.resources.config.job_metrics.unwrap_or(!has_tenants);
+                _ = reply.send((snapshot, if names_jobs { Reader::Anyone } else { Reader::Tenant }));
             }
             Message::Reload(config, reply) => {
                 self.reload(*config);
@@ -104,6 +107,7 @@ impl Engine {
     }
 
     fn request(&mut self, caller: &Caller, request: Request) -> Handled {
+        let request = if caller.uid == TENANT { requests::from_tenant(request)? } else { request };
         let by_scheduler = self.schedulers.iter_mut().find_map(|it| it.handle(&mut self.supervisor, caller, &request));
         by_scheduler.unwrap_or_else(|| {
             let health = self.health();

@@ -1,7 +1,9 @@
 //! What the daemon does for a scheduler.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::Context;
 use detector_client::policy::Outcome;
 use detector_client::protocol::{Reason, Refusal, Reply, State};
 use detector_client::text::printable;
@@ -14,11 +16,11 @@ use super::message::Message;
 use super::metrics::ErrorKind;
 use super::policy::Layers;
 use super::registration::Registration;
-use super::requests::not_stored;
+use super::requests::{change_pause, not_stored};
 use super::supervisor::Supervisor;
 use crate::caller::{Response, no_such_job};
 use crate::os;
-use crate::scheduler::{Adjustments, CONVENTIONS, Host, HostCall, NewJob, Remote, Site, WatchedJob};
+use crate::scheduler::{Adjustments, CONVENTIONS, Host, HostCall, NewJob, Remote, Site, TenantSocket, WatchedJob};
 
 impl Host for Supervisor {
     fn site(&self) -> Site<'_> {
@@ -30,6 +32,7 @@ impl Host for Supervisor {
             limits: &config.limits,
             settings: &config.policy,
             node: self.resources.node_name(),
+            peer_port: config.cluster.as_ref().map(|cluster| cluster.listen.port()),
             action_timeout: config.action_timeout.0,
         }
     }
@@ -59,6 +62,7 @@ impl Host for Supervisor {
                 boot_id,
                 layers: Layers::new(settings, adjustments.changes),
                 persisted,
+                pauses: adjustments.pauses,
                 command,
                 is_trial,
                 watched_since: Some(os::now()),
@@ -109,7 +113,23 @@ impl Host for Supervisor {
     fn adjustments(&self, name: &str) -> Adjustments {
         let Some(job) = self.jobs.named(name) else { return Adjustments::default() };
         let paused_until = self.core.job(job.id).and_then(|decided| decided.persisted().paused_until);
-        Adjustments { changes: job.registration.layers.changes().clone(), paused_until }
+        Adjustments {
+            changes: job.registration.layers.changes().clone(),
+            paused_until,
+            pauses: job.registration.pauses.clone(),
+        }
+    }
+
+    fn pause(&mut self, name: &str, label: &str, length: Option<Duration>) -> Result<(), Refusal> {
+        let job = self.jobs.named(name).ok_or_else(|| no_such_job(name))?;
+        if length.is_none() && job.registration.pauses.names().all(|it| it != label) {
+            return Ok(());
+        }
+        change_pause(self, job.id, Some(label), length.map(|length| os::now() + length))
+    }
+
+    fn listen_beside(&mut self, pid: u32, tenant: &str) -> anyhow::Result<TenantSocket> {
+        self.resources.tenant_sockets.as_mut().context("the daemon is still starting")?.listen_beside(pid, tenant)
     }
 
     fn refresh_cgroup(&mut self, name: &str) {
@@ -122,7 +142,7 @@ impl Host for Supervisor {
         let Some((job, decided)) = self.jobs.named(name).and_then(|job| Some((job, self.core.job(job.id)?))) else {
             return Vec::new();
         };
-        let (node, mut notes) = (self.core.view(os::now()), Vec::new());
+        let (node, mut notes) = (self.core.view(decided, os::now()), Vec::new());
         let is_worth_a_note = |restraint: &Restraint| match restraint {
             // A scheduler can write the note to the job's output only when the outage is over.
             Restraint::Unknown(Unknown::Mount) => decided.role() == Role::Alone,

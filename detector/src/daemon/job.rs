@@ -14,6 +14,7 @@ use super::tracker::DirectoryWatch;
 use crate::cgroup::Cgroup;
 use crate::evidence::content::Content;
 use crate::evidence::{Details, Resource, Sampler};
+use crate::limits::Account;
 use crate::os;
 use crate::probe::{Filtering, FoundInJob, SlotId, Table};
 use crate::scheduler::{Requester, ScheduledJob};
@@ -140,6 +141,10 @@ impl RegisteredJob {
         Event { name: self.scheduled.describe().title, ..self.registration.event(event, reason, message) }
     }
 
+    pub fn tenant(&self) -> Option<String> {
+        self.scheduled.describe().tenant
+    }
+
     pub fn save(&self, store: &Store) {
         store.save_job(&StoredJob { registration: self.registration.clone(), origin: self.scheduled.origin() });
     }
@@ -148,10 +153,10 @@ impl RegisteredJob {
     pub fn set_filter(&mut self, policy: &Policy, table: &mut Table) -> Result<(), Refusal> {
         let (uid, settings) = (&self.registration.uid, self.registration.layers.settings());
         let description = self.scheduled.describe();
-        let has_users_globs = *uid != 0
-            && description.requester != Requester::Root
-            && (settings.has(Key::Ignore) || settings.has(Key::Target));
-        let (pid_namespace, user) = (description.pid_namespace, has_users_globs.then_some(*uid));
+        let has_users_globs =
+            description.requester != Requester::Root && (settings.has(Key::Ignore) || settings.has(Key::Target));
+        let account = description.tenant.map(Account::Tenant).or((*uid != 0).then_some(Account::User(*uid)));
+        let (pid_namespace, user) = (description.pid_namespace, account.filter(|_| has_users_globs));
         self.filtering = table.configure(self.slot, policy, &self.found, pid_namespace, user)?;
         self.scheduled.take_policy(policy);
         if let Some(reader) = table.take_queue_reader(self.slot) {

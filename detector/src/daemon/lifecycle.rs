@@ -50,6 +50,10 @@ impl Supervisor {
         is_starting: bool,
     ) -> Result<(), Refusal> {
         let (candidates, found) = self.locate(&registration.name, &*scheduled)?;
+        // A user of the node whose UID a pod happens to have is not its owner.
+        if scheduled.describe().tenant.is_some() {
+            registration.uid = 0;
+        }
         let outer = candidates.iter().find_map(|path| self.jobs.around(path).next());
         registration.within = outer.map(|job| job.name().to_owned()).or(registration.within);
         let (resources, now) = (&mut self.resources, os::now());

@@ -1,9 +1,7 @@
 //! Everything that other threads can send to the engine.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use detector_client::protocol::{ActionResult, JobRecord, Request, Stacks};
 use detector_core::{EndCheck, EndResult, JobId, MonotonicTime, Reading, RunStatus, Vote};
@@ -11,11 +9,11 @@ use nix::sys::inotify::InotifyEvent;
 use tokio::sync::oneshot;
 
 use super::config::Config;
-use super::metrics::{ErrorKind, Snapshot};
+use super::metrics::{ErrorKind, Reader, Snapshot};
 use super::supervisor::Supervisor;
 use crate::caller::{Caller, Handled};
 use crate::cluster::{NodeAnswer, Order, Question};
-use crate::evidence::{Findings, Sampler};
+use crate::evidence::{Findings, Sampler, mounts};
 use crate::probe::Coverage;
 use crate::scheduler::{HostCall, Task};
 
@@ -37,7 +35,7 @@ pub enum Message {
         issued: MonotonicTime,
         reply: oneshot::Sender<Task<NodeAnswer>>,
     },
-    Metrics(oneshot::Sender<Snapshot>),
+    Metrics(oneshot::Sender<(Snapshot, Reader)>),
     Reload(Box<Config>, oneshot::Sender<()>),
     /// The reply shows that the engine is not stuck.
     Heartbeat(oneshot::Sender<()>),
@@ -60,7 +58,7 @@ pub enum Message {
 /// What has come of an effect on the node.
 pub enum NodeResult {
     ProbesSet { request: u64, result: Reading<MonotonicTime> },
-    Checked { started: MonotonicTime, mounts: BTreeMap<PathBuf, Reading<Duration>>, proof: Proof },
+    Checked { started: MonotonicTime, mounts: mounts::Answers, proof: Proof },
     StuckMountAnswered,
 }
 

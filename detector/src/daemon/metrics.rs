@@ -20,6 +20,8 @@ pub enum Reader {
     /// Root, or the owner of all of its jobs.
     Owner,
     Anyone,
+    /// Gets only totals.
+    Tenant,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +68,13 @@ const JOB_KINDS: [&str; 4] = ["ended", "stalled", "recovered", "killed"];
 const TIME_KINDS: [&str; 3] = ["watched", "wasted", "saved"];
 
 impl Usage {
+    fn plus(self, other: &Self) -> Self {
+        Self {
+            jobs: std::array::from_fn(|kind| self.jobs[kind] + other.jobs[kind]),
+            node_seconds: std::array::from_fn(|kind| self.node_seconds[kind] + other.node_seconds[kind]),
+        }
+    }
+
     pub fn add(&mut self, record: &JobRecord) {
         let kinds = [true, record.has_stalled(), record.recovered, record.was_killed()];
         for (count, is_one) in self.jobs.iter_mut().zip(kinds) {
@@ -138,21 +147,27 @@ impl Snapshot {
     pub fn render(&self, reader: Reader) -> String {
         let mut page = Page { text: String::new(), family: "" };
         self.render_node(&mut page);
-        self.render_partitions(&mut page);
-        self.render_jobs(&mut page);
-        self.render_blocked_jobs(&mut page, reader);
+        self.render_job_counts(&mut page);
+        if reader == Reader::Tenant {
+            let total = self.counters.partitions.values().fold(Usage::default(), Usage::plus);
+            Self::render_partitions(&[(String::new(), total)].into(), &mut page);
+        } else {
+            Self::render_partitions(&self.counters.partitions, &mut page);
+            self.render_jobs(&mut page);
+            self.render_blocked_jobs(&mut page, reader);
+        }
         page.text
     }
 
-    fn render_partitions(&self, page: &mut Page) {
+    fn render_partitions(partitions: &BTreeMap<String, Usage>, page: &mut Page) {
         page.family("partition_jobs_total", "Ended jobs that this node has led, and what became of them.");
-        for (partition, usage) in &self.counters.partitions {
+        for (partition, usage) in partitions {
             for (kind, count) in JOB_KINDS.into_iter().zip(usage.jobs) {
                 page.sample(&[("partition", partition), ("kind", kind)], count);
             }
         }
         page.family("node_seconds_total", "Their time on all nodes: watched, wasted in a hang, and left at a kill.");
-        for (partition, usage) in &self.counters.partitions {
+        for (partition, usage) in partitions {
             for (kind, seconds) in TIME_KINDS.into_iter().zip(usage.node_seconds) {
                 page.sample(&[("partition", partition), ("kind", kind)], seconds);
             }
@@ -213,7 +228,7 @@ impl Snapshot {
             .sample(&[], self.lost_nodes);
     }
 
-    fn render_jobs(&self, page: &mut Page) {
+    fn render_job_counts(&self, page: &mut Page) {
         let in_state = |state| self.jobs.iter().filter(|job| job.state == state).count();
         page.family("jobs", "Watched jobs.").by("state", State::ALL.map(|state| (state.name(), in_state(state))));
         let jobs_with = |activity| self.jobs.iter().filter(|job| job.activity == activity).count();
@@ -225,7 +240,9 @@ impl Snapshot {
         };
         page.family("jobs_unknown", "Jobs that cannot be killed, because of what cannot be seen, read or asked.")
             .by("why", Unknown::ALL.map(|unknown| (unknown.name(), affected(unknown))));
+    }
 
+    fn render_jobs(&self, page: &mut Page) {
         // Prometheus keeps the label `job` for the scrape target.
         let each = |value: fn(&JobStatus) -> f64| self.jobs.iter().map(move |job| (job.job.as_str(), value(job)));
         page.family("job_idle_seconds", "The job's observed silence.").by("job_id", each(|job| job.idle_seconds));

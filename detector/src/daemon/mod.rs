@@ -15,7 +15,6 @@ mod library_timeouts;
 mod lifecycle;
 mod message;
 mod metrics;
-mod pauses;
 mod policy;
 mod privacy;
 mod probes;

@@ -8,9 +8,9 @@ use detector_core::{EndCause, MonotonicTime, PersistedState, policy_for_leftover
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use super::pauses::Pauses;
 use super::policy::Layers;
 use crate::cgroup::Identity;
+use crate::pauses::Pauses;
 use crate::scheduler::ScheduledJob;
 use crate::{explain, os};
 

@@ -59,6 +59,8 @@ pub struct Resources {
     pub mounts: MountChecker,
     pub sample_queues: SampleQueues,
     /// A user who asks for stacks does not take a verdict's place.
+    /// `None` until clients are served.
+    pub tenant_sockets: Option<super::server::TenantSockets>,
     pub stacks_for_verdicts: Queue,
     pub stacks_on_request: Queue,
     pub inspectors_for_work: Queue,
@@ -99,6 +101,7 @@ impl Resources {
             probes: ProbeThread::start(programs, mailbox.clone())?,
             mounts: MountChecker::default(),
             sample_queues: SampleQueues::default(),
+            tenant_sockets: None,
             stacks_for_verdicts: Queue::with_places(STACK_READERS),
             stacks_on_request: Queue::with_places(STACK_READERS),
             inspectors_for_work: Queue::with_places(WORK_INSPECTORS),

@@ -85,8 +85,14 @@ async fn serve_until_stopped(
 /// The detector of one `iostall run`. It says `ready` on its output, and ends when its input does.
 pub fn run_embedded(socket: PathBuf) -> Result<()> {
     // Without the text no scheduler gets its table, and so none finds jobs of its own.
-    let mut config =
-        Config { socket, listen: None, cluster: None, text: String::new(), ..ConfigSource::default().load()? };
+    let mut config = Config {
+        socket,
+        listen: None,
+        health_listen: None,
+        cluster: None,
+        text: String::new(),
+        ..ConfigSource::default().load()?
+    };
     config.limits.max_jobs = EMBEDDED_MAX_JOBS;
     let saved = Saved { disarmed: store::read_disarmed(&config.state_dir), ..Saved::default() };
     let service = Service::start(config.clone(), Store::default(), saved)?;
@@ -133,6 +139,9 @@ impl Service {
         if let Some(address) = config.listen {
             tokio::spawn(server::serve_metrics(TcpListener::from_std(server::bind_http(address)?)?, engine.clone()));
         }
+        if let Some(address) = config.health_listen {
+            tokio::spawn(server::serve_health(TcpListener::from_std(server::bind_http(address)?)?, engine.clone()));
+        }
         if let Some(cluster) = cluster {
             let listener = TcpListener::from_std(server::bind_http(cluster.config.listen)?)?;
             tokio::spawn(server::serve_peers(listener, engine.clone(), cluster.key));
@@ -142,6 +151,8 @@ impl Service {
             unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.map_err(std::io::Error::from)?,
         ));
         let listener = UnixListener::from_std(server::bind_socket(&config.socket)?)?;
+        let sockets = server::TenantSockets::new(engine.clone());
+        engine.send(Message::Call(Box::new(|daemon| daemon.resources.tenant_sockets = Some(sockets))));
         // A hook that ran while the daemon started found no socket, and only left its file.
         engine.send(Message::SyncSchedulers);
         tokio::spawn(server::serve_socket(listener, engine.clone(), config.limits.max_user_jobs as usize));

@@ -1,5 +1,6 @@
 //! What every kind of evidence is given, and what it gives.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -54,8 +55,22 @@ pub struct Subject {
     pub wants_async_io: bool,
     /// Mounts that are known not to answer. They settle which of several a thread waits on.
     pub mounts_down: Vec<PathBuf>,
+    /// One of those is down, or a volume of the job's.
+    pub has_outage: bool,
+    pub surroundings: Surroundings,
     /// Grows as the sample goes on, so that a long one can be told from a stuck one.
     pub progress: Arc<AtomicUsize>,
+}
+
+/// What only the job's scheduler can tell.
+#[derive(Default)]
+pub struct Surroundings {
+    /// Where its health checks come from, each with the job's port that they go to.
+    pub probes: Vec<SocketAddr>,
+    /// Something that it has started runs elsewhere.
+    pub has_dependents: bool,
+    /// What `ssh` starts through a server of the job's own stays in the job.
+    pub keeps_remote_shells: bool,
 }
 
 type StacksReading = Pin<Box<dyn Future<Output = anyhow::Result<Inspected>> + Send>>;
@@ -71,6 +86,12 @@ pub enum OtherNodes {
 }
 
 impl Subject {
+    /// Whether the process is an `ssh` that is judged by where its connection leads.
+    pub fn follows_shell(&self, process: &Process) -> bool {
+        let has_other_nodes = !matches!(self.other_nodes, OtherNodes::None);
+        self.surroundings.keeps_remote_shells && has_other_nodes && process.name.short == "ssh"
+    }
+
     pub fn note_progress(&self) {
         self.progress.fetch_add(1, Ordering::Relaxed);
     }

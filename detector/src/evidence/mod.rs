@@ -16,8 +16,10 @@ mod skipped_calls;
 mod threads;
 mod work;
 
-pub use interface::{Buffer, Details, Evidence, Findings, Listing, OtherNodes, Resource, Subject, WorkDetails};
-pub use work::{RasListener, print_gpu_readings};
+pub use interface::{
+    Buffer, Details, Evidence, Findings, Listing, OtherNodes, Resource, Subject, Surroundings, WorkDetails,
+};
+pub use work::{RasListener, check_nvml, print_gpu_readings};
 
 use detector_core::{MonotonicTime, Sample};
 

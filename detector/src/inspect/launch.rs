@@ -12,6 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 use super::task::{Request, Task};
+use crate::limits::Account;
 use crate::os::{self, lock};
 
 const MAX_ANSWER_BYTES: u64 = 256 * 1024;
@@ -23,7 +24,9 @@ const WORKING_SHARE: f32 = 0.8;
 pub struct Queue {
     places: Arc<Semaphore>,
     places_per_user: usize,
-    by_user: Arc<Mutex<HashMap<u32, Weak<Semaphore>>>>,
+    by_user: Arc<Mutex<HashMap<Account, Weak<Semaphore>>>>,
+    /// Its places are used in place of the user's.
+    tenant: Option<String>,
 }
 
 /// The right to run one inspector as one user.
@@ -34,7 +37,16 @@ pub struct Place {
 
 impl Queue {
     pub fn with_places(count: usize) -> Self {
-        Self { places: Arc::new(Semaphore::new(count)), places_per_user: count.div_ceil(2), by_user: Arc::default() }
+        Self {
+            places: Arc::new(Semaphore::new(count)),
+            places_per_user: count.div_ceil(2),
+            by_user: Arc::default(),
+            tenant: None,
+        }
+    }
+
+    pub fn for_tenant(&self, tenant: Option<String>) -> Self {
+        Self { tenant, ..self.clone() }
     }
 
     /// `None` if no place is free by the deadline.
@@ -45,6 +57,7 @@ impl Queue {
     }
 
     fn places_of(&self, user: u32) -> Arc<Semaphore> {
+        let user = self.tenant.clone().map_or(Account::User(user), Account::Tenant);
         let mut by_user = lock(&self.by_user);
         by_user.retain(|_, places| places.strong_count() > 0);
         if let Some(places) = by_user.get(&user).and_then(Weak::upgrade) {

@@ -20,6 +20,7 @@ use super::queues::{Doorbell, QueueReader, QueueTable};
 use super::slots::Slots;
 use super::tap::{Ring, Rings, Tap, name_in};
 use crate::cgroup::{Identity, Version};
+use crate::limits::Account;
 
 /// Distinct pairs of `ignore` and `target` lists on one node. Jobs with the same lists share a filter.
 pub const MAX_FILTERS: u32 = 256;
@@ -70,7 +71,7 @@ type Globs = (Vec<String>, Vec<String>);
 struct Compiled {
     index: u32,
     filter: Arc<NameFilter>,
-    user: Option<u32>,
+    user: Option<Account>,
 }
 
 /// What the probes have to be told of a job's processes, since they know only short names.
@@ -198,7 +199,7 @@ impl Table {
         policy: &Policy,
         found: &FoundInJob,
         pid_namespace: Option<u32>,
-        user: Option<u32>,
+        user: Option<Account>,
     ) -> Result<Filtering, TableError> {
         if policy.has_patterns() && !self.reads_output {
             return Err(TableError::OutputHidden);
@@ -240,7 +241,7 @@ impl Table {
         unsafe { (&raw mut (*self.slot(id)).target_seen).write_volatile(0) };
     }
 
-    fn filter(&mut self, globs: Globs, user: Option<u32>) -> Result<Compiled, TableError> {
+    fn filter(&mut self, globs: Globs, user: Option<Account>) -> Result<Compiled, TableError> {
         if let Some(found) = self.compiled.get(&globs) {
             return Ok(found.clone());
         }

@@ -16,6 +16,7 @@ use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::Changes;
 use crate::conventions::Conventions;
 use crate::limits::Limits;
+use crate::pauses::Pauses;
 
 pub trait Host {
     fn site(&self) -> Site<'_>;
@@ -39,6 +40,12 @@ pub trait Host {
 
     fn adjustments(&self, name: &str) -> Adjustments;
 
+    /// Starts or replaces the job's pause with this label, or with no `length` ends it.
+    fn pause(&mut self, name: &str, label: &str, length: Option<Duration>) -> Result<(), Refusal>;
+
+    /// Serves a tenant's jobs in the network namespace of this process.
+    fn listen_beside(&mut self, pid: u32, tenant: &str) -> anyhow::Result<TenantSocket>;
+
     /// Looks for a job's cgroup again, and unwatches the job if it has ended with that.
     fn refresh_cgroup(&mut self, name: &str);
 
@@ -52,6 +59,9 @@ pub trait Host {
     fn note_unreadable(&mut self, job: Option<&str>, message: String);
 }
 
+/// It is closed when the last copy is dropped.
+pub type TenantSocket = Arc<dyn Send + Sync>;
+
 /// The node, and the daemon's configuration.
 pub struct Site<'a> {
     pub hierarchies: &'a Hierarchies,
@@ -61,6 +71,8 @@ pub struct Site<'a> {
     pub settings: &'a Settings,
     /// This node's name in the cluster.
     pub node: String,
+    /// Where each node listens for the others, if they ask each other.
+    pub peer_port: Option<u16>,
     pub action_timeout: Duration,
 }
 
@@ -99,6 +111,7 @@ pub struct NewJob {
 pub struct Adjustments {
     pub changes: Changes,
     pub paused_until: Option<MonotonicTime>,
+    pub pauses: Pauses,
 }
 
 impl NewJob {

@@ -36,6 +36,11 @@ pub trait Scheduler: Send {
         Ok(())
     }
 
+    /// Whether its jobs' owners must not learn of each other's jobs.
+    fn has_tenants(&self) -> bool {
+        false
+    }
+
     /// Makes the process fit to watch its jobs. Called before there is a second thread, and before the key is read.
     fn prepare(&self, _cluster: Option<&ClusterConfig>) -> Result<()> {
         Ok(())

@@ -18,7 +18,7 @@ use serde_json::Value;
 
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::Peer;
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, Surroundings};
 use crate::limits::Limits;
 
 pub type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -59,6 +59,10 @@ pub trait ScheduledJob: Any + Send {
     /// Searches the rest of the node for the job, and sets `Sample::is_being_prepared`.
     fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
         None
+    }
+
+    fn surroundings(&self) -> Surroundings {
+        Surroundings::default()
     }
 
     fn peers(&self) -> Option<Peers> {
@@ -142,6 +146,8 @@ pub struct Description {
     /// Another name by which its owner may ask for its report.
     pub alias: Option<String>,
     pub partition: Option<String>,
+    /// Its owner, if that is no user of the node. Then only root and its own processes can address it.
+    pub tenant: Option<String>,
     /// The scheduler's name for this node.
     pub node_name: Option<String>,
     /// The inode of a PID namespace whose first process is the job. What enters its cgroup from outside is not.
@@ -160,6 +166,7 @@ impl Description {
             title: None,
             alias: None,
             partition: None,
+            tenant: None,
             node_name: None,
             pid_namespace: None,
             ends_slowly: false,

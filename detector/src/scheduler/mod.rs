@@ -14,7 +14,7 @@ mod unseen;
 mod wiring;
 
 pub use directory::{Directory, Located, USUAL_DAYS};
-pub use host::{Adjustments, Host, HostCall, NewJob, Remote, Site, WatchedJob};
+pub use host::{Adjustments, Host, HostCall, NewJob, Remote, Site, TenantSocket, WatchedJob};
 pub use interface::{Checklist, Health, PeerJob, Scheduler};
 pub use job::{
     Accounting, Announcement, Description, FinalStatus, FindVictims, LastCheck, Notice, Peers, Requester, ScheduledJob,

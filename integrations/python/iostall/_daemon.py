@@ -11,7 +11,11 @@ import sys
 import warnings
 from typing import Any
 
+from ._backlog import Backlog, NotWatchedError
+
 _DEFAULT_SOCKET = "/run/iostall/iostall.sock"
+# The daemon listens here in the network namespace of each pod that it watches.
+_POD_SOCKET = "@iostall"
 _TIMEOUT_SECONDS = 5
 # Root, and root as it appears in a user namespace.
 _DAEMONS_UIDS = (0, 65534)
@@ -23,28 +27,44 @@ def ask(request: dict[str, object]) -> dict[str, Any] | None:
     """Return the reply, or None if the request has had no effect."""
     if sys.platform != "linux":
         return None
+    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("IOSTALL_SOCKET")
+    if is_in_pod and request["request"] in ("pause", "resume", "set"):
+        _backlog.submit(request)
+        return {}
+    try:
+        return _deliver(request)
+    except NotWatchedError:
+        return None
+
+
+def _deliver(request: dict[str, object]) -> dict[str, Any] | None:
     line = json.dumps(request, allow_nan=False, default=_refuse).encode() + b"\n"
     try:
         reply = _exchange(line)
     except (FileNotFoundError, ConnectionRefusedError):
         if "IOSTALL_JOB" in os.environ:
             _warn(request, "the daemon is not running")
-        return None
+        raise NotWatchedError from None
     except (OSError, ValueError) as cause:
         _warn(request, f"the daemon does not answer ({cause})")
         return None
 
     if reply.get("reply") != "error":
         for note in reply.get("notes", ()):
-            warnings.warn(f"iostall: {note}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"iostall: {note}", RuntimeWarning, stacklevel=4)
         return reply
     if reply["kind"] == "invalid" and request["request"] in ("pause", "set"):
         # The daemon checks a request before it looks for the job.
         if ask({"request": "here"}):
             raise ValueError(_ABOUT_PROTOCOL.sub("", reply["message"]))
-    elif reply["kind"] != "no-job":
+    elif reply["kind"] == "no-job":
+        raise NotWatchedError
+    else:
         _warn(request, reply["message"])
     return None
+
+
+_backlog = Backlog(_deliver)
 
 
 def _refuse(value: object) -> None:
@@ -54,7 +74,7 @@ def _refuse(value: object) -> None:
 def _exchange(line: bytes) -> dict[str, Any]:
     import fcntl  # Windows has none, and programs that call this package are written there too.
 
-    path = os.environ.get("IOSTALL_SOCKET") or _DEFAULT_SOCKET
+    path = os.environ.get("IOSTALL_SOCKET") or (_DEFAULT_SOCKET if os.path.exists(_DEFAULT_SOCKET) else _POD_SOCKET)
     is_abstract = path.startswith("@")
     with socket.socket(socket.AF_UNIX) as connection:
         # These flags tell the daemon's probes that this traffic is not the job's progress.
@@ -73,4 +93,4 @@ def _exchange(line: bytes) -> dict[str, Any]:
 
 def _warn(request: dict[str, object], why: str) -> None:
     function = "status" if request["request"] == "here" else request["request"]
-    warnings.warn(f"iostall: {function} had no effect, because {why}", RuntimeWarning, stacklevel=4)
+    warnings.warn(f"iostall: {function} had no effect, because {why}", RuntimeWarning, stacklevel=5)

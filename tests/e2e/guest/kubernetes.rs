@@ -1,10 +1,10 @@
-//! The shipped image and manifest, with a real API server, kubelet and containerd. Their logs stay in the share.
+//! The shipped image and manifest, with a real API server, and two nodes that have the systemd driver. Their logs stay in the share.
 
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use iostall_tests::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::shell;
 
@@ -43,11 +43,15 @@ fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// With curl, because kubectl takes seconds to start. Empty if it fails.
-fn get(path: &str) -> String {
+/// As this user, and with curl, because kubectl takes seconds to start. Empty if it fails.
+fn get_as(user: &str, path: &str) -> String {
     shell(&format!(
-        "curl -sf -m 60 --cacert {DIR}/ca.crt -H 'Authorization: Bearer secret' 'https://10.0.0.1{path}' || :"
+        "curl -sf -m 60 --cacert {DIR}/ca.crt -H 'Authorization: Bearer {user}' 'https://10.0.0.1{path}' || :"
     ))
+}
+
+fn get(path: &str) -> String {
+    get_as("admin", path)
 }
 
 fn list(path: &str) -> Vec<Value> {
@@ -78,33 +82,43 @@ fn has_condition(object: &Value, kind: &str) -> bool {
         .any(|it| it["type"] == kind && it["status"] == "True")
 }
 
-fn wait_for_daemon(restarts: u32) {
-    let is_ready = |pod: &Value| {
-        let status = &pod["status"]["containerStatuses"][0];
-        status["ready"] == true && status["restartCount"] == restarts
+fn wait_for_daemons(restarts: u64) {
+    let are_ready = |pods: &Vec<Value>| {
+        let statuses = || pods.iter().map(|pod| &pod["status"]["containerStatuses"][0]);
+        statuses().filter(|status| status["ready"] == true).count() == 2
+            && statuses().filter_map(|status| status["restartCount"].as_u64()).sum::<u64>() == restarts
     };
-    eventually("the daemon", || pods("iostall-").into_iter().find(is_ready));
+    eventually("the daemons", || Some(pods("iostall-")).filter(are_ready));
 }
 
-/// Waits until all of these pods have failed, and asserts that iostall has marked and killed them.
-#[track_caller]
-fn fail_stalled(name: &str, count: usize) {
-    let have_failed = |pods: &Vec<Value>| pods.iter().filter(|pod| pod["status"]["phase"] == "Failed").count() == count;
-    for pod in eventually(&format!("{name} to fail"), || Some(pods(name)).filter(have_failed)) {
-        assert!(has_condition(&pod, "IOStalled"), "{pod:#}");
-        assert_eq!(pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"], 137, "{pod:#}");
-    }
-    let told = events(name, "IOStalled");
-    assert!(!told.is_empty() && !told.concat().contains("secret"), "{told:?}");
-    println!("{told:?}");
+fn in_phase(name: &str, phase: &str, count: usize) -> Vec<Value> {
+    let found = || Vec::from_iter(pods(name).into_iter().filter(|pod| pod["status"]["phase"] == phase));
+    eventually(&format!("{count} of {name} to be {phase}"), || Some(found()).filter(|pods| pods.len() >= count))
 }
 
-/// The silent rank of the gang and the late pod, by their processes, since the API server may be down.
+/// Waits until this many of the pods have failed, and asserts that iostall has marked and ended them.
 #[track_caller]
-fn assert_alive(sleeps: &[u32]) {
-    for sleep in sleeps {
-        assert_eq!(shell(&format!("pgrep --count -x -f 'sleep {sleep}' || :")), "1\n", "sleep {sleep}");
+fn fail_stalled(name: &str, count: usize, exit_code: u32) -> Vec<Value> {
+    let failed = in_phase(name, "Failed", count);
+    for pod in &failed {
+        assert!(has_condition(pod, "IOStalled"), "{pod:#}");
+        for status in pod["status"]["containerStatuses"].as_array().unwrap() {
+            assert_eq!(status["state"]["terminated"]["exitCode"], exit_code, "{pod:#}");
+        }
     }
+    println!("{:?}", events(name, "IOStalled"));
+    failed
+}
+
+fn failed_job(name: &str) -> Value {
+    let has_failed = |job: &Value| job["metadata"]["name"] == name && has_condition(job, "Failed");
+    eventually(&format!("Job {name} to fail"), || list("/apis/batch/v1/jobs").into_iter().find(has_failed))
+}
+
+/// By their processes, since the API server may be down.
+#[track_caller]
+fn assert_alive(command: &str, count: usize) {
+    assert_eq!(shell(&format!("pgrep --count -x -f '{command}' || :")), format!("{count}\n"), "{command}");
 }
 
 fn start_api_server() -> Part {
@@ -113,45 +127,112 @@ fn start_api_server() -> Part {
     part
 }
 
+fn read(path: &str) -> String {
+    std::fs::read_to_string(source(path)).unwrap()
+}
+
+fn create(yaml: &str) {
+    std::fs::write(format!("{DIR}/objects.yaml"), yaml).unwrap();
+    kubectl(&format!("create --validate=false -f {DIR}/objects.yaml"));
+}
+
+/// With the guest's image, and with times that a test can wait for.
+fn examples_of_manual() -> String {
+    let manual = read("docs/kubernetes.md");
+    let blocks: Vec<_> = manual.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+    assert_eq!(blocks.len(), 2, "each example needs its checks here");
+    let all = blocks.join("---\n").replace("registry.example/train", "\"localhost/train:test\"");
+    all.replace("timeout=20m", "timeout=40s").replace("startup=1h", "startup=50s")
+}
+
+fn the_examples_do_what_the_manual_says() {
+    assert_has(&failed_job("train")["status"]["conditions"].to_string(), "PodFailurePolicy");
+    let restarted = failed_job("restarts");
+    assert_has(&restarted["status"]["conditions"].to_string(), "BackoffLimitExceeded");
+    assert_eq!([&restarted["status"]["failed"], &restarted["status"]["succeeded"]], [&json!(4), &Value::Null]);
+    fail_stalled("restarts-", 2, 143);
+}
+
+fn an_owner_can_read_why_also_after_the_pod_is_gone() {
+    fail_stalled("probed", 1, 137);
+    assert!(!events("probed", "IOStallWarning").is_empty());
+    const CHAIN: &str = "waits to open the named pipe";
+    assert_has(&get_as("ann", "/api/v1/namespaces/ann/pods/probed/log?container=main"), CHAIN);
+    kubectl("-n ann delete pod probed");
+    println!("{}", kubectl("-n ann --token ann get stallreports"));
+    assert_has(&get_as("ann", "/apis/iostall.internal/v1/namespaces/ann/stallreports"), CHAIN);
+}
+
+fn a_probed_sshd_hides_no_hang() {
+    assert_has(&kubectl("-n ann logs mpi-launcher"), "step 9");
+    assert_has(&kubectl("-n ann logs mpi-worker"), "Connection closed by 10.2.0.1 port");
+    assert_eq!(in_phase("mpi-", "Running", 2).len(), 2);
+    shell(&format!("touch {DIR}/flags/ssh"));
+    fail_stalled("mpi-", 2, 137);
+}
+
+fn tenants_see_nothing_of_each_other() {
+    for (user, own, others) in [("ann", "mpi-", "paused"), ("bob", "paused", "mpi-")] {
+        for path in ["/api/v1/namespaces/NAME/events", "/apis/iostall.internal/v1/namespaces/NAME/stallreports"] {
+            let seen = get_as(user, &path.replace("NAME", user));
+            assert!(seen.contains(own) && !seen.contains(others), "{seen}");
+            assert_eq!(get_as(user, &path.replace("NAME", if user == "ann" { "bob" } else { "ann" })), "");
+        }
+    }
+    let told = get("/api/v1/events?fieldSelector=source=iostall");
+    assert!(told.contains("IOStalled") && !told.contains("private-"), "{told}");
+    let log = get_as("bob", "/api/v1/namespaces/bob/pods/paused/log");
+    assert!(log.contains("bob/paused/main") && !log.contains("ann/"), "{log}");
+    for node in ["10.0.0.1", "10.0.0.2"] {
+        let metrics = shell(&format!("curl -sf http://{node}:9745/metrics"));
+        assert_has(&metrics, "iostall_kills_total");
+        assert!(!metrics.contains("\"ann") && !metrics.contains("\"bob"), "{metrics}");
+    }
+}
+
 guest_tests! {
     fn hung_pods_and_gangs_end_and_the_others_outlive_restarts() {
         shell(&format!("mkdir {DIR}; cd {DIR}; {} prepare", source("tests/fixtures/kubernetes/start").display()));
-        let _stores = ["containerd", "etcd"].map(Part::start);
+        let _stores = ["containerd-a", "containerd-b", "etcd"].map(Part::start);
         let api_server = start_api_server();
-        shell("for image in /opt/bin/*.oci.tar; do ctr -n k8s.io images import $image; done");
-        let _others = ["kubelet", "kube-controller-manager"].map(Part::start);
-        let scheduler = Part::start("kube-scheduler");
+        shell("for node in a b; do for image in /opt/bin/*.oci.tar; do
+                   ctr --address /run/containerd-$node/socket -n k8s.io images import $image
+               done; done");
+        let _others = ["kubelet-a", "kubelet-b", "kube-controller-manager", "kube-scheduler"].map(Part::start);
+        create(&read("tests/fixtures/kubernetes/site.yaml"));
         kubectl(&format!("apply -f {}", source("packaging/kubernetes/iostall.yaml").display()));
-        wait_for_daemon(0);
-        drop(scheduler);
-        kubectl(&format!("create --validate=false -f {}", source("tests/fixtures/kubernetes/pods.yaml").display()));
+        wait_for_daemons(0);
+        assert_eq!(pods("iostall-nvidia-")[0]["spec"]["nodeName"], "b");
 
-        fail_stalled("hung-", 1);
-        fail_stalled("sidecar", 1);
-        assert!(!events("hung-", "IOStallWarning").is_empty());
-        let failed = |job: &Value| job["metadata"]["name"] == "hung" && has_condition(job, "Failed");
-        let job = eventually("the Job to fail", || list("/apis/batch/v1/jobs").into_iter().find(failed));
-        assert_has(&job["status"]["conditions"].to_string(), "PodFailurePolicy");
-        assert_has(&kubectl("logs job/hung"), "iostall: ");
-        println!("{}", kubectl("get events --field-selector source=iostall"));
-        assert_has(&shell("curl -sf http://10.0.0.1:9745/metrics"), "iostall_kills_total{reason=\"no-io\"} 2");
-        assert_has(&kubectl("-n iostall exec daemonset/iostall -- iostall doctor"), "was seen, stalled and was killed");
+        create(&format!("{}---\n{}", read("tests/fixtures/kubernetes/pods.yaml"), examples_of_manual()));
+        let worker = in_phase("mpi-worker", "Running", 1).remove(0);
+        create(&read("tests/fixtures/kubernetes/launcher.yaml").replace("WORKER", worker["status"]["podIP"].as_str().unwrap()));
+        the_examples_do_what_the_manual_says();
+        an_owner_can_read_why_also_after_the_pod_is_gone();
+        a_probed_sshd_hides_no_hang();
+        let doctor = kubectl("-n iostall exec daemonset/iostall -- iostall doctor");
+        assert_has(&doctor, "was seen, stalled and was killed");
 
-        let (gang, late) = (100_003, 100_004);
+        let all_live = || {
+            let (quiet_rank, quiet_sidecars, paused) = ("sleep 100001", "sleep 100002", "sleep 100003");
+            [(quiet_rank, 1), (quiet_sidecars, 2), (paused, 1)].into_iter().for_each(|it| assert_alive(it.0, it.1));
+        };
         shell("kill -KILL $(pgrep -x -f '/usr/bin/iostall daemon')");
-        wait_for_daemon(1);
+        wait_for_daemons(2);
         std::thread::sleep(TIMEOUT * 2);
-        assert_alive(&[gang]);
-
+        all_live();
         drop(api_server);
-        shell(&format!("touch {DIR}/flags/late"));
-        std::thread::sleep(TIMEOUT * 3);
-        assert_alive(&[gang, late]);
-        let _api_server = start_api_server();
-        fail_stalled("late", 1);
-        assert_alive(&[gang]);
-
         shell(&format!("touch {DIR}/flags/gang"));
-        fail_stalled("gang-", 2);
+        std::thread::sleep(TIMEOUT * 2);
+        all_live();
+        let _api_server = start_api_server();
+        let gang = fail_stalled("gang-", 2, 137);
+        assert_ne!(gang[0]["spec"]["nodeName"], gang[1]["spec"]["nodeName"]);
+        in_phase("gang-", "Running", 2);
+        all_live();
+
+        kubectl("-n bob exec paused -- iostall resume");
+        fail_stalled("paused", 1, 137);
+        tenants_see_nothing_of_each_other();
     }
 }

@@ -39,6 +39,12 @@ impl Store {
         self.changes.push(("DELETED", self.objects.remove(path).unwrap()));
     }
 
+    /// What many can read: the Events, and the pods with their conditions.
+    pub fn public_text(&self) -> String {
+        let pods: Vec<_> = self.objects.values().filter(|object| object["kind"] == "Pod").collect();
+        json!([self.events, pods]).to_string()
+    }
+
     /// Forgets the changes so far, so that a watch that has not sent them all expires.
     pub fn compact(&mut self) {
         self.oldest_version = self.changes.len();
@@ -47,12 +53,25 @@ impl Store {
     fn answer(&mut self, method: &str, path: &str, query: &Query, body: Value) -> (u16, Value) {
         match method {
             _ if self.health == Health::Throttling => refusal(429, "TooManyRequests"),
+            "POST" if path.ends_with("/stallreports") => {
+                self.put(&format!("{path}/{}", body["metadata"]["name"].as_str().unwrap()), body.clone());
+                (201, body)
+            }
             "POST" => {
                 self.events.push(body.clone());
                 (201, body)
             }
-            "PATCH" => self.patch_status(path.strip_suffix("/status").unwrap(), &body),
-            _ if path.ends_with("/pods") || path.ends_with("/jobs") => (200, self.list(path, query)),
+            "PATCH" if let Some(path) = path.strip_suffix("/status") => self.patch_status(path, &body),
+            "PATCH" | "DELETE" if !self.objects.contains_key(path) => refusal(404, "NotFound"),
+            "PATCH" => {
+                let object = self.objects.get_mut(path).unwrap();
+                object.as_object_mut().unwrap().extend(body.as_object().unwrap().clone());
+                (200, object.clone())
+            }
+            "DELETE" => (200, self.objects.remove(path).unwrap()),
+            _ if ["/pods", "/jobs", "/stallreports"].iter().any(|kind| path.ends_with(kind)) => {
+                (200, self.list(path, query))
+            }
             _ => self.objects.get(path).map_or(refusal(404, "NotFound"), |object| (200, object.clone())),
         }
     }
@@ -69,7 +88,9 @@ impl Store {
 
     fn list(&self, path: &str, query: &Query) -> Value {
         let kind = path.rsplit('/').next().unwrap();
-        let found = self.objects.iter().filter(|(at, it)| at.rsplit('/').nth(1) == Some(kind) && selects(query, it));
+        let is_in_list =
+            |at: &str| at.rsplit('/').nth(1) == Some(kind) && (at.starts_with(path) || !path.contains("/namespaces/"));
+        let found = self.objects.iter().filter(|(at, it)| is_in_list(at) && selects(query, it));
         let number = |key: &str| query.get(key).and_then(|it| it.parse::<usize>().ok());
         let (start, limit) = (number("continue").unwrap_or(0), number("limit").unwrap_or(10_000));
         let items: Vec<_> = found.skip(start).take(limit).map(|(_, object)| object).collect();
@@ -81,9 +102,10 @@ impl Store {
 type Query = BTreeMap<String, String>;
 
 fn selects(query: &Query, object: &Value) -> bool {
-    let wanted = |key: &str| query.get(key).and_then(|it| it.split_once('='));
-    wanted("fieldSelector").is_none_or(|(_, node)| object["spec"]["nodeName"] == node)
-        && wanted("labelSelector").is_none_or(|(key, value)| object["metadata"]["labels"][key] == value)
+    let terms = |key: &str| query.get(key).into_iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once('='));
+    let field = |path: &str| path.split('.').fold(object, |object, name| &object[name]);
+    terms("fieldSelector").all(|(path, value)| (field(path.trim_end_matches('!')) == value) != path.ends_with('!'))
+        && terms("labelSelector").all(|(key, value)| object["metadata"]["labels"][key] == value)
 }
 
 fn refusal(code: u16, reason: &str) -> (u16, Value) {

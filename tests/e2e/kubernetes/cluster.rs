@@ -53,10 +53,16 @@ impl Cluster {
 
     /// Stores a pod's owner, and returns the reference to it.
     pub fn owner(&self, version: &str, kind: &str, name: &str, labels: &Value, spec: &Value) -> Value {
-        let (uid, path) = (new_id(), format!("/apis/{version}/namespaces/train/{}s/{name}", kind.to_lowercase()));
+        let (uid, path) = (new_id(), path_of(version, kind, name));
         let metadata = json!({"namespace": "train", "name": name, "uid": uid, "labels": labels});
         self.api.store().put(&path, json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}));
         json!({"apiVersion": version, "kind": kind, "name": name, "uid": uid, "controller": true})
+    }
+
+    /// Changes the object that `owner` has returned this reference to.
+    pub fn edit(&self, reference: &Value, change: impl FnOnce(&mut Value)) {
+        let [version, kind, name] = ["apiVersion", "kind", "name"].map(|field| reference[field].as_str().unwrap());
+        change(self.api.store().objects.get_mut(&path_of(version, kind, name)).unwrap());
     }
 
     /// Its pods need the label `job`.
@@ -72,6 +78,17 @@ impl Cluster {
         let found = events.iter().filter(|event| event["involvedObject"]["name"] == name && event["reason"] == reason);
         found.map(|event| event["message"].as_str().unwrap().to_owned()).collect()
     }
+}
+
+fn path_of(version: &str, kind: &str, name: &str) -> String {
+    format!("/apis/{version}/namespaces/train/{}s/{name}", kind.to_lowercase())
+}
+
+fn running(name: &str, id: &str) -> Value {
+    json!({
+        "name": name, "containerID": format!("containerd://{id}"), "state": {"running": {}},
+        "image": "", "imageID": "", "ready": true, "restartCount": 0,
+    })
 }
 
 fn new_id() -> String {
@@ -112,12 +129,26 @@ impl Pod<'_> {
         self.labelled("job", owner["name"].as_str().unwrap())
     }
 
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.object["metadata"]["namespace"] = namespace.into();
+        self
+    }
+
+    pub fn on_nodes_network(mut self) -> Self {
+        self.object["spec"]["hostNetwork"] = true.into();
+        self
+    }
+
+    fn namespace(&self) -> &str {
+        self.object["metadata"]["namespace"].as_str().unwrap()
+    }
+
     pub fn path(&self) -> String {
-        format!("/api/v1/namespaces/train/pods/{}", self.name)
+        format!("/api/v1/namespaces/{}/pods/{}", self.namespace(), self.name)
     }
 
     pub fn job_name(&self) -> String {
-        format!("train/{}/main", self.name)
+        format!("{}/{}/main", self.namespace(), self.name)
     }
 
     pub fn cgroup_of(&self, id: &str) -> String {
@@ -133,18 +164,31 @@ impl Pod<'_> {
         self.cluster.api.store().put(&self.path(), self.object.clone());
     }
 
-    /// Starts its container in a folder and a PID namespace of its own, without telling the API server.
+    /// Starts a container in a folder and in namespaces of its own, and returns its ID.
+    fn start_container(&self, script: &str) -> String {
+        let id = new_id();
+        self.host.dir.write(&format!("{id}/main"), script);
+        let network = if self.object["spec"]["hostNetwork"] == true { "" } else { "--net" };
+        let environment = "env -u IOSTALL_SOCKET KUBERNETES_SERVICE_HOST=none";
+        let command = format!("cd {id}; exec {environment} unshare {network} --pid --fork sh main");
+        self.host.start_in(&self.cgroup_of(&id), &command);
+        wait_until("the container", || self.processes_of(&id).len() > 1);
+        id
+    }
+
+    /// Starts its main container, without telling the API server.
     pub fn start(mut self, script: &str) -> Self {
-        self.id = new_id();
-        self.host.dir.write(&format!("{}/main", self.id), script);
-        self.host.start_in(&self.cgroup(), &format!("cd {}; exec unshare --pid --fork sh main", self.id));
-        wait_until("the container", || self.processes().len() > 1);
-        let status = json!({
-            "name": "main", "containerID": format!("containerd://{}", self.id), "state": {"running": {}},
-            "image": "", "imageID": "", "ready": true, "restartCount": 0,
-        });
+        self.id = self.start_container(script);
         (self.object["status"]["phase"], self.object["status"]["containerStatuses"]) =
-            (json!("Running"), json!([status]));
+            (json!("Running"), json!([running("main", &self.id)]));
+        self
+    }
+
+    /// Its name must sort before `main`.
+    pub fn with_sidecar(mut self, name: &str, script: &str) -> Self {
+        let status = running(name, &self.start_container(script));
+        self.object["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": name}));
+        self.object["status"]["containerStatuses"].as_array_mut().unwrap().insert(0, status);
         self
     }
 
@@ -164,7 +208,11 @@ impl Pod<'_> {
     }
 
     pub fn processes(&self) -> Vec<u32> {
-        let list = std::fs::read_to_string(self.host.cgroup.path.join(self.cgroup()).join("cgroup.procs"));
+        self.processes_of(&self.id)
+    }
+
+    fn processes_of(&self, id: &str) -> Vec<u32> {
+        let list = std::fs::read_to_string(self.host.cgroup.path.join(self.cgroup_of(id)).join("cgroup.procs"));
         list.unwrap_or_default().lines().map(|pid| pid.parse().unwrap()).collect()
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::cluster::{Cluster, HANGS, Pod, WRITES, live_for};
 
 /// `join` makes a pod one of a gang of three. The gang lives while a pod is missing, waits for its image, or writes.
-fn is_judged_whole<'a>(cluster: &'a Cluster, join: impl Fn(Pod<'a>, usize) -> Pod<'a>) {
+pub fn is_judged_whole<'a>(cluster: &'a Cluster, join: impl Fn(Pod<'a>, usize) -> Pod<'a>) {
     let pod = |rank: usize| join(cluster.pod(&format!("rank-{rank}"), rank % 2), rank);
     let (first, last) = (pod(0).run(HANGS), pod(2).run(HANGS));
     first.wait_for_event("IOStallWaiting");
@@ -119,7 +119,7 @@ fn the_event_names_the_rank_that_hung() {
 }
 
 /// Tells the API server of a pod that has run and succeeded.
-fn finished(mut pod: Pod, at: &str) {
+pub fn finished(mut pod: Pod, at: &str) {
     let state = json!({"terminated": {"exitCode": 0, "finishedAt": at}});
     let status = json!({"name": "main", "state": state, "image": "", "imageID": "", "ready": false, "restartCount": 0});
     pod.object["status"] = json!({"phase": "Succeeded", "containerStatuses": [status]});

@@ -3,5 +3,9 @@
 mod api_server;
 mod cluster;
 mod gangs;
+mod inside;
+mod operators;
 mod outages;
 mod pods;
+mod tenants;
+mod traffic;

@@ -46,6 +46,19 @@ fn a_pod_that_an_expired_watch_has_missed_is_found() {
 }
 
 #[test]
+fn doctor_fails_on_a_node_with_nvidias_driver_and_no_nvml() {
+    unshare_mounts();
+    let cluster = Cluster::start(1, "");
+    let doctor = || cluster.nodes[0].node.cli(&["doctor", "--config", "iostall.toml"]).stdout;
+    let _drivers = Mounted::tmpfs("/proc/driver".as_ref(), "1m");
+    assert!(!doctor().contains("GPUs"));
+    std::fs::create_dir("/proc/driver/nvidia")
+        .and_then(|()| std::fs::write("/proc/driver/nvidia/version", ""))
+        .unwrap();
+    assert_has(&doctor(), "FAIL  GPUs");
+}
+
+#[test]
 fn doctor_says_whether_the_api_server_and_the_containers_are_found() {
     let cluster = Cluster::start(1, "");
     let pod = cluster.pod("trainer", 0).run(WRITES);

@@ -18,7 +18,7 @@ fn a_hung_pod_gets_events_without_its_text_then_the_condition_and_the_kill() {
     assert_has(&pod.wait_for_event("IOStalled"), "no I/O for");
     pod.wait_for_event("IOStallWarning");
     let store = cluster.api.store();
-    let public = json!([store.events, store.objects]).to_string();
+    let public = store.public_text();
     assert!(!public.contains("secret"), "{public}");
     assert!(store.selectors.iter().all(|it| it == "spec.nodeName=node-0"), "{:?}", store.selectors);
     assert_eq!(pod.host.cgroup.processes().len(), 1, "the sandbox lives");
@@ -32,7 +32,7 @@ fn a_fatal_line_stays_out_of_the_event() {
     pod.dies();
     pod.wait_for_event("IOStalled");
     let store = cluster.api.store();
-    assert!(!json!([store.events, store.objects]).to_string().contains("secret"));
+    assert!(!store.public_text().contains("secret"));
 }
 
 #[test]

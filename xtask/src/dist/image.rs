@@ -19,11 +19,9 @@ const BORROWED: [&str; 3] = ["dash", "libc6", "libgcc-s1"];
 pub fn build() -> Result<PathBuf> {
     cargo().args(["build", "--release", "--locked", "--package", "iostall", "--features", "kubernetes"]).run()?;
     let (image, program) = (Image::new("iostall")?, target_dir().join("release/iostall"));
-    image.add(&program, "usr/bin/iostall")?;
+    image.add_program(&program, "usr/bin/iostall")?;
     image.add(Path::new("/bin/dash"), "bin/sh")?;
-    let linked = Command::new("ldd").arg(program).read()?;
-    let libraries = linked.split_whitespace().filter(|word| word.starts_with('/')).map(str::to_owned);
-    for library in libraries.chain(FOR_NVML.map(|name| format!("/lib/x86_64-linux-gnu/{name}"))) {
+    for library in FOR_NVML.map(|name| format!("/lib/x86_64-linux-gnu/{name}")) {
         image.add(Path::new(&library), &library[1..])?;
     }
     for notice in BORROWED.map(|package| format!("/usr/share/doc/{package}/copyright")) {
@@ -54,6 +52,15 @@ impl Image {
     pub fn add(&self, from: &Path, to: &str) -> Result<()> {
         let mode = if to.starts_with("usr/share/") { "644" } else { "755" };
         Command::new("install").args(["-D", "-m", mode]).arg(from).arg(self.dir.join("root").join(to)).run()
+    }
+
+    /// With the libraries that it is linked to.
+    pub fn add_program(&self, from: &Path, to: &str) -> Result<()> {
+        let linked = Command::new("ldd").arg(from).read()?;
+        for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
+            self.add(Path::new(library), &library[1..])?;
+        }
+        self.add(from, to)
     }
 
     /// `config` says how to run it. Returns the archive.

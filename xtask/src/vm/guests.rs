@@ -220,7 +220,9 @@ const SYSTEMD: Guest = Guest {
 
 const KUBERNETES: Guest = Guest {
     name: "kubernetes",
-    root: Root::Host(&["containerd", "runc", "containernetworking-plugins", "curl", "openssl"]),
+    root: Root::Host(&["containerd", "runc", "containernetworking-plugins", "curl", "openssl", "systemd"]),
+    modules: &["veth"],
+    cgroups: "systemd",
     slowdown: 15,
     threads: 1,
     tests: &["guest::kubernetes::"],

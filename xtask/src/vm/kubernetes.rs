@@ -1,13 +1,14 @@
-//! What the Kubernetes guest gets besides the tests: the control plane, the kubelet, and two images.
+//! What the Kubernetes guest gets besides the tests: the control plane, the kubelet, and three images.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
 
 use super::kernel::busybox;
 use crate::dist::image::{self, Image};
-use crate::packages::from_conda_forge;
+use crate::packages::{self, from_conda_forge};
+use crate::shell::{target_dir, workspace};
 
 const RELEASE: &str = "1.34.3";
 const PROGRAMS: [(&str, &str, &[&str]); 4] = [
@@ -18,7 +19,7 @@ const PROGRAMS: [(&str, &str, &[&str]); 4] = [
 ];
 
 pub fn files() -> Result<Vec<PathBuf>> {
-    let mut files = vec![image::build()?, for_pods()?];
+    let mut files = vec![image::build()?, for_sandboxes()?, for_pods()?];
     for (package, version, programs) in PROGRAMS {
         let prefix = from_conda_forge(package, version)?;
         files.extend(programs.iter().map(|program| prefix.join("bin").join(program)));
@@ -26,8 +27,19 @@ pub fn files() -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// It serves as the sandbox too.
 fn for_pods() -> Result<PathBuf> {
+    packages::install(&["openssh-client", "openssh-server"])?;
+    let (image, shell) = (Image::new("train")?, busybox("amd64")?);
+    ["bin/sh", "bin/sleep"].iter().try_for_each(|name| image.add(&shell, name))?;
+    image.add(&workspace().join("tests/fixtures/kubernetes/train"), "bin/train")?;
+    image.add_program(&target_dir().join("release/iostall"), "bin/iostall")?;
+    for (folder, name) in [("/usr/sbin", "sshd"), ("/usr/bin", "ssh"), ("/usr/bin", "ssh-keygen")] {
+        image.add_program(&Path::new(folder).join(name), &format!("bin/{name}"))?;
+    }
+    image.pack("test", &json!({"Entrypoint": ["/bin/train"], "Env": ["PATH=/bin"]}))
+}
+
+fn for_sandboxes() -> Result<PathBuf> {
     let (image, program) = (Image::new("busybox")?, busybox("amd64")?);
     ["bin/sh", "bin/sleep"].iter().try_for_each(|name| image.add(&program, name))?;
     image.pack("test", &json!({"Entrypoint": ["/bin/sleep", "99999999"], "Env": ["PATH=/bin"]}))

@@ -15,7 +15,7 @@ use crate::shell::{Run, fresh_dir, target_dir, workspace};
 /// `norandmaps` gives a library the same address in every process, so that QEMU translates its code only once.
 const KERNEL_FLAGS: &str = "panic=-1 quiet mitigations=off init_on_alloc=0 norandmaps";
 /// Over twice what the longest guest takes with all its tests.
-const GUEST_TIMEOUT: &str = "30m";
+const GUEST_TIMEOUT: &str = "50m";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Processor {

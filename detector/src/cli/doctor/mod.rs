@@ -21,7 +21,7 @@ use crate::cgroup::Hierarchies;
 use crate::daemon::{Config, ConfigSource};
 use crate::run::link::DaemonLink;
 use crate::scheduler::Checklist;
-use crate::{os, probe};
+use crate::{evidence, os, probe};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const TRIAL_POLICY: &str =
@@ -92,6 +92,10 @@ pub fn run(source: &ConfigSource) -> Result<ExitCode> {
     }
     findings.check("cgroups", Hierarchies::find().map(|found| found.mode().into()).map_err(Into::into));
     findings.check("configuration", loaded.and_then(|config| config.check_files()).map(|()| "valid".into()));
+    if let Some(count) = evidence::check_nvml() {
+        let cure = "jobs that hold a GPU are only reported. Install NVML, or in a pod use the runtime class nvidia";
+        findings.check("GPUs", count.map(|count| format!("NVML reads {count}")).context(cure));
+    }
     let socket = source.socket.clone().unwrap_or_else(|| config.socket.clone());
 
     let daemon = node_status(&socket);

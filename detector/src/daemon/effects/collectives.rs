@@ -31,7 +31,7 @@ impl JobContext<'_> {
         let is_wanted = self.job.verdicts.lethal.as_ref().is_some_and(|it| it.reason != Reason::BlockedInStorage);
         let cgroup = self.job.cgroup.clone().filter(|_| is_wanted && !within.is_zero());
         let (owner, queue, report) =
-            (self.job.registration.uid, self.resources.stacks_for_verdicts.clone(), self.reporter());
+            (self.job.registration.uid, self.share_of(&self.resources.stacks_for_verdicts), self.reporter());
         Box::pin(async move {
             let Some((listener, pids)) = find_listener(cgroup).await else { return };
             let ranks = ask(listener, pids, owner, &queue, Instant::now() + within).await;

@@ -29,7 +29,7 @@ impl JobContext<'_> {
         let is_first = std::mem::take(&mut self.job.verdicts.may_ask_jvms);
         let cgroup = self.job.cgroup.clone().filter(|_| is_first && !within.is_zero());
         let (owner, queue, report) =
-            (self.job.registration.uid, self.resources.stacks_for_verdicts.clone(), self.reporter());
+            (self.job.registration.uid, self.share_of(&self.resources.stacks_for_verdicts), self.reporter());
         Box::pin(async move {
             let Some(pids) = find_jvms(cgroup).await else { return };
             let found = ask(pids, owner, &queue, within).await.unwrap_or_else(|cause| vec![Err(format!("{cause:#}"))]);

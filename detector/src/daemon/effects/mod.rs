@@ -12,7 +12,7 @@ mod stacks;
 mod verdicts;
 
 use detector_client::protocol::{Activity, Event, Reason};
-use detector_core::{Core, JobEffect, JobEvent, MonotonicTime, Restraint, Unknown};
+use detector_core::{Core, JobEffect, JobEvent, MonotonicTime, NodeView, Restraint, Unknown};
 
 use super::job::RegisteredJob;
 use super::message::{JobResult, Message};
@@ -22,6 +22,7 @@ use crate::cluster::PeerGroup;
 use crate::evidence::Resource;
 use crate::evidence::content::RecentIo;
 use crate::explain::Situation;
+use crate::inspect::Queue;
 
 /// One job, and all that its effects need. The core can only be read from here.
 pub struct JobContext<'a> {
@@ -115,6 +116,15 @@ impl JobContext<'_> {
         tokio::spawn(async move { report(task.await) });
     }
 
+    fn node(&self) -> NodeView<'_> {
+        self.core.view(self.decided, self.now)
+    }
+
+    /// The queue as this job's owner or tenant may use it.
+    fn share_of(&self, queue: &Queue) -> Queue {
+        queue.for_tenant(self.job.tenant())
+    }
+
     fn other_nodes(&self) -> PeerGroup {
         PeerGroup {
             cluster: self.resources.cluster.clone(),
@@ -155,10 +165,10 @@ impl JobContext<'_> {
         }
     }
 
-    /// For texts that others than the owner can read: it names only a mount of the site's.
+    /// For texts that others than the owner can read: it names only a mount of the site's, and to a tenant none.
     fn brief_situation(&self) -> Situation<'_> {
         let waits_for = self.job.details.waits_for.as_ref().filter(|resource| match resource {
-            Resource::Mount(point) => SiteMounts::read().contains(point),
+            Resource::Mount(point) => self.job.tenant().is_none() && SiteMounts::read().contains(point),
             Resource::Memory => true,
         });
         Situation { waits_for, io: RecentIo::default(), ..self.situation() }
@@ -167,6 +177,7 @@ impl JobContext<'_> {
     /// For texts that others than the owner can read: it has details only where they are about the node.
     fn explain_briefly(&self, restraint: Restraint) -> String {
         match restraint.unknown() {
+            Some(Unknown::Mount) if self.job.tenant().is_some() => restraint.explanation().to_owned(),
             None | Some(Unknown::Route | Unknown::Probes | Unknown::Mount | Unknown::Scheduler) => {
                 self.explain(restraint)
             }
@@ -175,6 +186,6 @@ impl JobContext<'_> {
     }
 
     fn explain(&self, restraint: Restraint) -> String {
-        self.resources.brake.annotate(restraint, self.decided.explain(restraint, &self.core.view(self.now)))
+        self.resources.brake.annotate(restraint, self.decided.explain(restraint, &self.node()))
     }
 }

@@ -8,6 +8,7 @@ use tracing::{error, info, warn};
 use crate::daemon::message::{Message, NodeResult, Proof};
 use crate::daemon::metrics::ErrorKind;
 use crate::daemon::resources::Resources;
+use crate::evidence::mounts::Answers;
 use crate::os;
 use crate::probe::Backend;
 
@@ -49,7 +50,7 @@ impl Resources {
                 }
                 Event::ProbesSet { request, result }
             }
-            NodeResult::Checked { started, mounts, proof } => {
+            NodeResult::Checked { started, mounts: Answers { mounts, volumes_down }, proof } => {
                 let (proof, new_coverage) = match proof {
                     Proof::NotAttached => (None, None),
                     Proof::Passed => (Some(Reading::Known(())), None),
@@ -60,7 +61,7 @@ impl Resources {
                         (Some(Reading::Known(())), Some(self.coverage.summary()))
                     }
                 };
-                Event::NodeChecked(NodeCheck { started, mounts, proof, new_coverage })
+                Event::NodeChecked(NodeCheck { started, mounts, volumes_down, proof, new_coverage })
             }
             NodeResult::StuckMountAnswered => Event::StuckMountAnswered,
         }
@@ -73,6 +74,12 @@ impl Resources {
                 warn!("{point} does not answer, so nothing on this node is killed until it does");
             }
             NodeChange::MountUp(point) => info!("{} answers again", printable(&point.to_string_lossy())),
+            NodeChange::VolumeDown(pod) => {
+                warn!(
+                    "a volume of the pod with the UID {} does not answer, so that pod is not killed",
+                    printable(&pod)
+                );
+            }
             NodeChange::ProbesNotAttached(why) => error!("{why}. Nothing is killed until that works"),
             NodeChange::ProbesBlind(why) => {
                 error!("the probes do not see known I/O, so nothing is killed until they do: {why}");

@@ -79,11 +79,13 @@ impl JobContext<'_> {
             inspect_stacks: Box::new(self.stack_inspection(self.resources.inspectors_for_work.clone())),
             stack_readings: readers.starts_and_ends(),
             own_cpu_time: Box::new(move || readers.cpu_time()),
-            inspectors: self.resources.inspectors_for_work.clone(),
+            inspectors: self.share_of(&self.resources.inspectors_for_work),
             skips: self.resources.skips.clone(),
             last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
             mounts_down: node.checks().mounts_down().cloned().collect(),
+            has_outage: self.node().outage.is_some(),
+            surroundings: self.job.scheduled.surroundings(),
             progress: Arc::default(),
         }
     }

@@ -80,11 +80,12 @@ impl JobContext<'_> {
             return Some("stack-timeout is 0");
         }
         // The job's programs may be on that mount, and the reader would only get stuck there.
-        self.core.node().has_outage().then_some("a network mount does not answer")
+        self.node().outage.is_some().then_some("a network mount does not answer")
     }
 
     fn read_order(&self, within: Duration, queue: Queue) -> ReadOrder {
         let (cgroup, owner) = (self.job.cgroup.clone(), self.job.registration.uid);
+        let queue = self.share_of(&queue);
         ReadOrder { cgroup, owner, conventions: CONVENTIONS, queue, deadline: Instant::now() + within }
     }
 }

@@ -12,9 +12,9 @@ use super::names::{addressed, both_sides, changeable, relatives};
 use super::once_stored;
 use super::policy_changes::{self, ChangeRequest};
 use crate::caller::{Caller, Handled, Response};
-use crate::daemon::pauses::name_for_relatives;
 use crate::daemon::policy::Change;
 use crate::daemon::supervisor::Supervisor;
+use crate::pauses::name_for_relatives;
 use crate::{os, process};
 
 /// Any process in a job may ping it, since it could as well do I/O.
@@ -104,7 +104,7 @@ fn change_pause_of_relatives(
     others.into_iter().try_for_each(|other| change_pause(daemon, other, Some(&name), until))
 }
 
-fn change_pause(
+pub fn change_pause(
     daemon: &mut Supervisor,
     id: JobId,
     name: Option<&str>,

@@ -36,7 +36,7 @@ fn why_spared(daemon: &Supervisor, id: JobId) -> Option<String> {
     if decided.state() != State::Stalled || may_get_on {
         return None;
     }
-    let node = daemon.core.view(now);
+    let node = daemon.core.view(decided, now);
     let restraint = decided.restraint(job.verdicts.last_reason(), &node)?;
     Some(daemon.resources.brake.annotate(restraint, decided.explain(restraint, &node)))
 }

@@ -8,7 +8,8 @@ mod orders;
 mod policy_changes;
 mod queries;
 
-use detector_client::protocol::{ActionResult, RefusalKind, Reply, Request};
+use detector_client::protocol::{ActionResult, Refusal, RefusalKind, Reply, Request};
+pub use job_control::change_pause;
 use names::guarded;
 pub use orders::obey;
 pub use policy_changes::share_policy;
@@ -52,6 +53,24 @@ pub fn handle(daemon: &mut Supervisor, health: Health, caller: &Caller, request:
         Request::Timeout { seconds } => job_control::library_timeout(daemon, caller, seconds),
 
         _ => Err(RefusalKind::Invalid.because("no scheduler on this node takes this request")),
+    }
+}
+
+/// Refuses all but the requests about the job that the caller is in.
+pub fn from_tenant(request: Request) -> Result<Request, Refusal> {
+    match request {
+        Request::Status { job: None } => Ok(Request::Here),
+        Request::Here
+        | Request::Timeout { .. }
+        | Request::Stacks { job: None }
+        | Request::Ping { job: None }
+        | Request::Set { job: None, .. }
+        | Request::Pause { job: None, .. }
+        | Request::Resume { job: None, .. } => Ok(request),
+        _ => Err(RefusalKind::Denied.because(
+            "a pod can only ping, pause, resume or set its own job, and get its status and stacks. \
+             `kubectl get stallreports` has the verdicts",
+        )),
     }
 }
 

@@ -6,7 +6,7 @@ use detector_client::protocol::{Refusal, RefusalKind, State};
 use detector_client::text::{printable, quoted};
 use detector_core::JobId;
 
-use crate::caller::{Caller, no_such_job};
+use crate::caller::{Caller, TENANT, no_such_job};
 use crate::daemon::job::RegisteredJob;
 use crate::daemon::supervisor::Supervisor;
 
@@ -22,9 +22,14 @@ pub fn visible<'a>(daemon: &'a Supervisor, caller: &Caller, name: &str) -> Resul
         .ok_or_else(|| no_such_job(name))
 }
 
+/// For a job that the caller is in, or may see.
+pub fn is_owner(caller: &Caller, job: &RegisteredJob) -> bool {
+    caller.may_see(job.registration.uid) || (caller.uid == TENANT && job.tenant().is_some())
+}
+
 /// The one that the caller is in, or else the caller's only one.
 pub fn obvious(daemon: &Supervisor, caller: &Caller) -> Result<JobId, Refusal> {
-    let is_visible = |id: &JobId| daemon.jobs.get(*id).is_some_and(|job| caller.may_see(job.registration.uid));
+    let is_visible = |id: &JobId| daemon.jobs.get(*id).is_some_and(|job| is_owner(caller, job));
     if let Some(id) = addressed(daemon, caller, None).unwrap_or_default().into_iter().find(is_visible) {
         return Ok(id);
     }
@@ -63,7 +68,10 @@ pub fn addressed(daemon: &Supervisor, caller: &Caller, name: Option<&str>) -> Re
     let cgroups = daemon.resources.hierarchies.of_process(caller.pid)?;
     let jobs: Vec<JobId> = cgroups.iter().flat_map(|cgroup| daemon.jobs.around(cgroup)).map(|job| job.id).collect();
     if jobs.is_empty() {
-        let advice = "this process is not in a watched job: run this inside one, or name one with --job";
+        let advice = match caller.uid {
+            TENANT => "this container is not watched: only a pod's ordinary containers are, if it or the site asks",
+            _ => "this process is not in a watched job: run this inside one, or name one with --job",
+        };
         return Err(RefusalKind::NoJob.because(advice));
     }
     Ok(jobs)
@@ -85,7 +93,7 @@ pub fn both_sides(daemon: &Supervisor, id: JobId) -> (&RegisteredJob, detector_c
 
 /// The caller's own among `jobs`. Never empty.
 pub fn changeable(daemon: &Supervisor, caller: &Caller, mut jobs: Vec<JobId>) -> Result<Vec<JobId>, Refusal> {
-    jobs.retain(|&id| caller.may_see(both_sides(daemon, id).0.registration.uid));
+    jobs.retain(|&id| is_owner(caller, both_sides(daemon, id).0));
     if jobs.is_empty() {
         return Err(
             RefusalKind::Denied.because("this job belongs to another user: root names the owner with `watch --uid`")

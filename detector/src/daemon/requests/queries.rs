@@ -6,7 +6,7 @@ use detector_client::protocol::{JobStatus, NodeStatus, Reason, RefusalKind, Repl
 use detector_client::text::quoted;
 use detector_core::{MonotonicTime, Restraint, Role, Unknown};
 
-use super::names::{addressed, obvious, visible};
+use super::names::{addressed, is_owner, obvious, visible};
 use crate::caller::{Caller, Handled, Response};
 use crate::daemon::job::RegisteredJob;
 use crate::daemon::metrics::{ErrorKind, Snapshot};
@@ -28,8 +28,8 @@ pub fn here(daemon: &mut Supervisor, caller: &Caller) -> Handled {
     refresh(daemon);
     let around = addressed(daemon, caller, None)?.into_iter().filter_map(|id| daemon.jobs.get(id));
     let jobs = around
-        .filter(|job| caller.may_see(job.registration.uid))
-        .filter_map(|job| status_of(daemon, job, caller.uid, os::now()));
+        .filter(|job| is_owner(caller, job))
+        .filter_map(|job| status_of(daemon, job, if job.tenant().is_some() { 0 } else { caller.uid }, os::now()));
     Ok(Response::Now(Reply::jobs(jobs)))
 }
 
@@ -78,7 +78,8 @@ fn statuses(daemon: &Supervisor, uid: u32) -> Vec<JobStatus> {
 }
 
 fn status_of(daemon: &Supervisor, job: &RegisteredJob, reader: u32, now: MonotonicTime) -> Option<JobStatus> {
-    let (decided, node) = (daemon.core.job(job.id)?, daemon.core.view(now));
+    let decided = daemon.core.job(job.id)?;
+    let node = daemon.core.view(decided, now);
     let (longest_gap, is_follower) = (decided.longest_gap(), decided.role() == Role::Follower);
     // That a follower sees only part of the job is no restraint: its lead sees all.
     let restraint = decided.restraint(Reason::NoIo, &node).filter(|it| !is_follower || *it != Restraint::PartOfJob);

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::BytesMut;
+use detector_client::connection::POD_SOCKET;
 use detector_client::protocol::{MAX_REQUEST_BYTES, Refusal, RefusalKind, Reply, Request};
 use detector_client::text::printable;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -21,7 +22,7 @@ use tokio::time::timeout;
 use tokio_util::codec::{AnyDelimiterCodec, Decoder};
 
 use super::rate_limit::RateLimit;
-use crate::caller::{Caller, Outbox, Response};
+use crate::caller::{Caller, Outbox, Response, TENANT};
 use crate::daemon::message::{Mailbox, Message};
 use crate::daemon::metrics::ErrorKind;
 
@@ -47,8 +48,8 @@ pub fn bind_socket(path: &Path) -> Result<net::UnixListener> {
         fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
         Ok(listener)
     };
-    let listener =
-        bind().with_context(|| format!("cannot listen at {} (name another with --socket)", path.display()))?;
+    let advice = if path == POD_SOCKET { "" } else { " (name another with --socket)" };
+    let listener = bind().with_context(|| format!("cannot listen at {}{advice}", path.display()))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
@@ -57,33 +58,50 @@ pub async fn serve_socket(listener: UnixListener, engine: Mailbox, max_user_jobs
     let all_users = Arc::new(Semaphore::new(ALL_USERS_CONNECTIONS));
     let mut rate_limits: HashMap<u32, Arc<RateLimit>> = HashMap::new();
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            engine.count_error(ErrorKind::Request);
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let Ok(peer) = stream.peer_cred() else { continue };
-        let (uid, pid) = (peer.uid(), peer.pid().unwrap_or_default() as u32);
+        let Some((stream, uid, pid)) = accept(&listener, &engine).await else { continue };
         if uid == 0 {
             tokio::spawn(Session::serve(stream, uid, pid, None, engine.clone()));
             continue;
         }
         rate_limits.retain(|_, rate_limit| !rate_limit.is_idle());
-        let limit = max_user_jobs + SPARE_CONNECTIONS;
-        let rate_limit = rate_limits.entry(uid).or_insert_with(|| RateLimit::new(limit)).clone();
-        match rate_limit.connect().zip(all_users.clone().try_acquire_owned().ok()) {
-            Some(permits) => {
-                let session = Session::serve(stream, uid, pid, Some(rate_limit), engine.clone());
-                tokio::spawn(async move { (session.await, permits) });
-            }
-            None => {
-                let refusal =
-                    RefusalKind::Limit.because(format!("too many connections, of which a user may have {limit}"));
-                if let Ok(mut stream) = stream.into_std() {
-                    let _ = std::io::Write::write(&mut stream, &encode(&Reply::Error(refusal)));
-                }
-            }
+        let rate_limit = rate_limits.entry(uid).or_insert_with(|| RateLimit::new(max_user_jobs + SPARE_CONNECTIONS));
+        serve_within_limits(stream, (uid, pid), &engine, rate_limit, &all_users);
+    }
+}
+
+/// Whatever their UIDs, its clients can speak only for the job that they are in.
+pub async fn serve_tenant(listener: UnixListener, engine: Mailbox, rate_limit: Arc<RateLimit>, all: Arc<Semaphore>) {
+    loop {
+        if let Some((stream, _, pid)) = accept(&listener, &engine).await {
+            serve_within_limits(stream, (TENANT, pid), &engine, &rate_limit, &all);
         }
+    }
+}
+
+/// With the client's UID and PID.
+async fn accept(listener: &UnixListener, engine: &Mailbox) -> Option<(UnixStream, u32, u32)> {
+    let Ok((stream, _)) = listener.accept().await else {
+        engine.count_error(ErrorKind::Request);
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        return None;
+    };
+    let peer = stream.peer_cred().ok()?;
+    Some((stream, peer.uid(), peer.pid().unwrap_or_default() as u32))
+}
+
+fn serve_within_limits(
+    stream: UnixStream,
+    (uid, pid): (u32, u32),
+    engine: &Mailbox,
+    rate_limit: &Arc<RateLimit>,
+    all: &Arc<Semaphore>,
+) {
+    if let Some(permits) = rate_limit.connect().zip(all.clone().try_acquire_owned().ok()) {
+        let session = Session::serve(stream, uid, pid, Some(rate_limit.clone()), engine.clone());
+        tokio::spawn(async move { (session.await, permits) });
+    } else if let Ok(mut stream) = stream.into_std() {
+        let message = format!("too many connections, of which a user may have {}", rate_limit.max_connections);
+        let _ = std::io::Write::write(&mut stream, &encode(&Reply::Error(RefusalKind::Limit.because(message))));
     }
 }
 

@@ -1,11 +1,10 @@
-//! The two HTTP listeners: `/metrics` and `/healthz`, and the one at which other nodes ask about a job.
+//! The HTTP listeners: for `/metrics`, for `/healthz`, and the one at which other nodes ask about a job.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::Future;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -17,28 +16,23 @@ use hyper::server::conn::http1;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use super::connections::{Connections, Trust};
 use super::rate_limit::RateLimit;
 use crate::cluster::{
     Answer, ClusterKey, MAX_MESSAGE_BYTES, NodeAnswer, Order, QUESTION_PATH, Question, SIGNATURE_HEADER, Tickets,
 };
 use crate::daemon::message::{Mailbox, Message};
-use crate::daemon::metrics::{ErrorKind, Reader};
+use crate::daemon::metrics::ErrorKind;
 use crate::os;
 
-const CONNECTIONS: usize = 512;
-const CONNECTIONS_PER_ADDRESS: usize = 128;
 /// A connection carries one request, and lasts at most this long.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 /// One with a fresh order lasts for longer than any `stack-timeout`.
 const ORDER_LIFETIME: Duration = Duration::from_mins(6);
 const MAX_HEAD_BYTES: usize = 8192;
-
-/// Set once a connection's request is known to be a fresh order.
-#[derive(Clone, Default)]
-struct Trust(Arc<AtomicBool>);
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -67,20 +61,38 @@ pub async fn serve_metrics(listener: TcpListener, engine: Mailbox) {
         async move {
             match ([Method::GET, Method::HEAD].contains(request.method()), request.uri().path()) {
                 (true, "/metrics") => {
-                    let text =
-                        rate_limit.spend(async { engine.ask(Message::Metrics).await.render(Reader::Anyone) }).await;
+                    let render = async {
+                        let (snapshot, reader) = engine.ask(Message::Metrics).await;
+                        snapshot.render(reader)
+                    };
+                    let text = rate_limit.spend(render).await;
                     respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
                 }
                 // Outside the rate limit, or a flood of other requests would get the daemon restarted.
-                (true, "/healthz") => {
-                    engine.ask(Message::Heartbeat).await;
-                    respond(StatusCode::OK, "text/plain", "ok\n")
-                }
+                (true, "/healthz") => health(&engine).await,
                 _ => refuse(StatusCode::NOT_FOUND, "the metrics are at GET /metrics\n"),
             }
         }
     })
     .await;
+}
+
+pub async fn serve_health(listener: TcpListener, engine: Mailbox) {
+    serve(listener, move |request| {
+        let engine = engine.clone();
+        async move {
+            match request.uri().path() {
+                "/healthz" => health(&engine).await,
+                _ => refuse(StatusCode::NOT_FOUND, "this listener has only /healthz\n"),
+            }
+        }
+    })
+    .await;
+}
+
+async fn health(engine: &Mailbox) -> Response {
+    engine.ask(Message::Heartbeat).await;
+    respond(StatusCode::OK, "text/plain", "ok\n")
 }
 
 pub async fn serve_peers(listener: TcpListener, engine: Mailbox, key: ClusterKey) {
@@ -116,8 +128,10 @@ impl Peers {
                 None => refuse(StatusCode::FORBIDDEN, "the question is not signed with this cluster's key\n"),
             };
         };
+        let trust = head.extensions.get::<Arc<Trust>>().expect("`serve` adds it");
+        trust.is_signed.store(true, Ordering::Relaxed);
         let answer = match question.order.take() {
-            Some(order) => self.obey(question, order, head.extensions.get()).await,
+            Some(order) => self.obey(question, order, trust).await,
             None => self.rate_limit.spend(self.engine.ask(|reply| Message::Question { question, reply })).await.await,
         };
         let (answer, signature) = self.key.seal_answer(&body, &answer);
@@ -126,7 +140,7 @@ impl Peers {
         response
     }
 
-    async fn obey(&self, question: Question, order: Order, trust: Option<&Trust>) -> NodeAnswer {
+    async fn obey(&self, question: Question, order: Order, trust: &Trust) -> NodeAnswer {
         let Some(ticket) = &question.ticket else {
             let ticket = self.tickets.lock().await.issue(os::now());
             return NodeAnswer { node: question.node, answer: Answer::Ticket(ticket) };
@@ -136,9 +150,7 @@ impl Peers {
             let answer = Answer::Refusal("the order came late, or for a second time".into());
             return NodeAnswer { node: question.node, answer };
         };
-        if let Some(trust) = trust {
-            trust.0.store(true, Ordering::Relaxed);
-        }
+        trust.is_fresh_order.store(true, Ordering::Relaxed);
         self.rate_limit.spend(self.engine.ask(|reply| Message::Order { question, order, issued, reply })).await.await
     }
 }
@@ -147,21 +159,19 @@ async fn serve<F>(listener: TcpListener, handle: impl Fn(Request<Incoming>) -> F
 where
     F: Future<Output = Response> + Send + 'static,
 {
-    let all = Arc::new(Semaphore::new(CONNECTIONS));
-    let mut rate_limits: HashMap<IpAddr, Arc<RateLimit>> = HashMap::new();
+    let mut connections = Connections::default();
     loop {
         let Ok((stream, client)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        rate_limits.retain(|_, rate_limit| !rate_limit.is_idle());
-        let rate_limit =
-            rate_limits.entry(client.ip()).or_insert_with(|| RateLimit::new(CONNECTIONS_PER_ADDRESS)).clone();
-        let Some(permits) = rate_limit.connect().zip(all.clone().try_acquire_owned().ok()) else { continue };
-        let (handle, trust) = (handle.clone(), Trust::default());
-        let is_trusted = trust.0.clone();
+        if !connections.make_room_for(client.ip()) {
+            continue;
+        }
+        let (handle, trust) = (handle.clone(), Arc::<Trust>::default());
+        let (for_request, for_lifetime) = (trust.clone(), trust.clone());
         let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(trust.clone());
+            request.extensions_mut().insert(for_request.clone());
             let response = handle(request);
             async move { Ok::<_, Infallible>(response.await) }
         });
@@ -170,13 +180,17 @@ where
             .half_close(true)
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             // hyper has told a client that sent garbage what it can.
             let mut connection = std::pin::pin!(connection);
-            if timeout(CONNECTION_LIFETIME, &mut connection).await.is_err() && is_trusted.load(Ordering::Relaxed) {
+            if timeout(CONNECTION_LIFETIME, &mut connection).await.is_err()
+                && for_lifetime.is_fresh_order.load(Ordering::Relaxed)
+            {
                 let _ = timeout(ORDER_LIFETIME, connection).await;
             }
-            drop((permits, rate_limit));
         });
+        connections.add(client.ip(), trust, task.abort_handle());
+        // Its request must be read before a flood of later connections pushes it out.
+        tokio::task::yield_now().await;
     }
 }

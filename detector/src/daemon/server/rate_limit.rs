@@ -13,6 +13,7 @@ const COST_FACTOR: u32 = 5;
 const BURST: Duration = Duration::from_millis(250);
 
 pub struct RateLimit {
+    pub max_connections: usize,
     connections: Arc<Semaphore>,
     /// When the budget will be full again.
     refilled_at: Mutex<Instant>,
@@ -20,7 +21,11 @@ pub struct RateLimit {
 
 impl RateLimit {
     pub fn new(connections: usize) -> Arc<Self> {
-        Arc::new(Self { connections: Arc::new(Semaphore::new(connections)), refilled_at: Mutex::new(Instant::now()) })
+        Arc::new(Self {
+            max_connections: connections,
+            connections: Arc::new(Semaphore::new(connections)),
+            refilled_at: Mutex::new(Instant::now()),
+        })
     }
 
     pub fn connect(&self) -> Option<OwnedSemaphorePermit> {

@@ -48,7 +48,7 @@ pub fn ask_about<Item, Answer: DeserializeOwned>(
 
 fn ask<Answer: DeserializeOwned>(subject: &Subject, user: u32, task: Task) -> Result<Answer> {
     // The job's programs may be on that mount, and the inspector would only get stuck there.
-    ensure!(subject.mounts_down.is_empty(), "a network mount does not answer");
+    ensure!(!subject.has_outage, "a network mount does not answer");
     let inspection = async {
         let place = subject.inspectors.wait(user, Instant::now() + LONGEST_QUEUEING).await;
         let mut inspector = Inspector::start(place.context("too many other jobs are being inspected")?)?;

@@ -25,7 +25,7 @@ use buffers::OutputBuffers;
 pub use collectives::RasListener;
 use cpu::{Busy, Usage};
 use files::OpenFiles;
-pub use gpus::print_readings as print_gpu_readings;
+pub use gpus::{check_nvml, print_readings as print_gpu_readings};
 use loops::Loops;
 use profile::Profile;
 use waiting::Waiting;
@@ -212,7 +212,8 @@ impl Measurement {
         subject.note_progress();
         let is_work = |packets| packets as f64 >= TRANSFER_PACKETS_PER_SECOND * seconds;
         let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);
-        let client = listing.processes.iter().find(|it| reaches_other_jobs(&it.name.short, subject.conventions));
+        let mut others = listing.processes.iter().filter(|it| !subject.follows_shell(it));
+        let client = others.find(|it| reaches_other_jobs(&it.name.short, subject.conventions));
         let keeps_asking = subject.last_query > order.since.max(os::now() - order.timeout) + order.period / 4;
         let in_buffer = self.look_for_held_output(subject, listing, &usage, &files, is_asleep);
         let readings = [
@@ -220,6 +221,7 @@ impl Measurement {
             when(traffic::is_work(traffic, seconds, subject, listing), Work::Transferring),
             mapped(on_fabric, Work::Transferring),
             when(client.is_some() || keeps_asking || traffic::serves_others(subject, listing), Work::Delegating),
+            when(subject.surroundings.has_dependents, Work::Waiting),
             match in_buffer {
                 Ok(Some(Buffer::Fortran)) => {
                     Reading::Unknown("a Fortran program runs, and may hold its output back".into())

@@ -1,5 +1,6 @@
 //! The connection to the API server. Every call has a deadline, and is counted.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,7 +18,8 @@ use crate::scheduler::Health;
 /// Within this the client also waits out `429 Too Many Requests`, and tries again.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// For all of this node's jobs together.
-pub const CALLS_AT_ONCE: usize = 8;
+const CALLS_AT_ONCE: usize = 12;
+pub const CALLS_PER_NAMESPACE: usize = 8;
 
 pub struct Api {
     client: OnceCell<Client>,
@@ -28,6 +30,8 @@ pub struct Api {
 #[derive(Default)]
 struct State {
     config: Option<Arc<Config>>,
+    /// Those of each namespace that has a call under way.
+    turns: HashMap<String, Arc<Semaphore>>,
     calls: u64,
     /// Why the last call failed, until one works.
     problem: Option<String>,
@@ -81,13 +85,28 @@ impl Api {
         self.client.get_or_try_init(connect).await.cloned()
     }
 
-    /// Returns `None` if the object is gone, or is no longer the one that the call names.
+    fn turns_of(&self, namespace: &str) -> Arc<Semaphore> {
+        let turns = &mut lock(&self.state).turns;
+        turns.retain(|_, turns| Arc::strong_count(turns) > 1);
+        turns.entry(namespace.into()).or_insert_with(|| Arc::new(Semaphore::new(CALLS_PER_NAMESPACE))).clone()
+    }
+
+    /// A call on the daemon's own behalf.
     pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Result<Option<T>>
     where
         F: Future<Output = kube::Result<T>>,
     {
+        self.call_for("", call).await
+    }
+
+    /// Returns `None` if the object is gone, or is no longer the one that the call names.
+    pub async fn call_for<T, F>(&self, namespace: &str, call: impl FnOnce(Client) -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let own_turns = self.turns_of(namespace);
         let exchange = async {
-            let _turn = self.turns.acquire().await;
+            let _turns = (own_turns.acquire().await, self.turns.acquire().await);
             match call(self.client().await?).await {
                 Ok(found) => Ok(Some(found)),
                 Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(None),

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::LazyLock;
 
 use super::container::Container;
 use crate::cgroup::{Cgroup, Hierarchies};
@@ -9,6 +10,16 @@ use crate::process::namespace_ids;
 
 /// Guaranteed pods have no level for their class.
 const CLASSES: [Option<&str>; 3] = [None, Some("burstable"), Some("besteffort")];
+
+/// The kubelet's `cgroupRoot`, if this process is in a pod. It must have entered the node's cgroup namespace.
+pub static OWN_ROOT: LazyLock<PathBuf> =
+    LazyLock::new(|| root_in(&std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default()).unwrap_or_default());
+
+fn root_in(memberships: &str) -> Option<PathBuf> {
+    let (_, path) = memberships.lines().find(|line| line.contains("kubepods"))?.split_once(":/")?;
+    let levels = path.split('/').take_while(|level| !level.contains("kubepods"));
+    levels.map(|level| level.strip_suffix(".slice").map_or(Some(level), |name| name.rsplit('-').next())).collect()
+}
 
 /// Every path at which it may be. The sandbox and the sidecars are beside it.
 pub fn candidates(container: &Container, root: &Path, hierarchies: &Hierarchies) -> Vec<PathBuf> {
@@ -74,6 +85,7 @@ mod tests {
         ];
         for (root, path) in expected {
             assert!(paths("1-2", "ab", Path::new(root)).contains(&path.into()), "{path}");
+            assert_eq!(root_in(&format!("0::/{path}\n")).unwrap(), Path::new(root.trim_start_matches('/')));
         }
     }
 

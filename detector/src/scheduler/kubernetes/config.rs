@@ -1,10 +1,14 @@
 //! The `[kubernetes]` table: which pods a site watches, and with which policy.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use detector_client::policy::{Policy, Settings, glob};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
+
+use super::cgroups;
+use super::kinds::{BUILT_IN, GroupKind, Kind};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -16,7 +20,9 @@ pub struct Config {
     /// The Secret, in the daemon's own namespace, from which `cluster.key-file` is made.
     pub key_secret: Option<String>,
     /// The kubelet's `cgroupRoot`.
-    pub cgroup_root: PathBuf,
+    cgroup_root: Option<PathBuf>,
+    gang: Vec<Kind>,
+    job_owners: Vec<GroupKind>,
     policy: Settings,
     rule: Vec<Rule>,
 }
@@ -34,6 +40,21 @@ impl Config {
     pub fn node(&self) -> Result<String> {
         let name = self.node.clone().or_else(|| std::env::var("NODE_NAME").ok()).filter(|name| !name.is_empty());
         name.context("this node's name in Kubernetes is not known: set NODE_NAME, or kubernetes.node")
+    }
+
+    /// Unless it is set, it is that of the daemon's own pod.
+    pub fn cgroup_root(&self) -> &Path {
+        self.cgroup_root.as_ref().unwrap_or(&cgroups::OWN_ROOT)
+    }
+
+    /// In the order in which they are tried. What a pod's owner says with the label comes first.
+    pub fn kinds(&self) -> impl Iterator<Item = &Kind> {
+        let mut built_in = BUILT_IN.gang.iter().filter(|kind| self.gang.iter().all(|own| own.name != kind.name));
+        built_in.next().into_iter().chain(&self.gang).chain(built_in)
+    }
+
+    pub fn owns_whole_jobs(&self, owner: &OwnerReference) -> bool {
+        BUILT_IN.job_owners.iter().chain(&self.job_owners).any(|kind| kind.matches(owner))
     }
 
     fn rule_for(&self, namespace: &str) -> Option<&Rule> {

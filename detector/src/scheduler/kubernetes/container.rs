@@ -1,6 +1,7 @@
 //! One run of one of a pod's containers.
 
 use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -64,6 +65,19 @@ pub fn is_terminating(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
 
+/// It should have been gone by its deletion's deadline, and that is longer ago than this.
+pub fn is_overdue(pod: &Pod, by: Duration) -> bool {
+    let since = |deadline: &Time| SystemTime::from(deadline.0).elapsed().unwrap_or_default();
+    pod.metadata.deletion_timestamp.as_ref().is_some_and(|deadline| by < since(deadline))
+}
+
+/// The one that `kubectl logs` shows. A sidecar's injector names it, if it puts its own first.
+pub fn main_container(pod: &Pod) -> Option<&String> {
+    let names = || pod.spec.iter().flat_map(|spec| &spec.containers).map(|container| &container.name);
+    let default = pod.annotations().get("kubectl.kubernetes.io/default-container");
+    names().find(|name| Some(*name) == default).or_else(|| names().next())
+}
+
 /// Each of its containers is running, or has ended for good. Otherwise one waits for its image or its restart.
 pub fn has_started(pod: &Pod) -> bool {
     let has_ended = |status: &ContainerStatus| {
@@ -79,6 +93,7 @@ pub fn has_started(pod: &Pod) -> bool {
 }
 
 impl Container {
+    /// The main one first. The kubelet lists them by name.
     pub fn running_in(pod: &Pod) -> Vec<Self> {
         let has_several = pod.spec.as_ref().is_some_and(|spec| spec.containers.len() > 1);
         let running = |status: &ContainerStatus| {
@@ -91,7 +106,9 @@ impl Container {
                 node_ip: pod.status.as_ref()?.host_ip.as_ref().and_then(|ip| ip.parse().ok()),
             })
         };
-        statuses(pod).iter().filter_map(running).collect()
+        let mut all: Vec<Self> = statuses(pod).iter().filter_map(running).collect();
+        all.sort_by_key(|container| main_container(pod) != Some(&container.name));
+        all
     }
 
     pub fn runs_in(&self, pod: &Pod) -> bool {

@@ -14,12 +14,12 @@ use super::api::Api;
 use super::cgroups;
 use super::config::Config;
 use super::container::Container;
+use super::controls::Controls;
 use super::events::{self, EventRecorder, Reason};
 use super::member::{Member, MemberSpec};
 use super::pods::Pods;
 use super::request::Request;
 use crate::cgroup::Cgroup;
-use crate::process::credentials;
 use crate::scheduler::{Adjustments, Host, HostCall, NewJob};
 
 #[derive(Default)]
@@ -29,6 +29,7 @@ pub struct Discovery {
     /// The request that has been dealt with, by the ID of each running container. That keeps one that root has
     /// unwatched so, and gives a mistake only one Event.
     handled: BTreeMap<String, Request>,
+    controls: Controls,
 }
 
 /// A running container that is to be watched.
@@ -78,17 +79,23 @@ impl Discovery {
         }
 
         let mut before = std::mem::take(&mut self.handled);
-        for (name, wanted) in wanted {
+        let recorder = EventRecorder { api: api.clone(), remote: host.remote() };
+        for (name, wanted) in &wanted {
             let id = wanted.container.id.clone();
-            match host.job(&name).map(|job| job.scheduled_as::<Member>().is_some()) {
+            match host.job(name).map(|job| job.scheduled_as::<Member>().is_some()) {
                 Some(true) => self.handled.extend(before.remove_entry(&id)),
                 _ if before.get(&id) == Some(&wanted.request) => self.handled.extend(before.remove_entry(&id)),
                 _ => {
                     self.handled.insert(id, wanted.request.clone());
-                    admit(&wanted, &EventRecorder { api: api.clone(), remote: host.remote() }, host);
+                    admit(wanted, &recorder, host);
                 }
             }
         }
+        wanted.retain(|name, it| {
+            let member = host.job(name).and_then(|job| job.scheduled_as::<Member>());
+            member.is_some_and(|member| member.container().id == it.container.id)
+        });
+        self.controls.update(wanted.values().map(|it| (&*it.pod, &it.container)), &recorder, host);
     }
 
     /// By the name of its job. `None` until the pods have been listed.
@@ -118,12 +125,7 @@ impl Discovery {
 fn admit(wanted: &Wanted, recorder: &EventRecorder, host: &mut dyn Host) {
     let Wanted { pod, container, request, is_imposed, .. } = wanted;
     let (name, is_forced) = (container.job_name(), *is_imposed && !host.site().limits.allow_opt_out);
-    let tell = |reason, text: &str| {
-        // The pod's other containers would say the same.
-        if Container::running_in(pod).first() == Some(container) {
-            tokio::spawn(recorder.event(std::slice::from_ref(&container.pod), None, reason, &printable(text)));
-        }
-    };
+    let tell = |reason, text: &str| recorder.tell_once_for_pod(pod, container, reason, text);
     if container.has_restarted_in(pod) && events::is_marked(pod) {
         let (recorder, pod) = (recorder.clone(), container.pod.clone());
         tokio::spawn(async move { recorder.unmark(&pod, "Restarted", "its container has been restarted").await });
@@ -179,7 +181,12 @@ fn watch(
     if host.job(&name).is_some() {
         return Err(RefusalKind::Invalid.because("another job on this node has its name"));
     }
-    let candidates = cgroups::candidates(container, &config.cgroup_root, host.site().hierarchies);
+    let limit = host.site().limits.max_user_jobs as usize;
+    if host.jobs(&format!("{}/", container.pod.namespace)).count() >= limit {
+        let message = format!("its namespace has {limit} watched containers on this node, which is the limit");
+        return Err(RefusalKind::Limit.because(message));
+    }
+    let candidates = cgroups::candidates(container, config.cgroup_root(), host.site().hierarchies);
     let is_shared = pod.spec.iter().any(|spec| [spec.host_pid, spec.share_process_namespace].contains(&Some(true)));
     let main = candidates.iter().find_map(|path| cgroups::main_process(&Cgroup::open(path).ok()?, !is_shared));
     let spec = MemberSpec {
@@ -191,13 +198,16 @@ fn watch(
         pid_namespace: main.as_ref().and_then(|main| main.namespace),
         marked: Vec::new(),
     };
-    let uid = main.and_then(|main| credentials(main.pid)).map_or(0, |owner| owner.uid);
     let (mut remarks, scheduled) = (settings.remarks(), Box::new(Member::new(spec, api.clone(), host)));
-    if Policy::default().with(&settings).on_stall == Outcome::Requeue {
+    let policy = Policy::default().with(&settings);
+    if policy.signal.is_some() {
+        remarks.push("the program must not exit with 0 on the signal, or its hung Job counts as complete".into());
+    }
+    if policy.on_stall == Outcome::Requeue {
         remarks.push("requeue kills a pod: its Job's podFailurePolicy says whether it runs again".into());
     }
     let job =
-        NewJob { is_starting: true, adjustments: adjustments.clone(), ..NewJob::new(name, uid, settings, scheduled) };
+        NewJob { is_starting: true, adjustments: adjustments.clone(), ..NewJob::new(name, 0, settings, scheduled) };
     if origin == Origin::Asked {
         host.site().check_request(&config.policy_for(&container.pod.namespace, false, host.site().policy()), &job)?;
     }

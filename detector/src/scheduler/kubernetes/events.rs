@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use detector_client::text::printable;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -11,7 +12,7 @@ use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::api::{Api, CALLS_AT_ONCE};
+use super::api::{Api, CALLS_PER_NAMESPACE};
 use super::container::{Container, PodId};
 use crate::scheduler::{HostCall, Remote, Task};
 
@@ -89,7 +90,7 @@ impl EventRecorder {
                 let create = |client| async {
                     kube::Api::namespaced(client, &namespace).create(&PostParams::default(), &event).await
                 };
-                if let Err(cause) = api.call(create).await {
+                if let Err(cause) = api.call_for(&namespace, create).await {
                     warn!("an Event {reason} in namespace {namespace} is lost: {cause:#}");
                     return remote.tell(HostCall::CountError);
                 }
@@ -97,16 +98,23 @@ impl EventRecorder {
         })
     }
 
+    /// For what each of the pod's containers would say.
+    pub fn tell_once_for_pod(&self, pod: &Pod, container: &Container, reason: Reason, message: &str) {
+        if Container::running_in(pod).first() == Some(container) {
+            tokio::spawn(self.event(std::slice::from_ref(&container.pod), None, reason, &printable(message)));
+        }
+    }
+
     /// Sets the condition on all of them.
     pub async fn mark(&self, pods: Vec<PodId>, reason: &str, message: &str) -> Result<()> {
         let mark = |pod: PodId| async move { self.set_condition(&pod, "True", reason, message).await };
-        stream::iter(pods).map(mark).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+        stream::iter(pods).map(mark).buffer_unordered(CALLS_PER_NAMESPACE).try_collect().await
     }
 
     /// Clears it, unless the pod has ended meanwhile.
     pub async fn unmark(&self, id: &PodId, reason: &str, message: &str) -> Result<()> {
         let get = |client| async { kube::Api::<Pod>::namespaced(client, &id.namespace).get(&id.name).await };
-        match self.api.call(get).await? {
+        match self.api.call_for(&id.namespace, get).await? {
             Some(pod) if is_marked(&pod) && !Container::running_in(&pod).is_empty() => {
                 self.set_condition(id, "False", reason, message).await
             }
@@ -125,6 +133,6 @@ impl EventRecorder {
                 .patch_status(&pod.name, &PatchParams::default(), &patch)
                 .await
         };
-        self.api.call(send).await.map(drop)
+        self.api.call_for(&pod.namespace, send).await.map(drop)
     }
 }

@@ -2,28 +2,36 @@
 
 use std::fmt;
 
+use anyhow::{Context, Result};
 use detector_client::policy::Scope;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::ResourceExt;
-use serde_json::Value;
+use kube::api::ListParams;
+use kube::core::{Expression, Selector};
 
-use super::request::GANG;
+use super::config::Config;
+use super::kinds::{Kind, Labels};
 
-pub const JOBSET_LABEL: &str = "jobset.sigs.k8s.io/jobset-name";
-pub const KUBEFLOW_LABEL: &str = "training.kubeflow.org/job-name";
+const INDEX_LABEL: &str = "batch.kubernetes.io/job-completion-index";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gang {
-    Label(String),
-    JobSet(String),
-    PyTorchJob(OwnerReference),
+    /// With its name.
+    Group(Kind, String),
     Job(OwnerReference),
     /// The pod is the whole job. With its UID.
     Pod(String),
     /// Its owner is of a kind that is not known here, so the other pods of the job cannot be found.
     Unknown(OwnerReference),
+}
+
+/// How the API server is asked for a gang's pods.
+pub struct Search {
+    selector: Selector,
+    /// The labels of those that should lead, the best first.
+    pub first: Vec<Labels>,
 }
 
 pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
@@ -35,21 +43,45 @@ pub fn is_kind(owner: &OwnerReference, group: &str, kind: &str) -> bool {
 }
 
 impl Gang {
-    pub fn of(pod: &Pod, scope: Scope) -> Self {
-        let label = |key| pod.labels().get(key).cloned();
-        match (label(GANG), label(JOBSET_LABEL), controller(&pod.metadata).cloned()) {
+    pub fn of(pod: &Pod, scope: Scope, config: &Config) -> Self {
+        let group = config.kinds().find_map(|kind| Some(Self::Group(kind.clone(), kind.gang_of(pod)?.clone())));
+        match (group, controller(&pod.metadata), pod.owner_references().first()) {
             _ if scope == Scope::Pod => Self::Pod(pod.uid().unwrap_or_default()),
-            (Some(name), ..) => Self::Label(name),
-            (_, Some(name), _) => Self::JobSet(name),
-            (.., Some(owner)) if is_kind(&owner, "kubeflow.org", "PyTorchJob") => Self::PyTorchJob(owner),
-            // The launcher of an MPIJob is a Job, and its workers are not.
-            (.., Some(owner)) if is_kind(&owner, "batch", "Job") && label(KUBEFLOW_LABEL).is_none() => Self::Job(owner),
-            (.., Some(owner)) => Self::Unknown(owner),
-            (.., None) => match pod.owner_references().first() {
-                Some(owner) => Self::Unknown(owner.clone()),
-                None => Self::Pod(pod.uid().unwrap_or_default()),
-            },
+            (Some(group), ..) => group,
+            (_, Some(owner), _) if is_kind(owner, "batch", "Job") => Self::Job(owner.clone()),
+            (_, Some(owner), _) | (.., Some(owner)) => Self::Unknown(owner.clone()),
+            (None, None, None) => Self::Pod(pod.uid().unwrap_or_default()),
         }
+    }
+
+    /// For a pod that the search for the gang of `own` has found. Another owner of the same name may have left it behind.
+    pub fn includes(&self, pod: &Pod, own: &Pod) -> bool {
+        let [its_owner, owner] = [pod, own].map(|pod| controller(&pod.metadata).map(|owner| &owner.uid));
+        let has_same_owner = its_owner.is_none() || its_owner == owner;
+        match self {
+            Self::Group(kind, name) => kind.name_on(pod) == Some(name) && (kind.owner.is_none() || has_same_owner),
+            _ => has_same_owner,
+        }
+    }
+}
+
+impl Search {
+    pub fn for_group(kind: &Kind, pod: &Pod) -> Self {
+        Self { selector: kind.common_labels(pod).into_iter().collect(), first: kind.first.clone() }
+    }
+
+    pub fn for_job(job: Job) -> Result<Self> {
+        let spec = job.spec.unwrap_or_default();
+        let is_indexed = spec.completion_mode.as_deref() == Some("Indexed");
+        let first = Vec::from_iter(is_indexed.then(|| Labels::from([(INDEX_LABEL.into(), "0".into())])));
+        Ok(Self { selector: spec.selector.context("its Job has no selector")?.try_into()?, first })
+    }
+
+    /// For those of its pods that have these labels too.
+    pub fn with(&self, labels: Option<&Labels>) -> ListParams {
+        let mut selector = self.selector.clone();
+        selector.extend(labels.into_iter().flatten().map(|(key, value)| Expression::Equal(key.clone(), value.clone())));
+        ListParams::default().labels_from(&selector)
     }
 }
 
@@ -57,17 +89,16 @@ impl Gang {
 impl fmt::Display for Gang {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Label(name) => write!(out, "gang:{name}"),
-            Self::JobSet(name) => write!(out, "jobset:{name}"),
-            Self::PyTorchJob(owner) | Self::Job(owner) | Self::Unknown(owner) => out.write_str(&owner.uid),
+            Self::Group(kind, name) => write!(out, "{}:{name}", kind.name),
+            Self::Job(owner) | Self::Unknown(owner) => out.write_str(&owner.uid),
             Self::Pod(uid) => out.write_str(uid),
         }
     }
 }
 
-/// A Job that has some other owner may be only a part of what that one runs.
-pub fn is_whole(job: &Job) -> bool {
-    job.owner_references().iter().all(|owner| is_kind(owner, "batch", "CronJob"))
+/// Pods that never all run at once cannot be waiting for each other.
+pub fn has_independent_pods(job: &Job) -> bool {
+    job.spec.as_ref().is_some_and(|spec| spec.completions > Some(spec.parallelism.unwrap_or(1)))
 }
 
 /// How many pods it wants to be running now. `None` while it is suspended, failing or being deleted.
@@ -102,12 +133,6 @@ fn count_indexes(list: &str) -> i32 {
     list.split(',').filter_map(count).sum()
 }
 
-/// Adds up `replicas` in a JobSet's list of Jobs, or in a PyTorchJob's table of roles.
-pub fn replicas(parts: &Value) -> usize {
-    let (list, table) = (parts.as_array().into_iter().flatten(), parts.as_object().into_iter().flatten());
-    list.chain(table.map(|(_, part)| part)).map(|part| part["replicas"].as_u64().unwrap_or(1) as usize).sum()
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -131,11 +156,5 @@ mod tests {
             let job = serde_json::from_value(json!({"spec": spec, "status": status})).unwrap();
             assert_eq!(wanted_by_job(&job), wanted, "{spec} {status}");
         }
-    }
-
-    #[test]
-    fn a_part_without_a_count_has_one_replica() {
-        assert_eq!(replicas(&json!({"Master": {}, "Worker": {"replicas": 3}})), 4);
-        assert_eq!(replicas(&json!([{"replicas": 2}, {}])), 3);
     }
 }

@@ -13,8 +13,10 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::container::{Container, PodId};
+use super::dependents;
 use super::events::{EventRecorder, Reason};
 use super::log::Log;
+use super::namespace::Namespace;
 use super::request::Request;
 use super::survey::{Roster, Survey};
 use crate::os::lock;
@@ -33,6 +35,7 @@ pub struct SharedMember {
     pub recorder: EventRecorder,
     pub site: Policy,
     pub allow_opt_out: bool,
+    pub peer_port: Option<u16>,
     pub known: Mutex<Known>,
     pub wake: Notify,
     /// Held for a survey or a change of conditions, so that an older one cannot overtake a newer.
@@ -47,6 +50,8 @@ pub struct Known {
     pub kill: Option<Kill>,
     pub cgroup: Option<PathBuf>,
     pub has_told_of_wait: bool,
+    /// A pod that the gang has started is running.
+    pub has_dependents: bool,
 }
 
 /// An announced kill. It goes to the containers that were judged, and never to one that has joined since.
@@ -63,7 +68,12 @@ pub fn profile_of(roster: Option<&Roster>, own: &Container) -> Profile {
     let unknown =
         Placement { node_count: None, membership: 0, nodes_in_doubt: false, leads: true, is_component: false };
     let placement = roster.map_or(unknown, |roster| roster.placement(own));
-    Profile { placement: Some(placement), cgroup: CgroupLifetime::ComesAndGoes, ..Profile::default() }
+    Profile {
+        placement: Some(placement),
+        cgroup: CgroupLifetime::ComesAndGoes,
+        volumes: Some(own.pod.uid.clone()),
+        ..Profile::default()
+    }
 }
 
 pub fn pods_of<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Vec<PodId> {
@@ -71,12 +81,30 @@ pub fn pods_of<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Vec<P
 }
 
 impl SharedMember {
+    fn namespace(&self) -> Namespace<'_> {
+        Namespace { api: &self.recorder.api, name: &self.own.pod.namespace }
+    }
+
+    /// Returns whether the answer has changed. It lists the whole namespace, so it is not part of every survey.
+    async fn look_for_dependents(&self, roster: &Roster) -> Result<bool> {
+        let has_any = !roster.members.is_empty() && dependents::any_runs(self.namespace(), &roster.members).await?;
+        Ok(std::mem::replace(&mut lock(&self.known).has_dependents, has_any) != has_any)
+    }
+
     /// Returns the gang, and the profile if that is news. `None` if the container is no longer running.
     pub async fn survey(&self) -> Result<Option<(Roster, Option<Profile>)>> {
-        let scope = lock(&self.known).policy.map_or(Scope::Job, |(scope, _)| scope);
-        let (api, site) = (&*self.recorder.api, self.site.clone());
-        let survey =
-            Survey { api, own: &self.own, request: &self.request, scope, site, allow_opt_out: self.allow_opt_out };
+        let (scope, timeout) = lock(&self.known).policy.unwrap_or((Scope::Job, self.site.timeout));
+        let survey = Survey {
+            namespace: self.namespace(),
+            config: &self.recorder.api.config().unwrap_or_default(),
+            own: &self.own,
+            request: &self.request,
+            scope,
+            timeout,
+            site: self.site.clone(),
+            allow_opt_out: self.allow_opt_out,
+            peer_port: self.peer_port,
+        };
         let Some(roster) = survey.take().await? else { return Ok(None) };
 
         let mut known = lock(&self.known);
@@ -98,7 +126,12 @@ impl SharedMember {
         let mut wait = SHORTEST_WAIT;
         loop {
             let turn = self.turn.lock().await;
-            let is_settled = matches!(self.survey().await, Ok(Some((roster, _))) if roster.waits_for.is_none());
+            let roster = self.survey().await.ok().flatten().map(|(roster, _)| roster);
+            if let Some(roster) = roster.as_ref().filter(|_| lock(&self.known).has_dependents) {
+                // After a failure, they are taken to be running still.
+                let _ = self.look_for_dependents(roster).await;
+            }
+            let is_settled = roster.is_some_and(|roster| roster.waits_for.is_none() && !roster.has_lost_its_lead);
             drop(turn);
             let period = lock(&self.known).policy.map_or(LONGEST_WAIT, |(_, timeout)| timeout);
             let period = period.clamp(SHORTEST_WAIT, LONGEST_WAIT);
@@ -112,6 +145,10 @@ impl SharedMember {
         let Some((roster, correction)) = self.survey().await? else {
             return Ok(RunStatus::Over("its container is no longer running"));
         };
+        // The job's activity has been measured without that knowledge, so its clock restarts.
+        if roster.waits_for.is_none() && self.look_for_dependents(&roster).await? {
+            return Ok(RunStatus::Live(LiveRun { is_running: false, correction, ..LiveRun::default() }));
+        }
         match &roster.waits_for {
             Some(why) if correction.is_none() && !std::mem::replace(&mut lock(&self.known).has_told_of_wait, true) => {
                 let text = format!("the gang is silent, but is not judged while {why}");

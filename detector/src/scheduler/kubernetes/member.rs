@@ -21,10 +21,11 @@ use super::events::{EventRecorder, Reason};
 use super::link::{Kill, SharedMember, pods_of, profile_of};
 use super::log::Log;
 use super::request::Request;
+use super::stall_report::StallReport;
 use super::survey::Roster;
 use crate::cgroup::{Cgroup, Hierarchies};
 use crate::cluster::{JobKey, Peer};
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, Surroundings};
 use crate::limits::Limits;
 use crate::os::lock;
 use crate::scheduler::rate_limit::BackOff;
@@ -67,6 +68,8 @@ pub struct Member {
     surveys: Option<AbortHandle>,
     /// For the Events that announce no kill.
     back_off: BackOff,
+    /// That of the last announced kill.
+    report: Option<StallReport>,
 }
 
 impl Member {
@@ -77,11 +80,12 @@ impl Member {
             recorder: EventRecorder { api, remote: host.remote() },
             site: host.site().policy(),
             allow_opt_out: host.site().limits.allow_opt_out,
+            peer_port: host.site().peer_port,
             known: Mutex::default(),
             wake: Notify::new(),
             turn: tokio::sync::Mutex::default(),
         };
-        Self { spec, link: Arc::new(link), surveys: None, back_off: BackOff::default() }
+        Self { spec, link: Arc::new(link), surveys: None, back_off: BackOff::default(), report: None }
     }
 
     pub fn spec(&self) -> &MemberSpec {
@@ -103,10 +107,19 @@ impl Member {
         self.link.recorder.event(&pods_of(others.iter().chain([self.container()])), owner.as_ref(), reason, text)
     }
 
-    fn event_unless_frequent(&mut self, others: &[Container], reason: Reason, text: &str) {
+    fn event_unless_frequent(&mut self, reason: Reason, text: &str) {
         if self.back_off.allows_call(os::now()) {
-            tokio::spawn(self.event(others, reason, text));
+            tokio::spawn(self.event(&[], reason, text));
         }
+    }
+
+    /// Returns the verdict's StallReport, and a task that creates that and the Events.
+    fn publish(&self, report: &Report, message: &str) -> (StallReport, Task<()>) {
+        let (owner, suspects) = (self.roster().and_then(|roster| roster.owner), self.suspects(report));
+        let stored = StallReport::new(self.link.recorder.clone(), &self.container().pod, owner.as_ref(), report);
+        let pointer = format!("{message} See: kubectl get stallreport {} -o yaml", stored.name);
+        let [with_report, without] = [&pointer, message].map(|text| self.event(&suspects, Reason::Stalled, text));
+        (stored.clone(), Box::pin(async move { if stored.create().await { with_report } else { without }.await }))
     }
 
     fn suspects(&self, report: &Report) -> Vec<Container> {
@@ -132,6 +145,7 @@ impl ScheduledJob for Member {
             title: Some(pod.name.clone()),
             alias: Some(format!("{}/{}", pod.namespace, pod.name)),
             partition: Some(pod.namespace.clone()),
+            tenant: Some(pod.namespace.clone()),
             node_name: Some(label.clone()),
             pid_namespace: self.spec.pid_namespace,
             ..Description::requested_by(Requester::Owner)
@@ -149,7 +163,7 @@ impl ScheduledJob for Member {
     fn cgroup_candidates(&self, hierarchies: &Hierarchies) -> Vec<PathBuf> {
         cgroups::candidates(
             self.container(),
-            &self.link.recorder.api.config().unwrap_or_default().cgroup_root,
+            self.link.recorder.api.config().unwrap_or_default().cgroup_root(),
             hierarchies,
         )
     }
@@ -182,6 +196,20 @@ impl ScheduledJob for Member {
 
     fn outside_evidence(&self) -> Option<Box<dyn Evidence>> {
         Some(Box::new(MustHaveProcesses("no process of the container can be found in its cgroup")))
+    }
+
+    fn surroundings(&self) -> Surroundings {
+        let known = lock(&self.link.known);
+        let probes = known.roster.as_ref().map(|roster| roster.probes.clone()).unwrap_or_default();
+        Surroundings { probes, has_dependents: known.has_dependents, keeps_remote_shells: true }
+    }
+
+    fn obstacle_to_change(&self) -> Option<&'static str> {
+        lock(&self.link.known)
+            .roster
+            .as_ref()?
+            .has_lost_its_lead
+            .then_some("the node of the gang's lead does not answer")
     }
 
     fn peers(&self) -> Option<Peers> {
@@ -221,8 +249,8 @@ impl ScheduledJob for Member {
             // What is unknown tends to be so for many pods at once, so each gets only one Event: its verdict.
             Notice::Warning { is_unknown: true, .. } => {}
             Notice::Warning { outcome: Outcome::Report, .. } if !self.spec.asked => {}
-            Notice::Warning { brief, .. } => self.event_unless_frequent(&[], Reason::Warning, &brief),
-            Notice::CgroupMissing { text } => self.event_unless_frequent(&[], Reason::Mistake, &text),
+            Notice::Warning { brief, .. } => self.event_unless_frequent(Reason::Warning, &brief),
+            Notice::CgroupMissing { text } => self.event_unless_frequent(Reason::Mistake, &text),
             // Only now, since a process of the job that copies its output would pass for a recovery.
             Notice::Killing { .. } => {
                 if let Some(kill) = &mut lock(&self.link.known).kill {
@@ -233,6 +261,9 @@ impl ScheduledJob for Member {
                 }
             }
             Notice::Addendum { lines } => {
+                if let Some(report) = &mut self.report {
+                    report.add(&lines);
+                }
                 let cgroup = lock(&self.link.known).cgroup.clone();
                 spawn_blocking(move || Log::open(&Cgroup::open(&cgroup?).ok()?, &lines.join("\n")).map(Log::write));
             }
@@ -246,13 +277,15 @@ impl ScheduledJob for Member {
 
     fn announce(&mut self, Stall { report, brief, .. }: Stall) -> Announcement {
         let message = explain::stacks::brief(&report.stacks).map_or(brief.to_owned(), |who| format!("{brief} {who}"));
-        let suspects = self.suspects(report);
+        let (stored, publishing) = self.publish(report, &message);
         if report.outcome == Outcome::Report {
-            self.event_unless_frequent(&suspects, Reason::Stalled, &message);
+            if self.back_off.allows_call(os::now()) {
+                tokio::spawn(publishing);
+            }
             return Announcement::default();
         }
-        let (event, link, lines) =
-            (self.event(&suspects, Reason::Stalled, &message), self.link.clone(), explain::for_owner(report));
+        self.report = Some(stored);
+        let (link, lines) = (self.link.clone(), explain::for_owner(report));
         let mut known = lock(&self.link.known);
         let (roster, cgroup) = (known.roster.clone().unwrap_or_default(), known.cgroup.clone());
         self.spec.marked = pods_of(&roster.members);
@@ -270,12 +303,13 @@ impl ScheduledJob for Member {
             if let Some(kill) = &mut lock(&link.known).kill {
                 kill.log = log;
             }
-            event.await;
+            publishing.await;
         });
         Announcement { guard_runs_actions: false, recording: Some(recording) }
     }
 
     fn retract(&mut self, why: String) {
+        self.report.take().iter().for_each(StallReport::withdraw);
         lock(&self.link.known).kill = None;
         tokio::spawn(self.link.clone().retract(std::mem::take(&mut self.spec.marked), why));
     }

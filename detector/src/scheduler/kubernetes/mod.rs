@@ -1,22 +1,30 @@
 //! Kubernetes. Each container of a pod that asks is one watched job, and the containers of a gang are its "nodes".
 //!
 //! `pods` follows this node's pods, and `discovery` watches their containers. Each such `member` finds the rest of its
-//! gang with a `survey`, and tells its owner through `events`.
+//! gang with a `survey`, by the rules in `kinds` and `wholeness`. It tells its owner through `events` and a
+//! `stall_report`, and is steered through `controls`.
 
 mod api;
 mod cgroups;
 mod config;
 mod container;
+mod controls;
+mod dependents;
 mod discovery;
 mod events;
 mod gang;
+mod kinds;
 mod link;
 mod log;
 mod member;
+mod namespace;
+mod network;
 mod pods;
 mod request;
 mod setup;
+mod stall_report;
 mod survey;
+mod wholeness;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -61,6 +69,10 @@ impl Scheduler for Kubernetes {
             api::read_kubeconfig(&path)?;
         }
         Ok(())
+    }
+
+    fn has_tenants(&self) -> bool {
+        self.api.config().is_some()
     }
 
     fn prepare(&self, cluster: Option<&ClusterConfig>) -> Result<()> {

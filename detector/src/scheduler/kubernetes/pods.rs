@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::ResourceExt;
 use kube::runtime::watcher::{self, Event, watcher};
 use tokio::time::{Instant, sleep, timeout};
@@ -96,7 +96,7 @@ fn entry(mut pod: Pod) -> (String, Arc<Pod>) {
     pod.metadata.managed_fields = None;
     pod.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
     pod.spec = pod.spec.map(|spec| PodSpec {
-        containers: vec![Default::default(); spec.containers.len()],
+        containers: spec.containers.into_iter().map(|it| Container { name: it.name, ..Container::default() }).collect(),
         restart_policy: spec.restart_policy,
         host_pid: spec.host_pid,
         share_process_namespace: spec.share_process_namespace,

@@ -1,6 +1,9 @@
 //! What a pod asks for with its annotations and labels, and what comes of that under the site's rules.
 
-use detector_client::policy::{Policy, Settings, SettingsError, Sources, resembles_program};
+use std::time::Duration;
+
+use detector_client::duration;
+use detector_client::policy::{Settings, SettingsError, resembles_program};
 use detector_client::text::quoted;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -10,6 +13,7 @@ use super::config::Config;
 use super::container::restart_policy;
 
 pub const POLICY: &str = "iostall/policy";
+pub const PAUSE: &str = "iostall/pause";
 pub const GANG: &str = "iostall/gang";
 pub const GANG_SIZE: &str = "iostall/gang-size";
 
@@ -26,7 +30,7 @@ pub enum Request {
 
 impl Request {
     pub fn of(pod: &Pod) -> Self {
-        if let Some(mistake) = misplaced_key(pod).or_else(|| gang_size(pod).err()) {
+        if let Some(mistake) = misplaced_key(pod).or_else(|| check_gang_size(pod).and_then(|()| pause(pod)).err()) {
             return Self::Mistake(mistake);
         }
         let Some(text) = pod.annotations().get(POLICY) else { return Self::Nothing };
@@ -59,23 +63,23 @@ impl Request {
 }
 
 fn parse(text: &str) -> Result<Settings, String> {
-    let settings = Settings::parse_owners(text).map_err(|cause| match cause {
+    Settings::parse_owners(text).map_err(|cause| match cause {
         SettingsError::ActionWithoutProcess(key) => format!("a pod cannot give programs, so {key} is refused"),
         other => other.to_string(),
-    })?;
-    if Policy::default().with(&settings).count == Sources::PING {
-        return Err("count: a pod cannot ping, so nothing would count".into());
-    }
-    Ok(settings)
+    })
 }
 
-/// How many pods must be there before a labelled gang is judged.
-pub fn gang_size(pod: &Pod) -> Result<Option<usize>, String> {
-    let Some(text) = pod.annotations().get(GANG_SIZE) else { return Ok(None) };
+pub fn pause(pod: &Pod) -> Result<Option<Duration>, String> {
+    let parse = |text: &String| duration::parse(text.trim()).map_err(|cause| format!("{PAUSE}: {cause}"));
+    pod.annotations().get(PAUSE).map(parse).transpose()
+}
+
+fn check_gang_size(pod: &Pod) -> Result<(), String> {
+    let Some(text) = pod.annotations().get(GANG_SIZE) else { return Ok(()) };
     if !pod.labels().contains_key(GANG) {
         return Err(format!("{GANG_SIZE} needs the label {GANG}"));
     }
-    text.trim().parse().map(Some).map_err(|_| format!("{GANG_SIZE}: {} is not a number of pods", quoted(text)))
+    text.trim().parse::<usize>().map(drop).map_err(|_| format!("{GANG_SIZE}: {} is not a number of pods", quoted(text)))
 }
 
 fn misplaced_key(pod: &Pod) -> Option<String> {
@@ -83,13 +87,14 @@ fn misplaced_key(pod: &Pod) -> Option<String> {
         let word = key.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
         word.eq_ignore_ascii_case("iostall")
             || key.split_once('/').is_some_and(|(prefix, name)| {
-                resembles_program(prefix) && ["policy", "gang", "gang-size"].contains(&name)
+                resembles_program(prefix) && ["policy", "pause", "gang", "gang-size"].contains(&name)
             })
     };
-    let annotation = pod.annotations().keys().filter(is_ours).find(|key| ![POLICY, GANG_SIZE].contains(&key.as_str()));
+    let annotation =
+        pod.annotations().keys().filter(is_ours).find(|key| ![POLICY, PAUSE, GANG_SIZE].contains(&key.as_str()));
     let label = pod.labels().keys().filter(is_ours).find(|key| *key != GANG);
     let (kind, key) = annotation.map(|key| ("annotation", key)).or(label.map(|key| ("label", key)))?;
-    let known = format!("it reads the annotations {POLICY} and {GANG_SIZE}, and the label {GANG}");
+    let known = format!("it reads the annotations {POLICY}, {PAUSE} and {GANG_SIZE}, and the label {GANG}");
     Some(format!("iostall has no {kind} {}: {known}", quoted(key)))
 }
 
@@ -131,7 +136,7 @@ mod tests {
             (json!({GANG_SIZE: "four"}), json!({GANG: "a"}), "not a number"),
             (json!({POLICY: "timout=1h"}), json!({}), "did you mean timeout?"),
             (json!({POLICY: "action=/bin/id"}), json!({}), "action is refused"),
-            (json!({POLICY: "count=ping"}), json!({}), "a pod cannot ping"),
+            (json!({PAUSE: "true"}), json!({}), "'true' is not a duration"),
             (json!({POLICY: "timeout: 1h"}), json!({}), "write each key as timeout=VALUE"),
             (json!({POLICY: "ignore=a on-stall=report"}), json!({}), "write each key as on-stall=VALUE"),
             (json!({POLICY: "ignore=a;timeout=1h"}), json!({}), "write each key as timeout=VALUE"),

@@ -8,13 +8,13 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::api::{ListParams, PostParams};
+use kube::api::{DynamicObject, ListParams, PostParams};
 use nix::sched::{CloneFlags, setns};
 
 use super::api::Api;
-use super::cgroups;
 use super::config::Config;
 use super::container::Container;
+use super::{cgroups, stall_report};
 use crate::cgroup::Hierarchies;
 use crate::cluster::ClusterConfig;
 use crate::os::{self, block_on};
@@ -86,10 +86,16 @@ pub fn examine(api: &Api, config: &Config, checklist: &mut dyn Checklist) {
         Err(cause) => return checklist.check("API server", Err(cause)),
     };
     checklist.check("API server", Ok(format!("it lists {} running containers on this node", containers.len())));
+    let list_reports = |client| async {
+        let reports = kube::Api::<DynamicObject>::all_with(client, &stall_report::resource());
+        reports.list_metadata(&ListParams::default().limit(1)).await
+    };
+    let reports = block_on(async { api.call(list_reports).await?.context(stall_report::MISSING) });
+    checklist.check("StallReports", reports.map(|_| "the API server has the resource".into()));
     let find = || {
         let hierarchies = Hierarchies::find()?;
         let is_found = |it: &&Container| {
-            cgroups::candidates(it, &config.cgroup_root, &hierarchies).iter().any(|path| path.exists())
+            cgroups::candidates(it, config.cgroup_root(), &hierarchies).iter().any(|path| path.exists())
         };
         let found = containers.iter().filter(is_found).count();
         ensure!(

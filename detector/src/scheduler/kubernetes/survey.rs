@@ -1,31 +1,29 @@
 //! Asks the API server for a container's gang: who is in it, who leads it, and whether all of it has started.
 //!
-//! Nothing is taken from a cache. A follower stops as soon as it knows its lead, so that a gang of N pods does not
-//! make N lists of N.
+//! A follower stops as soon as it knows its lead, so that a gang of N pods does not make N lists of N.
 
-use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use detector_client::policy::{Policy, Scope};
 use detector_core::Placement;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::core::Selector;
 
-use super::api::Api;
 use super::config::Config;
-use super::container::{Container, ended_at, has_finished, has_started, is_terminating};
-use super::gang::{self, Gang, JOBSET_LABEL, KUBEFLOW_LABEL, controller, is_kind};
-use super::request::{self, GANG, Request};
+use super::container::{Container, is_overdue, is_terminating, main_container};
+use super::gang::{self, Gang, Search, controller};
+use super::kinds::{Labels, has_labels};
+use super::namespace::Namespace;
+use super::network::{Daemons, probes_of};
+use super::request::{PAUSE, Request};
+use super::wholeness::{Listed, Wholeness, judge};
 use crate::scheduler::membership;
 
 const FIRST_PAGE: u32 = 8;
-const PAGE: u32 = 250;
-const MAX_PODS: usize = 16_384;
-const MAX_OWNERS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roster {
@@ -33,6 +31,8 @@ pub struct Roster {
     pub gang: String,
     /// The first container that is watched as a part of this gang. `None` if all are being deleted.
     pub lead: Option<Container>,
+    /// An earlier one would lead, but no daemon answers on its node.
+    pub has_lost_its_lead: bool,
     /// All that are running. Only the lead knows them.
     pub members: Vec<Container>,
     /// A hash of all of its pods and of what they ask for. A pod can come and finish between two surveys.
@@ -42,6 +42,8 @@ pub struct Roster {
     /// The job may have other pods, which cannot be found or get another verdict.
     pub is_component: bool,
     pub owner: Option<OwnerReference>,
+    /// Where the kubelet's probes of the own container come from, each with the port that they go to.
+    pub probes: Vec<SocketAddr>,
 }
 
 impl Roster {
@@ -62,219 +64,145 @@ impl Roster {
 }
 
 pub struct Survey<'a> {
-    pub api: &'a Api,
+    pub namespace: Namespace<'a>,
+    pub config: &'a Config,
     pub own: &'a Container,
     /// The one by which it is being watched.
     pub request: &'a Request,
     pub scope: Scope,
+    pub timeout: Duration,
     /// The site's policy for all jobs.
     pub site: Policy,
     pub allow_opt_out: bool,
+    pub peer_port: Option<u16>,
 }
 
-/// A pod of the gang. A whole `Pod` is too large to keep thousands of.
-struct Listed {
-    name: String,
-    /// A hash of its UID and its request.
-    fingerprint: u64,
-    created: Option<Time>,
-    /// When the last of its containers ended.
-    ended: Option<Time>,
-    controller: Option<OwnerReference>,
-    has_finished: bool,
-    is_terminating: bool,
-    has_started: bool,
+struct Lead {
+    container: Container,
+    /// The container that the job's progress is best told by has ended, or cannot lead.
+    is_stand_in: bool,
 }
 
 impl Survey<'_> {
     /// `None` if the container is no longer running.
     pub async fn take(&self) -> Result<Option<Roster>> {
-        let (namespace, name) = (&self.own.pod.namespace, &self.own.pod.name);
-        let pod = self.api.call(|client| async { kube::Api::<Pod>::namespaced(client, namespace).get(name).await });
-        let Some(pod) = pod.await?.filter(|pod| self.own.runs_in(pod)) else { return Ok(None) };
+        let pod = self.namespace.get::<Pod>(&self.own.pod.name, &self.own.pod.uid).await?;
+        let Some(pod) = pod.filter(|pod| self.own.runs_in(pod)) else { return Ok(None) };
         ensure!(Request::of(&pod) == *self.request, "its annotations have changed, and this node has yet to follow");
-        let gang = Gang::of(&pod, self.scope);
-        // Such as Spark's driver, which waits in silence for the pods that it has created.
-        let may_own_others =
-            matches!(gang, Gang::Pod(_)) && self.scope == Scope::Job && *self.request == Request::Nothing;
+        let (gang, search, is_component) = self.gang(&pod).await?;
         let mut roster = Roster {
-            gang: format!("kubernetes:{namespace}:{gang}"),
-            is_component: matches!(gang, Gang::Unknown(_)) || may_own_others,
+            gang: format!("kubernetes:{}:{gang}", self.namespace.name),
+            is_component,
             owner: controller(&pod.metadata).cloned(),
+            probes: probes_of(&pod, self.own)?,
             ..Roster::default()
         };
-        let selector = match &gang {
-            Gang::Label(name) => Some(format!("{GANG}={name}")),
-            Gang::JobSet(name) => Some(format!("{JOBSET_LABEL}={name}")),
-            Gang::PyTorchJob(owner) => Some(format!("{KUBEFLOW_LABEL}={}", owner.name)),
-            Gang::Job(owner) => {
-                let job = self.job(owner).await?.context("its Job is gone")?;
-                roster.is_component = !gang::is_whole(&job);
-                let selector = job.spec.and_then(|spec| spec.selector).context("its Job has no selector")?;
-                Some(Selector::try_from(selector)?.to_string())
-            }
-            Gang::Pod(_) | Gang::Unknown(_) => None,
+
+        let mut daemons = Daemons::new(self.own.node_ip, self.peer_port);
+        let found = match &search {
+            Some(search) => self.find_lead(search, &gang, &pod, &mut daemons).await?,
+            None => None,
         };
-        let mut listed = Vec::new();
-        if let Some(selector) = &selector {
-            self.list(selector, &gang, &mut roster, &mut listed).await?;
-        }
-        if roster.lead.is_none() && !listed.iter().any(|it| it.name == *name) {
-            // A selector that misses this pod may miss others.
-            roster.is_component |= selector.is_some();
-            listed.push(self.add(&pod, &gang, &mut roster));
-        }
+        let Some(lead) = found.or_else(|| self.as_lead(&pod, &gang)) else { return Ok(Some(roster)) };
+        roster.has_lost_its_lead = daemons.is_any_missing();
+        roster.is_component |= self.scope == Scope::Lead && (lead.is_stand_in || roster.has_lost_its_lead);
+        roster.lead = Some(lead.container);
         if !roster.is_led_by(self.own) {
-            return Ok(Some(Roster { members: Vec::new(), ..roster }));
+            return Ok(Some(roster));
+        }
+
+        let mut listed = Vec::new();
+        if let Some(search) = &search {
+            let mut pages = self.namespace.list(search.with(None));
+            while let Some(pods) = pages.next::<Pod>().await? {
+                let found = pods.iter().filter(|other| gang.includes(other, &pod));
+                listed.extend(found.map(|other| self.add(other, &gang, Some(search), &mut roster)));
+            }
+        }
+        if !listed.iter().any(|it| it.name == self.own.pod.name) {
+            // A search that misses this pod may miss others.
+            roster.is_component |= search.is_some();
+            listed.push(self.add(&pod, &gang, None, &mut roster));
         }
         roster.fingerprint = membership(&Vec::from_iter(listed.iter().map(|pod| pod.fingerprint)));
-        roster.waits_for = self.missing(&pod, &gang, &listed).await?;
+        match judge(self.namespace, &pod, &gang, &listed).await? {
+            Wholeness::Whole => {}
+            Wholeness::NotWhile(why) => roster.waits_for = Some(why),
+            Wholeness::NoJob => roster.is_component = true,
+        }
         Ok(Some(roster))
     }
 
-    /// The API server lists pods in the order of their names.
-    async fn list(&self, selector: &str, gang: &Gang, roster: &mut Roster, listed: &mut Vec<Listed>) -> Result<()> {
-        let mut page = ListParams::default().labels(selector).limit(FIRST_PAGE);
-        loop {
-            let list =
-                |client| async { kube::Api::<Pod>::namespaced(client, &self.own.pod.namespace).list(&page).await };
-            let pods = self.api.call(list).await?.context("its namespace is gone")?;
-            for pod in &pods.items {
-                // An earlier owner of the same name may have left pods behind.
-                let is_a_strangers = matches!(gang, Gang::Job(owner) | Gang::PyTorchJob(owner)
-                    if controller(&pod.metadata).is_some_and(|it| it.uid != owner.uid));
-                if !is_a_strangers {
-                    listed.push(self.add(pod, gang, roster));
+    /// With the search for its other pods, and whether it may be only a part of a job.
+    async fn gang(&self, pod: &Pod) -> Result<(Gang, Option<Search>, bool)> {
+        let gang = Gang::of(pod, self.scope, self.config);
+        Ok(match &gang {
+            Gang::Group(kind, _) => (gang.clone(), Some(Search::for_group(kind, pod)), false),
+            Gang::Job(owner) => {
+                let job = self.namespace.get::<Job>(&owner.name, &owner.uid).await?.context("its Job is gone")?;
+                let is_component = !job.owner_references().iter().all(|it| self.config.owns_whole_jobs(it));
+                if gang::has_independent_pods(&job) {
+                    (Gang::Pod(self.own.pod.uid.clone()), None, is_component)
+                } else {
+                    (gang, Some(Search::for_job(job)?), is_component)
                 }
             }
-            ensure!(listed.len() <= MAX_PODS, "its gang has more than {MAX_PODS} pods, which is the limit");
-            let follows = roster.lead.is_some() && !roster.is_led_by(self.own);
-            match pods.metadata.continue_.filter(|token| !token.is_empty() && !follows) {
-                Some(token) => page = page.limit(PAGE).continue_token(&token),
-                None => return Ok(()),
-            }
-        }
+            // Such as a workflow's head, which may wait in silence for pods that name no owner.
+            Gang::Pod(_) => (gang, None, self.scope == Scope::Job && *self.request == Request::Nothing),
+            Gang::Unknown(_) => (gang, None, true),
+        })
     }
 
-    fn add(&self, pod: &Pod, gang: &Gang, roster: &mut Roster) -> Listed {
-        let (running, request) = (Container::running_in(pod), Request::of(pod));
-        let is_own = pod.uid().as_ref() == Some(&self.own.pod.uid);
-        let config = self.api.config().unwrap_or_default();
-        if !running.is_empty() && !is_own && self.gang_of(pod, &request, &config) != *gang {
-            roster.is_component = true;
-        } else if roster.lead.is_none()
-            && !is_terminating(pod)
-            && (is_own || request.is_watched(pod, &config, self.allow_opt_out))
-        {
-            roster.lead = running.first().cloned();
-        }
-        roster.members.extend(running);
-        Listed {
-            name: pod.name_any(),
-            fingerprint: membership(&(pod.uid(), request)),
-            created: pod.creation_timestamp(),
-            ended: ended_at(pod),
-            controller: controller(&pod.metadata).cloned(),
-            has_finished: has_finished(pod),
-            is_terminating: is_terminating(pod),
-            has_started: has_started(pod),
-        }
-    }
-
-    /// As that pod's own node takes it.
-    fn gang_of(&self, pod: &Pod, request: &Request, config: &Config) -> Gang {
-        let policy = config.policy_for(&self.own.pod.namespace, true, self.site.clone());
-        Gang::of(pod, policy.with(&request.settings().unwrap_or_default()).scope)
-    }
-
-    /// What has to happen before the gang is whole.
-    async fn missing(&self, own: &Pod, gang: &Gang, listed: &[Listed]) -> Result<Option<String>> {
-        let present = || listed.iter().filter(|pod| !pod.is_terminating);
-        if let Some(pod) = present().find(|pod| !pod.has_finished && !pod.has_started) {
-            return Ok(Some(format!("a container of pod {} is not running", pod.name)));
-        }
-        let mut owners: BTreeMap<String, (Option<&OwnerReference>, Option<Job>)> = BTreeMap::new();
-        match gang {
-            Gang::Pod(_) | Gang::Unknown(_) => return Ok(None),
-            Gang::Label(_) => {
-                // Pods that had finished before any of the running ones existed are of an earlier run.
-                let start = present().filter(|pod| !pod.has_finished).filter_map(|pod| pod.created.as_ref()).min();
-                let count = present().filter(|pod| !pod.has_finished || pod.ended.as_ref() > start).count();
-                let size = request::gang_size(own).unwrap_or_default().unwrap_or(0);
-                if count < size {
-                    return Ok(Some(format!("{count} of its {size} pods exist")));
+    async fn find_lead(&self, search: &Search, gang: &Gang, own: &Pod, daemons: &mut Daemons) -> Result<Option<Lead>> {
+        let mut has_passed_first = false;
+        for first in search.first.iter().map(Some).chain([None]) {
+            let (mut pages, mut has_any) = (self.namespace.list(search.with(first).limit(FIRST_PAGE)), false);
+            // If the pods are numbered, then there has been a first, even if it has been deleted.
+            let is_numbered = |first: &Labels| first.keys().all(|key| own.labels().contains_key(key));
+            has_passed_first |= first.is_none() && search.first.iter().any(is_numbered);
+            while let Some(pods) = pages.next::<Pod>().await? {
+                for pod in pods.iter().filter(|pod| gang.includes(pod, own)) {
+                    has_any = true;
+                    if let Some(lead) = self.as_lead(pod, gang)
+                        && daemons.answers_at(lead.container.node_ip).await
+                    {
+                        return Ok(Some(Lead { is_stand_in: lead.is_stand_in || has_passed_first, ..lead }));
+                    }
                 }
             }
-            Gang::JobSet(name) => {
-                let (jobs, wanted) = self.jobs_of_set(name).await?;
-                if jobs.len() < wanted {
-                    return Ok(Some(format!("{} of the {wanted} Jobs of JobSet {name} exist", jobs.len())));
-                }
-                owners.extend(jobs.into_iter().map(|job| (job.uid().unwrap_or_default(), (None, Some(job)))));
-            }
-            Gang::Job(_) | Gang::PyTorchJob(_) => {}
-        }
-        for owner in present().filter(|pod| !pod.has_finished).filter_map(|pod| pod.controller.as_ref()) {
-            owners.entry(owner.uid.clone()).or_insert((Some(owner), None));
-        }
-        let unread = owners.values().filter(|(_, job)| job.is_none()).count();
-        ensure!(unread <= MAX_OWNERS, "its pods have more than {MAX_OWNERS} owners, which is the limit");
-
-        for (uid, (owner, job)) in &owners {
-            let owned = || present().filter(|pod| pod.controller.as_ref().is_some_and(|it| it.uid == *uid));
-            let running = owned().filter(|pod| !pod.has_finished).count();
-            let (name, wanted) = match (owner, job) {
-                (_, Some(job)) => (format!("Job {}", job.name_any()), gang::wanted_by_job(job)),
-                (Some(owner), None) => {
-                    let wanted = self.wanted_by(owner, owned().count() - running).await?;
-                    (format!("{} {}", owner.kind, owner.name), wanted)
-                }
-                (None, None) => continue,
-            };
-            match wanted {
-                None => return Ok(Some(format!("{name} is suspended, or is ending"))),
-                Some(wanted) if running < wanted => {
-                    return Ok(Some(format!("{running} of the {wanted} pods of {name} run")));
-                }
-                Some(_) => {}
-            }
+            has_passed_first |= has_any;
         }
         Ok(None)
     }
 
-    /// How many pods it wants to be running, if it is active. Of a kind that is not known here, none.
-    async fn wanted_by(&self, owner: &OwnerReference, finished: usize) -> Result<Option<usize>> {
-        if is_kind(owner, "batch", "Job") {
-            return Ok(self.job(owner).await?.as_ref().and_then(gang::wanted_by_job));
-        }
-        if !is_kind(owner, "kubeflow.org", "PyTorchJob") {
-            return Ok(Some(0));
-        }
-        let job = self.custom("kubeflow.org", "v1", "PyTorchJob", &owner.name).await?;
-        let job = job
-            .filter(|job| job.uid().as_ref() == Some(&owner.uid) && job.data["spec"]["runPolicy"]["suspend"] != true);
-        Ok(job.map(|job| gang::replicas(&job.data["spec"]["pytorchReplicaSpecs"]).saturating_sub(finished)))
+    /// `None` if the pod cannot lead.
+    fn as_lead(&self, pod: &Pod, gang: &Gang) -> Option<Lead> {
+        let request = Request::of(pod);
+        let is_watched = || request.is_watched(pod, self.config, self.allow_opt_out) && self.gang_of(pod) == *gang;
+        let can_lead = !is_terminating(pod) && (self.is_own(pod) || is_watched());
+        let container = Container::running_in(pod).into_iter().next().filter(|_| can_lead)?;
+        Some(Lead { is_stand_in: main_container(pod) != Some(&container.name), container })
     }
 
-    async fn job(&self, owner: &OwnerReference) -> Result<Option<Job>> {
-        let get =
-            |client| async { kube::Api::<Job>::namespaced(client, &self.own.pod.namespace).get(&owner.name).await };
-        Ok(self.api.call(get).await?.filter(|job| job.uid().as_ref() == Some(&owner.uid)))
+    fn is_own(&self, pod: &Pod) -> bool {
+        pod.metadata.uid.as_ref() == Some(&self.own.pod.uid)
     }
 
-    /// Those that it has, and how many it is to have.
-    async fn jobs_of_set(&self, name: &str) -> Result<(Vec<Job>, usize)> {
-        let set = self.custom("jobset.x-k8s.io", "v1alpha2", "JobSet", name).await?.context("its JobSet is gone")?;
-        let selector = ListParams::default().labels(&format!("{JOBSET_LABEL}={name}"));
-        let list =
-            |client| async { kube::Api::<Job>::namespaced(client, &self.own.pod.namespace).list(&selector).await };
-        let jobs = self.api.call(list).await?.map(|jobs| jobs.items).unwrap_or_default();
-        Ok((jobs, gang::replicas(&set.data["spec"]["replicatedJobs"])))
+    fn add(&self, pod: &Pod, gang: &Gang, search: Option<&Search>, roster: &mut Roster) -> Listed {
+        // The node of such a pod is dead, and would hold off every kill.
+        let is_abandoned = is_overdue(pod, self.timeout) && !self.is_own(pod);
+        let running = if is_abandoned { Vec::new() } else { Container::running_in(pod) };
+        roster.is_component |= !running.is_empty() && !self.is_own(pod) && self.gang_of(pod) != *gang;
+        roster.members.extend(running);
+        let is_first = search.iter().flat_map(|search| &search.first).any(|labels| has_labels(pod, labels));
+        // That pod's node may not have seen a new pause yet.
+        let fingerprint = membership(&(pod.uid(), Request::of(pod), pod.annotations().get(PAUSE)));
+        Listed { is_abandoned, is_first, fingerprint, ..Listed::of(pod) }
     }
 
-    async fn custom(&self, group: &str, version: &str, kind: &str, name: &str) -> Result<Option<DynamicObject>> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-        let namespace = &self.own.pod.namespace;
-        self.api.call(|client| async { kube::Api::namespaced_with(client, namespace, &resource).get(name).await }).await
+    /// As that pod's own node takes it.
+    fn gang_of(&self, pod: &Pod) -> Gang {
+        let policy = self.config.policy_for(self.namespace.name, true, self.site.clone());
+        Gang::of(pod, policy.with(&Request::of(pod).settings().unwrap_or_default()).scope, self.config)
     }
 }

@@ -189,6 +189,7 @@ impl SlurmJob {
             tasks_escape: false,
             part: Part::Whole,
             learns: false,
+            volumes: None,
         }
     }
 

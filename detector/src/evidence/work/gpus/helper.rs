@@ -44,6 +44,11 @@ impl Helper {
     }
 }
 
+/// How many GPUs can be read. `None` on a node without NVIDIA's driver.
+pub fn check_nvml() -> Option<Result<usize>> {
+    std::path::Path::new("/proc/driver/nvidia/version").exists().then(|| Ok(Helper::start()?.answer()?.gpus.len()))
+}
+
 impl Drop for Helper {
     fn drop(&mut self) {
         let _ = self.0.kill();

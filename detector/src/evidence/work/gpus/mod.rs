@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use detector_client::protocol::Gpu;
+pub use helper::check_nvml;
 use monitor::{Coverage, Subscription};
 pub use nvml::print_readings;
 use period::Period;

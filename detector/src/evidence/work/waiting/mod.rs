@@ -64,7 +64,10 @@ impl Waiting {
                 .peers
                 .find_outside(subject, listing, &sockets_of(listing), order)
                 .context("whom it hears from cannot be seen");
-            let is_waiting = heard.map(|heard| self.any_speaks_for_job(subject, heard.iter().map(|it| it.origin.task)));
+            let is_waiting = heard.map(|heard| {
+                self.peers.has_shell_to_outside(subject)
+                    || self.any_speaks_for_job(subject, heard.iter().map(|it| it.origin.task))
+            });
             self.reading = Some(is_waiting.map(work).into());
         }
     }
@@ -79,6 +82,7 @@ impl Waiting {
         let sockets = sockets_of(listing);
         let heard = self.peers.find_outside(subject, listing, &sockets, order)?;
         self.peers.list_own_sockets(subject, &sockets)?;
+        self.peers.list_shells(subject, listing, &sockets)?;
         let member = |it: &crate::evidence::interface::Process| {
             let member = Member::new(it.pid, it.name.clone(), &subject.filtering, subject.conventions);
             Member { counts: member.counts && !it.is_visitor, ..member }
@@ -103,7 +107,7 @@ impl Waiting {
             graph.add_answer(subject.contacts.note_answer(receipt), &receipt.origin);
         }
         self.chain = chains(&graph, &[], Viewer(subject.owner)).into_iter().next().unwrap_or_default().links;
-        if is_served || graph.has_blocked_output() {
+        if is_served || graph.has_blocked_output() || self.peers.has_shell_to_outside(subject) {
             return Ok(Some(true));
         }
         anyhow::ensure!(!graph.waits_for_remote_lock(), "the lock that it wants is held on another node");

@@ -3,9 +3,9 @@
 use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use detector_core::{Hearing, MonotonicTime, WorkOrder};
 
 use super::outsiders::is_service;
@@ -25,6 +25,8 @@ const MAX_ADDRESSES: usize = 64;
 pub struct Peers {
     /// Those that may be the job's on another node, each with its last receipt.
     undecided: HashMap<SocketAddr, (MonotonicTime, Receipt)>,
+    /// Where the connections of `ssh` lead. One to the outside is work elsewhere, even while it is silent.
+    shells: BTreeSet<SocketAddr>,
     addresses: BTreeSet<IpAddr>,
     ports: BTreeSet<u16>,
 }
@@ -38,10 +40,11 @@ struct OwnSockets {
 
 impl Peers {
     pub fn hearing(&self) -> Hearing {
+        let undecided = self.undecided.iter().map(|(peer, (at, _))| (*peer, os::now().since(*at)));
         Hearing {
             addresses: self.addresses.iter().copied().take(MAX_ADDRESSES).collect(),
             ports: self.ports.iter().copied().take(MAX_PORTS).collect(),
-            peers: self.undecided.iter().map(|(peer, (at, _))| (*peer, os::now().since(*at))).collect(),
+            peers: undecided.chain(self.shells.iter().map(|peer| (*peer, Duration::ZERO))).collect(),
         }
     }
 
@@ -54,6 +57,32 @@ impl Peers {
             self.ports = all().map(SocketAddr::port).collect();
         }
         Ok(())
+    }
+
+    pub fn list_shells(&mut self, subject: &Subject, listing: &Listing, sockets: &LazySockets) -> Result<()> {
+        self.shells.clear();
+        let shells: HashSet<u32> =
+            listing.processes.iter().filter(|it| subject.follows_shell(it)).map(|it| it.pid).collect();
+        if shells.is_empty() {
+            return Ok(());
+        }
+        let (sockets, mut connected) = (sockets.get()?, HashSet::new());
+        for (_, socket) in sockets.tcp()? {
+            if let Some(&pid) = shells.get(&sockets.owners[&socket.inode]).filter(|_| socket.is_established()) {
+                connected.insert(pid);
+                self.shells.insert(socket.remote);
+            }
+        }
+        if connected != shells || self.shells.len() > MAX_PEERS {
+            self.shells.clear();
+            bail!("it is not known where its ssh leads");
+        }
+        Ok(())
+    }
+
+    /// On the other nodes, the lead decides that.
+    pub fn has_shell_to_outside(&self, subject: &Subject) -> bool {
+        matches!(&subject.other_nodes, OtherNodes::Known(members) if self.shells.iter().any(|it| !members.contains(*it)))
     }
 
     /// The receipts of the present period that are known to be from outside.
@@ -75,6 +104,8 @@ impl Peers {
                 Source::Process(pid) if pids.contains(&pid) || is_service(pid, subject) => {}
                 Source::Process(_) if frameworks::known().services.matches_path(&receipt.path) => {}
                 Source::Process(_) => on_unix_sockets.push(receipt),
+                Source::Ip { local, remote }
+                    if subject.surroundings.probes.contains(&SocketAddr::new(remote.ip(), local.port())) => {}
                 Source::Ip { local, remote } => {
                     let own = own.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
                     let is_on_this_node = remote.ip().is_loopback() || remote.ip() == local.ip();
