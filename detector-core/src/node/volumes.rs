@@ -24,10 +24,14 @@ impl Volumes {
         self.down = down;
     }
 
-    /// The node as this holder's jobs find it.
+    /// The node as this holder's jobs find it. They are told no path, since that could name another's volume.
     pub fn add_to<'a>(&self, node: NodeView<'a>, holder: &str) -> NodeView<'a> {
         NodeView {
-            outage: node.outage.or(self.down.contains(holder).then_some("one of its volumes")),
+            outage: self
+                .down
+                .contains(holder)
+                .then_some("one of its volumes")
+                .or(node.outage.map(|_| "one of the node's")),
             recovered_at: node.recovered_at.max(self.recovered_at.get(holder).copied().unwrap_or_default()),
             ..node
         }

@@ -15,7 +15,9 @@ const UNWATCHED: &str = "this container is not watched";
 
 /// Outside a pod, this is a plain call.
 pub fn call(socket: &Path, request: &Request) -> Result<Reply> {
-    let is_in_pod = socket == DEFAULT_SOCKET && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    // What sshd starts has lost the variable.
+    let has_sign = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() || Path::new("/dev/termination-log").exists();
+    let is_in_pod = socket == DEFAULT_SOCKET && has_sign;
     let started = Instant::now();
     loop {
         let reply = connection::call(socket, REPLY_TIMEOUT, request);

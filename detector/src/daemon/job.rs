@@ -6,7 +6,7 @@ use std::sync::Arc;
 use detector_client::policy::{Key, Policy};
 use detector_client::protocol::{ActionResult, Event, Failure, LastIo, Reason, Refusal, Report};
 use detector_core::{JobId, MemberSockets, MonotonicTime, QuestionId, Stamps, Vote};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::registration::{Registration, StoredJob};
 use super::store::Store;
@@ -48,6 +48,8 @@ pub struct RegisteredJob {
     pub member_sockets: Option<(MonotonicTime, Arc<MemberSockets>)>,
     /// When this node last gave its changes to the others, unless one has missed that.
     pub changes_shared_at: Option<MonotonicTime>,
+    /// The lead should not get the changes of all ranks at once.
+    pub turns_to_ask_lead: Arc<Semaphore>,
 }
 
 /// What the daemon keeps of a job's verdicts.
@@ -116,6 +118,7 @@ impl RegisteredJob {
             questions: Vec::new(),
             member_sockets: None,
             changes_shared_at: None,
+            turns_to_ask_lead: Arc::new(Semaphore::new(2)),
         }
     }
 

@@ -147,6 +147,7 @@ impl Snapshot {
     pub fn render(&self, reader: Reader) -> String {
         let mut page = Page { text: String::new(), family: "" };
         self.render_node(&mut page);
+        self.render_mounts(&mut page, reader);
         self.render_job_counts(&mut page);
         if reader == Reader::Tenant {
             let total = self.counters.partitions.values().fold(Usage::default(), Usage::plus);
@@ -215,8 +216,6 @@ impl Snapshot {
         page.family("errors_total", "Things that went wrong.").by("kind", ERROR_NAMES.into_iter().zip(counters.errors));
         page.family("unknown_total", "Verdicts that were only reported, and jobs not watched, for want of knowledge.")
             .by("why", Unknown::ALL.map(Unknown::name).into_iter().zip(counters.unknowns));
-        page.family("mount_responsive", "0 while this network mount does not answer, which holds off every kill.")
-            .by("mount", self.mounts.iter().map(|(point, answers)| (point.as_str(), u8::from(*answers))));
         page.family(
             "scheduler_calls_total",
             "Calls to the scheduler's controller, and those that its limits left out.",
@@ -226,6 +225,15 @@ impl Snapshot {
         page.family("scan_seconds_total", "Time spent in scans.").sample(&[], counters.scan_time.as_secs_f64());
         page.family("lost_nodes", "Nodes that do not answer, of the jobs that this node leads.")
             .sample(&[], self.lost_nodes);
+    }
+
+    fn render_mounts(&self, page: &mut Page, reader: Reader) {
+        page.family("mount_responsive", "0 while this network mount does not answer, which holds off every kill.");
+        if reader == Reader::Tenant {
+            page.by("mount", [("(all)", u8::from(self.mounts.iter().all(|(_, answers)| *answers)))]);
+        } else {
+            page.by("mount", self.mounts.iter().map(|(point, answers)| (point.as_str(), u8::from(*answers))));
+        }
     }
 
     fn render_job_counts(&self, page: &mut Page) {

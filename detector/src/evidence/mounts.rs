@@ -137,7 +137,9 @@ fn pods_with_volume_at(point: &Path) -> Option<BTreeSet<String>> {
     point.split('/').collect::<Vec<_>>().windows(4).find_map(|parts| match parts {
         ["pods", uid, "volumes", plugin] if plugin.starts_with("kubernetes.io~") => Some([(*uid).to_owned()].into()),
         ["pods", uid, "volume-subpaths", _] => Some([(*uid).to_owned()].into()),
-        [_, "plugins", "kubernetes.io", _] | ["kubelet", "plugins", ..] => Some(BTreeSet::new()),
+        [_, "plugins", "kubernetes.io", _] | ["kubelet", "plugins", ..] | ["var", "lib", "juicefs", _] => {
+            Some(BTreeSet::new())
+        }
         _ => None,
     })
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
@@ -9,18 +10,21 @@ import warnings
 from typing import Any, Callable
 
 _RETRY_SECONDS = 1
+# From its first request, for which a process that ends waits for the daemon to hear of its container.
+_PATIENCE_SECONDS = 30
 
 
-class NotWatchedError(Exception):
-    """There is no daemon, or it does not know this process's job."""
+class UndeliveredError(Exception):
+    """The request has had no effect, and may have one later."""
 
 
 class Backlog:
-    """Delivers in order, and never keeps its caller waiting for the daemon to appear."""
+    """Never keeps its caller waiting for the daemon to appear."""
 
     def __init__(self, deliver: Callable[[dict[str, Any]], object]) -> None:
         self._deliver = deliver
         self._start_afresh()
+        atexit.register(self._finish)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -28,10 +32,12 @@ class Backlog:
         self._lock = threading.RLock()
         self._requests: list[dict[str, Any]] = []
         self._is_retrying = False
+        self._patience_ends: float | None = None
 
     def submit(self, request: dict[str, Any]) -> None:
         """Take a pause, a resume or a set."""
         with self._lock:
+            self._patience_ends = self._patience_ends or time.monotonic() + _PATIENCE_SECONDS
             self._add(request)
             self._flush()
             if self._requests and not self._is_retrying:
@@ -50,13 +56,22 @@ class Backlog:
         self._requests.append(request)
 
     def _flush(self) -> None:
-        while self._requests:
+        for _ in range(len(self._requests)):
             request = self._requests.pop(0)
             try:
                 self._deliver(request)
-            except NotWatchedError:
-                self._requests.insert(0, request)
-                return
+            except UndeliveredError:
+                self._requests.append(request)
+
+    def _finish(self) -> None:
+        """A `set` is meant to outlast its process."""
+        with self._lock:
+            while any(request["request"] == "set" for request in self._requests):
+                if time.monotonic() >= (self._patience_ends or 0):
+                    warnings.warn("iostall: set had no effect: the pod is not watched", RuntimeWarning, stacklevel=1)
+                    return
+                time.sleep(_RETRY_SECONDS)
+                self._flush()
 
     def _retry(self) -> None:
         while True:

@@ -11,7 +11,7 @@ import sys
 import warnings
 from typing import Any
 
-from ._backlog import Backlog, NotWatchedError
+from ._backlog import Backlog, UndeliveredError
 
 _DEFAULT_SOCKET = "/run/iostall/iostall.sock"
 # The daemon listens here in the network namespace of each pod that it watches.
@@ -27,14 +27,19 @@ def ask(request: dict[str, object]) -> dict[str, Any] | None:
     """Return the reply, or None if the request has had no effect."""
     if sys.platform != "linux":
         return None
-    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("IOSTALL_SOCKET")
-    if is_in_pod and request["request"] in ("pause", "resume", "set"):
+    if request["request"] in ("pause", "resume", "set") and _is_in_pod():
         _backlog.submit(request)
         return {}
     try:
         return _deliver(request)
-    except NotWatchedError:
+    except UndeliveredError:
         return None
+
+
+def _is_in_pod() -> bool:
+    # What sshd starts has lost the variable.
+    has_sign = "KUBERNETES_SERVICE_HOST" in os.environ or os.path.exists("/dev/termination-log")
+    return has_sign and not os.environ.get("IOSTALL_SOCKET")
 
 
 def _deliver(request: dict[str, object]) -> dict[str, Any] | None:
@@ -44,10 +49,10 @@ def _deliver(request: dict[str, object]) -> dict[str, Any] | None:
     except (FileNotFoundError, ConnectionRefusedError):
         if "IOSTALL_JOB" in os.environ:
             _warn(request, "the daemon is not running")
-        raise NotWatchedError from None
+        raise UndeliveredError from None
     except (OSError, ValueError) as cause:
         _warn(request, f"the daemon does not answer ({cause})")
-        return None
+        raise UndeliveredError from None
 
     if reply.get("reply") != "error":
         for note in reply.get("notes", ()):
@@ -58,9 +63,11 @@ def _deliver(request: dict[str, object]) -> dict[str, Any] | None:
         if ask({"request": "here"}):
             raise ValueError(_ABOUT_PROTOCOL.sub("", reply["message"]))
     elif reply["kind"] == "no-job":
-        raise NotWatchedError
+        raise UndeliveredError
     else:
         _warn(request, reply["message"])
+        if reply["kind"] == "failed" or reply["message"].startswith("too many connections"):
+            raise UndeliveredError
     return None
 
 

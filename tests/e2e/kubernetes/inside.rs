@@ -10,7 +10,7 @@ const UNTIL_STOP: &str = "until [ -e stop ]; do sleep 0.2; done";
 #[test]
 fn a_pause_from_before_the_daemon_knows_the_pod_holds_its_whole_gang() {
     let python = format!(
-        "PYTHONPATH={} python3 -c 'import iostall, os, time
+        "PYTHONPATH={} python3 -B -c 'import iostall, os, time
 with iostall.paused(\"1h\"):
     while not os.path.exists(\"stop\"): time.sleep(0.2)
 time.sleep(1000)'",
@@ -21,12 +21,24 @@ time.sleep(1000)'",
         let pod =
             |name, node| cluster.pod(name, node).labelled("iostall/gang", "a").annotated("iostall/gang-size", "2");
         let (lead, quiet) = (pod("a", 0).run(HANGS), pod("b", 1).start(&script));
-        wait_timeouts(1.0);
+        wait_timeouts(2.0);
         quiet.apply();
         live_for(4.0, &[&lead, &quiet]);
         quiet.stop_writing();
         [lead, quiet].iter().for_each(Pod::dies);
     }
+}
+
+#[test]
+fn a_set_from_a_process_that_ends_before_the_daemon_knows_the_pod_is_not_lost() {
+    let cluster = Cluster::start(1, "");
+    let set = "python3 -B -c 'import iostall; iostall.set(timeout=\"1h\"); open(\"asked\", \"w\")'";
+    let pod = cluster
+        .pod("trainer", 0)
+        .start(&format!("PYTHONPATH={} {set}; {HANGS}", source("integrations/python").display()));
+    pod.host.dir.wait_for(&pod.file("asked"));
+    pod.apply();
+    wait_until("the timeout", || pod.host.node.status(&pod.job_name())["timeout_seconds"] == 3600.0);
 }
 
 #[test]
@@ -73,13 +85,12 @@ fn an_annotation_pauses_a_gang_until_it_is_removed() {
 }
 
 #[test]
-fn an_annotations_pause_ends_at_the_sites_limit_and_one_that_is_mistyped_costs_no_job() {
+fn an_annotations_pause_ends_at_the_sites_limit_and_one_that_is_mistyped_is_a_pause_too() {
     let cluster = Cluster::start(1, "[limits]\nmax-pause = '6s'");
     let [long, mistyped] = [("long", "1h"), ("mistyped", "true")]
         .map(|(name, value)| cluster.pod(name, 0).annotated("iostall/pause", value).run(HANGS));
-    live_for(2.0, &[&long]);
+    live_for(2.0, &[&long, &mistyped]);
     assert_has(&long.wait_for_event("IOStallMistake"), "ends after 6s");
     long.dies();
-    assert_has(&mistyped.wait_for_event("IOStallMistake"), "is not a duration");
-    live_for(0.0, &[&mistyped]);
+    assert_has(&mistyped.wait_for_event("IOStallMistake"), "is paused for 6s");
 }

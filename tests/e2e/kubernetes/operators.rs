@@ -114,8 +114,14 @@ fn a_kueue_group_by_label_or_by_annotation() {
 #[test]
 fn a_volcano_group() {
     let cluster = Cluster::start(2, "");
-    object(&cluster, "scheduling.volcano.sh/v1beta1", "PodGroup", &json!({"minMember": 3}));
-    is_judged_whole(&cluster, |pod, _| pod.annotated("scheduling.k8s.io/group-name", "train"));
+    cluster.owner(
+        "scheduling.volcano.sh/v1beta1",
+        "PodGroup",
+        "podgroup-train",
+        &Value::Null,
+        &json!({"minMember": 3}),
+    );
+    is_judged_whole(&cluster, |pod, _| pod.annotated("scheduling.k8s.io/group-name", "podgroup-train"));
 }
 
 #[test]
@@ -158,12 +164,26 @@ fn the_pods_of_a_job_with_more_completions_than_parallelism_are_independent() {
     cluster.edit(&job, |job| job["spec"]["completions"] = 100.into());
     let task = |name: &str| {
         let pod = cluster.pod(name, 0).owned_by(&job).asking("fatal=Error");
-        pod.annotated("scheduling.k8s.io/group-name", "podgroup-1f")
+        pod.annotated("scheduling.k8s.io/group-name", &format!("podgroup-{}", job["uid"].as_str().unwrap()))
     };
     task("pending").apply();
     let writer = task("writer").run(WRITES);
     [task("hung").run(HANGS), task("failed").run("while :; do echo Error; sleep 0.3; done")].iter().for_each(Pod::dies);
     live_for(1.0, &[&writer]);
+}
+
+#[test]
+fn such_pods_in_a_pod_group_are_only_reported_unless_their_owner_calls_them_a_gang() {
+    let cluster = Cluster::start(1, "");
+    let job = cluster.job("sweep", 1, &Value::Null);
+    cluster.edit(&job, |job| job["spec"]["completions"] = 100.into());
+    object(&cluster, "scheduling.x-k8s.io/v1alpha1", "PodGroup", &json!({"minMember": 1}));
+    let pod = cluster.pod("task", 0).owned_by(&job).labelled("scheduling.x-k8s.io/pod-group", "train").run(HANGS);
+    pod.wait_for_event("IOStalled");
+    live_for(1.0, &[&pod]);
+    let pod = pod.labelled("iostall/gang", "a");
+    pod.apply();
+    pod.dies();
 }
 
 #[test]
@@ -260,23 +280,36 @@ fn a_gang_whose_first_node_has_no_daemon_is_reported() {
 }
 
 #[test]
-fn a_workflows_head_waits_while_a_pod_or_a_job_that_it_owns_runs() {
+fn a_workflows_head_waits_while_a_pod_or_a_queued_job_that_it_owns_is_unfinished() {
     let cluster = Cluster::start(1, "");
-    let pairs = ["direct", "through-job"].map(|name| {
-        let head = cluster.pod(name, 0);
-        let mut owner = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": head.object["metadata"]["uid"]});
-        if name == "through-job" {
-            let job = cluster.job("task", 1, &Value::Null);
-            adopt(&cluster, &job, &owner);
-            owner = job;
-        }
-        let task = cluster.pod(&format!("{name}-task"), 0).not_asking().owned_by(&owner).run(HANGS);
-        (head.run(HANGS), task)
-    });
-    for (head, task) in pairs {
+    let heads = ["of-pod", "of-job"].map(|name| cluster.pod(name, 0));
+    let reference =
+        |pod: &Pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.object["metadata"]["uid"]});
+    let task = cluster.pod("task", 0).not_asking().owned_by(&reference(&heads[0])).run(HANGS);
+    let job = cluster.job("queued", 1, &Value::Null);
+    adopt(&cluster, &job, &reference(&heads[1]));
+    let heads = heads.map(|head| head.run(HANGS));
+    for head in &heads {
         assert_eq!(head.host.node.wait_for_event(&head.job_name(), "stalled")["activity"], "waiting");
-        live_for(2.0, &[&head]);
-        finished(task, "2026-01-01T00:00:00Z");
-        head.dies();
     }
+    live_for(2.0, &heads.each_ref());
+    finished(task, "2026-01-01T00:00:00Z");
+    cluster.edit(&job, |job| job["status"] = json!({"conditions": [{"type": "Complete", "status": "True"}]}));
+    heads.iter().for_each(Pod::dies);
+}
+
+#[test]
+fn under_scope_lead_a_lead_that_is_a_guess_only_reports() {
+    let cluster = Cluster::start(1, "");
+    let job = object(&cluster, "batch.volcano.sh/v1alpha1", "Job", &json!({"tasks": [{}, {}]}));
+    let pod = |task| {
+        let pod = cluster.pod(task, 0).asking("scope=lead").owned_by(&job).labelled("volcano.sh/job-name", "train");
+        pod.labelled("volcano.sh/task-index", "0").labelled("volcano.sh/task-spec", task)
+    };
+    let (loader, trainer) = (pod("loader").run(HANGS), pod("trainer").run(HANGS));
+    loader.wait_for_event("IOStalled");
+    live_for(1.0, &[&loader, &trainer]);
+    let master = trainer.labelled("volcano.sh/task-spec", "master");
+    master.apply();
+    [loader, master].iter().for_each(Pod::dies);
 }

@@ -177,7 +177,6 @@ impl JobContext<'_> {
     /// For texts that others than the owner can read: it has details only where they are about the node.
     fn explain_briefly(&self, restraint: Restraint) -> String {
         match restraint.unknown() {
-            Some(Unknown::Mount) if self.job.tenant().is_some() => restraint.explanation().to_owned(),
             None | Some(Unknown::Route | Unknown::Probes | Unknown::Mount | Unknown::Scheduler) => {
                 self.explain(restraint)
             }

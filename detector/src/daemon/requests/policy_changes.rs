@@ -11,7 +11,6 @@ use detector_client::policy::{Key, Settings};
 use detector_client::protocol::{Refusal, RefusalKind, Reply};
 use detector_client::text::printable;
 use detector_core::{JobEvent, JobId, Role};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::names::{both_sides, changeable};
@@ -30,9 +29,6 @@ const RETRY_SPACING: Duration = Duration::from_millis(250);
 const MAX_HOPS: u8 = 2;
 /// Every rank may make the same change. Within this time it is sent to all nodes only once.
 const REPEAT_WINDOW: Duration = Duration::from_secs(5);
-
-/// The lead should not get the requests of all ranks at once.
-static TURNS_TO_ASK: Semaphore = Semaphore::const_new(2);
 
 /// Remarks for whoever made the change, or why it has failed.
 type Notes = Result<Vec<String>, Refusal>;
@@ -93,9 +89,10 @@ fn pass_to_lead(daemon: &Supervisor, request: ChangeRequest) -> Result<Task<Note
     }
     let group = PeerGroup { cluster: daemon.resources.cluster.clone(), peers: vec![lead] };
     let (order, mailbox) = (Order::ChangePolicy { uid, settings, hops: hops + 1 }, daemon.resources.mailbox.clone());
+    let turns = both_sides(daemon, id).0.turns_to_ask_lead.clone();
     Ok(Box::pin(async move {
         let deadline = Instant::now() + LEAD_TIMEOUT;
-        let _turn = TURNS_TO_ASK.acquire().await;
+        let _turn = turns.acquire().await;
         let mut may_have_arrived = false;
         loop {
             let mut result = Ok(Answer::NotWatched);

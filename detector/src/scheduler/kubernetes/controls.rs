@@ -1,22 +1,32 @@
 //! The two ways to steer the watch on a running container: a socket inside its pod, and the annotation for a pause.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use detector_client::duration;
 use detector_client::text::printable;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use tokio::task::JoinHandle;
 use tracing::warn;
 
 use super::cgroups::main_process;
 use super::container::Container;
 use super::events::{EventRecorder, Reason};
-use super::request::{self, PAUSE};
+use super::request::PAUSE;
 use crate::scheduler::{Host, HostCall, TenantSocket};
 
-/// By the ID of each watched container.
+/// For a value that is no duration. Its owner has wanted a pause, and gets time to notice.
+const MISTYPED_PAUSE: Duration = Duration::from_hours(24);
+const RETRY_SPACING: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
-pub struct Controls(BTreeMap<String, Control>);
+pub struct Controls {
+    /// By the ID of each watched container.
+    containers: BTreeMap<String, Control>,
+    /// It brings another look at the sockets that are missing.
+    retry: Option<JoinHandle<()>>,
+}
 
 #[derive(Default)]
 struct Control {
@@ -33,7 +43,7 @@ impl Controls {
         recorder: &EventRecorder,
         host: &mut dyn Host,
     ) {
-        let mut before = std::mem::take(&mut self.0);
+        let mut before = std::mem::take(&mut self.containers);
         for (pod, container) in watched {
             let mut control = before.remove(&container.id).unwrap_or_default();
             let tell = |reason, text: String| recorder.tell_once_for_pod(pod, container, reason, &text);
@@ -45,7 +55,15 @@ impl Controls {
             if let Some(problem) = control.follow_pause(pod, container, host) {
                 tell(Reason::Mistake, format!("{PAUSE}: {problem}"));
             }
-            self.0.insert(container.id.clone(), control);
+            self.containers.insert(container.id.clone(), control);
+        }
+        self.retry.take().iter().for_each(JoinHandle::abort);
+        if self.containers.values().any(|control| control.socket.is_none()) {
+            let remote = host.remote();
+            self.retry = Some(tokio::spawn(async move {
+                tokio::time::sleep(RETRY_SPACING).await;
+                remote.tell(HostCall::Sync);
+            }));
         }
     }
 }
@@ -64,16 +82,20 @@ impl Control {
     /// Returns why the pause is not as asked.
     fn follow_pause(&mut self, pod: &Pod, container: &Container, host: &mut dyn Host) -> Option<String> {
         let text = pod.annotations().get(PAUSE).cloned();
-        if self.pause.replace(text.clone()) == Some(text) {
+        if self.pause.replace(text.clone()).as_ref() == Some(&text) {
             return None;
         }
-        // With a value that is no duration, the pod is only reported.
-        let asked = request::pause(pod).unwrap_or_default();
+        let text = text.filter(|text| !["", "off", "false", "no"].contains(&&*text.trim().to_ascii_lowercase()));
+        let parsed = text.map(|text| duration::parse(text.trim())).transpose();
+        let asked = *parsed.as_ref().unwrap_or(&Some(MISTYPED_PAUSE));
         let granted = asked.map(|asked| host.site().limits.max_pause.map_or(asked, |limit| asked.min(limit.0)));
-        match host.pause(&container.job_name(), PAUSE, granted) {
-            Err(refusal) => Some(refusal.to_string()),
-            Ok(()) if granted == asked => None,
-            Ok(()) => Some(format!("the pause ends after {}, which is this site's limit", duration::format(granted?))),
+        if let Err(refusal) = host.pause(&container.job_name(), PAUSE, granted) {
+            return Some(refusal.to_string());
+        }
+        let length = duration::format(granted?);
+        match parsed {
+            Err(cause) => Some(format!("{cause}. The pod is paused for {length} meanwhile")),
+            Ok(_) => (granted != asked).then(|| format!("the pause ends after {length}, which is this site's limit")),
         }
     }
 }

@@ -13,6 +13,7 @@ use kube::core::{Expression, Selector};
 
 use super::config::Config;
 use super::kinds::{Kind, Labels};
+use super::request::GANG;
 
 const INDEX_LABEL: &str = "batch.kubernetes.io/job-completion-index";
 
@@ -52,6 +53,10 @@ impl Gang {
             (_, Some(owner), _) | (.., Some(owner)) => Self::Unknown(owner.clone()),
             (None, None, None) => Self::Pod(pod.uid().unwrap_or_default()),
         }
+    }
+
+    pub fn is_named_by_owner(&self) -> bool {
+        matches!(self, Self::Group(kind, _) if kind.label.as_deref() == Some(GANG))
     }
 
     /// For a pod that the search for the gang of `own` has found. Another owner of the same name may have left it behind.
@@ -101,10 +106,19 @@ pub fn has_independent_pods(job: &Job) -> bool {
     job.spec.as_ref().is_some_and(|spec| spec.completions > Some(spec.parallelism.unwrap_or(1)))
 }
 
+fn has_condition(job: &Job, kind: &str) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
+}
+
+pub fn has_ended(job: &Job) -> bool {
+    has_condition(job, "Complete") || has_condition(job, "Failed")
+}
+
 /// How many pods it wants to be running now. `None` while it is suspended, failing or being deleted.
 pub fn wanted_by_job(job: &Job) -> Option<usize> {
     let (spec, status) = (job.spec.clone().unwrap_or_default(), job.status.clone().unwrap_or_default());
-    let has = |kind: &str| status.conditions.iter().flatten().any(|it| it.type_ == kind && it.status == "True");
+    let has = |kind: &str| has_condition(job, kind);
     if has("Complete") || has("SuccessCriteriaMet") {
         return Some(0);
     }

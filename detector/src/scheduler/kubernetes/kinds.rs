@@ -36,7 +36,7 @@ pub struct Kind(Arc<Description>);
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Description {
     pub name: String,
-    label: Option<String>,
+    pub label: Option<String>,
     annotation: Option<String>,
     except: Option<String>,
     #[serde(default)]
@@ -149,7 +149,9 @@ impl Description {
     pub fn gang_of<'a>(&self, pod: &'a Pod) -> Option<&'a String> {
         let has_owner = |kind: &GroupKind| controller(&pod.metadata).is_some_and(|owner| kind.matches(owner));
         let fits = has_labels(pod, &self.with_labels) && self.owner.iter().all(has_owner);
-        self.name_on(pod).filter(|name| fits && !self.except.iter().any(|start| name.starts_with(start)))
+        let uid = controller(&pod.metadata).map(|owner| &owner.uid).or(pod.metadata.uid.as_ref());
+        let made_up = self.except.as_ref().zip(uid).map(|(start, uid)| format!("{start}{uid}"));
+        self.name_on(pod).filter(|&name| fits && Some(name) != made_up.as_ref())
     }
 
     /// The value of its label or annotation.

@@ -1,8 +1,5 @@
 //! What a pod asks for with its annotations and labels, and what comes of that under the site's rules.
 
-use std::time::Duration;
-
-use detector_client::duration;
 use detector_client::policy::{Settings, SettingsError, resembles_program};
 use detector_client::text::quoted;
 use k8s_openapi::api::core::v1::Pod;
@@ -30,7 +27,7 @@ pub enum Request {
 
 impl Request {
     pub fn of(pod: &Pod) -> Self {
-        if let Some(mistake) = misplaced_key(pod).or_else(|| check_gang_size(pod).and_then(|()| pause(pod)).err()) {
+        if let Some(mistake) = misplaced_key(pod).or_else(|| check_gang_size(pod).err()) {
             return Self::Mistake(mistake);
         }
         let Some(text) = pod.annotations().get(POLICY) else { return Self::Nothing };
@@ -67,11 +64,6 @@ fn parse(text: &str) -> Result<Settings, String> {
         SettingsError::ActionWithoutProcess(key) => format!("a pod cannot give programs, so {key} is refused"),
         other => other.to_string(),
     })
-}
-
-pub fn pause(pod: &Pod) -> Result<Option<Duration>, String> {
-    let parse = |text: &String| duration::parse(text.trim()).map_err(|cause| format!("{PAUSE}: {cause}"));
-    pod.annotations().get(PAUSE).map(parse).transpose()
 }
 
 fn check_gang_size(pod: &Pod) -> Result<(), String> {
@@ -136,7 +128,6 @@ mod tests {
             (json!({GANG_SIZE: "four"}), json!({GANG: "a"}), "not a number"),
             (json!({POLICY: "timout=1h"}), json!({}), "did you mean timeout?"),
             (json!({POLICY: "action=/bin/id"}), json!({}), "action is refused"),
-            (json!({PAUSE: "true"}), json!({}), "'true' is not a duration"),
             (json!({POLICY: "timeout: 1h"}), json!({}), "write each key as timeout=VALUE"),
             (json!({POLICY: "ignore=a on-stall=report"}), json!({}), "write each key as on-stall=VALUE"),
             (json!({POLICY: "ignore=a;timeout=1h"}), json!({}), "write each key as timeout=VALUE"),

@@ -14,9 +14,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 
 use super::config::Config;
-use super::container::{Container, is_overdue, is_terminating, main_container};
+use super::container::{Container, has_finished, is_overdue, is_terminating, main_container};
 use super::gang::{self, Gang, Search, controller};
-use super::kinds::{Labels, has_labels};
+use super::kinds::has_labels;
 use super::namespace::Namespace;
 use super::network::{Daemons, probes_of};
 use super::request::{PAUSE, Request};
@@ -79,7 +79,7 @@ pub struct Survey<'a> {
 
 struct Lead {
     container: Container,
-    /// The container that the job's progress is best told by has ended, or cannot lead.
+    /// The container that the job's progress is best told by has ended, cannot lead, or is not known.
     is_stand_in: bool,
 }
 
@@ -115,20 +115,21 @@ impl Survey<'_> {
         if let Some(search) = &search {
             let mut pages = self.namespace.list(search.with(None));
             while let Some(pods) = pages.next::<Pod>().await? {
-                let found = pods.iter().filter(|other| gang.includes(other, &pod));
-                listed.extend(found.map(|other| self.add(other, &gang, Some(search), &mut roster)));
+                for other in pods.iter().filter(|other| gang.includes(other, &pod)) {
+                    listed.push(self.add(other, &gang, Some(search), &mut daemons, &mut roster).await);
+                }
             }
         }
         if !listed.iter().any(|it| it.name == self.own.pod.name) {
             // A search that misses this pod may miss others.
             roster.is_component |= search.is_some();
-            listed.push(self.add(&pod, &gang, None, &mut roster));
+            listed.push(self.add(&pod, &gang, None, &mut daemons, &mut roster).await);
         }
         roster.fingerprint = membership(&Vec::from_iter(listed.iter().map(|pod| pod.fingerprint)));
         match judge(self.namespace, &pod, &gang, &listed).await? {
             Wholeness::Whole => {}
             Wholeness::NotWhile(why) => roster.waits_for = Some(why),
-            Wholeness::NoJob => roster.is_component = true,
+            Wholeness::CannotBeTold => roster.is_component = true,
         }
         Ok(Some(roster))
     }
@@ -157,16 +158,17 @@ impl Survey<'_> {
         let mut has_passed_first = false;
         for first in search.first.iter().map(Some).chain([None]) {
             let (mut pages, mut has_any) = (self.namespace.list(search.with(first).limit(FIRST_PAGE)), false);
-            // If the pods are numbered, then there has been a first, even if it has been deleted.
-            let is_numbered = |first: &Labels| first.keys().all(|key| own.labels().contains_key(key));
-            has_passed_first |= first.is_none() && search.first.iter().any(is_numbered);
+            has_passed_first |= first.is_none() && !search.first.is_empty();
             while let Some(pods) = pages.next::<Pod>().await? {
-                for pod in pods.iter().filter(|pod| gang.includes(pod, own)) {
+                let pods: Vec<&Pod> = pods.iter().filter(|pod| gang.includes(pod, own)).collect();
+                let is_live = |pod: &&&Pod| !has_finished(pod) && !is_terminating(pod);
+                let is_guess = has_passed_first || (first.is_some() && pods.iter().filter(is_live).count() > 1);
+                for pod in pods {
                     has_any = true;
                     if let Some(lead) = self.as_lead(pod, gang)
                         && daemons.answers_at(lead.container.node_ip).await
                     {
-                        return Ok(Some(Lead { is_stand_in: lead.is_stand_in || has_passed_first, ..lead }));
+                        return Ok(Some(Lead { is_stand_in: lead.is_stand_in || is_guess, ..lead }));
                     }
                 }
             }
@@ -188,10 +190,19 @@ impl Survey<'_> {
         pod.metadata.uid.as_ref() == Some(&self.own.pod.uid)
     }
 
-    fn add(&self, pod: &Pod, gang: &Gang, search: Option<&Search>, roster: &mut Roster) -> Listed {
-        // The node of such a pod is dead, and would hold off every kill.
-        let is_abandoned = is_overdue(pod, self.timeout) && !self.is_own(pod);
-        let running = if is_abandoned { Vec::new() } else { Container::running_in(pod) };
+    async fn add(
+        &self,
+        pod: &Pod,
+        gang: &Gang,
+        search: Option<&Search>,
+        daemons: &mut Daemons,
+        roster: &mut Roster,
+    ) -> Listed {
+        let (mut running, is_abandoned) = (Container::running_in(pod), is_overdue(pod, self.timeout));
+        // A dead node would hold off every kill. If only its kubelet has died, the pod may still be working.
+        if is_abandoned && !daemons.answers_at(running.first().and_then(|it| it.node_ip)).await {
+            running.clear();
+        }
         roster.is_component |= !running.is_empty() && !self.is_own(pod) && self.gang_of(pod) != *gang;
         roster.members.extend(running);
         let is_first = search.iter().flat_map(|search| &search.first).any(|labels| has_labels(pod, labels));

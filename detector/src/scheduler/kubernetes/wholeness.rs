@@ -36,8 +36,8 @@ pub struct Listed {
 pub enum Wholeness {
     Whole,
     NotWhile(String),
-    /// The pods are a service, or nothing is running on them.
-    NoJob,
+    /// The pods may be a service, or several jobs.
+    CannotBeTold,
 }
 
 /// What the owner of a gang wants of it.
@@ -104,7 +104,7 @@ pub async fn judge(namespace: Namespace<'_>, own: &Pod, gang: &Gang, listed: &[L
     }
     // An operator's first pod is a launcher, which its Job may be about to replace.
     let pods = listed.iter().filter(|pod| pod.is_live() || (pod.is_first && has_had_its_turn(pod)));
-    judge_jobs(namespace, wanted.jobs, pods.filter_map(Listed::job).collect(), listed).await
+    judge_jobs(namespace, gang, wanted.jobs, pods.filter_map(Listed::job).collect(), listed).await
 }
 
 /// The inner error is the answer, if the gang's object settles that.
@@ -125,7 +125,7 @@ async fn wanted_of_group(
     if let Some(runner) = &described.run_by
         && !is_being_run(namespace, &object, runner).await?
     {
-        return Ok(Err(Wholeness::NoJob));
+        return Ok(Err(Wholeness::CannotBeTold));
     }
 
     let (size, least) = (described.size(&object.data)?, described.least(&object.data));
@@ -154,6 +154,7 @@ async fn is_being_run(namespace: Namespace<'_>, object: &DynamicObject, runner: 
 /// Each of the `jobs` and the `owners` must have as many pods as it wants.
 async fn judge_jobs(
     namespace: Namespace<'_>,
+    gang: &Gang,
     mut jobs: Vec<Job>,
     owners: Vec<&OwnerReference>,
     listed: &[Listed],
@@ -167,6 +168,10 @@ async fn judge_jobs(
     for (uid, name) in unread {
         let Some(job) = namespace.get(name, uid).await? else { return ending(name) };
         jobs.push(job);
+    }
+
+    if !gang.is_named_by_owner() && jobs.iter().any(gang::has_independent_pods) {
+        return Ok(Wholeness::CannotBeTold);
     }
 
     let mut running = BTreeMap::<&str, usize>::new();
