@@ -48,8 +48,15 @@ pub enum ClientError {
     Refused(Refusal),
 }
 
+/// What sshd starts has lost the variable, so the kubelet's file counts too.
+pub fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() || Path::new("/dev/termination-log").exists()
+}
+
 fn without_daemon() -> &'static str {
-    if nix::unistd::geteuid().is_root() {
+    if is_in_pod() {
+        ": this container is not watched, or not yet, or the command does not work inside a pod"
+    } else if nix::unistd::geteuid().is_root() {
         ": start it with `systemctl start iostall` or `iostall daemon`, or name its socket with --socket"
     } else {
         ", so this machine cannot tell you of your jobs. Try on a node of the job, or ask your administrators to start \

@@ -120,6 +120,26 @@ for turn in itertools.count():
 }
 
 #[test]
+fn paging_in_a_library_again_is_a_repeat_and_paging_in_data_is_not() {
+    const READER: &str = "import mmap, os, time
+files = {name: os.open(name, os.O_RDONLY) for name in ['data', 'libcode.so.1']}
+for file in files.values(): os.fsync(file)
+open('ready', 'w')
+while True:
+    file = files['libcode.so.1' if os.path.exists('stop') else 'data']
+    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+    with mmap.mmap(file, 0, prot=mmap.PROT_READ) as pages: pages[0]
+    time.sleep(float(os.environ['T']) / 5)";
+    let job = Job::shared();
+    for (name, text) in [("reader.py", READER), ("data", "x"), ("libcode.so.1", "x")] {
+        job.dir.write(name, text);
+    }
+    job.start("exec python3 reader.py").dir.wait_for("ready");
+    job.watch(&KILL_REPEATS).lives_for(3.0).dir.write("stop", "");
+    assert_eq!(job.is_killed()["reason"], "repeating");
+}
+
+#[test]
 fn a_line_with_a_clients_port() {
     is_new_while_it_differs("n=$((n + 1)); echo 127.0.0.1:$((40000 + n)) GET /item/$i", "sh writing to stdout");
 }

@@ -15,9 +15,7 @@ const UNWATCHED: &str = "this container is not watched";
 
 /// Outside a pod, this is a plain call.
 pub fn call(socket: &Path, request: &Request) -> Result<Reply> {
-    // What sshd starts has lost the variable.
-    let has_sign = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() || Path::new("/dev/termination-log").exists();
-    let is_in_pod = socket == DEFAULT_SOCKET && has_sign;
+    let is_in_pod = socket == DEFAULT_SOCKET && connection::is_in_pod();
     let started = Instant::now();
     loop {
         let reply = connection::call(socket, REPLY_TIMEOUT, request);

@@ -1,5 +1,6 @@
 //! What every kind of evidence is given, and what it gives.
 
+use std::fs::read_to_string;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -71,6 +72,8 @@ pub struct Surroundings {
     pub has_dependents: bool,
     /// What `ssh` starts through a server of the job's own stays in the job.
     pub keeps_remote_shells: bool,
+    /// The IDs of its other containers on this node, which are in the names of their cgroups.
+    pub siblings: Vec<String>,
 }
 
 type StacksReading = Pin<Box<dyn Future<Output = anyhow::Result<Inspected>> + Send>>;
@@ -86,10 +89,22 @@ pub enum OtherNodes {
 }
 
 impl Subject {
+    /// Whether the process is in another part of the job on this node, which has a vote of its own.
+    pub fn is_sibling(&self, pid: u32) -> bool {
+        let siblings = &self.surroundings.siblings;
+        let is_among = |cgroups: String| siblings.iter().any(|id| cgroups.contains(id));
+        self.has_other_nodes()
+            && !siblings.is_empty()
+            && read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(is_among)
+    }
+
+    pub fn has_other_nodes(&self) -> bool {
+        !matches!(self.other_nodes, OtherNodes::None)
+    }
+
     /// Whether the process is an `ssh` that is judged by where its connection leads.
     pub fn follows_shell(&self, process: &Process) -> bool {
-        let has_other_nodes = !matches!(self.other_nodes, OtherNodes::None);
-        self.surroundings.keeps_remote_shells && has_other_nodes && process.name.short == "ssh"
+        self.surroundings.keeps_remote_shells && self.has_other_nodes() && process.name.short == "ssh"
     }
 
     pub fn note_progress(&self) {

@@ -228,8 +228,10 @@ impl<'a> Words<'a> {
     /// The users of two containers can have one ID, and yet be strangers.
     fn name_outsider(&self, pid: u32, waiter: u32) -> String {
         let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_own = self.is_own(owner_of(pid)) && namespace(pid) == namespace(waiter);
-        match ProcessName::of(pid).filter(|_| is_own) {
+        if namespace(pid) != namespace(waiter) {
+            return "a process in another container, or on the node".into();
+        }
+        match ProcessName::of(pid).filter(|_| self.is_own(owner_of(pid))) {
             Some(name) => format!("{} (pid {pid}, outside the job)", plain(name.shown())),
             None => format!("{ANOTHER_USERS} outside the job"),
         }

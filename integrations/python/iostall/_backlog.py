@@ -9,9 +9,19 @@ import time
 import warnings
 from typing import Any, Callable
 
-_RETRY_SECONDS = 1
-# From its first request, for which a process that ends waits for the daemon to hear of its container.
+_RETRY_SECONDS = 0.5
+# For the daemon to hear of a new container, or to restart.
 _PATIENCE_SECONDS = 30
+_START_TIME_FIELD = 19
+
+
+def _age_of_container() -> float:
+    try:
+        with open("/proc/1/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[_START_TIME_FIELD])
+    except OSError:
+        return float("inf")
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 class UndeliveredError(Exception):
@@ -19,12 +29,15 @@ class UndeliveredError(Exception):
 
 
 class Backlog:
-    """Never keeps its caller waiting for the daemon to appear."""
+    """The caller waits while the daemon is likely to appear, since a thread cannot deliver once its process has ended
+    or while a C function holds the GIL. After that a thread goes on trying, and the caller of an unwatched pod is free.
+    """
 
     def __init__(self, deliver: Callable[[dict[str, Any]], object]) -> None:
         self._deliver = deliver
+        self._is_watched = False
         self._start_afresh()
-        atexit.register(self._finish)
+        atexit.register(self._warn_of_lost_set)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -32,15 +45,19 @@ class Backlog:
         self._lock = threading.RLock()
         self._requests: list[dict[str, Any]] = []
         self._is_retrying = False
-        self._patience_ends: float | None = None
 
     def submit(self, request: dict[str, Any]) -> None:
         """Take a pause, a resume or a set."""
         with self._lock:
-            self._patience_ends = self._patience_ends or time.monotonic() + _PATIENCE_SECONDS
             self._add(request)
             self._flush()
-            if self._requests and not self._is_retrying:
+            if not self._requests or self._is_retrying:
+                return
+            deadline = time.monotonic() + _PATIENCE_SECONDS - (0 if self._is_watched else _age_of_container())
+            while self._requests and time.monotonic() < deadline:
+                time.sleep(_RETRY_SECONDS)
+                self._flush()
+            if self._requests:
                 self._is_retrying = True
                 threading.Thread(target=self._retry, name="iostall", daemon=True).start()
 
@@ -50,9 +67,9 @@ class Backlog:
             if request["request"] == "resume" and earlier.get("name") == request["name"]:
                 self._requests.remove(earlier)
                 return
-            if request["request"] == earlier["request"] == "set":
-                earlier["policy"].update(request["policy"])
-                return
+            if request["request"] == earlier["request"] == "set" and set(earlier["policy"]) == set(request["policy"]):
+                self._requests.remove(earlier)
+                break
         self._requests.append(request)
 
     def _flush(self) -> None:
@@ -60,18 +77,9 @@ class Backlog:
             request = self._requests.pop(0)
             try:
                 self._deliver(request)
+                self._is_watched = True
             except UndeliveredError:
                 self._requests.append(request)
-
-    def _finish(self) -> None:
-        """A `set` is meant to outlast its process."""
-        with self._lock:
-            while any(request["request"] == "set" for request in self._requests):
-                if time.monotonic() >= (self._patience_ends or 0):
-                    warnings.warn("iostall: set had no effect: the pod is not watched", RuntimeWarning, stacklevel=1)
-                    return
-                time.sleep(_RETRY_SECONDS)
-                self._flush()
 
     def _retry(self) -> None:
         while True:
@@ -84,3 +92,7 @@ class Backlog:
                 self._is_retrying = bool(self._requests)
                 if not self._is_retrying:
                     return
+
+    def _warn_of_lost_set(self) -> None:
+        if any(request["request"] == "set" for request in self._requests.copy()):
+            warnings.warn("iostall: set had no effect, because the pod is not watched", RuntimeWarning, stacklevel=1)

@@ -200,7 +200,8 @@ guest_tests! {
                done; done");
         let _others = ["kubelet-a", "kubelet-b", "kube-controller-manager", "kube-scheduler"].map(Part::start);
         create(&read("tests/fixtures/kubernetes/site.yaml"));
-        kubectl(&format!("apply -f {}", source("packaging/kubernetes/iostall.yaml").display()));
+        // To validate a List, kubectl would fetch a schema that takes minutes to build here.
+        kubectl(&format!("apply --validate=false -f {}", source("packaging/kubernetes/iostall.yaml").display()));
         wait_for_daemons(0);
         assert_eq!(pods("iostall-nvidia-")[0]["spec"]["nodeName"], "b");
 

@@ -170,7 +170,7 @@ impl Pod<'_> {
         self.host.dir.write(&format!("{id}/main"), script);
         let network = if self.object["spec"]["hostNetwork"] == true { "" } else { "--net" };
         let environment = "env -u IOSTALL_SOCKET KUBERNETES_SERVICE_HOST=none";
-        let command = format!("cd {id}; exec {environment} unshare {network} --pid --fork sh main");
+        let command = format!("cd {id}; exec {environment} unshare {network} --pid --fork --mount-proc sh main");
         self.host.start_in(&self.cgroup_of(&id), &command);
         wait_until("the container", || self.processes_of(&id).len() > 1);
         id

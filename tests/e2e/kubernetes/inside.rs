@@ -32,11 +32,12 @@ time.sleep(1000)'",
 #[test]
 fn a_set_from_a_process_that_ends_before_the_daemon_knows_the_pod_is_not_lost() {
     let cluster = Cluster::start(1, "");
-    let set = "python3 -B -c 'import iostall; iostall.set(timeout=\"1h\"); open(\"asked\", \"w\")'";
+    let set = "python3 -B -c 'import iostall, os; open(\"asked\", \"w\"); iostall.set(timeout=\"1h\"); os._exit(0)'";
     let pod = cluster
         .pod("trainer", 0)
         .start(&format!("PYTHONPATH={} {set}; {HANGS}", source("integrations/python").display()));
     pod.host.dir.wait_for(&pod.file("asked"));
+    wait_timeouts(0.5);
     pod.apply();
     wait_until("the timeout", || pod.host.node.status(&pod.job_name())["timeout_seconds"] == 3600.0);
 }

@@ -80,6 +80,28 @@ time.sleep(1000)";
 }
 
 #[test]
+fn a_busy_server_on_the_same_node_is_awaited_only_if_it_is_outside_the_gang() {
+    let cluster = Cluster::start(1, "");
+    let [(inside, _), (outside, _)] = [("a", "a"), ("b", "c")].map(|(gang, servers_gang)| {
+        let pod = |name: String, gang| cluster.pod(&name, 0).on_nodes_network().labelled("iostall/gang", gang);
+        let (port, dir) = (free_port(), &cluster.nodes[0].dir);
+        dir.copy("waits.py");
+        let waits = format!("exec python3 {}", dir.join("waits.py").display());
+        // It keeps doing I/O that is no progress, as a rank that spins keeps using the processor.
+        let noise = "python3 -c 'import os, time\nwhile os.write(1, b\"x\"): time.sleep(0.2)' > /dev/null &";
+        let server = pod(format!("{gang}-server"), servers_gang).asking("count=ping");
+        let server = server.start(&format!("{noise}\n{waits} serve_mutely {port}"));
+        dir.wait_for(&server.file("listening"));
+        let client = pod(format!("{gang}-client"), gang).asking("count=ping").run(&format!("{waits} ask {port} keep"));
+        let quiet = pod(format!("{gang}-quiet"), gang).asking("count=ping").run(HANGS);
+        if gang == servers_gang { server } else { server.not_asking() }.apply();
+        (client, quiet)
+    });
+    inside.dies();
+    is_waiting(&outside);
+}
+
+#[test]
 fn a_head_that_polls_a_server_is_waiting() {
     let (cluster, port) = (Cluster::start(1, ""), free_port());
     let server = Job::on(&cluster.nodes[0].node);

@@ -224,7 +224,9 @@ impl Judge {
             kind if has_paths(kind) => {
                 findings.take_event(header, (header.identity, Vec::from_iter(paths_in(compared))))
             }
-            _ if sets_up_sqlite_index(header) => findings.take_event(header, name_in(&header.name)),
+            _ if sets_up_sqlite_index(header) || pages_in_code(header) => {
+                findings.take_event(header, name_in(&header.name))
+            }
             kind if kind == record_kind::DATA || !is_text(payload) => {
                 findings.note_new(at, header.bytes + payload.len() as u64);
                 findings.found.last_data = at;
@@ -239,6 +241,12 @@ fn sets_up_sqlite_index(header: &Header) -> bool {
     header.kind == record_kind::DATA
         && [1, MAPPED_BYTES].contains(&header.bytes)
         && name_in(&header.name).ends_with("-shm")
+}
+
+/// A node that is short of memory drops a program's code again and again, and a loop that starts it reads it back.
+fn pages_in_code(header: &Header) -> bool {
+    let is_code = |name: String| name.ends_with(".so") || name.contains(".so.") || name == name_in(&header.comm);
+    header.kind == record_kind::DATA && header.bytes == MAPPED_BYTES && is_code(name_in(&header.name))
 }
 
 fn is_operation(kind: u16) -> bool {
@@ -279,7 +287,7 @@ impl Findings {
 
     fn take_monitors_io(&mut self, header: &Header, payload: &[u8]) {
         let bytes = match header.kind {
-            kind if has_paths(kind) => 0,
+            kind if has_paths(kind) || pages_in_code(header) => 0,
             kind if is_operation(kind) && !self.novelty.is_new((header.kind, header.identity)) => 0,
             _ => header.bytes + payload.len() as u64,
         };

@@ -91,6 +91,7 @@ impl Discovery {
                 }
             }
         }
+        Member::introduce(host.jobs("").filter_map(|job| job.scheduled_as()));
         wanted.retain(|name, it| {
             let member = host.job(name).and_then(|job| job.scheduled_as::<Member>());
             member.is_some_and(|member| member.container().id == it.container.id)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use detector_client::text::quoted;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -90,10 +90,14 @@ impl TryFrom<String> for GroupKind {
 
     fn try_from(text: String) -> Result<Self, String> {
         match text.split('/').collect::<Vec<_>>()[..] {
-            [group, kind] => Ok(Self(group.into(), kind.into())),
+            [group, kind] if is_kind_name(kind) => Ok(Self(group.into(), kind.into())),
             _ => Err(format!("{} is not a group and a kind, such as batch/CronJob", quoted(&text))),
         }
     }
+}
+
+fn is_kind_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_uppercase())
 }
 
 impl GroupKind {
@@ -126,6 +130,24 @@ impl TryFrom<Description> for Kind {
     fn try_from(kind: Description) -> Result<Self> {
         let name = quoted(&kind.name);
         ensure!(kind.label.is_some() || kind.annotation.is_some(), "the gang {name} needs a label or an annotation");
+        let is_key =
+            |key: &String| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "./-_".contains(c));
+        let keys = [&kind.label, &kind.annotation, &kind.size_annotation];
+        if let Some(key) = keys.into_iter().flatten().find(|key| !is_key(key)) {
+            bail!("{} is not the key of a label or an annotation", quoted(key));
+        }
+        ensure!(
+            kind.object.is_some() || kind.size_annotation.is_some(),
+            "the gang {name} needs an object or a size-annotation, or its first pod would pass for all of it"
+        );
+        if let Some(Object { api_version, kind, .. }) = &kind.object {
+            ensure!(
+                api_version.contains('/'),
+                "{} is not a group and a version, such as ray.io/v1",
+                quoted(api_version)
+            );
+            ensure!(is_kind_name(kind), "{} is not a kind, such as RayCluster", quoted(kind));
+        }
         let has_one_size = |object: &Object| object.size.is_some() != object.parts.is_some();
         ensure!(kind.object.iter().all(has_one_size), "the object of the gang {name} needs either size or parts");
         Ok(Self(Arc::new(kind)))
@@ -168,7 +190,8 @@ impl Description {
 
     /// Zero if the pod does not say.
     pub fn annotated_size(&self, pod: &Pod) -> Result<usize> {
-        let annotation = self.size_annotation.as_ref().and_then(|key| pod.annotations().get_key_value(key));
+        let find = |key| pod.annotations().get_key_value(key).or(pod.labels().get_key_value(key));
+        let annotation = self.size_annotation.as_ref().and_then(find);
         annotation
             .map_or(Ok(0), |(key, text)| text.trim().parse().with_context(|| format!("{key} is no number of pods")))
     }
@@ -212,7 +235,7 @@ impl Object {
             (Value::Array(parts), false) => parts.iter().collect(),
             (Value::Object(parts), false) => parts.values().collect(),
             (Value::Null, _) if self.plus > 0 => Vec::new(),
-            _ => anyhow::bail!("its {} does not give the gang's size at {}", self.kind, path.0),
+            _ => bail!("its {} does not give the gang's size at {}", self.kind, path.0),
         };
         let runs_now = |&index: &usize| !self.counts_jobs || has_met_dependencies(object, &parts, index);
         let counts = (0..parts.len()).filter(runs_now).map(|index| self.count_of(parts[index]));
@@ -284,6 +307,10 @@ mod tests {
             ("label = 'a'\nowner = 'TFJob'", "not a group and a kind"),
             ("label = 'a'\nobject = { api-version = 'a/v1', kind = 'A' }", "either size or parts"),
             ("label = 'a'\nobject = { api-version = 'a/v1', kind = 'A', size = 'spec.size' }", "not a path"),
+            ("label = 'a=b'", "not the key of a label"),
+            ("label = 'a'", "needs an object or a size-annotation"),
+            ("label = 'a'\nobject = { api-version = 'a', kind = 'A' }", "not a group and a version"),
+            ("label = 'a'\nobject = { api-version = 'a/v1', kind = 'tfjobs' }", "not a kind"),
             ("lable = 'a'", "unknown field `lable`"),
         ];
         for (text, cause) in mistakes {

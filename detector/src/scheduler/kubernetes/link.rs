@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -52,6 +52,8 @@ pub struct Known {
     pub has_told_of_wait: bool,
     /// A pod that the gang has started is running.
     pub has_dependents: bool,
+    /// The watched containers of its namespace on this node.
+    pub neighbours: Arc<[Weak<SharedMember>]>,
 }
 
 /// An announced kill. It goes to the containers that were judged, and never to one that has joined since.
@@ -81,6 +83,15 @@ pub fn pods_of<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Vec<P
 }
 
 impl SharedMember {
+    /// The IDs of its gang's other containers on this node. Only the lead's roster would have them.
+    pub fn siblings(&self) -> Vec<String> {
+        let gang_of = |member: &Self| Some(lock(&member.known).roster.as_ref()?.gang.clone());
+        let gang = gang_of(self);
+        let neighbours = lock(&self.known).neighbours.clone();
+        let others = neighbours.iter().filter_map(Weak::upgrade).filter(|other| other.own.id != self.own.id);
+        others.filter(|other| gang.is_some() && gang_of(other) == gang).map(|other| other.own.id.clone()).collect()
+    }
+
     fn namespace(&self) -> Namespace<'_> {
         Namespace { api: &self.recorder.api, name: &self.own.pod.namespace }
     }

@@ -88,6 +88,18 @@ impl Member {
         Self { spec, link: Arc::new(link), surveys: None, back_off: BackOff::default(), report: None }
     }
 
+    /// Tells each of the node's members of the others in its namespace.
+    pub fn introduce<'a>(members: impl Iterator<Item = &'a Self>) {
+        let mut members: Vec<_> = members.map(|member| &member.link).collect();
+        members.sort_by_key(|link| &link.own.pod.namespace);
+        for of_namespace in members.chunk_by(|a, b| a.own.pod.namespace == b.own.pod.namespace) {
+            let neighbours: Arc<[_]> = of_namespace.iter().map(|link| Arc::downgrade(link)).collect();
+            for link in of_namespace {
+                lock(&link.known).neighbours = neighbours.clone();
+            }
+        }
+    }
+
     pub fn spec(&self) -> &MemberSpec {
         &self.spec
     }
@@ -199,9 +211,10 @@ impl ScheduledJob for Member {
     }
 
     fn surroundings(&self) -> Surroundings {
+        let siblings = self.link.siblings();
         let known = lock(&self.link.known);
         let probes = known.roster.as_ref().map(|roster| roster.probes.clone()).unwrap_or_default();
-        Surroundings { probes, has_dependents: known.has_dependents, keeps_remote_shells: true }
+        Surroundings { probes, has_dependents: known.has_dependents, keeps_remote_shells: true, siblings }
     }
 
     fn obstacle_to_change(&self) -> Option<&'static str> {

@@ -84,6 +84,8 @@ pub struct Runner {
 impl Runner {
     pub fn run(&self, script: &Script, policy: Policy, typed: Option<&Typed>) -> Trial {
         let (job, port) = (Job::on(&self.node).owned_by(NOBODY), next_port());
+        // Without this file, Ray asks the clouds' metadata services even when its statistics are off.
+        job.dir.write("ray_bootstrap_config.yaml", "{}");
         let command = |program| {
             let mut command = job.command("", program);
             command.envs(ENVIRONMENT).env("TMPDIR", job.dir.path()).env("PORT", port.to_string());

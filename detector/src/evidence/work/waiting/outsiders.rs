@@ -65,7 +65,7 @@ impl Outsiders {
         jobs_sockets: &LazySockets,
     ) -> Result<Option<Vec<Task>>> {
         let mut outsiders: HashSet<Outsider> = awaited.iter().map(|(outsider, _)| *outsider).collect();
-        outsiders.retain(|it| !is_service(it.pid, subject));
+        outsiders.retain(|it| !is_service(it.pid, subject) && !subject.is_sibling(it.pid));
         if outsiders.is_empty() {
             return Ok(Some(Vec::new()));
         }

@@ -50,7 +50,7 @@ impl Peers {
 
     /// For the job's other nodes, which hear from these.
     pub fn list_own_sockets(&mut self, subject: &Subject, sockets: &LazySockets) -> Result<()> {
-        if !matches!(subject.other_nodes, OtherNodes::None) {
+        if subject.has_other_nodes() {
             let own = OwnSockets::of(sockets)?;
             let all = || own.connections.iter().map(|(local, _)| local).chain(&own.listeners);
             self.addresses = all().map(SocketAddr::ip).chain(subject.contacts.local_addresses()).collect();
@@ -101,7 +101,7 @@ impl Peers {
             match receipt.source {
                 Source::Pipe(_) if receipt.path.is_empty() => on_pipes.push(receipt),
                 Source::Pipe(_) | Source::Datagrams(_) => outside.push(receipt),
-                Source::Process(pid) if pids.contains(&pid) || is_service(pid, subject) => {}
+                Source::Process(pid) if pids.contains(&pid) || is_service(pid, subject) || subject.is_sibling(pid) => {}
                 Source::Process(_) if frameworks::known().services.matches_path(&receipt.path) => {}
                 Source::Process(_) => on_unix_sockets.push(receipt),
                 Source::Ip { local, remote }
@@ -112,7 +112,7 @@ impl Peers {
                     if own.connections.contains(&(remote, local)) || (is_on_this_node && own.listens_at(remote)) {
                         continue;
                     }
-                    if matches!(subject.other_nodes, OtherNodes::None) {
+                    if !subject.has_other_nodes() {
                         outside.push(receipt);
                         continue;
                     }
