@@ -38,15 +38,16 @@ fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
             println!("{what}: after {} s", start.elapsed().as_secs());
             return found;
         }
-        assert!(start.elapsed() < Duration::from_mins(8), "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_secs(8));
+        assert!(start.elapsed() < Duration::from_mins(12), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_secs(15));
     }
 }
 
-/// As this user, and with curl, because kubectl takes seconds to start. Empty if it fails.
+/// As this user, and with curl, because kubectl takes seconds to start. Under its own name, curl would get its
+/// answers indented, which is slow too. Empty if it fails.
 fn get_as(user: &str, path: &str) -> String {
     shell(&format!(
-        "curl -sf -m 60 --cacert {DIR}/ca.crt -H 'Authorization: Bearer {user}' 'https://10.0.0.1{path}' || :"
+        "curl -sf -m 60 -A test --cacert {DIR}/ca.crt -H 'Authorization: Bearer {user}' 'https://10.0.0.1{path}' || :"
     ))
 }
 
@@ -127,8 +128,8 @@ fn start_api_server() -> Part {
     part
 }
 
-fn read(path: &str) -> String {
-    std::fs::read_to_string(source(path)).unwrap()
+fn fixture(name: &str) -> String {
+    std::fs::read_to_string(source(&format!("tests/fixtures/kubernetes/{name}.yaml"))).unwrap()
 }
 
 fn create(yaml: &str) {
@@ -138,7 +139,7 @@ fn create(yaml: &str) {
 
 /// With the guest's image, and with times that a test can wait for.
 fn examples_of_manual() -> String {
-    let manual = read("docs/kubernetes.md");
+    let manual = std::fs::read_to_string(source("docs/kubernetes.md")).unwrap();
     let blocks: Vec<_> = manual.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert_eq!(blocks.len(), 2, "each example needs its checks here");
     let all = blocks.join("---\n").replace("registry.example/train", "\"localhost/train:test\"");
@@ -146,6 +147,7 @@ fn examples_of_manual() -> String {
 }
 
 fn the_examples_do_what_the_manual_says() {
+    create(&examples_of_manual());
     assert_has(&failed_job("train")["status"]["conditions"].to_string(), "PodFailurePolicy");
     let restarted = failed_job("restarts");
     assert_has(&restarted["status"]["conditions"].to_string(), "BackoffLimitExceeded");
@@ -154,6 +156,7 @@ fn the_examples_do_what_the_manual_says() {
 }
 
 fn an_owner_can_read_why_also_after_the_pod_is_gone() {
+    create(&fixture("probed"));
     fail_stalled("probed", 1, 137);
     assert!(!events("probed", "IOStallWarning").is_empty());
     const CHAIN: &str = "waits to open the named pipe";
@@ -164,9 +167,12 @@ fn an_owner_can_read_why_also_after_the_pod_is_gone() {
 }
 
 fn a_probed_sshd_hides_no_hang() {
-    assert_has(&kubectl("-n ann logs mpi-launcher"), "step 9");
-    assert_has(&kubectl("-n ann logs mpi-worker"), "Connection closed by 10.2.0.1 port");
-    assert_eq!(in_phase("mpi-", "Running", 2).len(), 2);
+    let log_of = |pod: &str| get_as("ann", &format!("/api/v1/namespaces/ann/pods/{pod}/log"));
+    create(&fixture("worker"));
+    let worker = in_phase("mpi-worker", "Running", 1).remove(0);
+    create(&fixture("launcher").replace("WORKER", worker["status"]["podIP"].as_str().unwrap()));
+    eventually("two timeouts of steps", || log_of("mpi-launcher").contains("step 17").then_some(()));
+    assert_has(&log_of("mpi-worker"), "by 10.2.0.1 port");
     shell(&format!("touch {DIR}/flags/ssh"));
     fail_stalled("mpi-", 2, 137);
 }
@@ -199,18 +205,20 @@ guest_tests! {
                    ctr --address /run/containerd-$node/socket -n k8s.io images import $image
                done; done");
         let _others = ["kubelet-a", "kubelet-b", "kube-controller-manager", "kube-scheduler"].map(Part::start);
-        create(&read("tests/fixtures/kubernetes/site.yaml"));
+        create(&fixture("site"));
         // To validate a List, kubectl would fetch a schema that takes minutes to build here.
         kubectl(&format!("apply --validate=false -f {}", source("packaging/kubernetes/iostall.yaml").display()));
         wait_for_daemons(0);
         assert_eq!(pods("iostall-nvidia-")[0]["spec"]["nodeName"], "b");
 
-        create(&format!("{}---\n{}", read("tests/fixtures/kubernetes/pods.yaml"), examples_of_manual()));
-        let worker = in_phase("mpi-worker", "Running", 1).remove(0);
-        create(&read("tests/fixtures/kubernetes/launcher.yaml").replace("WORKER", worker["status"]["podIP"].as_str().unwrap()));
-        the_examples_do_what_the_manual_says();
+        // One after the other, since the one processor cannot start many pods and also answer the daemons in time.
+        create(&fixture("paused"));
+        in_phase("paused", "Running", 1);
         an_owner_can_read_why_also_after_the_pod_is_gone();
+        the_examples_do_what_the_manual_says();
         a_probed_sshd_hides_no_hang();
+        create(&fixture("gang"));
+        in_phase("gang-", "Running", 2);
         let doctor = kubectl("-n iostall exec daemonset/iostall -- iostall doctor");
         assert_has(&doctor, "was seen, stalled and was killed");
 

@@ -63,7 +63,9 @@ fn doctor_says_whether_the_api_server_and_the_containers_are_found() {
     let cluster = Cluster::start(1, "");
     let pod = cluster.pod("trainer", 0).run(WRITES);
     let doctor = || pod.host.node.cli(&["doctor", "--config", "iostall.toml"]).stdout;
-    assert_has(&doctor(), "the cgroups of 1 are found");
+    let healthy = doctor();
+    assert_has(&healthy, "the cgroups of 1 are found");
+    assert_has(&healthy, "ok    StallReports");
     cluster.api.store().health = Health::Down;
     assert_has(&doctor(), "FAIL  API server");
 }

@@ -68,8 +68,8 @@ const LINUX_6_1: Guest = Guest {
         "patterns::",
     ],
     full_only: &["programs::", "run::", "repeats::", "patterns::"],
-    // On one emulated processor they would starve the tests beside them.
-    skips: &["_computes", "a_flood_"],
+    // On one emulated processor they would starve the tests beside them, or be starved and so pass for working.
+    skips: &["_computes", "a_flood_", "_through_mv_"],
 };
 
 const LINUX_5_10: Guest = Guest {
@@ -120,12 +120,14 @@ const WAITS_5_10: Guest = Guest {
         "waiting::short_",
         "waiting::own_short_",
         "waiting::an_flock",
+        "_through_mv_",
         "waiting::a_",
         "waiting::an_ofd",
         "chains::status_",
         "chains::a_worker",
     ],
     full_only: &["waiting::a_", "waiting::an_ofd", "chains::status_", "chains::a_worker"],
+    skips: &[],
     ..LINUX_5_10
 };
 

@@ -79,18 +79,19 @@ pub fn examine(api: &Api, config: &Config, checklist: &mut dyn Checklist) {
     let list = async {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={}", config.node()?));
         let pods = api.call(|client| async { kube::Api::<Pod>::all(client).list(&on_node).await }).await?;
-        Ok(pods.into_iter().flatten().flat_map(|pod| Container::running_in(&pod)).collect::<Vec<_>>())
+        anyhow::Ok(pods.into_iter().flatten().flat_map(|pod| Container::running_in(&pod)).collect::<Vec<_>>())
     };
-    let containers = match block_on(list) {
-        Ok(containers) => containers,
-        Err(cause) => return checklist.check("API server", Err(cause)),
-    };
-    checklist.check("API server", Ok(format!("it lists {} running containers on this node", containers.len())));
     let list_reports = |client| async {
         let reports = kube::Api::<DynamicObject>::all_with(client, &stall_report::resource());
         reports.list_metadata(&ListParams::default().limit(1)).await
     };
-    let reports = block_on(async { api.call(list_reports).await?.context(stall_report::MISSING) });
+    // The client lives only as long as its runtime.
+    let (containers, reports) = match block_on(async { Ok((list.await?, api.call(list_reports).await)) }) {
+        Ok(found) => found,
+        Err(cause) => return checklist.check("API server", Err(cause)),
+    };
+    checklist.check("API server", Ok(format!("it lists {} running containers on this node", containers.len())));
+    let reports = reports.and_then(|reports| reports.context(stall_report::MISSING));
     checklist.check("StallReports", reports.map(|_| "the API server has the resource".into()));
     let find = || {
         let hierarchies = Hierarchies::find()?;
