@@ -74,6 +74,8 @@ fn exports_read_the_same_however_they_were_gathered_and_a_bad_line_is_named() {
 fn a_kill_stays_in_the_record_across_a_restart_and_alone_suggests_no_rule() {
     let job = Job::on(&Node::with(""));
     job.start("exec sleep 1000").watch(&[]).is_killed();
+    // An event can be read before the job is stored. This reply comes only once it is.
+    job.node.cli(&["resume", "--job", &job.name]).ok();
     job.node.restart();
     job.node.cli(&["unwatch", &job.name]).ok();
     let record = job.node.history(0, &[]).remove(0);
