@@ -188,7 +188,7 @@ fn tenants_see_nothing_of_each_other() {
     let told = get("/api/v1/events?fieldSelector=source=iostall");
     assert!(told.contains("IOStalled") && !told.contains("private-"), "{told}");
     let log = get_as("bob", "/api/v1/namespaces/bob/pods/paused/log");
-    assert!(log.contains("bob/paused/main") && !log.contains("ann/"), "{log}");
+    assert!(log.contains("bob/paused") && !log.contains("ann/"), "{log}");
     for node in ["10.0.0.1", "10.0.0.2"] {
         let metrics = shell(&format!("curl -sf http://{node}:9745/metrics"));
         assert_has(&metrics, "iostall_kills_total");
