@@ -30,6 +30,19 @@ _thread.start_new_thread(heartbeat, ()); time.sleep(1000)";
     format!("exec 3< /dev/{device}; exec python3 -c \"{program}\"")
 }
 
+/// Builds the program `solver`, with NCCL's proxy thread.
+fn solver(flags: &[&str]) -> Scratch {
+    let programs = Scratch::default();
+    programs.compile("gcc", "collective.c", "libcuda.so.1", &["-DDRIVER", "-shared", "-fPIC"]);
+    let linking = ["-pthread", "-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"];
+    programs.compile("gcc", "collective.c", "solver", &[flags, &linking].concat());
+    programs
+}
+
+fn in_collective(device: &str, programs: &Scratch, argument: &str) -> String {
+    format!("exec 3< /dev/{device}; echo $$ > pid; exec nice {} {argument}", programs.join("solver").display())
+}
+
 struct GpuJob {
     job: Job,
     daemon: Running,
@@ -212,22 +225,26 @@ fn the_hosts_side_of_a_hung_collective_is_no_work_and_its_twin_computes() {
     for (flags, argument) in
         [(&["-O2"][..], "waits"), (&["-O2", "-s", "-DNAMED"], "waits"), (&["-O2", "-DNAMED"], "computes")]
     {
-        let programs = Scratch::default();
-        programs.compile("gcc", "collective.c", "libcuda.so.1", &["-DDRIVER", "-shared", "-fPIC"]);
-        programs.compile(
-            "gcc",
-            "collective.c",
-            "solver",
-            &[flags, &["-pthread", "-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"]].concat(),
-        );
-        let script =
-            format!("exec 3< /dev/nvidia0; echo $$ > pid; exec nice {} {argument}", programs.join("solver").display());
+        let programs = solver(flags);
+        let script = in_collective("nvidia0", &programs, argument);
         let gpu = GpuJob::start_with(USUAL_DRIVER, "waiting", &script);
         match argument {
             "waits" => assert_eq!(gpu.watch(span(4.0)).is_killed()["activity"], "spinning", "{flags:?}"),
             _ => gpu.is_only_reported_as("computing"),
         }
     }
+}
+
+#[test]
+fn without_counters_of_arithmetic_a_busy_gpu_is_hung_only_while_the_proxy_polls() {
+    let (_turn, driver) = (crate::who_hung::take_turn(), "unix 72 ampere");
+    let gpu = GpuJob::start_with(driver, "waiting", &asleep_in_collective("nvidia0"));
+    gpu.is_only_reported_as("unknown");
+    assert_has(&gpu.job.report().to_string(), "no counters");
+
+    let programs = solver(&["-O2"]);
+    let gpu = GpuJob::start_with(driver, "waiting", &in_collective("nvidia0", &programs, "waits"));
+    assert_eq!(gpu.watch(span(4.0)).is_killed()["activity"], "spinning");
 }
 
 #[test]
@@ -249,16 +266,15 @@ fn an_amd_gpu_is_judged_by_sysfs() {
     let _daemon =
         Running::start(command.args(["--mount", "sh", "-c", script, "sh"]).args(node.daemon_command().get_args()));
     wait_until("the daemon", || node.try_ask(&json!({"request": "metrics"})).is_ok());
-    for (use_at_the_end, activity) in [("100", "spinning"), ("0", "asleep")] {
+    let (_turn, programs, device) = (crate::who_hung::take_turn(), solver(&["-O2"]), "dri/renderD128");
+    for (script, use_at_the_end, activity) in
+        [(in_collective(device, &programs, "waits"), "100", "spinning"), (asleep_in_collective(device), "0", "asleep")]
+    {
         set("mem", "30");
         let job = Job::on(&node);
         job.dir.write("dev/kfd", "");
-        start_with_device(
-            &job,
-            "dri/renderD128",
-            &format!("exec 4< /dev/kfd; {}", asleep_in_collective("dri/renderD128")),
-        );
-        assert_eq!(job.watch(&[]).is_only_reported()["activity"], "computing");
+        start_with_device(&job, device, &format!("exec 4< /dev/kfd; {script}"));
+        assert_eq!(job.watch(&["-t", &seconds(span(4.0))]).is_only_reported()["activity"], "computing");
         set("gpu", use_at_the_end);
         set("mem", "0");
         assert_eq!(job.is_killed()["activity"], activity);

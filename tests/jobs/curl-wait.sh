@@ -4,6 +4,7 @@
 # label: hung
 # kind: repeating
 # cause: no-connection
+# load: parallel
 # needs: curl
 # quick: yes
 

@@ -5,7 +5,7 @@
 # kind: silent
 # cause: thread
 # hangs-after: 12
-# load: busy
+# load: parallel
 # needs: python3-distributed python3-numpy
 
 cat > analysis.py <<'PY'

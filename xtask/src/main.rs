@@ -68,7 +68,7 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
-    /// Run four loads on a real NVIDIA GPU, print what iostall makes of each, and save the traces
+    /// Run PyTorch on a real NVIDIA GPU, print what iostall makes of each load, and save what NVML said
     GpuCheck,
     /// Build the .deb and .rpm packages, the Python wheel, and the image for Kubernetes
     Dist,
@@ -115,10 +115,10 @@ fn main() -> Result<()> {
         Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),
         Task::GpuCheck => {
-            let (built, traces) =
+            let (built, recordings) =
                 (programs::Built::for_tests(vm::Processor::X86, None)?, target_dir().join("gpu-check"));
-            std::fs::create_dir_all(&traces)?;
-            as_root(built.dir.join("gpu-check")).arg("--traces").arg(traces).run()
+            std::fs::create_dir_all(&recordings)?;
+            as_root(built.dir.join("gpu-check")).arg("--recordings").arg(recordings).run()
         }
         Task::Dist => {
             list([dist::build()?, vec![dist::wheel::build()?, dist::image::build()?]].concat());

@@ -38,8 +38,6 @@ pub struct ProcessCode {
     pub threads: Vec<SampleCounts>,
     /// Another process can change what this one reads.
     pub has_shared_memory: bool,
-    /// A sample was in a library for collectives on GPUs.
-    pub polls_collective: bool,
 }
 
 /// How many samples were in each kind of code.
@@ -52,6 +50,8 @@ pub struct SampleCounts {
     pub yields: u16,
     /// These are counted as `system` or `wait` too.
     pub in_socket_calls: u16,
+    /// In a library for collectives on GPUs. These are counted as `wait_library` too.
+    pub in_collective: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,7 +82,6 @@ pub fn classify(processes: &[Samples], user: u32) -> Result<Vec<ProcessCode>> {
         for addresses in &process.addresses_by_thread {
             let kinds: Vec<Kind> =
                 addresses.iter().map(|&it| classifier.kind_at(maps, it, process.holds_gpu)).collect();
-            code.polls_collective |= kinds.contains(&Kind::Collective);
             code.threads.push(count(&kinds));
         }
         code
@@ -117,11 +116,13 @@ fn count(kinds: &[Kind]) -> SampleCounts {
             Kind::Own => counts.own += 1,
             Kind::System => counts.system += 1,
             Kind::Wait => counts.wait += 1,
-            Kind::WaitLibrary | Kind::Collective => counts.wait_library += 1,
+            Kind::WaitLibrary => counts.wait_library += 1,
+            Kind::Collective => counts.in_collective += 1,
             Kind::Yield => counts.yields += 1,
             Kind::SocketCall => counts.in_socket_calls += 1,
         }
     }
+    counts.wait_library += counts.in_collective;
     // A library that waits is polling. If it moves data instead, that shows as traffic or as I/O.
     if counts.wait_library > counts.own {
         counts.wait += counts.in_socket_calls;

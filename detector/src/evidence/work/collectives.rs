@@ -19,6 +19,28 @@ const RAS_PORT: u16 = 28028;
 const RAS_VARIABLE: &[u8] = b"NCCL_RAS_ADDR=";
 const MAX_ENVIRONMENT_BYTES: u64 = 256 << 10;
 
+/// How much speaks for a job's being in a collective.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Collective {
+    Absent,
+    /// It has a communicator, which may be idle.
+    Live,
+    /// The library's proxy thread polls, which NCCL's does only until a collective over the network has ended.
+    Polled,
+}
+
+impl Collective {
+    pub fn of(usage: &Usage, listing: &Listing, has_polling_proxy: bool) -> Self {
+        if has_polling_proxy {
+            Self::Polled
+        } else if is_live(usage, listing) {
+            Self::Live
+        } else {
+            Self::Absent
+        }
+    }
+}
+
 pub fn is_live(usage: &Usage, listing: &Listing) -> bool {
     let maps_its_file = |pid| {
         let mut paths = mappings(pid).into_iter().flatten().map_while(Result::ok).map(|mapping| mapping.path);

@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use buffers::OutputBuffers;
+use collectives::Collective;
 pub use collectives::RasListener;
 use cpu::{Busy, Usage};
 use files::OpenFiles;
@@ -59,7 +60,7 @@ struct Measurement {
     profile: Option<Profile>,
     /// In the period before the profile.
     has_light_work_beside: bool,
-    /// The last profile found a thread in a library for collectives.
+    /// The last profile found the proxy thread of a library for collectives polling.
     polls_collective: bool,
     /// The last results for the processor, and for all else.
     on_processor: Option<Reading<Work>>,
@@ -207,8 +208,8 @@ impl Measurement {
             Reading::Known(applies) => when(applies, work),
             Reading::Unknown(why) => Reading::Unknown(why),
         };
-        let has_collective = || self.polls_collective || collectives::is_live(&usage, listing);
-        let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices, has_collective);
+        let collective = || Collective::of(&usage, listing, self.polls_collective);
+        let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices, collective);
         subject.note_progress();
         let is_work = |packets| packets as f64 >= TRANSFER_PACKETS_PER_SECOND * seconds;
         let on_fabric = self.fabrics.is_transferring(&listing.pids(), &files.devices, is_work);

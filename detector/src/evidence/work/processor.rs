@@ -15,7 +15,7 @@ const OWN_CODE_SHARE: f64 = 0.05;
 const ANY_WORK_SHARE: f64 = 0.15;
 /// A thread yields all the time if this share of its samples is in that call. A Python loop around it has more.
 const YIELDING_SHARE: f64 = 0.03;
-/// A thread does little but poll if this share is in yields and in calls on sockets.
+/// A thread does little but poll if this share is in yields, calls on sockets and libraries for collectives.
 const POLLING_SHARE: f64 = 0.5;
 
 /// How many samples in a row have shown no work. A job that hardly gets a processor gives only one or two in a period,
@@ -48,7 +48,7 @@ pub struct Judged {
     pub work: Work,
     /// The name of a process that it is true of.
     pub process: Option<String>,
-    /// A thread was found in a library for collectives on GPUs.
+    /// The proxy thread of a library for collectives on GPUs is polling.
     pub polls_collective: bool,
 }
 
@@ -68,7 +68,10 @@ pub fn judge(
         ask_about(subject, processes.iter().map(samples).collect(), |it| it.pid, Task::Code)
             .context("it is busy, and its code cannot be told apart")?;
 
-    let polls_collective = found.iter().flatten().any(|code| code.polls_collective);
+    let polls_collective = processes.iter().zip(&found).any(|(threads, code)| {
+        let mut threads = threads.iter().zip(code.iter().flat_map(|it| &it.threads));
+        threads.any(|(it, counts)| it.thread.tid != it.thread.pid && counts.in_collective > 0 && mostly_polls(counts))
+    });
     let judged = |work, threads: Option<&[SampledThread]>| {
         Ok(Judged { work, process: threads.map(|it| it[0].thread.process.clone()), polls_collective })
     };
@@ -102,7 +105,8 @@ pub fn judge(
 /// As NCCL's proxy thread does. Where that is linked into a program without symbols, its code looks like the user's.
 fn mostly_polls(counts: &SampleCounts) -> bool {
     let all = total(counts);
-    all >= FEWEST_SAMPLES as f64 && f64::from(counts.yields + counts.in_socket_calls) >= POLLING_SHARE * all
+    let polling = counts.yields + counts.in_socket_calls + counts.in_collective;
+    all >= FEWEST_SAMPLES as f64 && f64::from(polling) >= POLLING_SHARE * all
 }
 
 fn total(counts: &SampleCounts) -> f64 {

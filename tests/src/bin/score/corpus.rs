@@ -45,7 +45,7 @@ pub enum Load {
     /// It mostly sleeps.
     Light,
     Busy,
-    /// Its threads wait for each other, so it needs two cores to itself.
+    /// It needs two cores to itself: its threads wait for each other, or its wait for a core would count as work.
     Parallel,
 }
 

@@ -97,6 +97,8 @@ fn read(minor: u32, folder: &Path, totals: &mut Option<[u32; 2]>) -> Interval {
         gpu,
         lowest_use_percent: use_percent,
         has_other_work: false,
+        has_counters: false,
+        has_pcie_traffic: false,
         power_share: power_share(folder),
         pids_before: Vec::new(),
         pids: Vec::new(),

@@ -5,7 +5,14 @@ use std::time::Duration;
 
 use detector_client::protocol::Gpu;
 
-use super::nvml::{Sample, Snapshot};
+use super::nvml::{Counters, Samples, Snapshot};
+
+/// An idle H100 moves up to 2 MB/s.
+const COPYING_KILOBYTES_PER_SECOND: u32 = 50_000;
+/// Of the time in which multiprocessors are active. Polling keeps the integer units busy for under a fiftieth of it.
+const WORKING_INTEGER_SHARE: f64 = 0.05;
+/// An idle H100 shows 0.0007.
+const WORKING_MEMORY_PERCENT: f64 = 0.1;
 
 /// What one GPU did since its previous snapshot.
 #[derive(Debug)]
@@ -16,6 +23,10 @@ pub struct Interval {
     pub lowest_use_percent: Option<u32>,
     /// Arithmetic, or traffic on its links.
     pub has_other_work: bool,
+    /// Arithmetic would have shown.
+    pub has_counters: bool,
+    /// It is copying, or a kernel polls the host's memory.
+    pub has_pcie_traffic: bool,
     /// Of its limit.
     pub power_share: Option<f64>,
     /// The processes that had a context on it at the start, and at the end.
@@ -57,11 +68,29 @@ impl History {
             }
         }
         let link_before = std::mem::replace(&mut previous.link_kibibytes, snapshot.link_kibibytes);
-        let has_other_work =
-            snapshot.has_other_work || link_before.zip(snapshot.link_kibibytes).is_some_and(|(a, b)| a != b);
+        let has_other_work = snapshot.counters.is_some_and(shows_work)
+            || link_before.zip(snapshot.link_kibibytes).is_some_and(|(a, b)| a != b);
         let pids_before = std::mem::replace(&mut previous.pids, pids.clone());
-        Interval { minor, gpu, lowest_use_percent, has_other_work, power_share, pids_before, pids, problem, has_gap }
+        Interval {
+            minor,
+            gpu,
+            lowest_use_percent,
+            has_other_work,
+            has_counters: snapshot.counters.is_some(),
+            has_pcie_traffic: snapshot.pcie_kilobytes_per_second >= Some(COPYING_KILOBYTES_PER_SECOND),
+            power_share,
+            pids_before,
+            pids,
+            problem,
+            has_gap,
+        }
     }
+}
+
+fn shows_work(counters: Counters) -> bool {
+    counters.floating_point > 0.0
+        || counters.integer > WORKING_INTEGER_SHARE * counters.multiprocessors
+        || counters.memory > WORKING_MEMORY_PERCENT
 }
 
 /// The stamp of the newest sample that has been read from one buffer.
@@ -77,18 +106,16 @@ struct NewSamples {
 
 impl Cursor {
     /// `None` if the buffer is empty.
-    fn advance(&mut self, buffer: &[Sample], age: Duration) -> Option<NewSamples> {
-        let stamps = buffer.iter().map(|sample| sample.microseconds);
-        let oldest = stamps.clone().min()?;
-        let newest = stamps.max()?;
+    fn advance(&mut self, buffer: &Samples, age: Duration) -> Option<NewSamples> {
+        let (oldest, newest) = (*buffer.first_key_value()?.0, *buffer.last_key_value()?.0);
         let last_read = self.0.replace(newest);
         let has_gap = match last_read {
             // It is after the newest if the clock has been set back.
             Some(stamp) => !(oldest..=newest).contains(&stamp),
             None => Duration::from_micros(newest - oldest) < age,
         };
-        let new = buffer.iter().filter(|sample| has_gap || Some(sample.microseconds) > last_read);
-        let percents = new.map(|sample| sample.percent);
+        let new = buffer.iter().filter(|&(&stamp, _)| has_gap || Some(stamp) > last_read);
+        let percents = new.map(|(_, &percent)| percent);
         Some(NewSamples { peak: percents.clone().max(), lowest: percents.min(), has_gap })
     }
 }

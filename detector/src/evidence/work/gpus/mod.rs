@@ -18,8 +18,9 @@ use detector_client::protocol::Gpu;
 pub use helper::check_nvml;
 use monitor::{Coverage, Subscription};
 pub use nvml::print_readings;
-use period::Period;
+use period::{Period, Usage};
 
+use super::collectives::Collective;
 use super::weight;
 use crate::cgroup::Cgroup;
 use detector_core::{Reading, Work};
@@ -70,6 +71,8 @@ pub struct Gpus {
 #[derive(Default)]
 struct Findings {
     answers: Vec<Reading<Work>>,
+    /// One that seems to spin may be doing arithmetic that cannot be seen.
+    lacks_counters: bool,
     gpus: Vec<Gpu>,
 }
 
@@ -91,7 +94,7 @@ impl Gpus {
         &mut self,
         cgroup: Option<Arc<Cgroup>>,
         devices: &BTreeSet<PathBuf>,
-        has_collective: impl FnOnce() -> bool,
+        collective: impl FnOnce() -> Collective,
     ) -> Accelerators {
         let (mut held, mut findings) = (&self.devices | devices, Findings::default());
         self.devices.clone_from(devices);
@@ -117,7 +120,7 @@ impl Gpus {
         }
         self.poll_amd_gpus();
         findings.add_unreadable(&held);
-        findings.conclude(has_collective)
+        findings.conclude(collective)
     }
 
     fn poll_amd_gpus(&mut self) {
@@ -129,6 +132,12 @@ impl Gpus {
 }
 
 impl Findings {
+    fn add(&mut self, usage: &Usage) {
+        self.lacks_counters |= usage.work() == Reading::Known(Work::Spinning) && !usage.has_counters;
+        self.answers.push(usage.work());
+        self.gpus.push(usage.gpu.clone());
+    }
+
     fn add_unknown(&mut self, why: String) {
         self.answers.push(Reading::Unknown(why));
     }
@@ -139,8 +148,7 @@ impl Findings {
         for (minor, usage) in period.by_minor() {
             if usage.is_used_by_job || minors.contains(minor) {
                 minors.insert(*minor);
-                self.answers.push(usage.work());
-                self.gpus.push(usage.gpu.clone());
+                self.add(usage);
             }
         }
         match coverage {
@@ -157,8 +165,7 @@ impl Findings {
     fn add_amd(&mut self, poller: &amd::Poller) {
         let (period, is_up_to_date) = poller.end_period();
         for (_, usage) in period.by_minor() {
-            self.answers.push(usage.work());
-            self.gpus.push(usage.gpu.clone());
+            self.add(usage);
         }
         if !is_up_to_date || period.by_minor().count() < poller.minors.len() {
             self.add_unknown("there is a gap in the readings of its AMD GPUs".into());
@@ -171,12 +178,15 @@ impl Findings {
         }
     }
 
-    fn conclude(self, has_collective: impl FnOnce() -> bool) -> Accelerators {
+    fn conclude(self, collective: impl FnOnce() -> Collective) -> Accelerators {
+        let doubt = |why| Reading::Unknown(format!("a GPU is in use without memory traffic, and {why}"));
         let work = match self.answers.into_iter().rev().max_by_key(weight) {
             // A kernel that computes within its caches can look the same.
-            Some(Reading::Known(Work::Spinning)) if !has_collective() => {
-                Reading::Unknown("a GPU is in use without memory traffic, and no collective is known to be live".into())
-            }
+            Some(Reading::Known(Work::Spinning)) => match collective() {
+                Collective::Absent => doubt("no collective is known to be live"),
+                Collective::Live if self.lacks_counters => doubt("has no counters that would show arithmetic"),
+                Collective::Live | Collective::Polled => Reading::Known(Work::Spinning),
+            },
             work => work.unwrap_or(Reading::Known(Work::Asleep)),
         };
         Accelerators { work, gpus: self.gpus }

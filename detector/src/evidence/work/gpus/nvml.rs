@@ -1,5 +1,6 @@
 //! The helper process, which reads all of the node's GPUs once through NVML.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use nvml_wrapper::enum_wrappers::device::{PcieUtilCounter, Sampling};
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::gpm::gpm_metrics_get;
+use nvml_wrapper::gpm::{GpmSample, gpm_metrics_get};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::{
     NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
@@ -19,13 +20,8 @@ use serde::{Deserialize, Serialize};
 
 /// Ends a hung helper whose daemon has died.
 const LIFETIME_SECONDS: u32 = 15;
-/// Less may be a kernel that polls a flag in the host's memory.
-const PCIE_KILOBYTES_PER_SECOND: u32 = 50_000;
-/// A kernel that waits keeps the integer units busy, but none of these.
-const ARITHMETIC: [GpmMetricId; 4] =
-    [GpmMetricId::Fp64Util, GpmMetricId::Fp32Util, GpmMetricId::Fp16Util, GpmMetricId::AnyTensorUtil];
-/// NVML wants over 100 ms between two samples of those.
-const ARITHMETIC_WINDOW: Duration = Duration::from_millis(120);
+/// NVML wants over 100 ms between two samples of the counters.
+const COUNTING_WINDOW: Duration = Duration::from_millis(120);
 
 /// What the helper prints, as one line of JSON.
 pub type Answer = Result<Snapshots, String>;
@@ -50,21 +46,30 @@ pub struct Snapshot {
     /// Why its use could not be read.
     pub problem: Option<String>,
     /// The driver's whole buffer. Empty if it has none.
-    pub use_samples: Vec<Sample>,
-    pub memory_traffic_samples: Vec<Sample>,
+    pub use_samples: Samples,
+    pub memory_traffic_samples: Samples,
     /// What its first NVLink has carried so far.
     pub link_kibibytes: Option<u64>,
-    /// It is doing arithmetic now, or moving data over PCIe. Looked for only without memory traffic.
-    pub has_other_work: bool,
+    /// In the busier direction. Read only without memory traffic.
+    pub pcie_kilobytes_per_second: Option<u32>,
+    /// Read only if it is in use without memory traffic. It takes Hopper or later.
+    pub counters: Option<Counters>,
     /// Of its limit.
     pub power_share: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Sample {
-    /// From 1970 on some drivers and from boot on others, so it can be compared only with other samples.
-    pub microseconds: u64,
-    pub percent: u32,
+/// Percentages by their stamps. Those are microseconds from 1970 on some drivers and from boot on others, so they can
+/// be compared only with each other.
+pub type Samples = BTreeMap<u64, u32>;
+
+/// How busy each part of a GPU is, in percent.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub multiprocessors: f64,
+    pub integer: f64,
+    /// The sum for all precisions, and the tensor cores.
+    pub floating_point: f64,
+    pub memory: f64,
 }
 
 /// The helper process's main function.
@@ -90,7 +95,7 @@ fn read_all(nvml: &Nvml) -> Result<Snapshots, NvmlError> {
             Err(_) => has_other_failure = true,
         }
     }
-    look_for_arithmetic(nvml, &mut all.gpus);
+    read_counters(nvml, &mut all.gpus);
     Ok(Snapshots { lost: if has_other_failure { 0 } else { all.lost }, ..all })
 }
 
@@ -102,9 +107,11 @@ fn read(nvml: &Nvml, index: u32) -> Result<Snapshot, NvmlError> {
         rates => rates.map_err(|cause| cause.to_string()),
     };
     let (milliwatts, pids) = (device.power_usage().ok().map(f64::from), processes(&device).unwrap_or_default());
-    // Each of these two readings takes 20 ms.
     let may_only_copy = rates.as_ref().is_ok_and(|rates| rates.memory == 0 && (rates.gpu > 0 || !pids.is_empty()));
-    let is_copying = |direction| device.pcie_throughput(direction).is_ok_and(|rate| rate >= PCIE_KILOBYTES_PER_SECOND);
+    // Each direction takes 20 ms to read.
+    let pcie = || {
+        device.pcie_throughput(PcieUtilCounter::Send).ok().max(device.pcie_throughput(PcieUtilCounter::Receive).ok())
+    };
     Ok(Snapshot {
         gpu: Gpu {
             index,
@@ -118,7 +125,8 @@ fn read(nvml: &Nvml, index: u32) -> Result<Snapshot, NvmlError> {
         use_samples: samples(&device, Sampling::GpuUtilization),
         memory_traffic_samples: samples(&device, Sampling::MemoryUtilization),
         link_kibibytes: link_kibibytes(&device),
-        has_other_work: may_only_copy && (is_copying(PcieUtilCounter::Send) || is_copying(PcieUtilCounter::Receive)),
+        pcie_kilobytes_per_second: may_only_copy.then(pcie).flatten(),
+        counters: None,
         power_share: milliwatts
             .zip(device.enforced_power_limit().ok())
             .map(|(now, limit)| now / f64::from(limit.max(1))),
@@ -133,8 +141,8 @@ fn link_kibibytes(device: &Device) -> Option<u64> {
         .try_fold(0u64, |sum, count| Some(sum.wrapping_add(count?)))
 }
 
-/// Tells a kernel that computes within its caches from one that waits. It takes Hopper or later.
-fn look_for_arithmetic(nvml: &Nvml, snapshots: &mut [Snapshot]) {
+/// All GPUs share one window, so that a node with eight takes no longer.
+fn read_counters(nvml: &Nvml, snapshots: &mut [Snapshot]) {
     let mut begun = Vec::new();
     for snapshot in
         snapshots.iter_mut().filter(|it| it.gpu.use_percent > Some(0) && it.gpu.memory_traffic_percent == Some(0))
@@ -143,19 +151,28 @@ fn look_for_arithmetic(nvml: &Nvml, snapshots: &mut [Snapshot]) {
         begun.extend(device.and_then(|device| Some((device.gpm_sample().ok()?, device, snapshot))));
     }
     if !begun.is_empty() {
-        std::thread::sleep(ARITHMETIC_WINDOW);
+        std::thread::sleep(COUNTING_WINDOW);
     }
     for (first, device, snapshot) in begun {
-        let shares = device.gpm_sample().and_then(|second| gpm_metrics_get(nvml, &first, &second, &ARITHMETIC));
-        snapshot.has_other_work |= shares.into_iter().flatten().flatten().any(|share| share.value > 0.0);
+        snapshot.counters = device.gpm_sample().ok().and_then(|second| counters_between(nvml, &first, &second));
     }
 }
 
-fn samples(device: &Device, kind: Sampling) -> Vec<Sample> {
-    let mut samples = Vec::new();
+fn counters_between(nvml: &Nvml, first: &GpmSample, second: &GpmSample) -> Option<Counters> {
+    use GpmMetricId::{AnyTensorUtil, DramBwUtil, Fp16Util, Fp32Util, Fp64Util, IntegerUtil, SmUtil};
+    let wanted = [SmUtil, IntegerUtil, DramBwUtil, Fp64Util, Fp32Util, Fp16Util, AnyTensorUtil];
+    let results = gpm_metrics_get(nvml, first, second, &wanted).ok()?.into_iter();
+    let percents: Vec<f64> =
+        results.map(|it| it.ok().map(|it| it.value).filter(|it| it.is_finite())).collect::<Option<_>>()?;
+    let (&[multiprocessors, integer, memory], floating_point) = percents.split_first_chunk()?;
+    Some(Counters { multiprocessors, integer, floating_point: floating_point.iter().sum(), memory })
+}
+
+fn samples(device: &Device, kind: Sampling) -> Samples {
+    let mut samples = Samples::new();
     for sample in device.samples(kind, None).unwrap_or_default() {
         if let SampleValue::U32(percent @ ..=100) = sample.value {
-            samples.push(Sample { microseconds: sample.timestamp, percent });
+            samples.insert(sample.timestamp, percent);
         }
     }
     samples

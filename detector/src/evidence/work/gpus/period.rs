@@ -10,7 +10,7 @@ use super::owners::Owner;
 
 /// A kernel that waits never lets go of the GPU. Short kernels do, and can work without a percent of memory traffic.
 const STEADY_USE_PERCENT: u32 = 95;
-/// Hung collectives are reported to draw about a fifth of the limit. Arithmetic draws more.
+/// A hung collective draws about a fifth of the limit. Arithmetic draws more.
 const MOST_POWER_OF_WAIT: f64 = 0.4;
 
 /// By minor number. It leaves out what other jobs did.
@@ -22,7 +22,10 @@ pub struct Usage {
     pub gpu: Gpu,
     /// One of the job's processes had a context on it.
     pub is_used_by_job: bool,
+    /// Arithmetic would have shown at each reading.
+    pub has_counters: bool,
     is_steady: bool,
+    has_pcie_traffic: bool,
     draws_much_power: bool,
     has_other_work: bool,
     problem: Option<String>,
@@ -36,7 +39,9 @@ impl Period {
         let first = || Usage {
             gpu: interval.gpu.clone(),
             is_used_by_job: false,
+            has_counters: true,
             is_steady: true,
+            has_pcie_traffic: false,
             draws_much_power: false,
             has_other_work: false,
             problem: None,
@@ -47,6 +52,8 @@ impl Period {
         usage.gpu.power_watts = interval.gpu.power_watts;
         usage.is_used_by_job |= owner == Owner::Job;
         usage.is_steady &= interval.lowest_use_percent >= Some(STEADY_USE_PERCENT);
+        usage.has_counters &= interval.has_counters;
+        usage.has_pcie_traffic |= interval.has_pcie_traffic;
         usage.draws_much_power |= interval.power_share > Some(MOST_POWER_OF_WAIT);
         usage.has_other_work |= interval.has_other_work;
         if interval.problem.is_some() {
@@ -67,11 +74,13 @@ impl Period {
 }
 
 impl Usage {
-    /// `Spinning` holds only if the job has a live library for collectives.
+    /// `Spinning` holds only if the job can be in a collective.
     pub fn work(&self) -> Reading<Work> {
         let Gpu { index, use_percent, memory_traffic_percent, .. } = self.gpu;
         match (use_percent, memory_traffic_percent, &self.problem) {
             _ if self.has_other_work => Reading::Known(Work::Computing),
+            // A hung collective polls the host's memory, at up to gigabytes in a second.
+            _ if self.has_pcie_traffic && !self.is_steady => Reading::Known(Work::Computing),
             (_, Some(1..), _) => Reading::Known(Work::Computing),
             (_, _, Some(problem)) => Reading::Unknown(format!("GPU {index} cannot be read: {problem}")),
             (Some(0), Some(0), None) => Reading::Known(Work::Asleep),

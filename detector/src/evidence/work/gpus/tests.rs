@@ -2,9 +2,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::history::{History, Interval};
-use super::nvml::{Sample, Snapshot};
+use super::nvml::{Answer, Samples, Snapshot};
 use super::owners::{Owner, are_clients, owner};
 use super::*;
+use Collective::{Absent, Live, Polled};
 
 const IDLE: (u32, u32) = (0, 0);
 const WORKING: (u32, u32) = (90, 40);
@@ -22,6 +23,8 @@ fn interval(minor: u32, load: (u32, u32)) -> Interval {
         gpu,
         lowest_use_percent: Some(load.0),
         has_other_work: false,
+        has_counters: true,
+        has_pcie_traffic: false,
         power_share: None,
         pids_before: Vec::new(),
         pids: Vec::new(),
@@ -34,25 +37,25 @@ fn paths(names: &str) -> BTreeSet<PathBuf> {
     names.split(' ').map(|name| Path::new("/dev").join(name)).collect()
 }
 
-fn conclusion(held: &str, period: &Period, coverage: &Reading<Coverage>, has_collective: bool) -> Reading<Work> {
+fn conclusion(held: &str, period: &Period, coverage: &Reading<Coverage>, collective: Collective) -> Reading<Work> {
     let mut findings = Findings::default();
     findings.add_nvidia(&paths(held), period, coverage);
     findings.add_unreadable(&paths(held));
-    findings.conclude(|| has_collective).work
+    findings.conclude(|| collective).work
 }
 
-fn work(held: &str, intervals: &[Interval], owner: Owner, has_collective: bool) -> Option<Work> {
+fn work(held: &str, intervals: &[Interval], owner: Owner, collective: Collective) -> Option<Work> {
     let mut period = Period::default();
     for interval in intervals {
         period.add(interval, owner);
     }
     let coverage = Coverage { minors: intervals.iter().map(|interval| interval.minor).collect(), lost: 0 };
-    conclusion(held, &period, &Reading::Known(coverage), has_collective).known().copied()
+    conclusion(held, &period, &Reading::Known(coverage), collective).known().copied()
 }
 
 /// Whether a job without collectives is working.
 fn judged(held: &str, intervals: &[Interval], owner: Owner) -> Option<bool> {
-    work(held, intervals, owner, false).map(|work| work == Work::Computing)
+    work(held, intervals, owner, Absent).map(|work| work == Work::Computing)
 }
 
 /// The minor numbers count up from 0.
@@ -62,8 +65,8 @@ fn node(gpus: &[(u32, u32)]) -> Vec<Interval> {
 
 /// A GPU that is idle now, with a sample for each of these seconds. Only that of second 20 shows work.
 fn snapshot(seconds: Range<u64>) -> Snapshot {
-    let sample = |second| Sample { microseconds: second * 1_000_000, percent: if second == 20 { 50 } else { 0 } };
-    let samples: Vec<Sample> = seconds.map(sample).collect();
+    let sample = |second| (second * 1_000_000, if second == 20 { 50 } else { 0 });
+    let samples: Samples = seconds.map(sample).collect();
     Snapshot {
         gpu: figures(0, IDLE),
         minor: 0,
@@ -72,7 +75,8 @@ fn snapshot(seconds: Range<u64>) -> Snapshot {
         use_samples: samples.clone(),
         memory_traffic_samples: samples,
         link_kibibytes: None,
-        has_other_work: false,
+        pcie_kilobytes_per_second: None,
+        counters: None,
         power_share: None,
     }
 }
@@ -85,7 +89,7 @@ fn after(history: &mut History, seconds: Range<u64>) -> Option<bool> {
 fn a_job_without_an_accelerator_is_not_working_on_one() {
     let devices = paths("null pts/0 infiniband/uverbs0 nvme0n1 shm/nvidia0");
     let mut gpus = Gpus::start(None, &devices);
-    let found = gpus.since_last(None, &devices, || false);
+    let found = gpus.since_last(None, &devices, || Absent);
     assert_eq!((found.work, found.gpus), (Reading::Known(Work::Asleep), Vec::new()));
     assert!(gpus.subscription.is_none());
 }
@@ -112,9 +116,9 @@ fn an_accelerator_that_cannot_be_read_is_unknown_until_a_period_after_it_is_clos
     for name in ["kfd", "dri/renderD999", "accel0", "accel/accel0", "hl0", "neuron3", "vfio/12"] {
         let mut gpus = Gpus::start(None, &paths("null"));
         for held in [name, name, "null"] {
-            assert!(gpus.since_last(None, &paths(held), || false).work.why_unknown().unwrap().contains(name));
+            assert!(gpus.since_last(None, &paths(held), || Absent).work.why_unknown().unwrap().contains(name));
         }
-        assert_eq!(gpus.since_last(None, &paths("null"), || false).work, Reading::Known(Work::Asleep));
+        assert_eq!(gpus.since_last(None, &paths("null"), || Absent).work, Reading::Known(Work::Asleep));
     }
 }
 
@@ -122,7 +126,7 @@ fn an_accelerator_that_cannot_be_read_is_unknown_until_a_period_after_it_is_clos
 fn an_idle_gpu_that_was_not_read_at_the_end_of_the_period_is_unknown() {
     let mut period = Period::default();
     period.add(&interval(0, IDLE), Owner::Job);
-    let why = |coverage| conclusion("nvidiactl", &period, &coverage, false);
+    let why = |coverage| conclusion("nvidiactl", &period, &coverage, Absent);
     assert_eq!(why(Reading::Unknown("NVML crashed".to_owned())).why_unknown(), Some("NVML crashed"));
     assert_eq!(why(Reading::Known(Coverage::NONE)).why_unknown(), Some("NVML cannot read /dev/nvidia0"));
 }
@@ -139,23 +143,30 @@ fn work_or_a_gap_at_any_time_holds_for_the_whole_period() {
 fn only_a_steady_cool_kernel_beside_a_live_collective_is_spinning() {
     let waiting = || interval(0, WAITING);
     let cases = [
-        ("a hung collective", waiting(), true, Some(Work::Spinning)),
-        ("no collective", waiting(), false, None),
-        ("short kernels", Interval { lowest_use_percent: Some(60), ..waiting() }, true, None),
-        ("much power", Interval { power_share: Some(0.8), ..waiting() }, true, None),
-        ("a gap", Interval { has_gap: true, ..waiting() }, true, None),
-        ("arithmetic or link traffic", Interval { has_other_work: true, ..waiting() }, true, Some(Work::Computing)),
-        ("a burst", interval(0, WORKING), true, Some(Work::Computing)),
+        ("a hung collective", waiting(), Live, Some(Work::Spinning)),
+        ("no collective", waiting(), Absent, None),
+        ("no counters", Interval { has_counters: false, ..waiting() }, Live, None),
+        (
+            "no counters, but a proxy that polls",
+            Interval { has_counters: false, ..waiting() },
+            Polled,
+            Some(Work::Spinning),
+        ),
+        ("short kernels", Interval { lowest_use_percent: Some(60), ..waiting() }, Live, None),
+        ("much power", Interval { power_share: Some(0.8), ..waiting() }, Live, None),
+        ("a gap", Interval { has_gap: true, ..waiting() }, Live, None),
+        ("arithmetic or link traffic", Interval { has_other_work: true, ..waiting() }, Live, Some(Work::Computing)),
+        ("a burst", interval(0, WORKING), Live, Some(Work::Computing)),
     ];
-    for (name, middle, has_collective, expected) in cases {
-        assert_eq!(work("nvidia0", &[waiting(), middle, waiting()], Owner::Job, has_collective), expected, "{name}");
+    for (name, middle, collective, expected) in cases {
+        assert_eq!(work("nvidia0", &[waiting(), middle, waiting()], Owner::Job, collective), expected, "{name}");
     }
 }
 
 #[test]
 fn a_lost_gpu_accounts_for_only_one_that_cannot_be_read() {
     let one_lost = Reading::Known(Coverage { lost: 1, ..Coverage::NONE });
-    let found = ["nvidia0", "nvidia0 nvidia1"].map(|held| conclusion(held, &Period::default(), &one_lost, false));
+    let found = ["nvidia0", "nvidia0 nvidia1"].map(|held| conclusion(held, &Period::default(), &one_lost, Absent));
     assert_eq!(found.map(|it| it.known().copied()), [Some(Work::Asleep), None]);
 }
 
@@ -220,5 +231,45 @@ fn the_job_owns_the_interval_in_which_its_process_leaves_a_shared_gpu() {
 fn a_process_that_is_gone_or_holds_no_gpu_leaves_the_owner_unclear() {
     for pids in [&[][..], &[u32::MAX], &[std::process::id()]] {
         assert_eq!(owner(&interval(0, WORKING), &[8], are_clients(pids)), Owner::Unclear);
+    }
+}
+
+/// What a real H100 said under a load of `tests/gpu/loads.py`. The first reading's samples are from before the load.
+fn recorded(load: &str, has_counters: bool) -> Vec<Interval> {
+    let path = format!("{}/../tests/fixtures/h100/{load}.jsonl", env!("CARGO_MANIFEST_DIR"));
+    let mut history = History::default();
+    let advance = |line| {
+        let snapshot = serde_json::from_str::<Answer>(line).unwrap().unwrap().gpus.remove(0);
+        history.advance(Snapshot { counters: snapshot.counters.filter(|_| has_counters), ..snapshot }, Duration::ZERO)
+    };
+    std::fs::read_to_string(path).unwrap().lines().map(advance).skip(1).collect()
+}
+
+#[test]
+fn recordings_of_an_h100_are_judged_right_and_without_its_counters_never_wrongly_hung() {
+    use Work::{Asleep, Computing, Spinning};
+    let cases = [
+        ("heavy", Some(Computing), Some(Computing)),
+        ("small-model", Some(Computing), Some(Computing)),
+        ("long-bursts", Some(Computing), Some(Computing)),
+        ("short-bursts", None, None),
+        ("copies", Some(Computing), Some(Computing)),
+        ("graph-of-small-kernels", Some(Computing), None),
+        ("one-thread-integrates", Some(Computing), None),
+        ("one-thread-searches", Some(Computing), None),
+        ("all-blocks-search", Some(Computing), None),
+        ("working-collective", Some(Computing), None),
+        ("idle", Some(Asleep), Some(Asleep)),
+        ("rare-small-kernels", Some(Asleep), Some(Asleep)),
+        ("waiting-kernel", Some(Spinning), None),
+        ("hung-large-collective", Some(Spinning), None),
+        ("hung-small-collective", Some(Spinning), None),
+    ];
+    for (load, with_counters, without) in cases {
+        let found = [true, false].map(|has_counters| work("nvidia0", &recorded(load, has_counters), Owner::Job, Live));
+        assert_eq!(found, [with_counters, without], "{load}");
+    }
+    for load in ["hung-large-collective", "hung-small-collective"] {
+        assert_eq!(work("nvidia0", &recorded(load, false), Owner::Job, Polled), Some(Spinning), "{load}");
     }
 }
