@@ -113,20 +113,29 @@ pub fn stacks(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
 }
 
 pub fn history(socket: &Path, job: Option<String>, since: Option<Timestamp>, json: bool) -> Result<()> {
-    let mut held = VecDeque::<JobRecord>::new();
+    let (mut held, mut table) = (VecDeque::<JobRecord>::new(), output::HistoryTable::default());
+    let mut out = std::io::BufWriter::new(stdout());
+    let mut pass_on = |record: JobRecord| {
+        if json {
+            out.write_all(json_line(&record)?.as_bytes())?;
+        } else {
+            table.add(&record);
+        }
+        Ok(())
+    };
     let notes = read_history(socket, job, since, |record| {
         let earlier = record.amends.then(|| held.iter().rposition(|it| it.is_amended_by(&record))).flatten();
         match earlier {
             Some(index) => held[index] = record,
             None => held.push_back(record),
         }
-        let oldest = (json && held.len() > AMENDED_WITHIN).then(|| held.pop_front()).flatten();
-        oldest.map_or(Ok(()), |record| print(&json_line(&record)?))
+        let oldest = (held.len() > AMENDED_WITHIN).then(|| held.pop_front()).flatten();
+        oldest.map_or(Ok(()), &mut pass_on)
     })?;
-    if json {
-        held.iter().try_for_each(|record| print(&json_line(record)?))?;
-    } else {
-        print(&output::history(held.make_contiguous()))?;
+    held.into_iter().try_for_each(pass_on)?;
+    out.flush()?;
+    if !json {
+        print(&table.text())?;
     }
     say_notes(&notes);
     Ok(())

@@ -35,10 +35,21 @@ fn row(record: &JobRecord) -> [String; 8] {
     .map(|cell| cell.map_or("-".into(), |text| printable(&text)))
 }
 
-pub fn history(records: &[JobRecord]) -> String {
-    if records.is_empty() {
-        return "There is no record of such a job of yours that has ended.\n".into();
+/// Its rows as lines with tabs between the cells, which take a tenth of the records' memory.
+#[derive(Default)]
+pub struct HistoryTable(String);
+
+impl HistoryTable {
+    pub fn add(&mut self, record: &JobRecord) {
+        self.0 += &row(record).join("\t");
+        self.0.push('\n');
     }
-    let rows: Vec<_> = std::iter::once(HEADINGS.map(String::from)).chain(records.iter().map(row)).collect();
-    table(&rows, |_, _, cell| cell)
+
+    pub fn text(&self) -> String {
+        if self.0.is_empty() {
+            return "There is no record of such a job of yours that has ended.\n".into();
+        }
+        let rows = self.0.lines().map(|line| line.split('\t').collect());
+        table(std::iter::once(HEADINGS.to_vec()).chain(rows), |_, _, cell| cell)
+    }
 }

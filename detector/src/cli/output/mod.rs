@@ -9,7 +9,7 @@ use std::io::IsTerminal;
 
 use detector_client::protocol::Event;
 use detector_client::text::printable;
-pub use history::history;
+pub use history::HistoryTable;
 pub use report::{last_stacks, live_stacks, report};
 pub use status::status;
 pub use summary::{rules, summary};
@@ -47,14 +47,22 @@ impl Palette {
 }
 
 /// Aligns the columns. `paint` is given each padded cell, with its row and column.
-fn table<const N: usize>(rows: &[[String; N]], paint: impl Fn(usize, usize, String) -> String) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+fn table<Cell: AsRef<str>>(
+    rows: impl IntoIterator<Item = impl AsRef<[Cell]>> + Clone,
+    paint: impl Fn(usize, usize, String) -> String,
+) -> String {
+    let mut widths = Vec::new();
+    for row in rows.clone() {
+        widths.resize(row.as_ref().len(), 0);
+        for (cell, width) in row.as_ref().iter().zip(&mut widths) {
+            *width = cell.as_ref().chars().count().max(*width);
+        }
+    }
     let mut text = String::new();
-    for (index, row) in rows.iter().enumerate() {
-        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
-            text +=
-                &paint(index, column, if column + 1 < N { format!("{cell:width$}  ") } else { format!("{cell}\n") });
+    for (index, row) in rows.into_iter().enumerate() {
+        for (column, (cell, &width)) in row.as_ref().iter().map(Cell::as_ref).zip(&widths).enumerate() {
+            let is_last = column + 1 == widths.len();
+            text += &paint(index, column, if is_last { format!("{cell}\n") } else { format!("{cell:width$}  ") });
         }
     }
     text

@@ -14,7 +14,7 @@ const RECORDS_PER_NODE: u64 = 50;
 const SUMMARY: [&str; 6] = ["summary", "--json", "--by", "user", "--try", "30m,1h,2h"];
 
 /// Every four are the nodes of one job, and one job in fifty hangs.
-fn record(number: u64) -> Value {
+pub fn record(number: u64) -> Value {
     let (job, hangs) = (number / 4, (number / 4).is_multiple_of(50));
     let verdict = json!({"reason": "no-io", "outcome": "report", "activity": "asleep", "after_seconds": 5400.125,
         "silence_seconds": 3600.5, "unknown": null, "killed": false, "recovered": false});
