@@ -50,6 +50,10 @@ pub struct Sample {
     pub is_being_prepared: Reading<bool>,
     /// Unknown if the kernel has skipped the probes so often that it may have hidden the job's progress.
     pub calls_were_seen: Reading<()>,
+    /// A call that began before the probes were attached may have ended unseen since the sample before.
+    pub missed_open_call: Reading<bool>,
+    /// A process has made a call to write since this time, whether or not that was progress. It bears on no kill.
+    pub wrote_since: Option<MonotonicTime>,
     /// `None` until a whole period has been measured. An unknown one counts as work, and casts no doubt on the rest.
     pub work: Option<Reading<Work>>,
 }
@@ -134,6 +138,8 @@ impl Sample {
             async_io: Reading::Known(AsyncIo::default()),
             is_being_prepared: Reading::Known(false),
             calls_were_seen: Reading::Known(()),
+            missed_open_call: Reading::Known(false),
+            wrote_since: None,
             work: Some(Reading::Known(Work::Asleep)),
         }
     }
@@ -153,9 +159,12 @@ impl Sample {
             async_io,
             is_being_prepared,
             calls_were_seen,
+            missed_open_call,
+            wrote_since: _,
             work: _,
         } = self;
-        let flags = [target_seen, mapped_more, has_written, is_being_prepared].map(Reading::why_unknown);
+        let flags =
+            [target_seen, mapped_more, has_written, is_being_prepared, missed_open_call].map(Reading::why_unknown);
         [presence.why_unknown(), storage_wait.why_unknown(), launchers.why_unknown(), async_io.why_unknown()]
             .into_iter()
             .chain(flags)
@@ -181,7 +190,7 @@ pub struct NodeCheck {
 /// What the probes' back end can do on this kernel.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProbeCoverage {
-    /// Detaching them saves the jobs time.
-    pub gains_from_rest: bool,
+    /// They can be detached and attached again.
+    pub can_rest: bool,
     pub unseen_routes: Vec<Route>,
 }

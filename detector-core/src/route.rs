@@ -40,7 +40,7 @@ impl Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeMode {
     Off,
-    /// Only the probes that add no cost to system calls are attached.
+    /// The probes that slow the most frequent calls are detached.
     Resting,
     On,
 }

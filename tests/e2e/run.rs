@@ -19,8 +19,7 @@ pub fn assert_nothing_left(job: &Job) {
 
 /// Returns what the healthy run has said.
 fn kills_only_the_hung(job: &Job) -> String {
-    let healthy =
-        "iostall run -t $T -- sh -c 'for i in $(seq $((10 * T))); do echo $i; sleep 0.2; done; iostall ping; exit 7'";
+    let healthy = "iostall run -t $T --on-idle ignore -- sh -c 'for i in $(seq $((10 * T))); do echo $i; sleep 0.2; done; iostall ping; exit 7'";
     let said = job.finish(healthy).exits(7, "").stderr;
     let hung = job
         .finish("iostall run -t $T --warn-at 30% -- sh -c 'cat /proc/self/cgroup; sleep 1000'")

@@ -20,7 +20,7 @@ use anyhow::Result;
 use clap::Parser;
 use shell::{Run, as_root, target_dir, workspace};
 
-const BENCH_PACKAGES: [&str; 6] = ["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin", "python3-torch"];
+const BENCH_PACKAGES: [&str; 7] = ["bpftrace", "fio", "gcc", "libopenmpi-dev", "openmpi-bin", "python3-torch", "time"];
 
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -54,7 +54,7 @@ enum Task {
         /// Count instructions in a guest instead, where the parts are calls and jobs
         #[arg(long)]
         guest: bool,
-        /// Only these parts: calls, jobs, sampling, verdicts, scale, prolog, peers, stacks, waits, cluster
+        /// Only these parts: calls, jobs, rests, noise, sampling, verdicts, scale, prolog, peers, stacks, waits, commands, cluster
         parts: Vec<String>,
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes

@@ -52,6 +52,8 @@ pub struct JobRecord {
     /// The same two, for the time with neither progress nor work.
     pub longest_idle_seconds: Option<f64>,
     pub final_idle_seconds: Option<f64>,
+    /// Each of those four can be too long by this much, because the probes rested. `None` in older records.
+    pub gap_error_seconds: Option<f64>,
     pub suggested_timeout_seconds: f64,
     /// What it was last seen doing.
     pub activity: Activity,

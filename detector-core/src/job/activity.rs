@@ -32,6 +32,8 @@ pub struct ActivityLog {
     was_busy: bool,
     /// When one last found it waiting.
     last_wait: MonotonicTime,
+    /// When it was last found to have made calls to write that the probes saw and did not count.
+    last_uncounted_write: MonotonicTime,
     /// The owner has been told of the present repeats.
     told_of_repeats: bool,
 }
@@ -82,6 +84,19 @@ impl ActivityLog {
     /// An unmeasured job counts as busy.
     pub fn is_busy(&self) -> bool {
         !matches!(self.work, Some(Reading::Known(Work::Asleep | Work::Spinning)))
+    }
+
+    pub fn is_computing(&self) -> bool {
+        self.work == Some(Reading::Known(Work::Computing))
+    }
+
+    /// In its present silence it has written all the same, as to a pipe between its own processes.
+    pub fn writes_without_progress(&self) -> bool {
+        self.last_uncounted_write > self.here.io
+    }
+
+    pub fn note_uncounted_write(&mut self, at: MonotonicTime) {
+        self.last_uncounted_write = at;
     }
 
     pub fn was_busy(&self) -> bool {

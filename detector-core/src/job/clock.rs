@@ -33,7 +33,8 @@ pub enum Restart {
     RoleChanged,
     /// Nodes that are gone cannot say when the job last made progress there.
     NodesReplaced,
-    /// The probes have only just been told of the job's cgroup, or of a name that matches its target.
+    /// The probes have only just been told of the job's cgroup, or of a name that matches its target. Or a call has
+    /// ended that began before they were attached.
     MissedProgress,
     /// Repeats have ended a reported silence, and have to last a whole timeout of their own.
     RepeatsBegan,

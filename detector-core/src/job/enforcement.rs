@@ -112,6 +112,18 @@ impl Enforcement {
         if let Phase::Reported(verdict) = self.phase { Some(verdict) } else { None }
     }
 
+    /// Its silence has been reported, and it cannot be killed until something changes that shows without the probes.
+    /// So they may rest. Transfers and waits are seen by the probes, which is why only computing counts here.
+    pub fn is_dormant(&self, facts: &Facts) -> bool {
+        let Some(verdict) = self.reported().filter(|it| it.reason == Reason::NoIo) else { return false };
+        match verdict.restraint {
+            _ if facts.is_blocked() => false,
+            Some(Restraint::Busy) => facts.activity.is_computing(),
+            Some(Restraint::Policy | Restraint::DryRun | Restraint::Disarmed | Restraint::PartOfJob) => true,
+            _ => false,
+        }
+    }
+
     pub fn is_running_actions(&self) -> bool {
         matches!(self.phase, Phase::Acting(Acting { done: None, .. }))
     }
@@ -396,7 +408,8 @@ impl Enforcement {
         if was_in_doubt && restraints::what_is_unknown(facts, step.node).is_none() {
             return self.watch_afresh(Restart::DoubtEnded, step.now, facts);
         }
-        if verdict.restraint == Some(Restraint::Busy) || matches!(verdict.reason, Reason::Repeating | Reason::Idle) {
+        let was_spared_for_work = verdict.restraint == Some(Restraint::Busy) && !self.is_dormant(facts);
+        if was_spared_for_work || matches!(verdict.reason, Reason::Repeating | Reason::Idle) {
             self.reopen_if_it_has_stopped(verdict, facts, step);
         }
         let spacing = facts.policy.timeout / 2;

@@ -25,6 +25,8 @@ pub struct Totals {
     pub longest_gap: Duration,
     /// The same, without work either.
     pub longest_idle: Duration,
+    /// The longest that the probes have rested within one silence. Each can seem too long by that much.
+    pub gap_error: Duration,
     pub verdicts: Vec<VerdictRecord>,
 }
 
@@ -51,6 +53,8 @@ pub struct Gaps {
     advanced: MonotonicTime,
     gap_start: MonotonicTime,
     idle_start: MonotonicTime,
+    /// For how long the probes have rested in the present gap.
+    rested: Duration,
     /// While the latest measurement shows work: the longest that the job can have been idle all the same.
     idle_limit: Option<Duration>,
     comeback: Option<Comeback>,
@@ -75,12 +79,19 @@ impl Gaps {
             advanced: now,
             gap_start: now,
             idle_start: now,
+            rested: Duration::ZERO,
             idle_limit: None,
             comeback: None,
             is_killed: false,
             activity: Activity::Unknown,
             long_gaps: finds_slow_start.then(LongGaps::default),
         }
+    }
+
+    /// The probes have rested since the last `advance`.
+    pub fn note_rest(&mut self, totals: &mut Totals, now: MonotonicTime) {
+        self.rested += now.since(self.advanced);
+        totals.gap_error = totals.gap_error.max(self.rested);
     }
 
     /// `was_excused`: the time since the last call does not count.
@@ -111,6 +122,7 @@ impl Gaps {
         }
         self.gap_start = self.gap_start.max(last);
         self.idle_start = self.idle_start.max(last);
+        self.rested = Duration::ZERO;
         self.idle_limit = None;
     }
 

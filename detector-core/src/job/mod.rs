@@ -324,12 +324,15 @@ impl Job {
         let Self { facts, enforcement, .. } = self;
         let is_close = facts.wait.is_unconfirmed() || enforcement.is_in_grace();
         let routine = step.node.sample_spacing.max(facts.samples.cost() * SAMPLE_COST_FACTOR);
-        let spacing = if is_close { CLOSE_SAMPLE_SPACING } else { routine };
+        // The first sample after a rest finds the calls that the probes will miss, and the clock runs only from then.
+        let has_rested = step.node.seeing_since.is_some_and(|since| facts.samples.started() < since);
+        let spacing = if is_close || has_rested { CLOSE_SAMPLE_SPACING } else { routine };
         let spacing = spacing.min(facts.policy.timeout / SAMPLES_PER_TIMEOUT).max(SHORTEST_SAMPLE_SPACING);
         let quiet_since = match step.node.seeing_since {
             // The probes may rest while a job is empty or suspended, so then only samples can show that this has ended.
             _ if enforcement.is_in_grace() || facts.samples.presence() != Presence::Active => MonotonicTime::default(),
             Some(since) => since.max(facts.clock.last_progress()),
+            None if enforcement.is_dormant(facts) => MonotonicTime::default(),
             None => step.now,
         };
         // A job that only repeats itself is sampled too, once it has done so for long enough to measure its work.
@@ -518,6 +521,12 @@ impl Job {
         facts.persisted.delegates |=
             facts.profile.tasks_escape && sample.launchers.known().is_some_and(|it| it.task_launcher);
         self.take_work(sample, now);
+        if sample.missed_open_call.is_true() {
+            self.restart_clock(Restart::MissedProgress, now);
+        }
+        if let Some(since) = sample.wrote_since {
+            self.take_writes(since, step);
+        }
         // A newer stamp says more than the rest of the sample. And an action's debugger would pass for a suspension.
         if sample.started < self.facts.clock.last_stamp().max(self.facts.samples.actions_ended()) || is_running_actions
         {
@@ -536,6 +545,21 @@ impl Job {
             self.facts.wait.see(wait, now);
         } else {
             self.end_wait(now);
+        }
+    }
+
+    /// While the probes rest, a write by a job that has made none in its silence is taken for its recovery.
+    fn take_writes(&mut self, since: MonotonicTime, step: &Step) {
+        let facts = &mut self.facts;
+        if since < facts.activity.here().io.max(facts.clock.last_stamp()) {
+            return;
+        }
+        if step.node.seeing_since.is_some_and(|attached| attached <= since) {
+            facts.activity.note_uncounted_write(step.now);
+        } else if self.enforcement.is_dormant(facts) && !facts.activity.writes_without_progress() {
+            self.note_new_io(step.now);
+            self.end_gap(step.now, since);
+            self.progress(step.now);
         }
     }
 
@@ -762,6 +786,9 @@ impl Job {
     fn advance_gaps(&mut self, step: &Step) {
         let counts = self.measures_gaps() && step.node.outage.is_none() && step.node.probe_problem.is_none();
         let facts = &mut self.facts;
+        if counts && facts.probes_detached {
+            facts.gaps.note_rest(&mut facts.persisted.totals, step.now);
+        }
         facts.gaps.advance(!counts, &mut facts.persisted.totals, step.now);
         if counts && facts.has_processes() {
             facts.gaps.note_activity(facts.activity_anywhere(step.now));

@@ -14,6 +14,11 @@ use crate::{
     WorkOrder,
 };
 
+/// The shares of a rest for which the probes look at a dormant job. The longer one is for a job whose count of writes
+/// always grows, and so cannot show that it has recovered.
+const SHORT_GLANCE: f64 = 0.005;
+const LONG_GLANCE: f64 = 0.04;
+
 #[derive(Clone, Copy)]
 pub struct JobView<'a>(pub(super) &'a Job);
 
@@ -163,7 +168,12 @@ impl<'a> JobView<'a> {
     /// Adds what the job needs of the probes.
     pub(crate) fn add_to(self, demand: &mut Demand) {
         let (facts, policy) = (&self.0.facts, self.policy());
-        let clock_runs = !facts.is_excused() && !matches!(self.state(), State::Killed | State::Unkillable);
+        let is_dormant = self.0.enforcement.is_dormant(facts);
+        if is_dormant {
+            demand.add_glance(if facts.activity.writes_without_progress() { LONG_GLANCE } else { SHORT_GLANCE });
+        }
+        let clock_runs =
+            !facts.is_excused() && !is_dormant && !matches!(self.state(), State::Killed | State::Unkillable);
         // Repeats can be noticed only after a whole timeout without a rest.
         let awaits_repeats = policy.on_repeat == OnNoise::Notify
             && facts.counting() == Counting::AnyIo

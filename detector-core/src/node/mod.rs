@@ -18,7 +18,9 @@ use super::{
 
 const SCANS_PER_TIMEOUT: u32 = 10;
 const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
-const LONGEST_SCAN_SPACING: Duration = Duration::from_secs(1);
+const USUAL_SCAN_SPACING: Duration = Duration::from_secs(1);
+/// With many jobs, scans are further apart, up to a hundredth of the shortest timeout.
+const SCAN_SPACING_PER_JOB: Duration = Duration::from_millis(5);
 const IDLE_SCAN_SPACING: Duration = Duration::from_secs(60);
 
 const CHECKS_PER_TIMEOUT: u32 = 5;
@@ -35,7 +37,7 @@ const MOUNTS_NAMED: usize = 4;
 
 /// The time between scans while a job with this timeout is watched.
 pub fn scan_spacing(timeout: Duration) -> Duration {
-    (timeout / SCANS_PER_TIMEOUT).min(LONGEST_SCAN_SPACING)
+    (timeout / SCANS_PER_TIMEOUT).min(USUAL_SCAN_SPACING)
 }
 
 /// Whether the daemon stood still for long enough to restart the clock of a job with this timeout.
@@ -212,7 +214,7 @@ impl Node {
             effects.push(Effect::Log(NodeChange::Lapsed(lapse)));
         }
         self.check_routinely(&demand, now, effects);
-        let may_rest = self.config.rest && self.coverage.gains_from_rest;
+        let may_rest = self.config.rest && self.coverage.can_rest;
         let (mode, plan_again) = match demand.shortest_timeout {
             Some(timeout) => self.rests.plan(demand, timeout, may_rest, self.probes.clocks_run_since(), now),
             None => self.rests.plan_without_jobs(self.probes.wanted(), self.config.linger, now),
@@ -220,7 +222,8 @@ impl Node {
         self.probes.want(mode, now, effects);
 
         self.last_scan = now;
-        self.next_scan = now + demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, scan_spacing);
+        let spacing = |timeout| (SCAN_SPACING_PER_JOB * demand.jobs).min(timeout / 100).max(scan_spacing(timeout));
+        self.next_scan = now + demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, spacing);
         self.scan_by(plan_again.unwrap_or(MonotonicTime::NEVER), now);
         if lapse > TOLERATED_LAPSE {
             effects.push(Effect::SyncSchedulers);

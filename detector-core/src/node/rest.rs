@@ -18,18 +18,27 @@ const SHORTEST_REPLAN: Duration = Duration::from_millis(10);
 /// What all the jobs together need of the probes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
+    pub jobs: u32,
     pub shortest_timeout: Option<Duration>,
     someone_awaits_output: bool,
     /// When the longest silence began, among the jobs whose clocks run.
     oldest_progress: Option<MonotonicTime>,
+    /// For how long they are attached between two rests at least, as a share of a rest.
+    awake_share: f64,
 }
 
 impl Demand {
     /// Adds a job. `last_progress` is `None` if its clock does not run.
     pub fn add(&mut self, timeout: Duration, awaits_output: bool, last_progress: Option<MonotonicTime>) {
         self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
+        self.jobs += 1;
         self.someone_awaits_output |= awaits_output;
         self.oldest_progress = self.oldest_progress.into_iter().chain(last_progress).min();
+    }
+
+    /// For a job that needs them only to show that it has recovered.
+    pub fn add_glance(&mut self, share_of_rest: f64) {
+        self.awake_share = self.awake_share.max(share_of_rest);
     }
 
     /// Whether any job whose clock runs has shown no progress since `time`.
@@ -88,6 +97,10 @@ impl RestPlanner {
         if someone_is_silent || until < now + rest / 2 || now < self.woken + AWAKE_FOR_NEW_JOB {
             // Plan again soon at first, and less often the longer a job stays silent.
             return (ProbeMode::On, Some(now + (now.since(since) / 2).max(SHORTEST_REPLAN)));
+        }
+        let awake_until = since + rest.mul_f64(demand.awake_share);
+        if now < awake_until {
+            return (ProbeMode::On, Some(awake_until));
         }
         self.resting_until = Some(until);
         (ProbeMode::Resting, self.resting_until)

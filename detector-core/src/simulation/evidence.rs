@@ -19,7 +19,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(3);
 impl Cluster {
     pub fn coverage(&self, node: usize) -> ProbeCoverage {
         let unseen_routes = if node == self.site.old_kernel { vec![Route::IoUring] } else { Vec::new() };
-        ProbeCoverage { gains_from_rest: true, unseen_routes }
+        ProbeCoverage { can_rest: true, unseen_routes }
     }
 
     /// Detaching takes effect at once and attaching takes time, which is the worst case for both.

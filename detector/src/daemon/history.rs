@@ -112,6 +112,7 @@ impl Resources {
 fn with_totals(record: JobRecord, totals: &Totals) -> JobRecord {
     JobRecord {
         longest_gap_seconds: seconds(totals.longest_gap),
+        gap_error_seconds: Some(seconds(totals.gap_error)),
         suggested_timeout_seconds: seconds(explain::suggested_timeout(totals.longest_gap)),
         recovered: totals.verdicts.iter().any(|it| it.is_stall() && it.recovered),
         verdicts: totals.verdicts.clone(),

@@ -44,6 +44,10 @@ pub struct Subject {
     pub tap: Tap,
     pub contacts: Contacts,
     pub skips: Skips,
+    /// When the probes were attached. `None` while they rest.
+    pub seeing_since: Option<MonotonicTime>,
+    /// They miss the end of a call that began before that.
+    pub misses_open_calls: bool,
     pub inspectors: Queue,
     pub inspect_stacks: Box<dyn Fn() -> StacksReading + Send>,
     /// The processor time that iostall's own processes have spent in the job's cgroup.

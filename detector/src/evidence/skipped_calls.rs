@@ -1,5 +1,5 @@
 //! Whether the calls that the probes have missed may be the job's. The kernel does not say whose they were, but it
-//! counts each process's writes, and what it has read from storage.
+//! counts each process's writes, and what it has read from storage. Those counts also show writes during a rest.
 
 use std::collections::HashMap;
 
@@ -41,8 +41,12 @@ impl Evidence for SkippedCalls {
         if self.before.as_ref().is_some_and(|before| before.at < order.since) {
             self.before = None;
         }
-        if subject.for_report || self.before.as_ref().is_none_or(|before| now >= before.at + order.period) {
+        // Writes from during a rest must not hide among the later ones, one of which may have been skipped.
+        let is_due = |before: &Counts| now >= before.at + order.period || Some(before.at) < subject.seeing_since;
+        if subject.for_report || self.before.as_ref().is_none_or(is_due) {
             let counts = Counts::of(subject, listing, now);
+            let has_written = |before: &&Counts| counts.growth_since(before, |done| done.writes) > 0;
+            findings.sample.wrote_since = self.before.as_ref().filter(has_written).map(|before| before.at);
             let doubt = self.before.as_ref().and_then(|before| counts.doubt_since(before, subject.counts_reads));
             self.last_doubt = doubt.map(|what| (now, what)).or(self.last_doubt);
             self.before = Some(counts);

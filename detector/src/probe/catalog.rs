@@ -90,8 +90,11 @@ const ENTRY_PREFIXES: [&[&str]; 2] = [&["__x64_sys_"], &["__ia32_compat_sys_", "
 #[cfg(target_arch = "aarch64")]
 const ENTRY_PREFIXES: [&[&str]; 2] = [&["__arm64_sys_"], &["__arm64_compat_sys_"]];
 
-/// The only probe that slows every system call, and so the only one that is detached in `ProbeMode::Resting`.
 pub const SYS_EXIT: &str = "sys_exit";
+
+/// With `SYS_EXIT` and `LOOKUPS`, the programs that rest. fexit misses a call that began before it was attached, so each
+/// call must be one whose end `OpenCalls` can find: a read, a write or a wait for storage.
+const RESTING: [&str; 5] = ["vfs_read", "read_0", "vfs_write", "write_1", "open_18"];
 
 pub const EXEC: &str = "sched_process_exec";
 
@@ -191,6 +194,13 @@ fn function(
 }
 
 impl ProbeSpec {
+    /// Whether it is detached in `ProbeMode::Resting`.
+    pub fn rests(&self) -> bool {
+        self.name == SYS_EXIT
+            || RESTING.contains(&self.program)
+            || LOOKUPS.iter().any(|(program, _)| *program == self.program)
+    }
+
     /// A slower program for the same probe, for a kernel that refuses this one.
     pub fn fallback(&self) -> Option<Self> {
         let is_typed = matches!(self.target, Target::TypedTracepoint);

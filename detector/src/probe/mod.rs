@@ -73,6 +73,7 @@ pub struct Coverage {
     pub fallback: Option<String>,
     pub probes: Vec<HookStatus>,
     pub unseen: Vec<Route>,
+    can_rest: bool,
 }
 
 impl Coverage {
@@ -83,7 +84,7 @@ impl Coverage {
 
     /// The part that the core decides by.
     pub fn summary(&self) -> ProbeCoverage {
-        ProbeCoverage { gains_from_rest: self.backend == Backend::Syscall, unseen_routes: self.unseen.clone() }
+        ProbeCoverage { can_rest: self.can_rest, unseen_routes: self.unseen.clone() }
     }
 }
 
@@ -153,7 +154,7 @@ impl Programs {
         let mut unseen = [self.unprobed_routes(), failed].concat();
         unseen.sort();
         unseen.dedup();
-        Coverage { backend: self.backend(), fallback, probes: self.statuses(), unseen }
+        Coverage { backend: self.backend(), fallback, probes: self.statuses(), unseen, can_rest: self.can_rest() }
     }
 }
 

@@ -182,11 +182,15 @@ impl Programs {
         Ok(())
     }
 
+    pub(super) fn can_rest(&self) -> bool {
+        !self.keeps_fexit || self.backend() == Backend::Syscall
+    }
+
     /// Detaching waits for the kernel, tens of milliseconds for each probe.
     pub fn set(&mut self, wanted: ProbeMode) -> Result<()> {
         for loaded in &mut self.probes {
             let stays = self.keeps_fexit && matches!(loaded.probe.target, Target::Function(_));
-            if !stays && (wanted == ProbeMode::Off || (wanted == ProbeMode::Resting && loaded.probe.name == SYS_EXIT)) {
+            if !stays && (wanted == ProbeMode::Off || (wanted == ProbeMode::Resting && loaded.probe.rests())) {
                 loaded.link = None;
             } else {
                 loaded.attach(&mut self.ebpf)?;

@@ -37,6 +37,7 @@ pub struct Part {
     pub time_left: Option<f32>,
     silence: Quiet,
     idle: Quiet,
+    gap_error: f32,
     is_interrupted: bool,
     has_end: bool,
     pub succeeded: Option<bool>,
@@ -81,6 +82,7 @@ impl Part {
                 last: at_most(last_idle, silence.last),
             },
             silence,
+            gap_error: record.gap_error_seconds.unwrap_or(0.0) as f32,
             is_interrupted: record.interrupted,
             has_end: last.is_some(),
             succeeded: record.succeeded,
@@ -106,6 +108,8 @@ pub struct RecordedJob<'a> {
     pub idle: Option<Quiet>,
     /// What is known even then.
     pub longest_gap: f32,
+    /// By how much its silences can be too long.
+    pub gap_error: f32,
     pub recovered: bool,
     pub is_hung: bool,
     pub is_interrupted: bool,
@@ -150,6 +154,7 @@ fn join(parts: &[Part]) -> RecordedJob<'_> {
         silence,
         idle: together(|it| it.idle),
         longest_gap: silence.unwrap_or(lead.silence).longest,
+        gap_error: parts.iter().map(|it| it.gap_error).fold(0.0, f32::max),
         recovered: lead.recovered || (lead.ended_hung && went_on),
         is_hung: lead.ended_hung && !went_on,
         is_interrupted: is_interrupted && silence.is_some(),

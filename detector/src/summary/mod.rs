@@ -16,6 +16,8 @@ use jobs::{Part, RecordedJob};
 pub use rows::{Row, Trial};
 use serde::Serialize;
 
+/// With the time that it takes to attach the hooks again.
+const ONE_REST_SECONDS: f32 = 65.0;
 pub const MAX_RECORDS: usize = 20_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
@@ -125,6 +127,11 @@ fn doubts_of(job: &RecordedJob) -> impl Iterator<Item = &'static str> {
         (!lead.leads, "the deciding node's record is missing, and with it any verdict"),
         (lead.leads && job.lacks_nodes, "some nodes' records were not read, so gaps may have been shorter"),
         (job.is_interrupted, "the daemon restarted meanwhile, so gaps may have been longer"),
+        (
+            (1.0..ONE_REST_SECONDS).contains(&job.gap_error),
+            "the hooks rested, so gaps may have been up to a minute shorter",
+        ),
+        (job.gap_error >= ONE_REST_SECONDS, "the hooks rested in a reported silence, so rare I/O may have gone unseen"),
         (job.silence.is_none(), "the end was not observed, so a final silence is not known"),
         (job.is_hung && lead.succeeded.is_none(), "ended in a stall with an unknown exit status, and counted as hung"),
         (job.is_hung && lead.was_busy, "counted as hung, but computing, transferring or unclear at the end"),

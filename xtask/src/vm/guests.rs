@@ -233,7 +233,7 @@ const KUBERNETES: Guest = Guest {
 };
 
 /// They start in this order, slowest first, so that the whole run ends sooner.
-pub static GUESTS: [Guest; 22] = [
+pub static GUESTS: [Guest; 23] = [
     KUBERNETES.only_in_full(),
     SLURM_24_11,
     Guest { beside: Some(SLURM_24_11.name), ..SLURM_26_05 }.only_in_full(),
@@ -257,6 +257,8 @@ pub static GUESTS: [Guest; 22] = [
         ..LINUX_5_10
     },
     WAITS_5_10,
+    // Linux 5.10 attaches an fexit program only once, and so never rests.
+    Guest { name: "rests", tests: &["resting::"], full_only: &["resting::the_hooks_"], ..LINUX_6_12 },
     Guest { name: "waits-7.3", kernel: LINUX_7_3.kernel, ..WAITS_5_10 }.only_in_full(),
     Guest {
         name: "alone-6.1",

@@ -6,6 +6,7 @@ mod lines;
 mod orders;
 mod properties;
 mod repeats;
+mod rests;
 mod timeouts;
 mod votes;
 mod warnings;
@@ -87,6 +88,9 @@ struct World {
     checks_finish: bool,
     incomplete: bool,
     mapped_more: bool,
+    /// For the next sample only.
+    missed_open_call: bool,
+    last_write_call: MonotonicTime,
     has_remote_shell: bool,
     work: Option<Reading<Work>>,
     /// The other node's vote, in place of `finding`. The scheduler then answers at once too.
@@ -121,6 +125,8 @@ impl World {
             checks_finish: true,
             incomplete: false,
             mapped_more: false,
+            missed_open_call: false,
+            last_write_call: MonotonicTime::default(),
             has_remote_shell: false,
             work: Some(Reading::Known(Work::Asleep)),
             peer: None,
@@ -163,6 +169,7 @@ impl World {
 
     fn write(&mut self) {
         self.has_written = true;
+        self.last_write_call = self.now;
         if self.node.seeing_since.is_some() {
             self.stamps.has_output = true;
             self.read();
@@ -261,13 +268,16 @@ impl World {
         })
     }
 
-    fn sample(&self) -> Sample {
+    fn sample(&mut self) -> Sample {
+        let previous = self.job.facts.samples.started();
         let wait = if self.waiter_counts { StorageWait::Counted } else { StorageWait::Uncounted };
         Sample {
             presence: Reading::Known(self.presence),
             storage_wait: Reading::Known(if self.in_storage { wait } else { StorageWait::None }),
             mapped_more: Reading::Known(self.mapped_more),
             has_written: Reading::Known(self.has_written),
+            missed_open_call: Reading::Known(std::mem::take(&mut self.missed_open_call)),
+            wrote_since: (self.last_write_call >= previous).then_some(previous),
             launchers: Reading::Known(Launchers { task_launcher: false, remote_shell: self.has_remote_shell }),
             async_io: if self.incomplete {
                 Reading::Unknown("cut short".into())

@@ -150,51 +150,6 @@ fn a_follower_never_decides() {
 }
 
 #[test]
-fn probes_rest_for_a_busy_job_and_delay_its_verdict_by_one_rest_at_most() {
-    let mut world = World::new("timeout=600", Role::Alone);
-    world.may_rest = true;
-    let mut attached = 0;
-    for _ in 0..6000 {
-        world.write();
-        world.pass(TICK);
-        attached += usize::from(world.node.seeing_since.is_some());
-    }
-    assert!(attached <= 90, "attached for {attached} ticks of 6000");
-    world.pass(seconds(599));
-    assert!(world.verdicts().is_empty());
-    world.pass(seconds(62));
-    assert_eq!(world.job.view().state(), State::Killed);
-}
-
-#[test]
-fn probes_mostly_rest_for_a_job_that_logs_every_20_to_30_seconds() {
-    let mut world = World::new("timeout=600", Role::Alone);
-    world.may_rest = true;
-    let (mut attached, mut total) = (0, 0);
-    for gap in (0..200).map(|index| 20 + index * 7 % 11) {
-        world.write();
-        for _ in 0..gap {
-            world.pass(seconds(1));
-            attached += u32::from(world.node.seeing_since.is_some());
-        }
-        total += gap;
-    }
-    assert!(attached * 4 <= total, "attached for {attached} s of {total}");
-    assert!(world.verdicts().is_empty());
-}
-
-#[test]
-fn probes_do_not_rest_before_a_progress_pattern_has_matched() {
-    for (options, rests) in [("timeout=600", true), ("timeout=600,progress=step", false)] {
-        let mut world = World::new(options, Role::Alone);
-        (world.may_rest, world.presence) = (true, Presence::Empty);
-        world.tell(JobEvent::ProcessJoined);
-        world.pass(seconds(10));
-        assert_eq!(world.node.seeing_since.is_none(), rests, "{options}");
-    }
-}
-
-#[test]
 fn a_launch_on_another_node_gets_its_whole_time() {
     let mut world = World::new("timeout=1h,launch-timeout=10", Role::Lead);
     world.presence = Presence::Empty;

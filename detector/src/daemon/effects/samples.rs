@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::JobContext;
 use crate::daemon::message::JobResult;
 use crate::evidence::{Details, Findings, OtherNodes, Sampler, Subject};
+use crate::probe::Backend;
 use crate::scheduler::CONVENTIONS;
 
 /// After this long a sample lets the next one in its queue start.
@@ -81,6 +82,8 @@ impl JobContext<'_> {
             own_cpu_time: Box::new(move || readers.cpu_time()),
             inspectors: self.share_of(&self.resources.inspectors_for_work),
             skips: self.resources.skips.clone(),
+            seeing_since: self.node().seeing_since,
+            misses_open_calls: self.resources.coverage.backend == Backend::Vfs,
             last_query: self.job.content.last_scheduler_query(),
             wants_async_io: node.unseen_routes().iter().any(|route| matches!(route, Route::Aio | Route::IoUring)),
             mounts_down: node.checks().mounts_down().cloned().collect(),

@@ -2,6 +2,7 @@
 
 mod files;
 mod groups;
+mod open_calls;
 mod task;
 mod waits;
 
@@ -9,6 +10,7 @@ use std::collections::HashMap;
 
 use detector_core::{MonotonicTime, Presence, Reading, StorageWait};
 use files::Files;
+use open_calls::OpenCalls;
 use task::{Counters, Thread};
 use waits::Wait;
 
@@ -27,6 +29,7 @@ const MAX_WAITS_NAMED: usize = 16;
 pub struct Threads {
     taken: MonotonicTime,
     by_id: HashMap<u32, Previous>,
+    open_calls: OpenCalls,
 }
 
 struct Previous {
@@ -37,10 +40,12 @@ struct Previous {
 
 impl Evidence for Threads {
     fn read(&mut self, subject: &Subject, listing: &Listing, findings: &mut Findings) {
+        let mut open_calls = std::mem::take(&mut self.open_calls);
+        open_calls.begin_pass(subject.seeing_since.filter(|_| subject.misses_open_calls));
         let mut pass = Pass {
             subject,
             before: self,
-            now: Self { taken: os::now(), by_id: HashMap::new() },
+            now: Self { taken: os::now(), by_id: HashMap::new(), open_calls },
             files: Files::default(),
             problem: listing.problem.clone(),
             seen: 0,
@@ -113,6 +118,7 @@ impl Pass<'_> {
     fn classify_wait(&mut self, thread: &Thread, counts: bool) {
         let before = self.before.by_id.get(&thread.tid);
         let wait = waits::wait_of(thread, &self.files);
+        self.now.open_calls.see(thread, wait.is_some());
         let counters = (wait.is_some() || thread.state == 'R').then(|| thread.counters()).flatten();
         let change = counters.zip(before.and_then(|before| before.counters));
         let calls_finish = change.is_some_and(|(now, then)| now.calls != then.calls);
@@ -146,7 +152,7 @@ impl Pass<'_> {
     }
 
     /// Returns what the next pass compares with.
-    fn finish(self, listing: &Listing, findings: &mut Findings) -> Threads {
+    fn finish(mut self, listing: &Listing, findings: &mut Findings) -> Threads {
         let Findings { sample, details } = findings;
         sample.presence = match (self.seen, &self.problem) {
             (1.., _) if self.is_held || self.stopped == self.seen => Reading::Known(Presence::Suspended),
@@ -154,6 +160,7 @@ impl Pass<'_> {
             (0, None) => Reading::Known(Presence::Empty),
             (_, None) => Reading::Known(Presence::Active),
         };
+        sample.missed_open_call = Reading::Known(self.now.open_calls.end_pass());
         let problem = self.problem.filter(|_| self.wait == StorageWait::None);
         sample.storage_wait = problem.map_or(Reading::Known(self.wait), Reading::Unknown);
 

@@ -27,6 +27,8 @@ pub struct Counters {
     pub calls: u64,
     /// Bytes from or for storage.
     pub bytes: u64,
+    /// Bytes that those calls have moved, to or from anything.
+    pub moved: u64,
 }
 
 /// The living threads of a process.
@@ -69,7 +71,7 @@ impl Thread {
 
     pub fn counters(&self) -> Option<Counters> {
         let io: Io = parse(self.path("io"))?;
-        Some(Counters { calls: io.syscr + io.syscw, bytes: io.read_bytes + io.write_bytes })
+        Some(Counters { calls: io.syscr + io.syscw, bytes: io.read_bytes + io.write_bytes, moved: io.rchar + io.wchar })
     }
 
     /// Stopped by a debugger, or frozen through any hierarchy. Since Linux 6.1 the v1 freezer stops a sleeping task

@@ -10,8 +10,8 @@ use perf_event::{Builder, SampleFlag};
 use crate::jobs::cpu_time_of;
 use crate::{cpu_time, quantile, spread, syscall_node, watch};
 
-/// How many silent jobs, and for how many seconds to measure: long enough for the daemon to sample each job once.
-const SCALES: [(usize, u64); 2] = [(1000, 100), (10_000, 120)];
+/// How many silent jobs, and for how many seconds to measure: up to their warning, at 80% of the timeout.
+const SCALES: [(usize, u64); 2] = [(1000, 470), (10_000, 400)];
 
 pub fn lateness() {
     lateness_with("without stacks", "stack-timeout = 0");
@@ -119,10 +119,9 @@ fn cost_of_interrupt() -> f64 {
 }
 
 pub fn scale() {
-    let job = Job::on(&syscall_node(""));
-    let mut sleepers = Vec::new();
     for (count, seconds) in SCALES {
-        for index in sleepers.len()..count {
+        let (job, mut sleepers) = (Job::on(&syscall_node("")), Vec::new());
+        for index in 0..count {
             let name = index.to_string();
             let sleeper = Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();
             std::fs::write(job.cgroup.make(&name).join("cgroup.procs"), sleeper.id().to_string()).unwrap();
@@ -135,10 +134,10 @@ pub fn scale() {
         std::thread::sleep(Duration::from_secs(seconds));
         let share = 100.0 * (cpu_time(pid) - before).as_secs_f64() / seconds as f64;
         println!(
-            "{count} silent jobs: {:.1} MiB resident, {share:.2} % of a core (target for 1000: 25 and 0.3)",
+            "{count} silent jobs: {:.1} MiB resident, {share:.2} % of a core (target for 1000: 25 and 0.2)",
             resident_kib(pid) as f64 / 1024.0
         );
+        job.cgroup.destroy();
+        sleepers.iter_mut().for_each(|sleeper| _ = sleeper.wait());
     }
-    job.cgroup.destroy();
-    sleepers.iter_mut().for_each(|sleeper| _ = sleeper.wait());
 }

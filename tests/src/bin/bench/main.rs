@@ -2,9 +2,11 @@
 
 mod calls;
 mod cluster;
+mod commands;
 mod daemon;
 mod jobs;
 mod peers;
+mod rests;
 mod runs;
 mod stacks;
 mod waits;
@@ -20,19 +22,25 @@ use serde_json::json;
 const ALWAYS_ATTACHED: &str = "rest = false\nlinger = 0";
 
 fn main() {
-    let parts: [(&str, fn()); 10] = [
+    let parts: [(&str, fn()); 13] = [
         ("calls", calls::added_time),
         ("jobs", jobs::with_syscall),
+        ("rests", rests::attached_shares),
+        ("noise", rests::noise),
         ("sampling", daemon::sampling),
         ("verdicts", daemon::lateness),
         ("prolog", daemon::prolog),
         ("peers", peers::ask_a_thousand),
         ("stacks", stacks::measure),
         ("waits", waits::measure),
+        ("commands", commands::measure),
         ("cluster", cluster::measure),
         ("scale", daemon::scale),
     ];
     let chosen: Vec<String> = std::env::args().skip(1).collect();
+    if chosen == [rests::FIXED_LOOPS] {
+        return rests::time_fixed_loops();
+    }
     let in_guest: [(&str, fn()); 2] = [("calls", calls::instructions), ("jobs", jobs::with_vfs)];
     let parts = if std::env::var_os("IOSTALL_TEST_GUEST").is_some() { &in_guest[..] } else { &parts };
     assert!(
