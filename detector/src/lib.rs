@@ -30,6 +30,7 @@ mod process_name;
 mod records;
 mod run;
 mod scheduler;
+mod shares;
 mod sockets;
 mod stacks;
 mod summary;

@@ -523,6 +523,9 @@ impl Job {
         self.take_work(sample, now);
         if sample.missed_open_call.is_true() {
             self.restart_clock(Restart::MissedProgress, now);
+            if self.facts.awaits_output() {
+                self.facts.samples.doubt_launch(now);
+            }
         }
         if let Some(since) = sample.wrote_since {
             self.take_writes(since, step);

@@ -182,9 +182,8 @@ impl<'a> JobView<'a> {
         // The same goes for idleness.
         let idle_since = facts.idleness.since_here().filter(|_| facts.watches_idleness() && !facts.idleness.is_told());
         let last_progress = idle_since.map_or(last_progress, |since| since.min(last_progress));
-        // A job whose only matches fell in a rest would be taken to have a mistyped pattern, and never be killed.
-        let needs_all_io =
-            facts.awaits_match() || facts.awaits_output() || policy.fatal.is_some() || facts.profile.learns;
+        // A line that began in a rest would fail to match.
+        let needs_all_io = policy.has_patterns() || facts.awaits_output() || facts.profile.learns;
         demand.add(policy.timeout.min(policy.blocked_limit()), needs_all_io, clock_runs.then_some(last_progress));
     }
 

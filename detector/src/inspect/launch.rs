@@ -1,8 +1,7 @@
 //! The daemon's side: starts inspectors, a few at a time, gives up on each at its deadline, and distrusts what it prints.
 
-use std::collections::HashMap;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -13,7 +12,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::task::{Request, Task};
 use crate::limits::Account;
-use crate::os::{self, lock};
+use crate::os;
+use crate::shares::Shares;
 
 const MAX_ANSWER_BYTES: u64 = 256 * 1024;
 /// The share of its time that an inspector works for. The rest is for its answer.
@@ -23,8 +23,7 @@ const WORKING_SHARE: f32 = 0.8;
 #[derive(Clone)]
 pub struct Queue {
     places: Arc<Semaphore>,
-    places_per_user: usize,
-    by_user: Arc<Mutex<HashMap<Account, Weak<Semaphore>>>>,
+    by_user: Arc<Shares<Account>>,
     /// Its places are used in place of the user's.
     tenant: Option<String>,
 }
@@ -39,8 +38,7 @@ impl Queue {
     pub fn with_places(count: usize) -> Self {
         Self {
             places: Arc::new(Semaphore::new(count)),
-            places_per_user: count.div_ceil(2),
-            by_user: Arc::default(),
+            by_user: Arc::new(Shares::with_permits(count.div_ceil(2))),
             tenant: None,
         }
     }
@@ -51,21 +49,10 @@ impl Queue {
 
     /// `None` if no place is free by the deadline.
     pub async fn wait(&self, user: u32, deadline: Instant) -> Option<Place> {
-        let users_own = timeout_at(deadline, self.places_of(user).acquire_owned()).await.ok()?.ok()?;
+        let account = self.tenant.clone().map_or(Account::User(user), Account::Tenant);
+        let users_own = timeout_at(deadline, self.by_user.of(account).acquire_owned()).await.ok()?.ok()?;
         let shared = timeout_at(deadline, self.places.clone().acquire_owned()).await.ok()?.ok()?;
         Some(Place { user, _permits: [users_own, shared] })
-    }
-
-    fn places_of(&self, user: u32) -> Arc<Semaphore> {
-        let user = self.tenant.clone().map_or(Account::User(user), Account::Tenant);
-        let mut by_user = lock(&self.by_user);
-        by_user.retain(|_, places| places.strong_count() > 0);
-        if let Some(places) = by_user.get(&user).and_then(Weak::upgrade) {
-            return places;
-        }
-        let places = Arc::new(Semaphore::new(self.places_per_user));
-        by_user.insert(user, Arc::downgrade(&places));
-        places
     }
 }
 

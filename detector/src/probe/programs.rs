@@ -182,8 +182,9 @@ impl Programs {
         Ok(())
     }
 
+    /// Only a kernel that counts each thread's I/O can show the end of a call that fexit has missed.
     pub(super) fn can_rest(&self) -> bool {
-        !self.keeps_fexit || self.backend() == Backend::Syscall
+        self.backend() == Backend::Syscall || (!self.keeps_fexit && std::path::Path::new("/proc/self/io").exists())
     }
 
     /// Detaching waits for the kernel, tens of milliseconds for each probe.

@@ -58,7 +58,7 @@ fn probes_mostly_rest_for_a_job_that_logs_every_20_to_30_seconds() {
 }
 
 #[test]
-fn probes_do_not_rest_before_a_progress_pattern_has_matched() {
+fn probes_do_not_rest_for_a_job_with_a_progress_pattern() {
     for (options, rests) in [("timeout=600", true), ("timeout=600,progress=step", false)] {
         let mut world = World::new(options, Role::Alone);
         (world.may_rest, world.presence) = (true, Presence::Empty);

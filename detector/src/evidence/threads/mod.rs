@@ -14,7 +14,7 @@ use open_calls::OpenCalls;
 use task::{Counters, Thread};
 use waits::Wait;
 
-use super::interface::{Evidence, Findings, Listing, Resource, Subject, ThreadReport};
+use super::interface::{Evidence, Findings, Listing, Process, Resource, Subject, ThreadReport};
 use crate::cgroup::Mount;
 use crate::os;
 
@@ -62,14 +62,14 @@ impl Evidence for Threads {
                 pass.classify_wait(&thread, true);
             }
         }
-        let threads = listing.processes.iter().flat_map(|it| task::threads(it.pid).map(|thread| (thread, it.counts())));
-        for (thread, counts) in threads {
+        let threads = listing.processes.iter().flat_map(|it| task::threads(it.pid).map(move |thread| (thread, it)));
+        for (thread, process) in threads {
             if pass.seen >= MAX_THREADS {
                 pass.problem.get_or_insert_with(|| format!("it has over {MAX_THREADS} threads"));
                 break;
             }
             if let Some(thread) = pass.noting(thread) {
-                pass.add(thread, counts);
+                pass.add(thread, process);
             }
         }
         *self = pass.finish(listing, findings);
@@ -100,13 +100,16 @@ impl Pass<'_> {
         result.map_err(|problem| self.problem.get_or_insert_with(|| problem.to_string())).ok()
     }
 
-    fn add(&mut self, thread: Thread, counts: bool) {
+    fn add(&mut self, thread: Thread, process: &Process) {
         self.subject.note_progress();
         self.seen += 1;
         self.stopped += usize::from(thread.state == 'T');
         self.is_held = self.is_held || thread.is_held();
         // The job may be waiting for any of its processes, even for one that is ignored.
-        self.classify_wait(&thread, counts);
+        let is_waiting = self.classify_wait(&thread, process.counts());
+        if !process.is_ignored() {
+            self.now.open_calls.see(&thread, is_waiting);
+        }
         if self.subject.for_report && self.for_report.len() < MAX_THREADS_IN_REPORT {
             let elapsed = self.now.taken.since(self.before.taken).as_secs_f64();
             let ticks = self.before.by_id.get(&thread.tid).map(|it| thread.cpu_ticks.saturating_sub(it.cpu_ticks));
@@ -115,10 +118,10 @@ impl Pass<'_> {
         }
     }
 
-    fn classify_wait(&mut self, thread: &Thread, counts: bool) {
+    /// Returns whether it waits for storage or memory.
+    fn classify_wait(&mut self, thread: &Thread, counts: bool) -> bool {
         let before = self.before.by_id.get(&thread.tid);
         let wait = waits::wait_of(thread, &self.files);
-        self.now.open_calls.see(thread, wait.is_some());
         let counters = (wait.is_some() || thread.state == 'R').then(|| thread.counters()).flatten();
         let change = counters.zip(before.and_then(|before| before.counters));
         let calls_finish = change.is_some_and(|(now, then)| now.calls != then.calls);
@@ -135,6 +138,7 @@ impl Pass<'_> {
         self.now
             .by_id
             .insert(thread.tid, Previous { cpu_ticks: thread.cpu_ticks, counters, was_waiting: wait.is_some() });
+        wait.is_some()
     }
 
     fn name_resource(&mut self, thread: &Thread, wait: &Wait) {
@@ -160,7 +164,7 @@ impl Pass<'_> {
             (0, None) => Reading::Known(Presence::Empty),
             (_, None) => Reading::Known(Presence::Active),
         };
-        sample.missed_open_call = Reading::Known(self.now.open_calls.end_pass());
+        sample.missed_open_call = Reading::Known(self.now.open_calls.end_pass(self.problem.is_none()));
         let problem = self.problem.filter(|_| self.wait == StorageWait::None);
         sample.storage_wait = problem.map_or(Reading::Known(self.wait), Reading::Unknown);
 

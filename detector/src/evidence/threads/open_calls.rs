@@ -16,6 +16,8 @@ pub struct OpenCalls {
     attached: Option<MonotonicTime>,
     /// This pass is the first since then, and finds them.
     is_finding: bool,
+    /// The last pass may have left out a thread that has such a call, so they have to be found again.
+    has_lost_track: bool,
     /// By thread. A pass moves those that are still open to `still_open`.
     open: HashMap<u32, Call>,
     still_open: HashMap<u32, Call>,
@@ -32,8 +34,8 @@ impl OpenCalls {
     /// `attached` is `None` if the probes rest, or miss no call.
     pub fn begin_pass(&mut self, attached: Option<MonotonicTime>) {
         let has_changed = std::mem::replace(&mut self.attached, attached) != attached;
-        self.is_finding = has_changed && attached.is_some();
-        if has_changed {
+        self.is_finding = (has_changed || self.has_lost_track) && attached.is_some();
+        if self.is_finding || has_changed {
             self.open.clear();
         }
     }
@@ -56,8 +58,28 @@ impl OpenCalls {
     }
 
     /// Returns whether a call may have ended since the pass before. Nothing is known of the time before the first.
-    pub fn end_pass(&mut self) -> bool {
+    /// An incomplete pass says no: it is a doubt of its own, which must lead to a report and not restart the clock for ever.
+    pub fn end_pass(&mut self, is_complete: bool) -> bool {
         let ended = std::mem::replace(&mut self.open, std::mem::take(&mut self.still_open));
-        self.is_finding || !ended.is_empty()
+        let may_have_missed = self.is_finding || !ended.is_empty();
+        self.has_lost_track = may_have_missed && !is_complete;
+        may_have_missed && is_complete
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_complete_pass_after_each_attachment_may_have_missed_a_call() {
+        let mut calls = OpenCalls::default();
+        let passes =
+            [(Some(1), true), (Some(1), true), (None, true), (Some(9), false), (Some(9), true), (Some(9), true)];
+        let found = passes.map(|(attached, is_complete)| {
+            calls.begin_pass(attached.map(MonotonicTime));
+            calls.end_pass(is_complete)
+        });
+        assert_eq!(found, [true, false, false, false, true, false]);
     }
 }

@@ -25,14 +25,14 @@ pub enum Collective {
     Absent,
     /// It has a communicator, which may be idle.
     Live,
-    /// The library's proxy thread polls, which NCCL's does only until a collective over the network has ended.
-    Polled,
+    /// In this many processes the library's proxy thread polls. NCCL's does that only during a collective over the network.
+    Polled(usize),
 }
 
 impl Collective {
-    pub fn of(usage: &Usage, listing: &Listing, has_polling_proxy: bool) -> Self {
-        if has_polling_proxy {
-            Self::Polled
+    pub fn of(usage: &Usage, listing: &Listing, polling_proxies: usize) -> Self {
+        if polling_proxies > 0 {
+            Self::Polled(polling_proxies)
         } else if is_live(usage, listing) {
             Self::Live
         } else {

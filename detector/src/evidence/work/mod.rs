@@ -60,8 +60,8 @@ struct Measurement {
     profile: Option<Profile>,
     /// In the period before the profile.
     has_light_work_beside: bool,
-    /// The last profile found the proxy thread of a library for collectives polling.
-    polls_collective: bool,
+    /// In how many processes the last profile found the proxy thread of a library for collectives polling.
+    polling_proxies: usize,
     /// The last results for the processor, and for all else.
     on_processor: Option<Reading<Work>>,
     otherwise: Option<Reading<Work>>,
@@ -115,7 +115,7 @@ impl Measurement {
             waiting: Waiting::default(),
             profile: None,
             has_light_work_beside: false,
-            polls_collective: false,
+            polling_proxies: 0,
             on_processor: None,
             otherwise: None,
             details: WorkDetails::default(),
@@ -137,7 +137,7 @@ impl Measurement {
             };
             let judged = processor::judge(subject, &processes, context, &mut self.loops);
             self.details.process = judged.as_ref().ok().and_then(|it| it.process.clone());
-            self.polls_collective = judged.as_ref().is_ok_and(|it| it.polls_collective);
+            self.polling_proxies = judged.as_ref().map_or(0, |it| it.polling_proxies);
             self.on_processor = Some(judged.map(|it| self.streak.add(it.work, samples)).into());
             has_profiled = true;
         }
@@ -188,7 +188,7 @@ impl Measurement {
             Busy::Nobody | Busy::Diffuse => {
                 self.on_processor = Some(if is_asleep { ASLEEP } else { Reading::Known(Work::Computing) });
                 self.details.process = None;
-                self.polls_collective = false;
+                self.polling_proxies = 0;
             }
             Busy::Threads { threads, has_light_work_beside } => match Profile::start(threads, order.period) {
                 Ok(profile) => {
@@ -208,7 +208,7 @@ impl Measurement {
             Reading::Known(applies) => when(applies, work),
             Reading::Unknown(why) => Reading::Unknown(why),
         };
-        let collective = || Collective::of(&usage, listing, self.polls_collective);
+        let collective = || Collective::of(&usage, listing, self.polling_proxies);
         let accelerators = self.gpus.since_last(subject.cgroup.clone(), &files.devices, collective);
         subject.note_progress();
         let is_work = |packets| packets as f64 >= TRANSFER_PACKETS_PER_SECOND * seconds;

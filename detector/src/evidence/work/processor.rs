@@ -48,8 +48,8 @@ pub struct Judged {
     pub work: Work,
     /// The name of a process that it is true of.
     pub process: Option<String>,
-    /// The proxy thread of a library for collectives on GPUs is polling.
-    pub polls_collective: bool,
+    /// How many processes have a thread that polls in a library for collectives on GPUs.
+    pub polling_proxies: usize,
 }
 
 /// `processes` has the sampled threads of each.
@@ -68,12 +68,13 @@ pub fn judge(
         ask_about(subject, processes.iter().map(samples).collect(), |it| it.pid, Task::Code)
             .context("it is busy, and its code cannot be told apart")?;
 
-    let polls_collective = processes.iter().zip(&found).any(|(threads, code)| {
+    let with_proxy = processes.iter().zip(&found).filter(|(threads, code)| {
         let mut threads = threads.iter().zip(code.iter().flat_map(|it| &it.threads));
         threads.any(|(it, counts)| it.thread.tid != it.thread.pid && counts.in_collective > 0 && mostly_polls(counts))
     });
+    let polling_proxies = with_proxy.count();
     let judged = |work, threads: Option<&[SampledThread]>| {
-        Ok(Judged { work, process: threads.map(|it| it[0].thread.process.clone()), polls_collective })
+        Ok(Judged { work, process: threads.map(|it| it[0].thread.process.clone()), polling_proxies })
     };
     let mut suspects = Vec::new();
     for (threads, code) in processes.iter().zip(found) {
@@ -105,7 +106,9 @@ pub fn judge(
 /// As NCCL's proxy thread does. Where that is linked into a program without symbols, its code looks like the user's.
 fn mostly_polls(counts: &SampleCounts) -> bool {
     let all = total(counts);
-    let polling = counts.yields + counts.in_socket_calls + counts.in_collective;
+    // A thread that launches collectives spends time in their library too, but has code of its own besides.
+    let in_collective = if f64::from(counts.own) < OWN_CODE_SHARE * all { counts.in_collective } else { 0 };
+    let polling = counts.yields + counts.in_socket_calls + in_collective;
     all >= FEWEST_SAMPLES as f64 && f64::from(polling) >= POLLING_SHARE * all
 }
 
@@ -175,6 +178,12 @@ mod tests {
         let found = periods.map(|(seems, samples)| streak.add(seems, samples));
         assert_eq!(found, [Computing, Computing, Computing, Computing, Spinning, Spinning]);
         assert_eq!(SpinningStreak::default().add(Spinning, 300), Spinning);
+    }
+
+    #[test]
+    fn a_thread_that_works_between_its_collectives_is_no_proxy() {
+        let counts = |own| SampleCounts { own, wait_library: 55, in_collective: 55, ..SampleCounts::default() };
+        assert_eq!([counts(1), counts(45)].map(|it| mostly_polls(&it)), [true, false]);
     }
 
     #[test]

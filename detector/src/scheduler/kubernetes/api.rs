@@ -1,6 +1,5 @@
 //! The connection to the API server. Every call has a deadline, and is counted.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::config::Config;
 use crate::os::lock;
 use crate::scheduler::Health;
+use crate::shares::Shares;
 
 /// Within this the client also waits out `429 Too Many Requests`, and tries again.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -24,14 +24,13 @@ pub const CALLS_PER_NAMESPACE: usize = 8;
 pub struct Api {
     client: OnceCell<Client>,
     turns: Semaphore,
+    by_namespace: Shares<String>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     config: Option<Arc<Config>>,
-    /// Those of each namespace that has a call under way.
-    turns: HashMap<String, Arc<Semaphore>>,
     calls: u64,
     /// Why the last call failed, until one works.
     problem: Option<String>,
@@ -47,7 +46,12 @@ pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
 
 impl Default for Api {
     fn default() -> Self {
-        Self { client: OnceCell::new(), turns: Semaphore::new(CALLS_AT_ONCE), state: Mutex::default() }
+        Self {
+            client: OnceCell::new(),
+            turns: Semaphore::new(CALLS_AT_ONCE),
+            by_namespace: Shares::with_permits(CALLS_PER_NAMESPACE),
+            state: Mutex::default(),
+        }
     }
 }
 
@@ -85,12 +89,6 @@ impl Api {
         self.client.get_or_try_init(connect).await.cloned()
     }
 
-    fn turns_of(&self, namespace: &str) -> Arc<Semaphore> {
-        let turns = &mut lock(&self.state).turns;
-        turns.retain(|_, turns| Arc::strong_count(turns) > 1);
-        turns.entry(namespace.into()).or_insert_with(|| Arc::new(Semaphore::new(CALLS_PER_NAMESPACE))).clone()
-    }
-
     /// A call on the daemon's own behalf.
     pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Result<Option<T>>
     where
@@ -104,7 +102,7 @@ impl Api {
     where
         F: Future<Output = kube::Result<T>>,
     {
-        let own_turns = self.turns_of(namespace);
+        let own_turns = self.by_namespace.of(namespace.into());
         let exchange = async {
             let _turns = (own_turns.acquire().await, self.turns.acquire().await);
             match call(self.client().await?).await {

@@ -71,8 +71,8 @@ pub struct Gpus {
 #[derive(Default)]
 struct Findings {
     answers: Vec<Reading<Work>>,
-    /// One that seems to spin may be doing arithmetic that cannot be seen.
-    lacks_counters: bool,
+    /// How many of those that seem to spin may be doing arithmetic that cannot be seen.
+    without_counters: usize,
     gpus: Vec<Gpu>,
 }
 
@@ -133,7 +133,7 @@ impl Gpus {
 
 impl Findings {
     fn add(&mut self, usage: &Usage) {
-        self.lacks_counters |= usage.work() == Reading::Known(Work::Spinning) && !usage.has_counters;
+        self.without_counters += usize::from(usage.work() == Reading::Known(Work::Spinning) && !usage.has_counters);
         self.answers.push(usage.work());
         self.gpus.push(usage.gpu.clone());
     }
@@ -184,8 +184,10 @@ impl Findings {
             // A kernel that computes within its caches can look the same.
             Some(Reading::Known(Work::Spinning)) => match collective() {
                 Collective::Absent => doubt("no collective is known to be live"),
-                Collective::Live if self.lacks_counters => doubt("has no counters that would show arithmetic"),
-                Collective::Live | Collective::Polled => Reading::Known(Work::Spinning),
+                Collective::Live if self.without_counters == 0 => Reading::Known(Work::Spinning),
+                // With fewer, one rank may be computing while the others wait for it.
+                Collective::Polled(proxies) if proxies >= self.without_counters => Reading::Known(Work::Spinning),
+                Collective::Live | Collective::Polled(_) => doubt("has no counters that would show arithmetic"),
             },
             work => work.unwrap_or(Reading::Known(Work::Asleep)),
         };

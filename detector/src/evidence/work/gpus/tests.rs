@@ -149,7 +149,7 @@ fn only_a_steady_cool_kernel_beside_a_live_collective_is_spinning() {
         (
             "no counters, but a proxy that polls",
             Interval { has_counters: false, ..waiting() },
-            Polled,
+            Polled(1),
             Some(Work::Spinning),
         ),
         ("short kernels", Interval { lowest_use_percent: Some(60), ..waiting() }, Live, None),
@@ -161,6 +161,13 @@ fn only_a_steady_cool_kernel_beside_a_live_collective_is_spinning() {
     for (name, middle, collective, expected) in cases {
         assert_eq!(work("nvidia0", &[waiting(), middle, waiting()], Owner::Job, collective), expected, "{name}");
     }
+}
+
+#[test]
+fn each_busy_gpu_without_counters_takes_a_polling_proxy_of_its_own() {
+    let both = [0, 1].map(|minor| Interval { has_counters: false, ..interval(minor, WAITING) });
+    let found = [1, 2].map(|proxies| work("nvidia0 nvidia1", &both, Owner::Job, Polled(proxies)));
+    assert_eq!(found, [None, Some(Work::Spinning)]);
 }
 
 #[test]
@@ -270,6 +277,6 @@ fn recordings_of_an_h100_are_judged_right_and_without_its_counters_never_wrongly
         assert_eq!(found, [with_counters, without], "{load}");
     }
     for load in ["hung-large-collective", "hung-small-collective"] {
-        assert_eq!(work("nvidia0", &recorded(load, false), Owner::Job, Polled), Some(Spinning), "{load}");
+        assert_eq!(work("nvidia0", &recorded(load, false), Owner::Job, Polled(1)), Some(Spinning), "{load}");
     }
 }
