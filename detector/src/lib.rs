@@ -1,7 +1,7 @@
 //! iostall ends batch jobs that have stopped doing I/O.
 //!
 //! `probe` and `evidence` observe, `detector-core` decides, and `daemon` performs what it decides, with the help of `scheduler`
-//! and `cluster`. `cli`, `run` and `compat` are the daemon's clients. `docs/architecture.md` has the map.
+//! and `cluster`. `cli`, `run` and `compat` are the daemon's clients. `docs/maintainers/architecture.md` has the map.
 
 // The lint runs with the feature too, and then finds all that is really unused.
 #![cfg_attr(not(feature = "kubernetes"), allow(dead_code, reason = "only that scheduler uses parts of the interface"))]

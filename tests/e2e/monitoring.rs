@@ -55,8 +55,8 @@ fn the_shipped_configurations_are_valid() {
         .map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line).to_owned() + "\n")
         .collect();
     let mut examples = vec![shipped, uncommented];
-    for page in std::fs::read_dir(source("docs")).unwrap() {
-        let text = std::fs::read_to_string(page.unwrap().path()).unwrap();
+    for page in std::fs::read_dir(source("docs")).unwrap().map(|it| it.unwrap().path()).filter(|it| it.is_file()) {
+        let text = std::fs::read_to_string(page).unwrap();
         examples.extend(text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()));
     }
     assert!(examples.len() > 3);

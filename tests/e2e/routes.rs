@@ -1,4 +1,4 @@
-//! Each row of the table in `docs/progress.md`.
+//! Each row of the table in `docs/detection.md`.
 
 use std::process::Command;
 

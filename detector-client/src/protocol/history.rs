@@ -53,6 +53,7 @@ pub struct JobRecord {
     pub longest_idle_seconds: Option<f64>,
     pub final_idle_seconds: Option<f64>,
     /// Each of those four can be too long by this much, because the probes rested. `None` in older records.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub gap_error_seconds: Option<f64>,
     pub suggested_timeout_seconds: f64,
     /// What it was last seen doing.

@@ -1,5 +1,5 @@
 //! Plays a cluster of cores from a seed, and holds what they do against what the jobs truly did.
-//! `docs/simulation.md` has the rules.
+//! `docs/maintainers/simulation.md` has the rules.
 //!
 //! | Part | Modules |
 //! |---|---|

@@ -1,5 +1,5 @@
 //! Judges what the cores do by what the jobs truly did. It reads only the facts and the policies, and uses none of
-//! the core's logic. Its rules are the promises of `docs/safeguards.md`.
+//! the core's logic. Its rules are the promises of `docs/verdicts.md`.
 
 mod lines;
 mod liveness;

@@ -1,4 +1,4 @@
-//! One exercise for each kind of I/O that `docs/progress.md` says is seen.
+//! One exercise for each kind of I/O that `docs/detection.md` says is seen.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
