@@ -16,6 +16,8 @@ pub struct OpenCalls {
     attached: Option<MonotonicTime>,
     /// This pass is the first since then, and finds them.
     is_finding: bool,
+    /// A job without a thread here has no call, and may get new evidence with every sample.
+    has_seen_thread: bool,
     /// The last pass may have left out a thread that has such a call, so they have to be found again.
     has_lost_track: bool,
     /// By thread. A pass moves those that are still open to `still_open`.
@@ -41,6 +43,7 @@ impl OpenCalls {
     }
 
     pub fn see(&mut self, thread: &Thread, waits_for_storage: bool) {
+        self.has_seen_thread = true;
         let moved = || thread.counters().map(|counters| counters.moved);
         if self.is_finding {
             // A runnable thread does not show its call.
@@ -61,8 +64,8 @@ impl OpenCalls {
     /// An incomplete pass says no: it is a doubt of its own, which must lead to a report and not restart the clock for ever.
     pub fn end_pass(&mut self, is_complete: bool) -> bool {
         let ended = std::mem::replace(&mut self.open, std::mem::take(&mut self.still_open));
-        let may_have_missed = self.is_finding || !ended.is_empty();
-        self.has_lost_track = may_have_missed && !is_complete;
+        let may_have_missed = (self.is_finding && self.has_seen_thread) || !ended.is_empty();
+        self.has_lost_track = (self.is_finding || may_have_missed) && !is_complete;
         may_have_missed && is_complete
     }
 }
@@ -70,14 +73,24 @@ impl OpenCalls {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::system_call::SystemCall;
+
+    #[test]
+    fn a_job_without_threads_has_missed_no_call() {
+        let mut calls = OpenCalls::default();
+        calls.begin_pass(Some(MonotonicTime(1)));
+        assert!(!calls.end_pass(true));
+    }
 
     #[test]
     fn the_first_complete_pass_after_each_attachment_may_have_missed_a_call() {
-        let mut calls = OpenCalls::default();
+        let (mut calls, call) = (OpenCalls::default(), Some(SystemCall { name: "pause", arguments: [0; 6] }));
+        let thread = Thread { pid: 1, tid: 1, name: String::new(), state: 'S', cpu_ticks: 0, call, stack: Vec::new() };
         let passes =
             [(Some(1), true), (Some(1), true), (None, true), (Some(9), false), (Some(9), true), (Some(9), true)];
         let found = passes.map(|(attached, is_complete)| {
             calls.begin_pass(attached.map(MonotonicTime));
+            calls.see(&thread, false);
             calls.end_pass(is_complete)
         });
         assert_eq!(found, [true, false, false, false, true, false]);

@@ -44,6 +44,9 @@ fn attached_percent(script: &str) -> f64 {
             sleep(Duration::from_millis(500));
         }
     };
+    while script.ends_with("compute") && job.events("stalled").is_empty() {
+        sleep(Duration::from_secs(5));
+    }
     wait_for_rest();
     let (start, before) = (Instant::now(), attached());
     while start.elapsed() < RESTING_TIME {
