@@ -48,6 +48,9 @@ fn send(index: u32, kind: u16, identity: u64, fill: impl FnOnce(&mut Contact, &m
     let has_room = RING.query(u64::from(BPF_RB_AVAIL_DATA)) < u64::from(RING_BYTES / 2);
     let Some(mut reserved) = has_room.then(|| RING.reserve::<Record>(0)).flatten() else {
         slot.tap.lost_contact = 1;
+        // The next such contact gets another try.
+        // SAFETY: as above.
+        unsafe { sent.write(0) };
         return 0;
     };
     // SAFETY: the record holds only integers, and the ring's memory is initialised.

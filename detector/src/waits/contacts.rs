@@ -99,11 +99,21 @@ struct Log {
     deaths_recent_after: MonotonicTime,
 }
 
-#[derive(Default)]
+/// Each entry has the time at which it was last seen.
+#[derive(Clone, Default)]
 struct Period {
-    polls: HashMap<(Polled, Task), Origin>,
+    polls: HashMap<(Polled, Task), (Origin, MonotonicTime)>,
     /// The remote ports of the connections that have carried data.
-    answering_ports: HashSet<u16>,
+    answering_ports: HashMap<u16, MonotonicTime>,
+}
+
+impl Period {
+    fn since(&self, start: MonotonicTime) -> Self {
+        let mut later = self.clone();
+        later.polls.retain(|_, (_, at)| *at >= start);
+        later.answering_ports.retain(|_, at| *at >= start);
+        later
+    }
 }
 
 impl Contacts {
@@ -116,7 +126,7 @@ impl Contacts {
             Origin { task: Task { pid: header.pid, tid: contact.task }, name: process.into(), uid: contact.uid };
         let (at, name, log) = (MonotonicTime(header.ns), name_in(&header.name), &mut *lock(&self.0));
         if contact.kind == contact_kind::SENT {
-            return log.note_send(&contact, header.pid);
+            return log.note_send(&contact, header.pid, at);
         }
         if !counts {
             return;
@@ -134,7 +144,7 @@ impl Contacts {
             contact_kind::POLLED_PATH => Polled::Path { name, is_missing: contact.code as i32 == libc::ENOENT },
             _ => return,
         };
-        log.note_poll(polled, origin);
+        log.note_poll(polled, origin, at);
     }
 
     /// Forgets all that a measurement has seen. Deaths after `recent_after` may explain the next one.
@@ -143,12 +153,13 @@ impl Contacts {
         *log = Log { deaths: std::mem::take(&mut log.deaths), deaths_recent_after: recent_after, ..Log::default() };
     }
 
-    /// Forgets the receipts from before the period that has begun `at`.
+    /// The next period has already begun `at`. What has come since then is kept for it, because the probes tell of each
+    /// contact only once in a period.
     pub fn end_period(&self, at: MonotonicTime) {
         let log = &mut *lock(&self.0);
         log.receipts.retain(|_, receipt| receipt.at >= at);
         log.has_lost_receipts = false;
-        log.periods = [Period::default(), std::mem::take(&mut log.periods[0])];
+        log.periods = [log.periods[0].since(at), std::mem::take(&mut log.periods[0])];
     }
 
     /// Those of this period, and whether they are all.
@@ -171,17 +182,17 @@ impl Contacts {
             Source::Process(_) | Source::Datagrams(_) => "a socket".into(),
             Source::Pipe(_) => "a pipe".into(),
         };
-        lock(&self.0).note_poll(Polled::Peer(peer.clone()), receipt.origin.clone());
+        lock(&self.0).note_poll(Polled::Peer(peer.clone()), receipt.origin.clone(), receipt.at);
         peer
     }
 
     /// Those of this period and the one before, without the connections that have worked.
     pub(super) fn polls(&self) -> Vec<(Polled, Origin)> {
         let log = lock(&self.0);
-        let answers = |port| log.periods.iter().any(|period| period.answering_ports.contains(&port));
+        let answers = |port| log.periods.iter().any(|period| period.answering_ports.contains_key(&port));
         let all: HashMap<_, _> = log.periods.iter().flat_map(|period| &period.polls).collect();
         let vain = all.into_iter().filter(|((it, _), _)| !matches!(it, Polled::Connection(to) if answers(to.port())));
-        vain.map(|((polled, _), origin)| (polled.clone(), origin.clone())).collect()
+        vain.map(|((polled, _), (origin, _))| (polled.clone(), origin.clone())).collect()
     }
 
     /// The newest comes first.
@@ -199,10 +210,10 @@ impl Contacts {
 }
 
 impl Log {
-    fn note_send(&mut self, contact: &Contact, pid: u32) {
+    fn note_send(&mut self, contact: &Contact, pid: u32, at: MonotonicTime) {
         let as_received = match source_of(contact) {
             Some(Source::Ip { local, remote }) => {
-                self.note_answering(remote);
+                self.note_answering(remote, at);
                 if self.local_addresses.len() < MAX_ADDRESSES {
                     self.local_addresses.insert(local.ip());
                 }
@@ -222,7 +233,7 @@ impl Log {
     fn note_receipt(&mut self, contact: &Contact, origin: Origin, path: String, at: MonotonicTime) {
         let Some(source) = source_of(contact) else { return };
         if let Source::Ip { remote, .. } = source {
-            self.note_answering(remote);
+            self.note_answering(remote, at);
         }
         if self.has_lost_receipts || self.senders.iter().any(|senders| senders.contains(&source)) {
             return;
@@ -250,25 +261,26 @@ impl Log {
         }
     }
 
-    fn note_answering(&mut self, remote: SocketAddr) {
+    fn note_answering(&mut self, remote: SocketAddr, at: MonotonicTime) {
         let ports = &mut self.periods[0].answering_ports;
         if ports.len() < MAX_SENDERS {
-            ports.insert(remote.port());
+            ports.insert(remote.port(), at);
         }
     }
 
-    fn note_poll(&mut self, polled: Polled, origin: Origin) {
+    fn note_poll(&mut self, polled: Polled, origin: Origin, at: MonotonicTime) {
         let polls = &mut self.periods[0].polls;
         // Only a lock or a read can spare the job, so the others must leave them room.
         let room =
             if matches!(polled, Polled::Path { .. } | Polled::Connection(_)) { MAX_POLLS / 2 } else { MAX_POLLS };
         // A shell's loop tries with a new process each time.
-        let is_known = |((known, _), other): (&(Polled, Task), &Origin)| *known == polled && other.name == origin.name;
-        if polls.len() >= room / 2 && polls.iter().any(is_known) {
-            return;
-        }
-        if polls.len() < room {
-            polls.insert((polled, origin.task), origin);
+        if polls.len() >= room / 2
+            && let Some((_, (_, seen))) =
+                polls.iter_mut().find(|((known, _), (other, _))| *known == polled && other.name == origin.name)
+        {
+            *seen = at;
+        } else if polls.len() < room {
+            polls.insert((polled, origin.task), (origin, at));
         }
     }
 }
@@ -298,4 +310,22 @@ fn address(contact: &Contact, end: Endpoint) -> SocketAddr {
         }
     };
     SocketAddr::new(host.to_canonical(), end.port as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_poll_stays_through_the_period_after_its_own_even_if_it_comes_during_a_look() {
+        let (contacts, origin) = (Contacts::default(), Origin { task: Task::main_of(1), name: "job".into(), uid: 0 });
+        for (inode, at) in [(1, 9), (2, 11)] {
+            lock(&contacts.0).note_poll(Polled::Lock(Object::file("lock", inode)), origin.clone(), MonotonicTime(at));
+        }
+        let left = [10, 20, 30].map(|start| {
+            contacts.end_period(MonotonicTime(start));
+            contacts.polls().len()
+        });
+        assert_eq!(left, [2, 1, 0]);
+    }
 }
