@@ -110,8 +110,9 @@ impl JobRecord {
         self.longest_gap_seconds.max(last.unwrap_or_default())
     }
 
-    pub fn is_amended_by(&self, later: &Self) -> bool {
-        later.amends && (&self.run, &self.node, &self.time) == (&later.run, &later.node, &later.time)
+    /// What it has in common with a record that amends it.
+    pub fn identity(&self) -> impl std::hash::Hash + Eq {
+        (&self.run, &self.node, &self.time)
     }
 
     /// Whether this is the job that someone calls `name`, or one of its steps.

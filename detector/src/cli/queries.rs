@@ -113,18 +113,27 @@ pub fn stacks(socket: &Path, job: Option<String>, json: bool) -> Result<()> {
 }
 
 pub fn history(socket: &Path, job: Option<String>, since: Option<Timestamp>, json: bool) -> Result<()> {
-    let (mut held, mut table) = (VecDeque::<JobRecord>::new(), output::HistoryTable::default());
-    let mut out = std::io::BufWriter::new(stdout());
-    let mut pass_on = |record: JobRecord| {
-        if json {
-            out.write_all(json_line(&record)?.as_bytes())?;
-        } else {
+    let notes = if json {
+        print_records(socket, job, since)?
+    } else {
+        let mut table = output::HistoryTable::default();
+        let notes = read_history(socket, job, since, |record| {
             table.add(&record);
-        }
-        Ok(())
+            Ok(())
+        })?;
+        print(&table.text())?;
+        notes
     };
+    say_notes(&notes);
+    Ok(())
+}
+
+/// Prints each record as a line of JSON, and holds the newest back for their amendments. Returns as `read_history`.
+fn print_records(socket: &Path, job: Option<String>, since: Option<Timestamp>) -> Result<Vec<String>> {
+    let (mut held, mut out) = (VecDeque::<JobRecord>::new(), std::io::BufWriter::new(stdout()));
+    let mut pass_on = |record: JobRecord| Ok(out.write_all(json_line(&record)?.as_bytes())?);
     let notes = read_history(socket, job, since, |record| {
-        let earlier = record.amends.then(|| held.iter().rposition(|it| it.is_amended_by(&record))).flatten();
+        let earlier = record.amends.then(|| held.iter().rposition(|it| it.identity() == record.identity())).flatten();
         match earlier {
             Some(index) => held[index] = record,
             None => held.push_back(record),
@@ -134,11 +143,7 @@ pub fn history(socket: &Path, job: Option<String>, since: Option<Timestamp>, jso
     })?;
     held.into_iter().try_for_each(pass_on)?;
     out.flush()?;
-    if !json {
-        print(&table.text())?;
-    }
-    say_notes(&notes);
-    Ok(())
+    Ok(notes)
 }
 
 /// Returns why records may be missing.

@@ -1,3 +1,5 @@
+use std::hash::{BuildHasher, RandomState};
+
 use detector_client::duration::format_seconds;
 use detector_client::protocol::JobRecord;
 use detector_client::text::printable;
@@ -35,21 +37,44 @@ fn row(record: &JobRecord) -> [String; 8] {
     .map(|cell| cell.map_or("-".into(), |text| printable(&text)))
 }
 
-/// Its rows as lines with tabs between the cells, which take a tenth of the records' memory.
 #[derive(Default)]
-pub struct HistoryTable(String);
+pub struct HistoryTable {
+    /// The hash of each record's identity, and its cells with tabs between them. That takes a tenth of a record's memory.
+    rows: Vec<(u64, Box<str>)>,
+    hasher: RandomState,
+}
 
 impl HistoryTable {
+    /// An amendment replaces the row of its record.
     pub fn add(&mut self, record: &JobRecord) {
-        self.0 += &row(record).join("\t");
-        self.0.push('\n');
+        let new = (self.hasher.hash_one(record.identity()), row(record).join("\t").into());
+        match record.amends.then(|| self.rows.iter_mut().rfind(|(identity, _)| *identity == new.0)).flatten() {
+            Some(earlier) => *earlier = new,
+            None => self.rows.push(new),
+        }
     }
 
     pub fn text(&self) -> String {
-        if self.0.is_empty() {
+        if self.rows.is_empty() {
             return "There is no record of such a job of yours that has ended.\n".into();
         }
-        let rows = self.0.lines().map(|line| line.split('\t').collect());
+        let rows = self.rows.iter().map(|(_, cells)| cells.split('\t').collect());
         table(std::iter::once(HEADINGS.to_vec()).chain(rows), |_, _, cell| cell)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_amendment_replaces_its_row_however_late_it_comes() {
+        let record = |time: usize| JobRecord { time: time.to_string(), end: "exited".into(), ..JobRecord::default() };
+        let mut table = HistoryTable::default();
+        (0..10_000).for_each(|time| table.add(&record(time)));
+        table.add(&JobRecord { amends: true, exit_status: Some(7), ..record(0) });
+        let text = table.text();
+        assert_eq!(text.lines().count(), 10_001);
+        assert!(text.lines().nth(1).unwrap().contains("exit 7"));
     }
 }
