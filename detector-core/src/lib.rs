@@ -140,7 +140,7 @@ impl Core {
         for (id, output) in outputs {
             self.pass_on(id, output, now, effects);
         }
-        self.node.scanned(demand, now, effects);
+        self.node.scanned(demand, job_count, now, effects);
         self.node.scan_by(next_step, now);
     }
 

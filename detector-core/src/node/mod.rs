@@ -19,8 +19,10 @@ use super::{
 const SCANS_PER_TIMEOUT: u32 = 10;
 const SHORTEST_SCAN_SPACING: Duration = Duration::from_millis(10);
 const USUAL_SCAN_SPACING: Duration = Duration::from_secs(1);
-/// With many jobs, scans are further apart, up to a hundredth of the shortest timeout.
+/// With many jobs, scans are further apart.
 const SCAN_SPACING_PER_JOB: Duration = Duration::from_millis(5);
+/// However many jobs there are.
+const FEWEST_SCANS_PER_TIMEOUT: u32 = 100;
 const IDLE_SCAN_SPACING: Duration = Duration::from_secs(60);
 
 const CHECKS_PER_TIMEOUT: u32 = 5;
@@ -208,7 +210,7 @@ impl Node {
     }
 
     /// Plans the checks, the probes and the next scan for what the jobs need now.
-    pub(super) fn scanned(&mut self, demand: Demand, now: MonotonicTime, effects: &mut Vec<Effect>) {
+    pub(super) fn scanned(&mut self, demand: Demand, job_count: usize, now: MonotonicTime, effects: &mut Vec<Effect>) {
         let lapse = now.since(self.next_scan);
         if demand.shortest_timeout.is_some_and(|timeout| is_long_lapse(lapse, timeout)) {
             effects.push(Effect::Log(NodeChange::Lapsed(lapse)));
@@ -222,7 +224,9 @@ impl Node {
         self.probes.want(mode, now, effects);
 
         self.last_scan = now;
-        let spacing = |timeout| (SCAN_SPACING_PER_JOB * demand.jobs).min(timeout / 100).max(scan_spacing(timeout));
+        let spacing = |timeout: Duration| {
+            (SCAN_SPACING_PER_JOB * job_count as u32).min(timeout / FEWEST_SCANS_PER_TIMEOUT).max(scan_spacing(timeout))
+        };
         self.next_scan = now + demand.shortest_timeout.map_or(IDLE_SCAN_SPACING, spacing);
         self.scan_by(plan_again.unwrap_or(MonotonicTime::NEVER), now);
         if lapse > TOLERATED_LAPSE {

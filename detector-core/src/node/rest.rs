@@ -18,7 +18,6 @@ const SHORTEST_REPLAN: Duration = Duration::from_millis(10);
 /// What all the jobs together need of the probes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
-    pub jobs: u32,
     pub shortest_timeout: Option<Duration>,
     someone_awaits_output: bool,
     /// When the longest silence began, among the jobs whose clocks run.
@@ -31,7 +30,6 @@ impl Demand {
     /// Adds a job. `last_progress` is `None` if its clock does not run.
     pub fn add(&mut self, timeout: Duration, awaits_output: bool, last_progress: Option<MonotonicTime>) {
         self.shortest_timeout = Some(self.shortest_timeout.map_or(timeout, |shortest| shortest.min(timeout)));
-        self.jobs += 1;
         self.someone_awaits_output |= awaits_output;
         self.oldest_progress = self.oldest_progress.into_iter().chain(last_progress).min();
     }

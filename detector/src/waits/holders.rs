@@ -102,7 +102,9 @@ pub fn find_holders(
             }
             let Some(object) = Object::of(pid, descriptor, &open).filter(|it| wanted.contains(it)) else { continue };
             let lock = object.name().and_then(|_| Lock::parse(&info_values(pid, descriptor, "lock:").next()?));
-            let holder = Holder { pid, descriptor, access: access(pid, descriptor), lock };
+            let is_socket = matches!(object, Object::Socket(_));
+            let access = if is_socket { Access { reads: true, writes: true } } else { access(pid, descriptor) };
+            let holder = Holder { pid, descriptor, access, lock };
             let role = |it: &Holder| (it.access.reads, it.access.writes, it.lock.is_some());
             let holders = found.entry(object).or_default();
             if holders.iter().filter(|it| role(it) == role(&holder)).count() < MAX_HOLDERS {

@@ -32,9 +32,11 @@ pub struct Threads {
     open_calls: OpenCalls,
 }
 
+#[derive(Clone, Copy)]
 struct Previous {
     cpu_ticks: u64,
     counters: Option<Counters>,
+    /// For storage or memory.
     was_waiting: bool,
 }
 
@@ -106,9 +108,9 @@ impl Pass<'_> {
         self.stopped += usize::from(thread.state == 'T');
         self.is_held = self.is_held || thread.is_held();
         // The job may be waiting for any of its processes, even for one that is ignored.
-        let is_waiting = self.classify_wait(&thread, process.counts());
+        let Previous { counters, was_waiting, .. } = self.classify_wait(&thread, process.counts());
         if !process.is_ignored() {
-            self.now.open_calls.see(&thread, is_waiting);
+            self.now.open_calls.see(&thread, counters, was_waiting);
         }
         if self.subject.for_report && self.for_report.len() < MAX_THREADS_IN_REPORT {
             let elapsed = self.now.taken.since(self.before.taken).as_secs_f64();
@@ -118,8 +120,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Returns whether it waits for storage or memory.
-    fn classify_wait(&mut self, thread: &Thread, counts: bool) -> bool {
+    /// Returns what it keeps of the thread for the next pass.
+    fn classify_wait(&mut self, thread: &Thread, counts: bool) -> Previous {
         let before = self.before.by_id.get(&thread.tid);
         let wait = waits::wait_of(thread, &self.files);
         let counters = (wait.is_some() || thread.state == 'R').then(|| thread.counters()).flatten();
@@ -135,10 +137,9 @@ impl Pass<'_> {
                 self.name_resource(thread, wait);
             }
         }
-        self.now
-            .by_id
-            .insert(thread.tid, Previous { cpu_ticks: thread.cpu_ticks, counters, was_waiting: wait.is_some() });
-        wait.is_some()
+        let kept = Previous { cpu_ticks: thread.cpu_ticks, counters, was_waiting: wait.is_some() };
+        self.now.by_id.insert(thread.tid, kept);
+        kept
     }
 
     fn name_resource(&mut self, thread: &Thread, wait: &Wait) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use detector_core::MonotonicTime;
 
-use super::task::Thread;
+use super::task::{Counters, Thread};
 
 const READS_AND_WRITES: [&str; 10] =
     ["read", "readv", "pread64", "preadv", "preadv2", "write", "writev", "pwrite64", "pwritev", "pwritev2"];
@@ -16,7 +16,7 @@ pub struct OpenCalls {
     attached: Option<MonotonicTime>,
     /// This pass is the first since then, and finds them.
     is_finding: bool,
-    /// A job without a thread here has no call, and may get new evidence with every sample.
+    /// A job that has had no thread here has had no call.
     has_seen_thread: bool,
     /// The last pass may have left out a thread that has such a call, so they have to be found again.
     has_lost_track: bool,
@@ -42,9 +42,10 @@ impl OpenCalls {
         }
     }
 
-    pub fn see(&mut self, thread: &Thread, waits_for_storage: bool) {
+    /// `counters` are the thread's, if this pass has read them already.
+    pub fn see(&mut self, thread: &Thread, counters: Option<Counters>, waits_for_storage: bool) {
         self.has_seen_thread = true;
-        let moved = || thread.counters().map(|counters| counters.moved);
+        let moved = || counters.or_else(|| thread.counters()).map(|counters| counters.moved);
         if self.is_finding {
             // A runnable thread does not show its call.
             let may_move_data = thread.call.as_ref().is_none_or(|call| READS_AND_WRITES.contains(&call.name));
@@ -90,7 +91,7 @@ mod tests {
             [(Some(1), true), (Some(1), true), (None, true), (Some(9), false), (Some(9), true), (Some(9), true)];
         let found = passes.map(|(attached, is_complete)| {
             calls.begin_pass(attached.map(MonotonicTime));
-            calls.see(&thread, false);
+            calls.see(&thread, None, false);
             calls.end_pass(is_complete)
         });
         assert_eq!(found, [true, false, false, false, true, false]);

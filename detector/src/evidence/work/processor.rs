@@ -70,7 +70,7 @@ pub fn judge(
 
     let with_proxy = processes.iter().zip(&found).filter(|(threads, code)| {
         let mut threads = threads.iter().zip(code.iter().flat_map(|it| &it.threads));
-        threads.any(|(it, counts)| it.thread.tid != it.thread.pid && counts.in_collective > 0 && mostly_polls(counts))
+        threads.any(|(it, counts)| counts.in_collective > 0 && is_polling_side_thread(it, counts))
     });
     let polling_proxies = with_proxy.count();
     let judged = |work, threads: Option<&[SampledThread]>| {
@@ -82,9 +82,7 @@ pub fn judge(
         let Some(code) = code.filter(|code| code.threads.len() == threads.len()) else {
             return judged(Work::Computing, Some(threads));
         };
-        let is_proxy = |it: &SampledThread, counts| {
-            context.has_collective && it.thread.tid != it.thread.pid && mostly_polls(counts)
-        };
+        let is_proxy = |thread, counts| context.has_collective && is_polling_side_thread(thread, counts);
         let others = threads.iter().zip(&code.threads).filter(|(thread, counts)| !is_proxy(thread, counts));
         let (shares, counts): (Vec<f64>, Vec<SampleCounts>) =
             others.map(|(it, counts)| (it.thread.share, *counts)).unzip();
@@ -101,6 +99,10 @@ pub fn judge(
     }
     let example = suspects.first().map(|it| it.threads).or(processes.last().map(Vec::as_slice));
     judged(if loops.get_nowhere(subject, &suspects) { Work::Spinning } else { Work::Computing }, example)
+}
+
+fn is_polling_side_thread(sampled: &SampledThread, counts: &SampleCounts) -> bool {
+    sampled.thread.tid != sampled.thread.pid && mostly_polls(counts)
 }
 
 /// As NCCL's proxy thread does. Where that is linked into a program without symbols, its code looks like the user's.
