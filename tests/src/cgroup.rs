@@ -81,6 +81,12 @@ impl TestCgroup {
         lists.lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
+    /// On v2 only.
+    pub fn cpu_time(&self) -> Duration {
+        let stat = fs::read_to_string(self.path.join("cpu.stat")).unwrap();
+        Duration::from_micros(stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap())
+    }
+
     pub fn signal(&self, signal: Signal) {
         self.processes().into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid as i32), signal));
     }

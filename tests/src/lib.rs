@@ -6,6 +6,7 @@ mod file_systems;
 mod job;
 mod node;
 mod process;
+pub mod third_party;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

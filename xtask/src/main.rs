@@ -9,6 +9,7 @@ mod frameworks;
 mod fuzz;
 mod packages;
 mod programs;
+mod real_work;
 mod score;
 mod shell;
 mod toolchain;
@@ -59,12 +60,21 @@ enum Task {
     },
     /// Run healthy and hung jobs at random under faults, and count the mistakes
     Soak {
+        /// In a guest instead, with the back end vfs
+        #[arg(long)]
+        guest: bool,
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
     /// Run real programs, healthy and hung, and print which got the right verdict
     #[command(disable_help_flag = true)]
     Score {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
+    /// Run other projects' test suites and examples for ten job-hours, and count the wrong kills
+    #[command(disable_help_flag = true)]
+    RealWork {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         flags: Vec<String>,
     },
@@ -104,16 +114,14 @@ fn main() -> Result<()> {
         }
         Task::Bench { guest: true, parts } => {
             packages::install(&BENCH_PACKAGES)?;
-            let dir = programs::for_measuring()?;
-            let files = programs::MEASURING.map(|name| dir.join(name));
             // The guest's clock then advances one nanosecond for each instruction. PyTorch needs the newer processor.
             let counting = ["-icount", "shift=0,sleep=off", "-cpu", "Westmere"];
-            vm::Machine::prepare(&vm::LINUX_6_12, &files)?
-                .boot(&format!("bench {}", parts.join(" ")), &counting)
-                .map(drop)
+            measure_in_guest(&format!("bench {}", parts.join(" ")), &counting)
         }
-        Task::Soak { flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
+        Task::Soak { guest: true, flags } => measure_in_guest(&format!("soak {}", flags.join(" ")), &[]),
+        Task::Soak { guest: false, flags } => as_root(programs::for_measuring()?.join("soak")).args(flags).run(),
         Task::Score { flags } => score::run(&flags),
+        Task::RealWork { flags } => real_work::run(&flags),
         Task::GpuCheck => {
             let (built, recordings) =
                 (programs::Built::for_tests(vm::Processor::X86, None)?, target_dir().join("gpu-check"));
@@ -126,6 +134,12 @@ fn main() -> Result<()> {
         }
         Task::Spank { release } => dist::spank(&release).map(list),
     }
+}
+
+fn measure_in_guest(command: &str, qemu_flags: &[&str]) -> Result<()> {
+    let dir = programs::for_measuring()?;
+    let files = programs::MEASURING.map(|name| dir.join(name));
+    vm::Machine::prepare(&vm::LINUX_6_12, &files)?.boot(command, qemu_flags).map(drop)
 }
 
 fn list(packages: Vec<std::path::PathBuf>) {

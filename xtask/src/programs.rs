@@ -16,7 +16,7 @@ const ARM64: &str = "aarch64-unknown-linux-gnu";
 pub const ALL_BUT_TOOLS: [&str; 5] = ["--workspace", "--exclude", "xtask", "--exclude", "iostall-fuzz"];
 
 const PROGRAMS: [&str; 3] = ["iostall", "io-watchdog", "workload"];
-pub const MEASURING: [&str; 5] = ["iostall", "io-watchdog", "workload", "bench", "soak"];
+pub const MEASURING: [&str; 6] = ["iostall", "io-watchdog", "workload", "bench", "soak", "real-work"];
 const LIBRARIES: [&str; 2] = ["libiostall_spank.so", "libio_watchdog.so"];
 
 pub struct Built {
@@ -86,7 +86,7 @@ pub fn optimized() -> Result<PathBuf> {
     Ok(target_dir().join("release/iostall"))
 }
 
-/// Copies the optimized programs, the benchmark, the soak and their workload into one folder, and returns it.
+/// Copies the optimized programs, the tools that measure them and their workload into one folder, and returns it.
 pub fn for_measuring() -> Result<PathBuf> {
     let (product, tools, dir) =
         (optimized()?, Built::for_tests(Processor::X86, None)?.dir, target_dir().join("measuring"));

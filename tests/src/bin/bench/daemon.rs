@@ -7,7 +7,6 @@ use iostall_tests::*;
 use perf_event::events::Software;
 use perf_event::{Builder, SampleFlag};
 
-use crate::jobs::cpu_time_of;
 use crate::{cpu_time, quantile, spread, syscall_node, watch};
 
 /// How many silent jobs, and for how many seconds to measure: up to their warning, at 80% of the timeout.
@@ -85,9 +84,9 @@ pub fn sampling() {
     job.start("exec workload busy compute").dir.wait_for("ready");
     job.watch(&["-t", &seconds(PERIOD * 5)]);
     std::thread::sleep(PERIOD * 2);
-    let (job_before, daemon_before) = (cpu_time_of(&job.cgroup), cpu_time(job.node.pid()));
+    let (job_before, daemon_before) = (job.cgroup.cpu_time(), cpu_time(job.node.pid()));
     std::thread::sleep(PERIOD * 2 - Duration::from_secs(2));
-    let (used, daemon) = (cpu_time_of(&job.cgroup) - job_before, cpu_time(job.node.pid()) - daemon_before);
+    let (used, daemon) = (job.cgroup.cpu_time() - job_before, cpu_time(job.node.pid()) - daemon_before);
     assert_eq!(job.status()["activity"], "computing");
     drop(job);
     let (daemon, interrupts) =

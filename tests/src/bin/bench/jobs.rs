@@ -79,9 +79,9 @@ fn measure(backend: Backend, length: Duration) {
 fn cost(job: &Job, hook: EmptyHook, length: Duration) -> (f64, f64) {
     let (_statistics, pid) = (Runs::count(), job.node.pid());
     let runs = || [true, false].map(|own| Runs::of(pid, |kind| (kind == BACK_END) == own));
-    let (runs_before, job_before, daemon_before) = (runs(), cpu_time_of(&job.cgroup), cpu_time(pid));
+    let (runs_before, job_before, daemon_before) = (runs(), job.cgroup.cpu_time(), cpu_time(pid));
     sleep(length);
-    let (used, daemon) = (cpu_time_of(&job.cgroup) - job_before, cpu_time(pid) - daemon_before);
+    let (used, daemon) = (job.cgroup.cpu_time() - job_before, cpu_time(pid) - daemon_before);
     let [own, shared] = runs();
     let (own, shared) = (own - runs_before[0], shared - runs_before[1]);
     job.assert_alive();
@@ -91,9 +91,4 @@ fn cost(job: &Job, hook: EmptyHook, length: Duration) -> (f64, f64) {
     // Without what the hooks and their timing have added to it.
     let bare = used.as_nanos() as f64 - added - count * 2.0 * hook.timed;
     (100.0 * (added + daemon.as_nanos() as f64) / bare, 100.0 * own.count * hook.nanoseconds / bare)
-}
-
-pub fn cpu_time_of(cgroup: &TestCgroup) -> Duration {
-    let stat = std::fs::read_to_string(cgroup.path.join("cpu.stat")).unwrap();
-    Duration::from_micros(stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap())
 }

@@ -66,10 +66,7 @@ pub fn noise() {
         }
         let output = job.command("", &built("bench").to_string_lossy()).arg(FIXED_LOOPS).output().unwrap();
         let name = if is_watched { "watched" } else { "unwatched" };
-        print!(
-            "{name:10} the slowest 0.1 % of a 1 ms loop, over its median: {}",
-            str::from_utf8(&output.stdout).unwrap()
-        );
+        print!("{name}:\n{}", str::from_utf8(&output.stdout).unwrap());
         crate::unwatch(&node, &job.name);
     }
 }
@@ -86,12 +83,17 @@ pub fn time_fixed_loops() {
         only.set(core).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).unwrap();
         let start = Instant::now();
         let times: Vec<f64> = std::iter::from_fn(|| (start.elapsed() < LOOPING_TIME).then(|| time(turns))).collect();
-        quantile(&times, 0.999) / quantile(&times, 0.5)
+        // A virtual machine's own noise can hide the daemon's in the times, but not in the scheduler's counts.
+        let counts = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+        let counts: Vec<f64> = counts.split_whitespace().map(|count| count.parse().unwrap()).collect();
+        let (waited, preemptions, seconds) = (counts[1] / 1e9, counts[2], LOOPING_TIME.as_secs_f64());
+        println!(
+            "  core {core}: the slowest 0.1 % of 1 ms loops take {:.2} times the median; preempted {:.1} times a second, for {:.2} % of the time",
+            quantile(&times, 0.999) / quantile(&times, 0.5),
+            preemptions / seconds,
+            100.0 * waited / seconds
+        );
     };
     let cores = std::thread::available_parallelism().unwrap().get();
-    let ratios: Vec<f64> = scope(|scope| {
-        let threads: Vec<_> = (0..cores).map(|core| scope.spawn(move || on_core(core))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    });
-    println!("{ratios:.3?} by core");
+    scope(|scope| (0..cores).for_each(|core| _ = scope.spawn(move || on_core(core))));
 }

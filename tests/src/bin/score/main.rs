@@ -7,16 +7,16 @@ mod table;
 mod trial;
 
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
 use corpus::{Load, Script};
-use iostall_tests::{Mounted, Node, finish, unshare_mounts};
+use iostall_tests::Node;
+use iostall_tests::third_party::isolate;
 use judge::{Policy, Score};
-use nix::sched::{CloneFlags, unshare};
 use trial::Runner;
 
 #[derive(Parser)]
@@ -61,23 +61,13 @@ fn main() -> Result<ExitCode> {
     for script in &mut scripts {
         script.timeout = options.timeout.map_or(script.timeout, Duration::from_secs);
     }
-    let _shared_memory = isolate()?;
+    let _shared_memory = isolate();
     let runner = Runner { node: Node::with(""), logs: options.logs.clone(), environment: options.environment.clone() };
     let scores = run_all(&runner, &scripts, &options);
     table::print(&scores);
     let has_failed =
         scores.iter().any(|score| score.is_broken() || (options.quick && !(score.is_right() && score.names_culprit())));
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-/// Leaves the daemon and the jobs only a loopback network, because MPI and torch listen on every address. They also
-/// get their own `/dev/shm`, where killed jobs leave files.
-fn isolate() -> Result<Mounted> {
-    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS)?;
-    nix::unistd::sethostname("localhost")?;
-    finish(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
-    unshare_mounts();
-    Ok(Mounted::tmpfs("/dev/shm".as_ref(), "8g"))
 }
 
 fn run_all<'a>(runner: &Runner, scripts: &'a [Script], options: &Options) -> Vec<Score<'a>> {

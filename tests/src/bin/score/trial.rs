@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use detector_client::protocol::WaitLink;
+use iostall_tests::third_party::{ENVIRONMENT, FOR_FRAMEWORKS, NOBODY};
 use iostall_tests::{Finished, Job, Node, Running};
 use serde_json::{Value, json};
 
@@ -16,35 +17,9 @@ use crate::advice::Typed;
 use crate::corpus::{self, Script};
 use crate::judge::Policy;
 
-/// Java, MPI and torch look their user up, so the jobs need one with an account.
-const NOBODY: u32 = 65_534;
 const STALLED: i32 = 124;
 /// A healthy job that runs for longer than this and three timeouts is mislabelled.
 const HEALTHY_LIMIT: Duration = Duration::from_mins(5);
-
-const ENVIRONMENT: [(&str, &str); 6] = [
-    ("USER", "nobody"),
-    ("LANG", "C.UTF-8"),
-    ("OPENBLAS_NUM_THREADS", "1"),
-    ("OMPI_MCA_btl", "self,vader"),
-    ("OMPI_MCA_plm_rsh_agent", "false"),
-    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
-];
-
-/// Nothing may look for a service or a cloud.
-const FOR_FRAMEWORKS: [(&str, &str); 11] = [
-    ("DO_NOT_TRACK", "1"),
-    ("AWS_EC2_METADATA_DISABLED", "true"),
-    ("WANDB_MODE", "offline"),
-    ("WANDB_ERROR_REPORTING", "false"),
-    ("RAY_USAGE_STATS_ENABLED", "0"),
-    ("MLFLOW_DISABLE_TELEMETRY", "true"),
-    ("HF_HUB_OFFLINE", "1"),
-    ("HF_HUB_DISABLE_TELEMETRY", "1"),
-    ("GLOO_SOCKET_IFNAME", "lo"),
-    ("OMP_NUM_THREADS", "1"),
-    ("PYTHONPATH", "programs"),
-];
 
 pub enum End {
     Killed,
