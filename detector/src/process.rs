@@ -56,7 +56,9 @@ pub fn parse<T: FromRead>(path: String) -> Option<T> {
 
 /// Parses `status` in a process's or thread's directory. A long list of groups makes it too large for `parse`.
 pub fn status(dir: impl AsRef<Path>) -> Option<Status> {
-    let bytes = fs::read(dir.as_ref().join("status")).ok()?;
+    // Its size shows as zero, so `fs::read` would begin with many tiny reads.
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(dir.as_ref().join("status")).ok()?.read_to_end(&mut bytes).ok()?;
     // The parser refuses invalid UTF-8, which a process's name may hold.
     Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
@@ -90,6 +92,7 @@ pub fn program(pid: u32) -> Vec<u8> {
     command_line(pid).into_iter().take_while(|&byte| byte != 0).collect()
 }
 
+/// Taking even the first of them lists about a thousand.
 pub fn all_processes() -> impl Iterator<Item = u32> {
     numbers_in("/proc".into())
 }

@@ -91,9 +91,12 @@ pub fn find_holders(
     deadline: Instant,
     note_progress: &dyn Fn(),
 ) -> Result<Holders> {
+    if wanted.is_empty() {
+        return Ok(Holders::new());
+    }
     let names: HashSet<&str> = wanted.iter().filter_map(Object::name).collect();
     let mut found = Holders::new();
-    for pid in pids.into_iter().take_while(|_| !wanted.is_empty()) {
+    for pid in pids {
         for (descriptor, open) in open_files(pid) {
             ensure!(Instant::now() < deadline, "there are too many open files to search");
             note_progress();

@@ -258,7 +258,7 @@ pub static GUESTS: [Guest; 23] = [
     },
     WAITS_5_10,
     // Linux 5.10 attaches an fexit program only once, and so never rests.
-    Guest { name: "rests", tests: &["resting::"], full_only: &["resting::the_hooks_"], ..LINUX_6_12 },
+    Guest { name: "rests", tests: &["resting::"], full_only: &["resting::the_hooks_"], skips: &[], ..LINUX_6_12 },
     Guest { name: "waits-7.3", kernel: LINUX_7_3.kernel, ..WAITS_5_10 }.only_in_full(),
     Guest {
         name: "alone-6.1",

@@ -120,9 +120,12 @@ fn cost_of_interrupt() -> f64 {
 pub fn scale() {
     for (count, seconds) in SCALES {
         let (job, mut sleepers) = (Job::on(&syscall_node("")), Vec::new());
+        // Under its own name it is ignored, and less of it is read.
+        let program = job.dir.join("solver");
+        std::os::unix::fs::symlink("/bin/sleep", &program).unwrap();
         for index in 0..count {
             let name = index.to_string();
-            let sleeper = Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();
+            let sleeper = Command::new(&program).arg("3600").stdin(Stdio::null()).spawn().unwrap();
             std::fs::write(job.cgroup.make(&name).join("cgroup.procs"), sleeper.id().to_string()).unwrap();
             sleepers.push(sleeper);
         }
