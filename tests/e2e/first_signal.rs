@@ -33,6 +33,20 @@ fn a_save_signal_ends_the_sleep_that_delays_a_trap() {
     assert_eq!(job.dir.read("log"), "saved\n");
 }
 
+#[test]
+fn a_save_signal_spares_the_sleep_of_a_handler_that_is_no_shell() {
+    let job = Job::shared().owned_by(ANN);
+    let program = "import signal, subprocess, sys
+child = subprocess.Popen(['sleep', '1000'])
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.pause()
+try: child.wait(1)
+except subprocess.TimeoutExpired: print('it sleeps on'); child.kill()";
+    job.dir.write("job.py", program);
+    job.finish("iostall run -t $T --signal USR1 --grace 1h -- python3 job.py > log").exits(124, "");
+    assert_eq!(job.dir.read("log"), "it sleeps on\n");
+}
+
 /// The grace time is an hour, so only the first signal can have ended these.
 #[test]
 fn everyone_gets_a_signal_that_nobody_handles_or_that_means_end() {

@@ -93,8 +93,8 @@ fn before_kill(mut pids: Vec<u32>, signal: Signal) -> Vec<u32> {
         handlers.retain(|&pid| !has_only_exit_trap(pid));
     }
     // A shell runs its trap only after its current command has ended, so its `sleep` gets the signal too.
-    let delays_a_trap =
-        |pid: u32| is_named(pid, &["sleep"]) && credentials(pid).is_some_and(|it| handlers.contains(&it.parent));
+    let has_trap = |pid: u32| handlers.contains(&pid) && is_shell(pid);
+    let delays_a_trap = |pid: u32| is_named(pid, &["sleep"]) && credentials(pid).is_some_and(|it| has_trap(it.parent));
     if !handlers.is_empty() {
         pids.retain(|pid| handlers.contains(pid) || own.contains(pid) || delays_a_trap(*pid));
     }
