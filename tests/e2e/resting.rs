@@ -39,9 +39,11 @@ fn a_job_whose_only_write_falls_in_a_rest_lives_and_with_no_job_nothing_is_attac
     // While this busy process could write to the pipe, the job is waiting for it.
     drop(go);
     job.is_killed();
+    assert_has(&node.cli(&["status"]).ok(), " <=");
     assert!(unseen_write.elapsed() >= Duration::from_secs(50));
 
     node.cli(&["unwatch", &job.name]).ok();
+    assert_has(job.wait_for_event("ended")["message"].as_str().unwrap(), "gap was at most");
     wait_until("the hooks to detach", || node.attachments() == 0);
 }
 

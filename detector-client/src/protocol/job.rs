@@ -132,6 +132,9 @@ pub struct JobStatus {
     pub timeout_seconds: f64,
     pub idle_seconds: f64,
     pub longest_gap_seconds: f64,
+    /// That can be too long by this much, because the probes rested.
+    #[serde(default)]
+    pub gap_error_seconds: f64,
     pub suggested_timeout_seconds: f64,
     pub last_io: Option<LastIo>,
     /// Why a stall would only be reported. `None` if it would end the job.

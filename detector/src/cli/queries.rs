@@ -67,7 +67,10 @@ pub fn status(socket: &Path, job: Option<String>, json: bool, watch: bool) -> Re
 
 pub fn events(socket: &Path, job: Option<String>, json: bool, follow: bool) -> Result<()> {
     let mut connection = Connection::open(socket, REPLY_TIMEOUT)?;
-    let mut reply = connection.call(&Request::Events { job, follow })?;
+    let mut reply = connection.call(&Request::Events { job: job.clone(), follow })?;
+    if job.is_some() && !follow && !json && matches!(&reply, Reply::Events { events, .. } if events.is_empty()) {
+        crate::os::say("iostall", "there is no event of such a job of yours");
+    }
     connection.set_timeout(Duration::ZERO)?;
     loop {
         let Reply::Events { events, notes } = reply else { bail!(UNEXPECTED_REPLY) };

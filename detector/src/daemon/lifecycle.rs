@@ -264,10 +264,12 @@ impl Resources {
                 State::Unkillable => Some(State::Unkillable),
                 _ => None,
             };
+            let gap_error = last.closing.if_healthy.totals.gap_error;
             if cause != EndCause::Moved {
                 self.keep_record(&job.registration, &*job.scheduled, cause, killed, Some(last.closing));
             }
             let end = killed.map_or(cause.name(), State::name);
+            job.registration.persisted.totals.gap_error = gap_error;
             let event = job.registration.ended(end, cause, why, last.longest_gap, Some(os::now()));
             protocol::Event { name: job.scheduled.describe().title, ..event }
         };

@@ -95,7 +95,7 @@ impl Registration {
             ending: Some(Box::new(Ending { end: end.into(), command, run_seconds, exit_status })),
             longest_gap_seconds: Some(gap.as_secs_f64()),
             suggested_timeout_seconds: Some(suggested.as_secs_f64()),
-            ..self.event("ended", cause.name(), explain::ending(why, gap, suggested))
+            ..self.event("ended", cause.name(), explain::ending(why, gap, self.persisted.totals.gap_error, suggested))
         }
     }
 }

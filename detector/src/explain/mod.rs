@@ -19,6 +19,7 @@ use detector_core::Verdict;
 /// A verdict names this many nodes. The report has them all.
 const NODES_NAMED: usize = 8;
 const GROUPS_IN_SUMMARY: usize = 6;
+const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(3);
 const IDLE: &str = "no work and only a trickle of I/O";
 
 /// Three times the longest gap, rounded up to a figure that someone would type.
@@ -29,8 +30,10 @@ pub fn suggested_timeout(longest_gap: Duration) -> Duration {
     steps.find(|&step| step >= wanted).unwrap_or(hours.min(duration::LONGEST))
 }
 
-pub fn ending(why: &str, longest_gap: Duration, suggested: Duration) -> String {
-    format!("{why}; its longest gap was {}, which suggests a timeout of {}", format(longest_gap), format(suggested))
+/// `error` is how much of the gap the probes may have rested for.
+pub fn ending(why: &str, longest_gap: Duration, error: Duration, suggested: Duration) -> String {
+    let (bound, gap) = (if error.as_secs() == 0 { "" } else { "at most " }, format(longest_gap));
+    format!("{why}; its longest gap was {bound}{gap}, which suggests a timeout of {}", format(suggested))
 }
 
 fn finding(verdict: &Verdict, situation: &Situation) -> String {
@@ -128,7 +131,12 @@ pub fn verdict(
     if situation.has_activity(verdict) {
         sentences.push(format!("Activity: {}", situation.describe_activity(verdict.activity)));
     }
-    sentences.extend(last_io.map(|io| format!("Last I/O: {}", describe_io(io))));
+    sentences.extend(last_io.map(|io| {
+        let is_from_before = io.seconds_ago > (verdict.silence + CLOCKS_AGREE_WITHIN).as_secs_f64();
+        let caveat =
+            if is_from_before && verdict.reason == Reason::NoIo { ", before its clock last restarted" } else { "" };
+        format!("Last I/O: {}{caveat}", describe_io(io))
+    }));
     sentences.extend(situation.uncounted(verdict));
     sentences.extend(failure.map(|failure| format!("Last failure: {}", describe_failure(failure))));
     if !nodes.is_empty() {

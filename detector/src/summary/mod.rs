@@ -129,9 +129,12 @@ fn doubts_of(job: &RecordedJob) -> impl Iterator<Item = &'static str> {
         (job.is_interrupted, "the daemon restarted meanwhile, so gaps may have been longer"),
         (
             (1.0..ONE_REST_SECONDS).contains(&job.gap_error),
-            "the hooks rested, so gaps may have been up to a minute shorter",
+            "the probes rested, so gaps may be too long by a tenth of the timeout, or a minute at most",
         ),
-        (job.gap_error >= ONE_REST_SECONDS, "the hooks rested in a reported silence, so rare I/O may have gone unseen"),
+        (
+            job.gap_error >= ONE_REST_SECONDS,
+            "the probes rested in a reported silence, so rare I/O may have gone unseen",
+        ),
         (job.silence.is_none(), "the end was not observed, so a final silence is not known"),
         (job.is_hung && lead.succeeded.is_none(), "ended in a stall with an unknown exit status, and counted as hung"),
         (job.is_hung && lead.was_busy, "counted as hung, but computing, transferring or unclear at the end"),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::ONE_REST_SECONDS;
 use super::jobs::{Quiet, RecordedJob};
 
 const EXAMPLES: usize = 5;
@@ -46,7 +47,8 @@ pub struct Trial {
     pub healthy_killed: u64,
     pub healthy_examples: Vec<String>,
     pub hung_killed: u64,
-    /// They ended in a silence of that length, and it is not known whether with success.
+    /// They ended in a silence of that length, and it is not known whether with success. Or a rest may have made
+    /// their gap seem that long.
     pub unsure_killed: u64,
     pub saved_node_hours: f64,
 }
@@ -111,9 +113,13 @@ impl Trial {
         // A job that was killed would have stayed as it was until its time limit.
         let is_spared = self.on_busy_report && lead.was_busy;
         let hang = last + lead.time_left.filter(|_| !is_spared).unwrap_or(0.0);
-        if longest >= timeout || (last >= timeout && lead.succeeded == Some(true)) {
+        let survived = longest.max(if lead.succeeded == Some(true) { last } else { 0.0 });
+        // In a reported silence the kernel's counts show a write, so only the rest at its start is in doubt.
+        if survived - job.gap_error.min(ONE_REST_SECONDS) >= timeout {
             self.healthy_killed += 1;
             note_example(&mut self.healthy_examples, job);
+        } else if survived >= timeout {
+            self.unsure_killed += 1;
         } else if hang >= timeout && (job.is_hung || lead.succeeded == Some(false)) {
             self.hung_killed += 1;
             self.saved_node_hours += node_hours(job, hang - timeout);

@@ -54,6 +54,14 @@ fn a_hang_a_long_gap_and_quiet_work_are_told_apart() {
 }
 
 #[test]
+fn a_gap_that_a_rest_may_have_lengthened_is_unsure() {
+    let records = [0, 30].map(|error| record(&error.to_string(), 1.001, 0.0, json!({"gap_error_seconds": error})));
+    let total = summarise(records, &[1]).total;
+    assert_eq!(outcomes(&total)[0], (1, 0, 1, 0.0));
+    assert!(total.safe_trial().is_none());
+}
+
+#[test]
 fn a_job_counts_once_whatever_its_nodes_copies_and_amendments() {
     let lead = record("7", 0.1, 3.0, json!({"verdicts": stall(false, false), "node_count": 2}));
     let amended = JobRecord { succeeded: Some(true), recovered: true, amends: true, ..lead.clone() };

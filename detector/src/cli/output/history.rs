@@ -4,7 +4,7 @@ use detector_client::duration::format_seconds;
 use detector_client::protocol::JobRecord;
 use detector_client::text::printable;
 
-use super::table;
+use super::{gap, table};
 
 const HEADINGS: [&str; 8] = ["ENDED", "JOB", "NAME", "RAN", "END", "MAX GAP", "SUGGESTED", "COMMAND"];
 const COMMAND_SHOWN: usize = 60;
@@ -30,7 +30,7 @@ fn row(record: &JobRecord) -> [String; 8] {
         record.name.as_ref().map(cut),
         record.run_seconds.map(format_seconds),
         Some(end + stall),
-        Some(format_seconds(record.longest_survived_seconds())),
+        Some(gap(record.longest_survived_seconds(), record.gap_error_seconds.unwrap_or(0.0))),
         Some(format_seconds(record.suggested_timeout_seconds)),
         record.command.as_ref().map(cut),
     ]

@@ -72,3 +72,8 @@ pub fn event(event: &Event, palette: Palette) -> String {
     let kind = palette.by_meaning(&event.event, &format!("{:12}", event.event));
     format!("{}  {}  {kind}  {}\n", event.time, printable(&event.job), printable(&event.message))
 }
+
+/// A gap in which the probes may have rested is only an upper bound.
+fn gap(seconds: f64, error_seconds: f64) -> String {
+    format!("{}{}", if error_seconds >= 1.0 { "<=" } else { "" }, detector_client::duration::format_seconds(seconds))
+}

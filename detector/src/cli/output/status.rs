@@ -4,7 +4,7 @@ use detector_client::duration::format_seconds;
 use detector_client::protocol::JobStatus;
 use detector_client::text::printable;
 
-use super::{Palette, table};
+use super::{Palette, gap, table};
 use crate::explain::waits;
 
 const HEADINGS: [&str; 9] =
@@ -50,7 +50,7 @@ fn row(job: &JobStatus, footnote: &str) -> [String; 9] {
         format!("[{}{}]", "#".repeat(filled), ".".repeat(BAR_WIDTH - filled)),
         format_seconds(job.idle_seconds),
         format_seconds(job.timeout_seconds) + footnote,
-        format_seconds(job.longest_gap_seconds),
+        gap(job.longest_gap_seconds, job.gap_error_seconds),
         format_seconds(job.suggested_timeout_seconds),
         job.activity.name().into(),
         job.last_io.as_ref().map_or("none".into(), |io| {

@@ -53,7 +53,8 @@ pub fn summary(summary: &Summary) -> String {
         let lines = rows.iter().flat_map(|(name, row)| row.trials.iter().map(|trial| outcome(name, trial)));
         let lines: Vec<_> = std::iter::once(headings).chain(lines).collect();
         text += &format!("\n{}", table(&lines, |_, _, cell| cell));
-        text += "\nUNSURE jobs ended in a silence of that length, with an unknown exit status.\n";
+        text += "\nUNSURE jobs ended in a silence of that length, with an unknown exit status, or had a gap that\n\
+                 may seem that long only because the probes rested.\n";
     }
     text + &caveats
         + &rules(summary).map_or(String::new(), |rules| {

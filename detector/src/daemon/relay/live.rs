@@ -155,6 +155,7 @@ fn merge(views: &Views) -> JobStatus {
         },
         idle_seconds: least(|it| it.idle_seconds),
         longest_gap_seconds: least(|it| it.longest_gap_seconds),
+        gap_error_seconds: all().map(|it| it.gap_error_seconds).fold(0.0, f64::max),
         suggested_timeout_seconds: least(|it| it.suggested_timeout_seconds),
         last_io: all().filter_map(|it| it.last_io.clone()).min_by(|a, b| a.seconds_ago.total_cmp(&b.seconds_ago)),
         report_only: all().find_map(|it| it.report_only.clone()),

@@ -104,6 +104,7 @@ fn status_of(daemon: &Supervisor, job: &RegisteredJob, reader: u32, now: Monoton
         timeout_seconds: decided.timeout().as_secs_f64(),
         idle_seconds: decided.idle(now).as_secs_f64(),
         longest_gap_seconds: longest_gap.as_secs_f64(),
+        gap_error_seconds: decided.persisted().totals.gap_error.as_secs_f64(),
         suggested_timeout_seconds: explain::suggested_timeout(longest_gap.max(decided.open_gap())).as_secs_f64(),
         last_io: job.last_io(&daemon.resources.table, now).map(|io| Owner(reader).view_of_io(io)),
         report_only: restraint.map(|it| daemon.resources.brake.annotate(it, decided.explain(it, &node))),

@@ -92,7 +92,8 @@ impl Source {
     pub fn describe(&self) -> String {
         let (name, file) = (&self.process, if self.file.is_empty() { "a file" } else { &self.file });
         // A shell's `echo > FILE` writes to stdout too. A terminal's name is only a number.
-        let redirected = if self.file.contains(char::is_alphabetic) { format!(" ({file})") } else { String::new() };
+        let says_more = self.file.contains(char::is_alphabetic) && !["stdout", "stderr"].contains(&&*self.file);
+        let redirected = if says_more { format!(" ({file})") } else { String::new() };
         match self.activity {
             EXEC => format!("runs of {name}"),
             META => format!("{name} changing {file}"),
