@@ -75,7 +75,8 @@ fn run_job(node: &Arc<Node>, arguments: &str, end: Instant, options: &Options) -
     let mut command = job.command("", "iostall");
     let path = format!("{}/bin:{}/bin:/usr/bin:/bin", options.environment.display(), node.dir.path().display());
     command.envs(ENVIRONMENT).envs(FOR_FRAMEWORKS).env("PATH", path).env("TMPDIR", job.dir.path());
-    command.arg("run").args(POLICY).args(["--", "bash", &suites]).args(arguments.split(' '));
+    // A shell's `&` leaves SIGINT ignored, and some of CPython's tests then hang for a minute.
+    command.arg("run").args(POLICY).args(["--", "env", "--default-signal", "bash", &suites]).args(arguments.split(' '));
 
     let (mut run, start) = (Running::start(&mut command), Instant::now());
     while !run.has_ended() && Instant::now() < end.min(start + LONGEST_JOB) {
