@@ -1,5 +1,6 @@
 //! What real jobs pay. That is far below the noise, so it is added up: calls times cost per call, and the daemon's time.
 
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -47,13 +48,10 @@ fn measure(backend: Backend, length: Duration) {
     let (nanoseconds, timed) = cost_of_hook(&silent, backend);
     let hook = EmptyHook { nanoseconds, timed };
     silent.start("exec sleep 10000");
-    // No time limit will do for these waits, since a guest's clock jumps ahead while it waits for the host's files.
-    let wait = |job: &Job, holds: &dyn Fn() -> bool| {
-        while !holds() {
-            sleep(Duration::from_millis(500));
-            job.assert_alive();
-        }
-    };
+    println!(
+        "over whole rests, with detaching and attaching, the daemon takes {:.3} % of a core",
+        cost_of_rests(&node)
+    );
     for (name, script) in JOBS {
         let job = Job::on(&node);
         FIXTURES.iter().for_each(|name| job.dir.copy(name));
@@ -66,13 +64,45 @@ fn measure(backend: Backend, length: Duration) {
         sleep(length / 4);
         let (attached, floor) = cost(&job, hook, length);
         unwatch(&node, &silent.name);
-        wait(&job, &|| node.metric("iostall_hooks_attached") == Some(0.0));
+        wait_for_rest(&job);
         let (resting, _) = cost(&job, hook, length);
         unwatch(&node, &job.name);
         println!(
             "{name:20} attached {attached:.3} %, or {floor:.3} % with empty programs; resting {resting:.3} % (target 0.1)"
         );
     }
+}
+
+/// No time limit will do, since a guest's clock jumps ahead while it waits for the host's files.
+fn wait(job: &Job, holds: &dyn Fn() -> bool) {
+    while !holds() {
+        sleep(Duration::from_millis(500));
+        job.assert_alive();
+    }
+}
+
+fn wait_for_rest(job: &Job) {
+    wait(job, &|| job.node.metric("iostall_hooks_attached") == Some(0.0));
+    // The metric falls as the detaching begins, and each hook takes a while.
+    wait(job, &|| {
+        let before = job.node.attachments();
+        sleep(Duration::from_secs(3));
+        job.node.attachments() == before
+    });
+}
+
+/// In percent of a core.
+fn cost_of_rests(node: &Arc<Node>) -> f64 {
+    const TWO_RESTS: Duration = Duration::from_mins(2);
+    let job = Job::on(node);
+    watch(node, &job.name, &job.start("exec workload beat 10 1000000").cgroup.path, "10m");
+    wait(&job, &|| node.metric("iostall_hooks_attached") == Some(1.0));
+    wait_for_rest(&job);
+    let before = cpu_time(node.pid());
+    sleep(TWO_RESTS);
+    let used = cpu_time(node.pid()) - before;
+    unwatch(node, &job.name);
+    100.0 * used.div_duration_f64(TWO_RESTS)
 }
 
 /// What iostall adds to the job's processor time in percent, and what empty programs would in the back end's place.
