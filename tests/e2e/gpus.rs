@@ -174,7 +174,8 @@ while True:
     signal.sigwait([signal.SIGUSR1])
     with open(\"/dev/nvidia0\"): signal.sigwait([signal.SIGUSR1])'";
     let gpu = GpuJob::start_with(USUAL_DRIVER, "idle", script);
-    gpu.watch(span(15.0));
+    // Opening a file can map more of Python's code, which as a read would begin the measurement anew.
+    gpu.job.watch(&["-t", &seconds(span(15.0)), "--count", "stdout"]);
     gpu.wait_for_activity("asleep");
     assert_eq!(gpu.nvml_starts(), 0);
 
