@@ -29,6 +29,7 @@ fn a_timed_disarm_outlasts_a_restart_and_a_shorter_one_and_then_ends() {
     job.node.cli(&["disarm", "--for", "1h", "--reason", "new\x1b firmware"]).exits(0, "disarmed for 1h");
     job.node.cli(&["disarm", "--for", "1ms"]).exits(0, "for 1ms\niostall: it was already disarmed for longer");
     job.node.restart();
+    job.node.cli(&["status"]).exits(0, "this node is disarmed (new\\u{1b} firmware, until 20");
     hung_job_is_spared(&job, "disarmed (new\\u{1b} firmware, until 20");
     job.node.cli(&["arm"]).ok();
     job.is_killed();

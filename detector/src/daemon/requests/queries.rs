@@ -19,7 +19,13 @@ use crate::{explain, os};
 
 pub fn status(daemon: &mut Supervisor, caller: &Caller, name: Option<&str>) -> Handled {
     refresh(daemon);
-    let Some(name) = name else { return Ok(Response::Now(Reply::jobs(statuses(daemon, caller.uid)))) };
+    let Some(name) = name else {
+        let jobs = statuses(daemon, caller.uid);
+        // Where there are jobs, each says so itself.
+        let brake = daemon.resources.brake.describe().filter(|_| jobs.is_empty());
+        let notes = Vec::from_iter(brake.map(|why| format!("this node is disarmed ({why})")));
+        return Ok(Response::Now(Reply::Jobs { jobs, notes }));
+    };
     let status = status_of(daemon, visible(daemon, caller, name)?, caller.uid, os::now());
     Ok(Response::Now(Reply::jobs(status)))
 }
