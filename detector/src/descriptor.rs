@@ -1,13 +1,10 @@
 //! What a process has open. Nothing here asks a file system's server.
 
-use std::ffi::OsString;
 use std::fs;
-use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, readlinkat, statx};
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
 use crate::process::descriptors;
 
@@ -28,11 +25,7 @@ pub fn link(pid: u32, descriptor: u64) -> String {
 }
 
 pub fn open_as(pid: u32, descriptor: u64) -> Option<Open> {
-    read_link(CWD, &link(pid, descriptor))
-}
-
-fn read_link(folder: impl AsFd, name: &str) -> Option<Open> {
-    let target = PathBuf::from(OsString::from_vec(readlinkat(folder, name, Vec::new()).ok()?.into_bytes()));
+    let target = fs::read_link(link(pid, descriptor)).ok()?;
     let text = target.to_string_lossy();
     let inode = |start: &str| text.strip_prefix(start)?.strip_suffix(']')?.parse().ok();
     Some(match (inode("pipe:["), inode("socket:[")) {
@@ -45,9 +38,7 @@ fn read_link(folder: impl AsFd, name: &str) -> Option<Open> {
 }
 
 pub fn open_files(pid: u32) -> impl Iterator<Item = (u64, Open)> {
-    // The kernel then walks one name for each descriptor, and not four.
-    let folder = fs::File::open(format!("/proc/{pid}/fd")).ok();
-    descriptors(pid).filter_map(move |number| Some((number, read_link(folder.as_ref()?, &number.to_string())?)))
+    descriptors(pid).filter_map(move |number| Some((number, open_as(pid, number)?)))
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -19,6 +19,22 @@ fn progress_clears_the_one_warning() {
 }
 
 #[test]
+fn a_verdict_says_if_the_last_io_is_older_than_the_silence() {
+    let job = Job::shared();
+    job.watch(&[]).start("echo > log; iostall pause 10; exec sleep 1000").is_killed();
+    assert_has(job.wait_for_event("stalled")["message"].as_str().unwrap(), "before its clock last restarted");
+}
+
+#[test]
+fn events_of_an_unknown_job_are_said_to_be_missing() {
+    let job = Job::shared();
+    let printed = job.node.cli(&["events", &job.name]).exits(0, "there is no event of such a job");
+    assert_eq!(printed.stdout, "");
+    job.start("exec sleep 1000").watch(&[]).is_killed();
+    assert!(!job.node.cli(&["events", &job.name]).stderr.contains("there is no event"));
+}
+
+#[test]
 fn a_reported_job_recovers_and_can_stall_again() {
     let job = Job::shared();
     job.start("until [ -e go ]; do sleep 0.05; done; echo > log; exec sleep 1000").watch(&["--on-stall", "report"]);

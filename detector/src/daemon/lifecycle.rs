@@ -19,6 +19,7 @@ use super::resources::Resources;
 use super::supervisor::Supervisor;
 use crate::cgroup::{Cgroup, CgroupError};
 use crate::evidence::content::Content;
+use crate::explain::Gap;
 use crate::os;
 use crate::probe::TableError;
 use crate::scheduler::ScheduledJob;
@@ -132,7 +133,8 @@ impl Supervisor {
     }
 
     fn forget(&mut self, registration: &Registration, title: Option<String>, cause: EndCause, why: &str) {
-        let gap = registration.persisted.totals.longest_gap;
+        let totals = &registration.persisted.totals;
+        let gap = Gap { length: totals.longest_gap, error: totals.gap_error };
         let event = registration.ended(cause.name(), cause, why, gap, None);
         self.resources.journal.record(protocol::Event { name: title, ..event });
         self.resources.store.remove_job(&registration.name);
@@ -264,13 +266,12 @@ impl Resources {
                 State::Unkillable => Some(State::Unkillable),
                 _ => None,
             };
-            let gap_error = last.closing.if_healthy.totals.gap_error;
+            let gap = Gap { length: last.longest_gap, error: last.closing.if_healthy.totals.gap_error };
             if cause != EndCause::Moved {
                 self.keep_record(&job.registration, &*job.scheduled, cause, killed, Some(last.closing));
             }
             let end = killed.map_or(cause.name(), State::name);
-            job.registration.persisted.totals.gap_error = gap_error;
-            let event = job.registration.ended(end, cause, why, last.longest_gap, Some(os::now()));
+            let event = job.registration.ended(end, cause, why, gap, Some(os::now()));
             protocol::Event { name: job.scheduled.describe().title, ..event }
         };
         self.journal.record(event);

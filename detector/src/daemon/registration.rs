@@ -1,7 +1,5 @@
 //! What is stored of a job, so that it is watched again after a restart of the daemon.
 
-use std::time::Duration;
-
 use detector_client::policy::Policy;
 use detector_client::protocol::{Ending, Event};
 use detector_core::{EndCause, MonotonicTime, PersistedState, policy_for_leftovers};
@@ -10,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::config::Config;
 use super::policy::Layers;
 use crate::cgroup::Identity;
+use crate::explain::Gap;
 use crate::pauses::Pauses;
 use crate::scheduler::ScheduledJob;
 use crate::{explain, os};
@@ -87,15 +86,15 @@ impl Registration {
     }
 
     /// `end` is how it has ended, and `gap` its longest. `now` is `None` if the daemon did not see the end.
-    pub fn ended(&self, end: &str, cause: EndCause, why: &str, gap: Duration, now: Option<MonotonicTime>) -> Event {
-        let suggested = explain::suggested_timeout(gap);
+    pub fn ended(&self, end: &str, cause: EndCause, why: &str, gap: Gap, now: Option<MonotonicTime>) -> Event {
+        let suggested = explain::suggested_timeout(gap.length);
         let run_seconds = now.zip(self.watched_since).map(|(now, since)| now.since(since).as_secs_f64());
         let (command, exit_status) = (self.command.clone(), self.exit_status);
         Event {
             ending: Some(Box::new(Ending { end: end.into(), command, run_seconds, exit_status })),
-            longest_gap_seconds: Some(gap.as_secs_f64()),
+            longest_gap_seconds: Some(gap.length.as_secs_f64()),
             suggested_timeout_seconds: Some(suggested.as_secs_f64()),
-            ..self.event("ended", cause.name(), explain::ending(why, gap, self.persisted.totals.gap_error, suggested))
+            ..self.event("ended", cause.name(), explain::ending(why, gap, suggested))
         }
     }
 }

@@ -30,10 +30,22 @@ pub fn suggested_timeout(longest_gap: Duration) -> Duration {
     steps.find(|&step| step >= wanted).unwrap_or(hours.min(duration::LONGEST))
 }
 
-/// `error` is how much of the gap the probes may have rested for.
-pub fn ending(why: &str, longest_gap: Duration, error: Duration, suggested: Duration) -> String {
-    let (bound, gap) = (if error.as_secs() == 0 { "" } else { "at most " }, format(longest_gap));
-    format!("{why}; its longest gap was {bound}{gap}, which suggests a timeout of {}", format(suggested))
+/// `error_seconds` is how much of a gap the probes may have rested for. Less than a second is not worth a mention.
+pub const fn is_upper_bound(error_seconds: f64) -> bool {
+    error_seconds >= 1.0
+}
+
+#[derive(Clone, Copy)]
+pub struct Gap {
+    pub length: Duration,
+    /// How much of it the probes may have rested for.
+    pub error: Duration,
+}
+
+pub fn ending(why: &str, longest: Gap, suggested: Duration) -> String {
+    let bound = if is_upper_bound(longest.error.as_secs_f64()) { "at most " } else { "" };
+    let (gap, suggested) = (format(longest.length), format(suggested));
+    format!("{why}; its longest gap was {bound}{gap}, which suggests a timeout of {suggested}")
 }
 
 fn finding(verdict: &Verdict, situation: &Situation) -> String {

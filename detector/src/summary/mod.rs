@@ -16,6 +16,8 @@ use jobs::{Part, RecordedJob};
 pub use rows::{Row, Trial};
 use serde::Serialize;
 
+use crate::explain::is_upper_bound;
+
 /// With the time that it takes to attach the hooks again.
 const ONE_REST_SECONDS: f32 = 65.0;
 pub const MAX_RECORDS: usize = 20_000_000;
@@ -128,7 +130,7 @@ fn doubts_of(job: &RecordedJob) -> impl Iterator<Item = &'static str> {
         (lead.leads && job.lacks_nodes, "some nodes' records were not read, so gaps may have been shorter"),
         (job.is_interrupted, "the daemon restarted meanwhile, so gaps may have been longer"),
         (
-            (1.0..ONE_REST_SECONDS).contains(&job.gap_error),
+            is_upper_bound(job.gap_error.into()) && job.gap_error < ONE_REST_SECONDS,
             "the probes rested, so gaps may be too long by a tenth of the timeout, or a minute at most",
         ),
         (

@@ -14,6 +14,8 @@ pub use report::{last_stacks, live_stacks, report};
 pub use status::status;
 pub use summary::{rules, summary};
 
+use crate::explain::is_upper_bound;
+
 #[derive(Clone, Copy)]
 pub struct Palette {
     coloured: bool,
@@ -75,5 +77,6 @@ pub fn event(event: &Event, palette: Palette) -> String {
 
 /// A gap in which the probes may have rested is only an upper bound.
 fn gap(seconds: f64, error_seconds: f64) -> String {
-    format!("{}{}", if error_seconds >= 1.0 { "<=" } else { "" }, detector_client::duration::format_seconds(seconds))
+    let bound = if is_upper_bound(error_seconds) { "<=" } else { "" };
+    format!("{bound}{}", detector_client::duration::format_seconds(seconds))
 }
