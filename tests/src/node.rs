@@ -154,9 +154,13 @@ impl Node {
     /// A program with this node's programs first on its path, and its socket in the environment.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.dir.join("bin").display()));
+        command.env_clear().env("PATH", self.search_path());
         command.env("IOSTALL_SOCKET", &self.socket).current_dir(self.dir.path());
         command
+    }
+
+    pub fn search_path(&self) -> String {
+        format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.dir.join("bin").display())
     }
 
     #[track_caller]

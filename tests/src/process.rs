@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -138,6 +139,15 @@ impl Running {
 
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Returns `None` if it still runs after that time.
+    pub fn wait_at_most(&mut self, limit: Duration) -> Option<ExitStatus> {
+        let start = Instant::now();
+        while !self.has_ended() && start.elapsed() < limit {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        self.child.try_wait().unwrap()
     }
 
     #[track_caller]

@@ -1,15 +1,16 @@
 //! The surroundings in which other people's programs run.
 
+use std::path::Path;
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 
-use crate::{Mounted, finish, unshare_mounts};
+use crate::{Job, Mounted, finish, unshare_mounts};
 
 /// Java, MPI and torch look their user up, so the jobs need one with an account.
 pub const NOBODY: u32 = 65_534;
 
-pub const ENVIRONMENT: [(&str, &str); 6] = [
+const ENVIRONMENT: [(&str, &str); 6] = [
     ("USER", "nobody"),
     ("LANG", "C.UTF-8"),
     ("OPENBLAS_NUM_THREADS", "1"),
@@ -19,7 +20,7 @@ pub const ENVIRONMENT: [(&str, &str); 6] = [
 ];
 
 /// Nothing may look for a service or a cloud.
-pub const FOR_FRAMEWORKS: [(&str, &str); 11] = [
+const FOR_FRAMEWORKS: [(&str, &str); 11] = [
     ("DO_NOT_TRACK", "1"),
     ("AWS_EC2_METADATA_DISABLED", "true"),
     ("WANDB_MODE", "offline"),
@@ -32,6 +33,16 @@ pub const FOR_FRAMEWORKS: [(&str, &str); 11] = [
     ("OMP_NUM_THREADS", "1"),
     ("PYTHONPATH", "programs"),
 ];
+
+/// A command that runs in the job. `python` is a virtual environment, whose programs then come first.
+pub fn command(job: &Job, program: &str, python: Option<&Path>) -> Command {
+    let mut command = job.command("", program);
+    command.envs(ENVIRONMENT).env("TMPDIR", job.dir.path());
+    if let Some(python) = python {
+        command.envs(FOR_FRAMEWORKS).env("PATH", format!("{}/bin:{}", python.display(), job.node.search_path()));
+    }
+    command
+}
 
 /// Leaves this thread, and what it starts, only a loopback network, because MPI and torch listen on every address. They
 /// also get their own `/dev/shm`, where killed jobs leave files.

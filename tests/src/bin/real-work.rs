@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use iostall_tests::third_party::{ENVIRONMENT, FOR_FRAMEWORKS, NOBODY, isolate};
+use iostall_tests::third_party::{self, NOBODY, isolate};
 use iostall_tests::{Job, Node, Running, finish, source};
 
 const SUITES: &str = "tests/real-work/suites";
@@ -44,6 +44,8 @@ struct Tally {
     jobs: usize,
     time: Duration,
     cpu_time: Duration,
+    /// Those that ended by themselves with an error, as a suite does if one of its tests fails.
+    failed: usize,
     warned: usize,
     /// Those with a verdict that did not kill them.
     reported: usize,
@@ -55,15 +57,16 @@ impl Tally {
         self.jobs += other.jobs;
         self.time += other.time;
         self.cpu_time += other.cpu_time;
+        self.failed += other.failed;
         self.warned += other.warned;
         self.reported += other.reported;
         self.killed += other.killed;
     }
 
     fn row(&self, name: &str) -> String {
-        let Self { jobs, warned, reported, killed, .. } = self;
+        let Self { jobs, failed, warned, reported, killed, .. } = self;
         let [hours, cpu_hours] = [self.time, self.cpu_time].map(|time| time.as_secs_f64() / 3600.0);
-        format!("| {name} | {jobs} | {hours:.2} | {cpu_hours:.2} | {warned} | {reported} | {killed} |")
+        format!("| {name} | {jobs} | {hours:.2} | {cpu_hours:.2} | {failed} | {warned} | {reported} | {killed} |")
     }
 }
 
@@ -72,22 +75,19 @@ fn run_job(node: &Arc<Node>, arguments: &str, end: Instant, options: &Options) -
     let job = Job::on(node).owned_by(NOBODY);
     // The job's user may be unable to read the checkout.
     let suites = job.dir.write("suites", fs::read(source(SUITES)).unwrap());
-    let mut command = job.command("", "iostall");
-    let path = format!("{}/bin:{}/bin:/usr/bin:/bin", options.environment.display(), node.dir.path().display());
-    command.envs(ENVIRONMENT).envs(FOR_FRAMEWORKS).env("PATH", path).env("TMPDIR", job.dir.path());
+    let mut command = third_party::command(&job, "iostall", Some(&options.environment));
     // A shell's `&` leaves SIGINT ignored, and some of CPython's tests then hang for a minute.
     command.arg("run").args(POLICY).args(["--", "env", "--default-signal", "bash", &suites]).args(arguments.split(' '));
 
     let (mut run, start) = (Running::start(&mut command), Instant::now());
-    while !run.has_ended() && Instant::now() < end.min(start + LONGEST_JOB) {
-        std::thread::sleep(Duration::from_millis(200));
-    }
+    let status = run.wait_at_most(end.saturating_duration_since(start).min(LONGEST_JOB));
     let name = format!("run-{NOBODY}-{}", run.pid());
     let has = |kind| !node.events(&name, kind).is_empty();
     let tally = Tally {
         jobs: 1,
         time: start.elapsed(),
         cpu_time: job.cgroup.cpu_time(),
+        failed: (status.is_some_and(|it| !it.success()) && !has("killing")).into(),
         warned: has("questionable").into(),
         reported: (has("stalled") && !has("killing")).into(),
         killed: has("killing").into(),
@@ -122,9 +122,8 @@ fn main() -> ExitCode {
     };
     std::thread::scope(|scope| (0..lanes).for_each(|_| _ = scope.spawn(lane)));
 
-    println!(
-        "| Project | Jobs | Job-hours | Processor hours | Warned | Reported | Killed |\n|---|---|---|---|---|---|---|"
-    );
+    println!("| Project | Jobs | Job-hours | Processor hours | Failed | Warned | Reported | Killed |");
+    println!("|---|---|---|---|---|---|---|---|");
     let mut total = Tally::default();
     for (project, tally) in by_project.into_inner().unwrap() {
         println!("{}", tally.row(project));

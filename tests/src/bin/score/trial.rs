@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use detector_client::protocol::WaitLink;
-use iostall_tests::third_party::{ENVIRONMENT, FOR_FRAMEWORKS, NOBODY};
+use iostall_tests::third_party::{self, NOBODY};
 use iostall_tests::{Finished, Job, Node, Running};
 use serde_json::{Value, json};
 
@@ -61,16 +61,10 @@ impl Runner {
         let (job, port) = (Job::on(&self.node).owned_by(NOBODY), next_port());
         // Without this file, Ray asks the clouds' metadata services even when its statistics are off.
         job.dir.write("ray_bootstrap_config.yaml", "{}");
+        let python = self.environment.as_deref().filter(|_| !script.pypi.is_empty());
         let command = |program| {
-            let mut command = job.command("", program);
-            command.envs(ENVIRONMENT).env("TMPDIR", job.dir.path()).env("PORT", port.to_string());
-            command.env("TIMEOUT", script.timeout.as_secs().to_string());
-            if let Some(environment) = self.environment.as_ref().filter(|_| !script.pypi.is_empty()) {
-                let usual =
-                    command.get_envs().find(|(name, _)| *name == "PATH").and_then(|(_, path)| path).unwrap_or_default();
-                let path = format!("{}/bin:{}", environment.display(), usual.display());
-                command.envs(FOR_FRAMEWORKS).env("PATH", path);
-            }
+            let mut command = third_party::command(&job, program, python);
+            command.env("PORT", port.to_string()).env("TIMEOUT", script.timeout.as_secs().to_string());
             command
         };
         copy_files(script, &job);
@@ -85,9 +79,7 @@ impl Runner {
         let limit = 3 * script.timeout + if script.kind.is_hung() { script.hangs_after } else { HEALTHY_LIMIT };
         let mut run = Running::start(add_arguments(&mut command("iostall"), script, policy, typed));
         let (start, name) = (Instant::now(), format!("run-{NOBODY}-{}", run.pid()));
-        while !run.has_ended() && start.elapsed() < limit {
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        run.wait_at_most(limit);
         let (elapsed, stdout, stderr) = (start.elapsed(), run.stdout(), run.stderr());
         let waits = match run.has_ended() {
             true => self.node.report(&name)["waits"].take(),
