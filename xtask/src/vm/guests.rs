@@ -21,8 +21,6 @@ pub struct Guest {
     pub slurm: Option<&'static str>,
     /// The tests' times are multiplied by this.
     pub slowdown: u32,
-    /// The guest before it in the list, if both mostly wait and so can share a core.
-    pub beside: Option<&'static str>,
     pub threads: u32,
     /// Parts of the names of the tests that it runs.
     pub tests: &'static [&'static str],
@@ -53,7 +51,6 @@ const LINUX_6_1: Guest = Guest {
     backend: Some("vfs"),
     slurm: None,
     slowdown: 3,
-    beside: None,
     // With more, the jobs that loop keep each other waiting for the processor, and a starting daemon starves.
     threads: 8,
     tests: &[
@@ -236,10 +233,10 @@ const KUBERNETES: Guest = Guest {
 pub static GUESTS: [Guest; 23] = [
     KUBERNETES.only_in_full(),
     SLURM_24_11,
-    Guest { beside: Some(SLURM_24_11.name), ..SLURM_26_05 }.only_in_full(),
+    SLURM_26_05.only_in_full(),
     TEXT_7_3.only_in_full(),
     NFS,
-    Guest { beside: Some(NFS.name), ..SLURM_ADMIN }.only_in_full(),
+    SLURM_ADMIN.only_in_full(),
     SLURM_V1.only_in_full(),
     LINUX_5_10,
     LINUX_7_3,

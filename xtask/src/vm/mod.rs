@@ -18,7 +18,7 @@ use crate::programs::Built;
 use crate::shell::on_path;
 use crate::{dist, packages};
 
-/// Each runs one guest at a time, or two that mostly wait.
+/// Each runs one guest at a time. In a guest that shares a core, samples take too long, and hung jobs are only reported.
 const CORES: usize = 2;
 const DATABASE_CLIENT: &str = "/usr/lib/x86_64-linux-gnu/libmariadb.so.3";
 
@@ -43,31 +43,20 @@ pub fn test(options: &Options) -> Result<()> {
     let chosen: Vec<&Guest> = GUESTS.iter().filter(|guest| is_asked_for(guest) && can_run(guest)).collect();
     // Everything is built first, so that no compiler starves a guest.
     let machines = prepare(&chosen)?;
-    // The guests of a group are mostly idle, and share a core.
-    let groups = Mutex::new(machines.chunk_by(|first, second| second.guest.beside == Some(first.guest.name)));
-    let next_group = || groups.lock().ok()?.next();
+    let queue = Mutex::new(machines.iter());
     let name_if_failed = |machine: &Machine| {
         let name = machine.guest.name;
         let result = test_in(machine, options);
         result.inspect_err(|cause| eprintln!("guest {name}: {cause:#}")).is_err().then_some(name)
     };
-    let failures_on_core = |_core| {
-        let mut failed = Vec::new();
-        while let Some(group) = next_group() {
-            failed.extend(in_parallel(group, name_if_failed).into_iter().flatten());
-        }
-        failed
-    };
-    let failed = in_parallel(0..CORES, failures_on_core).concat();
+    let next_machine = || queue.lock().ok()?.next();
+    let failures_on_core = || Vec::from_iter(std::iter::from_fn(next_machine).filter_map(name_if_failed));
+    let failed: Vec<&str> = std::thread::scope(|scope| {
+        let cores: [_; CORES] = std::array::from_fn(|_| scope.spawn(failures_on_core));
+        cores.into_iter().flat_map(|core| core.join().expect("it only runs programs")).collect()
+    });
     ensure!(failed.is_empty(), "guests that failed: {}", failed.join(", "));
     Ok(())
-}
-
-fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("it only runs programs")).collect()
-    })
 }
 
 /// Making a root file system mostly waits for downloads, so a second thread does that while this one compiles.
