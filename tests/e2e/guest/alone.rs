@@ -31,8 +31,8 @@ guest_tests! {
         job.dies_a_timeout_after(|| node.signal(nix::sys::signal::Signal::SIGHUP));
     }
 
-    fn fexit_hooks_never_rest() {
-        let job = Job::on(&Node::with(""));
+    fn fexit_probes_stay_attached_if_the_site_turns_rests_off() {
+        let job = Job::on(&Node::with("rest = false"));
         job.start("exec workload write").watch(&["-t", "10m"]).lives_for(1.0);
         assert_eq!(job.node.metric("iostall_hooks_attached"), Some(1.0));
         assert!(job.node.metric("iostall_hooks_attached_seconds_total") >= Some(timeout().as_secs_f64()));

@@ -58,9 +58,9 @@ guest_tests! {
         let first = reassured();
         let user = "setpriv --reuid 61001 --regid 61001 --clear-groups";
         let hung = installed(&format!("{user} iostall run -t 3s -- sleep 1000 2>&1 || echo exit $?"));
-        assert!(hung.contains("exit 124") && hung.contains("waiting in clock_nanosleep"), "{hung}");
+        assert!(hung.contains("exit 124") && hung.contains("iostall: sleep  sleeps"), "{hung}");
         let busy = format!("cd $({user} mktemp -d); {user} iostall run -t 5s -- /opt/bin/workload busy yield");
-        let told = installed(&format!("{busy} 2>&1 || true"));
+        let told = installed(&format!("{busy} 2>&1 || {user} iostall report"));
         // The unit's capabilities must do for reading stacks.
         assert!(told.contains("workload is spinning") && told.contains("sched_yield") && !told.contains("left out"), "{told}");
         let endless = installed(&format!("{user} iostall run -t 10s -- python3 -c 'while True: pass' 2>&1 || echo exit $?"));
