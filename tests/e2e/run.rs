@@ -145,7 +145,8 @@ fn output_is_unbuffered() {
     assert_eq!(job.finish(&format!("{show}; GFORTRAN_UNBUFFERED_PRECONNECTED=n {show}")).ok(), "1 y\n1 n\n");
     job.dir.compile("gcc", "printer.c", "printer", &[]);
     job.finish("iostall run -t $T --line-buffered -- ./printer $((2 * T))").ok();
-    job.finish("iostall run -t $T --on-busy kill -- ./printer 1000").exits(124, "stdbuf -oL");
+    // The advice needs two measurements before the warning, also on a crowded machine.
+    job.finish("iostall run -t $((3 * T)) --on-busy kill -- ./printer 1000").exits(124, "stdbuf -oL");
 }
 
 #[test]

@@ -100,14 +100,19 @@ const LINUX_7_3: Guest = Guest {
     name: "7.3",
     kernel: KernelPackage { suite: "trixie-backports", name: "linux-image-amd64" },
     threads: 6,
-    skips: &["_computes", "a_flood_", "patterns::", "repeats::"],
+    skips: &["_computes", "a_flood_", "patterns::", "repeats::", "run::part_of_a_job"],
     ..LINUX_6_1
 };
 
 /// This kernel skips a probe while a preempted task is inside it. On one processor, jobs that write side by side cause
 /// that all the time, and the daemon then rightly kills none of them.
-const TEXT_7_3: Guest =
-    Guest { name: "text-7.3", threads: 1, tests: &["patterns::", "repeats::"], skips: LINUX_6_1.skips, ..LINUX_7_3 };
+const TEXT_7_3: Guest = Guest {
+    name: "text-7.3",
+    threads: 1,
+    tests: &["patterns::", "repeats::", "run::part_of_a_job"],
+    skips: LINUX_6_1.skips,
+    ..LINUX_7_3
+};
 
 /// With more tests at once, waiting for the one processor would count as work.
 const WAITS_5_10: Guest = Guest {
