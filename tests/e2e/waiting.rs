@@ -162,10 +162,10 @@ time.sleep(1000)";
 
 #[test]
 fn whoever_has_started_the_job_is_awaited_only_if_the_job_waits_for_nothing_else() {
-    const STARTER: &str = "import os, subprocess, sys, time
+    const STARTER: &str = "import os, subprocess, sys, waits
 enter = lambda: open(sys.argv[1] + '/cgroup.procs', 'w', 1).write('0\\n')
 job = subprocess.Popen(['python3', '-c', sys.argv[2]], stdin=subprocess.PIPE, preexec_fn=enter)
-while not os.path.exists('stop'): sum(range(20_000)); time.sleep(0.002)
+while not os.path.exists('stop'): waits.compute_a_little()
 job.wait()";
     let start = |awaited: &str| {
         let scene = Scene::new();
