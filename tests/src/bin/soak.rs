@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use iostall_tests::*;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -209,8 +210,11 @@ impl Victim {
         }
     }
 
-    /// KiB resident, and descriptors.
+    /// KiB resident, and descriptors. Each attached hook has descriptors, so a job with a short timeout ends any rest first.
     fn footprint(&self) -> (u64, usize) {
+        let job = Job::on(&self.node);
+        job.start("workload beat 200 1000000").watch(&[]);
+        wait_until("the hooks", || self.node.metric("iostall_hooks_attached") == Some(1.0));
         (resident_kib(self.node.pid()), self.node.descriptors().len())
     }
 }
@@ -253,6 +257,9 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
 
 fn main() -> ExitCode {
     let (options, counts) = (&Options::parse(), &Counts::default());
+    // The stalling clients of three nodes exceed the usual limit of 1,024 open files.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let are_flat: Vec<bool> = std::thread::scope(|scope| {
         let nodes: Vec<_> =
             (0..options.nodes).map(|index| scope.spawn(move || soak_node(index, options, counts))).collect();
