@@ -37,12 +37,13 @@ mod summary;
 mod system_call;
 mod waits;
 
-/// For the benchmark, which measures these by themselves.
+/// What the benchmark and the soak call directly.
 #[doc(hidden)]
 pub mod bench {
     pub use crate::cluster::{
         Answer, Cluster, ClusterConfig, ClusterKey, NodeAnswer, Order, Peer, PeerGroup, SIGNATURE_HEADER,
     };
+    pub use crate::os::allow_all_files;
     pub use crate::probe::{Backend, Programs};
     pub use crate::stacks::{Merger, Movement};
     pub use detector_core::Vote;

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use iostall_tests::*;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -258,8 +257,7 @@ fn soak_node(index: u64, options: &Options, counts: &Counts) -> bool {
 fn main() -> ExitCode {
     let (options, counts) = (&Options::parse(), &Counts::default());
     // The stalling clients of three nodes exceed the usual limit of 1,024 open files.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    iostall::bench::allow_all_files();
     let are_flat: Vec<bool> = std::thread::scope(|scope| {
         let nodes: Vec<_> =
             (0..options.nodes).map(|index| scope.spawn(move || soak_node(index, options, counts))).collect();

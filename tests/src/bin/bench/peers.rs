@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use iostall::bench::{Answer, Cluster, ClusterConfig, ClusterKey, NodeAnswer, Peer, SIGNATURE_HEADER, Vote};
 use iostall_tests::Scratch;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 
@@ -40,8 +39,7 @@ async fn answer(mut stream: TcpStream, key: ClusterKey, open: Arc<[AtomicUsize; 
 /// Runs `measure` with a cluster of such nodes and their names. Returns the most connections that were open.
 pub fn with_a_thousand(respond: Respond, measure: impl AsyncFnOnce(Cluster, Vec<String>)) -> usize {
     let dir = Scratch::default();
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    iostall::bench::allow_all_files();
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
